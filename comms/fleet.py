@@ -78,7 +78,7 @@ class Fleet:
 
     def start_sum(self, array: np.ndarray) -> Pending:
         """Begin to replace `array` with its sum over the ranks."""
-        pieces = _pieces(array) if self.size > 1 else []
+        pieces = _pieces(array)
         return Pending(self, [self._world.Iallreduce(self._mpi.IN_PLACE, piece) for piece in pieces])
 
     def sum(self, array: np.ndarray) -> None:
