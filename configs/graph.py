@@ -1,5 +1,6 @@
 """The layer graph: primitive layers in running order, each with the shape of its output."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,3 +69,22 @@ class Graph:
 
     def __getitem__(self, name: str) -> Node:
         return {node.name: node for node in self.nodes}[name]
+
+
+def tensor_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
+    """The model's PyTorch state dict, as shapes."""
+    nodes = {node.name: node for node in graph.nodes}
+    tensors: dict[str, tuple[int, ...]] = {}
+    for node in graph.nodes:
+        channels = node.shape[0]
+        if isinstance(node, Conv | Linear):
+            source = nodes[node.inputs[0]].shape
+            each = (source[0], *node.kernel) if isinstance(node, Conv) else (math.prod(source),)
+            tensors[f"{node.name}.weight"] = (channels, *each)
+            if node.bias:
+                tensors[f"{node.name}.bias"] = (channels,)
+        elif isinstance(node, BatchNorm):
+            for part in ("weight", "bias", "running_mean", "running_var"):
+                tensors[f"{node.name}.{part}"] = (channels,)
+            tensors[f"{node.name}.num_batches_tracked"] = ()
+    return tensors

@@ -1,0 +1,72 @@
+"""`events.jsonl`. Neither appending nor reading costs more as the file grows, and neither keeps any state."""
+
+import bisect
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from fusefleet.checkpoints.strict_json import to_json
+from fusefleet.configs.events import Event
+
+Record = dict[str, Any]  # an event as it is stored: its fields, and `seq`, `time` and `type`
+
+
+def append_event(path: Path, event: Event) -> int:
+    """Returns the event's `seq`."""
+    with path.open("a+b") as file:
+        # The coordinator may have the last word on a fleet that died. Where locks do not work, that is rare enough.
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        seq, torn = _tail(file)
+        line = to_json({"seq": seq + 1, "time": round(time.time(), 3), "type": event.type, **asdict(event)})
+        if torn:
+            file.truncate(file.seek(-torn, os.SEEK_END))
+        file.write(line.encode() + b"\n")
+    return seq + 1
+
+
+def read_events(path: Path, after: int = 0, limit: int | None = None) -> list[Record]:
+    """The first `limit` events whose `seq` is above `after`. A line that is still being written is left for later."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+
+        def is_new(offset: int) -> bool:
+            record = next(_records(file, offset), None)
+            return record is None or record["seq"] > after
+
+        start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_new) if after > 0 else 0
+        return list(itertools.islice((record for record in _records(file, start) if record["seq"] > after), limit))
+
+
+def _records(file: BinaryIO, offset: int) -> Iterator[Record]:
+    """The events whose lines begin at `offset` or later."""
+    file.seek(max(offset - 1, 0))
+    if offset and not file.readline().endswith(b"\n"):
+        return
+    for line in file:
+        if not line.endswith(b"\n"):
+            return
+        try:
+            yield json.loads(line)
+        except ValueError:  # a power cut can leave a run of zeros
+            continue
+
+
+def _tail(file: BinaryIO) -> tuple[int, int]:
+    """The last `seq`, and the length of the half line that a killed writer left after it."""
+    size, window = file.seek(0, os.SEEK_END), 1024
+    while True:
+        start = max(size - window, 0)
+        seqs = [record["seq"] for record in _records(file, start)]
+        if seqs or start == 0:
+            file.seek(start)
+            return max(seqs, default=0), len(file.read().rpartition(b"\n")[2])
+        window *= 4

@@ -1,0 +1,134 @@
+"""The checkpoint: plain HDF5 that h5py alone can read, with all that is needed to use a model or train it further."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from pydantic import TypeAdapter
+
+from fusefleet.checkpoints.atomic import replacing
+from fusefleet.checkpoints.hdf5 import open_hdf5
+from fusefleet.checkpoints.strict_json import to_json
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import Shape
+from fusefleet.configs.spec import JobSpec
+
+FORMAT = "fusefleet"
+FORMAT_VERSION = 1
+# From the 1.10 layout on, HDF5 checksums its own headers and chunk indices as well as the data.
+_LIBRARY_VERSIONS = ("v110", "v110")
+_CHUNK_BYTES = 1 << 22
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocessing:
+    """The model's input is `(pixel * scale - mean[channel]) / std[channel]`."""
+
+    input_shape: Shape
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
+    """There is no random state to keep: order and augmentation follow from the seed and the step."""
+
+    step: int  # updates made so far
+    model: Mapping[str, np.ndarray]  # a PyTorch state dict
+    solver: Mapping[str, np.ndarray]  # momentum by parameter name, in the parameter's layout
+    classes: tuple[str, ...]
+    spec: JobSpec
+    preprocessing: Preprocessing
+    data_fingerprint: str
+    plan: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float | None] = field(default_factory=dict)  # the evaluation of this very step, if any
+
+
+class NonFiniteStateError(ArithmeticError):
+    """The state holds a NaN or an Inf, so it was not written."""
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    """Whatever happens, `path` is left either as it was or as the whole new checkpoint."""
+    groups = {"model": checkpoint.model, "solver/momentum": checkpoint.solver}
+    documents = {
+        "spec": checkpoint.spec.model_dump(mode="json", exclude_none=True),
+        "preprocessing": asdict(checkpoint.preprocessing),
+        "data": {"fingerprint": checkpoint.data_fingerprint},
+        "plan": checkpoint.plan,
+        "metrics": checkpoint.metrics,
+    }
+    with replacing(path) as stream, h5py.File(stream, "w", libver=_LIBRARY_VERSIONS) as file:
+        file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION, step=checkpoint.step)
+        for group_name, tensors in groups.items():
+            group = file.create_group(group_name, track_order=True)
+            for name, tensor in tensors.items():
+                stored = np.asarray(tensor, np.int64 if name.endswith(".num_batches_tracked") else np.float32)
+                if not np.isfinite(stored).all():
+                    raise NonFiniteStateError(
+                        f"step {checkpoint.step} was not saved: {group_name}/{name} is not finite"
+                    )
+                _write_array(group, name, stored)
+        _write_array(file, "classes", _strings(*checkpoint.classes))
+        for name, document in documents.items():
+            _write_array(file, name, _strings(to_json(document)).reshape(1))
+
+
+def _strings(*texts: str) -> np.ndarray:
+    """Of fixed length, since HDF5 keeps the other kind in a heap that has no checksum."""
+    encoded = [text.encode() for text in texts]
+    return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
+
+
+def _write_array(group: h5py.Group, name: str, array: np.ndarray) -> None:
+    if array.ndim == 0:
+        # A scalar cannot take a filter. Stored compactly, it lies inside its header, which has a checksum.
+        creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        creation.set_layout(h5py.h5d.COMPACT)
+        kind, space = h5py.h5t.py_create(array.dtype), h5py.h5s.create(h5py.h5s.SCALAR)
+        h5py.Dataset(h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=creation))[()] = array
+    else:
+        rows = math.ceil(len(array) / math.ceil(array.nbytes / _CHUNK_BYTES))  # even, as a short chunk is stored whole
+        group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read and verify all of a checkpoint. A damaged or foreign file is an InputError that names it."""
+    with open_hdf5(path) as file:
+        if str(file.attrs.get("format")) != FORMAT:
+            raise InputError(f"{path} is not a fusefleet checkpoint")
+        if (version := int(file.attrs["format_version"])) != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}, which this release cannot read; upgrade fusefleet")
+        budget = path.stat().st_size
+
+        def read(dataset: h5py.Dataset) -> np.ndarray:
+            nonlocal budget  # nothing is compressed, so a small file cannot ask for much memory
+            if not isinstance(dataset, h5py.Dataset) or (budget := budget - dataset.nbytes) < 0:
+                raise InputError(f"{path} is damaged: it does not hold the arrays that it lists")
+            return np.asarray(dataset[()])
+
+        def tensors(group: str) -> dict[str, np.ndarray]:
+            if not isinstance(file[group], h5py.Group):
+                raise InputError(f"{path} is damaged: `{group}` is not a group")
+            return {name: read(file[group][name]) for name in file[group]}
+
+        def document(name: str) -> Any:
+            return json.loads(read(file[name]).item())
+
+        return Checkpoint(
+            step=int(file.attrs["step"]),
+            model=tensors("model"),
+            solver=tensors("solver/momentum"),
+            classes=tuple(str(name, "utf-8") for name in read(file["classes"])),
+            spec=JobSpec.model_validate(document("spec")),
+            preprocessing=TypeAdapter(Preprocessing).validate_python(document("preprocessing")),
+            data_fingerprint=document("data")["fingerprint"],
+            plan=document("plan"),
+            metrics=document("metrics"),
+        )

@@ -1,0 +1,31 @@
+"""Weights that were trained elsewhere."""
+
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches numpy the name `bfloat16`, by which safetensors asks for it)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from fusefleet.configs.errors import InputError
+
+_STORED_AS = {
+    **dict.fromkeys(("F64", "F32", "F16", "BF16"), np.float32),
+    **dict.fromkeys(("I64", "I32"), np.int64),
+}
+
+
+def read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    """Every tensor of the file, as float32 or int64."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    tensors = {}
+    try:
+        with safe_open(path, framework="numpy") as file:
+            for name in file.keys():  # noqa: SIM118  (it is not a dict)
+                kind = file.get_slice(name).get_dtype()
+                if kind not in _STORED_AS:
+                    raise InputError(f"{path}: `{name}` has the type {kind}; save it as float32, float16 or bfloat16")
+                tensors[name] = file.get_tensor(name).astype(_STORED_AS[kind], copy=False)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} cannot be read as a safetensors file: {error}") from None
+    return tensors

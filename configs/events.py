@@ -1,0 +1,78 @@
+"""What a run reports. In `events.jsonl` each event also has `seq`, `time` and `type`."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+Phase = Literal["forward", "backward", "weight_gradient", "reduce", "update"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    type: ClassVar[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started(Event):
+    type = "started"
+    ranks: int
+    threads: int
+    isa: str
+    precision: str
+    sync_bn: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step(Event):
+    type = "step"
+    step: int
+    epoch: int
+    loss: float  # before the update, without weight decay
+    lr: float
+    images_per_s: float
+    comm_wait_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Eval(Event):
+    type = "eval"
+    step: int
+    epoch: int
+    samples: int
+    loss: float
+    accuracy: float  # a fraction
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blowup(Event):
+    """A step's earliest NaN or Inf, on the lowest rank that has it."""
+
+    type = "blowup"
+    step: int
+    rank: int
+    layer: str  # `input` for bad data
+    phase: Phase
+    tensor: str
+    kind: Literal["nan", "inf"]  # nan if the tensor holds any
+    count: int
+    action: Literal["fail"] = "fail"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointSaved(Event):
+    type = "checkpoint"
+    step: int
+    name: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished(Event):
+    type = "finished"
+    step: int
+    message: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed(Event):
+    type = "failed"
+    step: int
+    message: str
