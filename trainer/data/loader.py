@@ -1,0 +1,106 @@
+"""From stored pixels to a model's input in one compiled pass: gather, crop, flip, convert and normalise."""
+
+import contextlib
+from collections.abc import Sequence
+
+import numba
+import numpy as np
+
+from fusefleet.configs.spec import Flip, PadCrop
+from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.draws import draw
+
+
+def fill(
+    dataset: Dataset,
+    split: Split,
+    samples: np.ndarray,
+    images: np.ndarray,
+    labels: np.ndarray,
+    *,
+    epoch: int = 0,
+    augment: Sequence[Flip | PadCrop] = (),
+) -> None:
+    """Write `samples` of `split` to the first rows of `images` (float32 [cap, H, W, C]) and `labels` (int32 [cap]).
+
+    The pass releases the GIL, so a thread can fill the next batch during a step.
+    """
+    count, (_, height, width, channels) = len(samples), split.images.shape
+    fits = images.shape[1:] == (height, width, channels) and count <= min(len(images), len(labels))
+    if not (fits and images.dtype == np.float32 and images.flags.c_contiguous):  # compiled code checks no bounds
+        raise ValueError(
+            f"{count} samples need a contiguous float32 buffer of at least {(count, height, width, channels)}, "
+            f"not {images.dtype} {images.shape} with {len(labels)} labels"
+        )
+    labels[:count] = split.labels[samples]
+    rule = dataset.preprocessing
+    mean, std = np.array(rule.mean), np.array(rule.std)
+    source = split.images.reshape(-1, height, width * channels)
+    source.flags.writeable = False  # as a mapped file is, so that one compiled version serves both
+    _gather(
+        source,
+        split.rows[samples],
+        _moves(dataset.seed, epoch, samples, augment),
+        np.tile((rule.scale / std).astype(np.float32), width),
+        np.tile((-mean / std).astype(np.float32), width),
+        channels,
+        images.reshape(len(images), height, width * channels),
+    )
+
+
+def _moves(seed: int, epoch: int, samples: np.ndarray, augment: Sequence[Flip | PadCrop]) -> np.ndarray:
+    """int64 [N, 3]: where each crop's corner lies (down, right), and whether the crop is then mirrored."""
+    moves = np.zeros((len(samples), 3), np.int64)
+    for step in augment:
+        bits = draw(seed, step.name, epoch, samples)
+        if isinstance(step, Flip):
+            moves[:, 2] = bits & np.uint64(1)
+        else:
+            places = 2 * step.padding + 1
+            moves[:, 0], moves[:, 1] = np.divmod(bits % np.uint64(places**2), np.uint64(places))
+            moves[:, :2] -= step.padding
+    return moves
+
+
+@numba.njit(nogil=True)
+def _gather(
+    source: np.ndarray,  # [M, H, W * C]
+    rows: np.ndarray,  # [N]
+    moves: np.ndarray,  # [N, 3]
+    gain: np.ndarray,  # [W * C]: repeated along a line, so that a line is one vector loop
+    black: np.ndarray,  # [W * C]: what a pixel of 0 becomes
+    channels: int,
+    out: np.ndarray,  # [cap, H, W * C]
+) -> None:
+    _, height, length = source.shape
+    mirrored = np.empty(length, source.dtype)
+    # Indices are unsigned, as numba's test for a negative one would stop the loops from being vectorised.
+    mirror = np.empty(length, np.uint32)
+    for i in range(length):
+        mirror[i] = length - channels * (i // channels + 1) + i % channels
+    for n in range(len(rows)):
+        down, right, flip = moves[n]
+        shift = min(max((-right if flip else right) * channels, -length), length)
+        start, stop = max(-shift, 0), min(length - shift, length)  # the part of a line that is not padding
+        for y in range(height):
+            line = out[n, y]
+            if not 0 <= y + down < height:
+                for i in range(length):
+                    line[i] = black[i]
+                continue
+            pixels = source[rows[n], y + down]
+            if flip:
+                for i in range(length):
+                    mirrored[i] = pixels[mirror[i]]
+                pixels = mirrored
+            for i in range(start):
+                line[i] = black[i]
+            inside, taken = line[start:stop], pixels[start + shift : stop + shift]
+            for i in range(len(inside)):  # `start` is whole pixels, so channels stay in step with `gain`
+                inside[i] = np.float32(taken[i]) * gain[i] + black[i]
+            for i in range(stop, length):
+                line[i] = black[i]
+
+
+with contextlib.suppress(RuntimeError):  # no folder can be written: compile in each process
+    _gather.enable_caching()

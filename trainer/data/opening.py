@@ -1,0 +1,129 @@
+"""From a spec to a data set that is known to be sound."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import MAX_CLASSES, DataSpec, JobSpec
+from fusefleet.trainer.data import fashion_mnist
+from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays
+from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.sampling import hold_out
+from fusefleet.trainer.data.synthetic import synthesize
+
+
+def open_dataset(spec: JobSpec) -> Dataset:
+    """Open the spec's data. Whatever is wrong with it is an InputError that names the file and the sample."""
+    data, val = spec.data, None
+    if data.builtin == "synthetic":
+        train, count = synthesize(spec)
+        classes = _numbered(count)
+    elif data.builtin:
+        if data.classes not in (None, len(fashion_mnist.CLASSES)):
+            raise InputError(f"data.classes: {data.builtin} has 10 classes, not {data.classes}; leave the key out")
+        path = fashion_mnist.SAMPLE if data.builtin == "fashion-mnist-sample" else fashion_mnist.locate()
+        train, val, _ = _read_splits(path, data)
+        classes = fashion_mnist.CLASSES
+    else:
+        train, val, count = _read_splits(Path(str(data.path)), data)
+        classes = _numbered(count)
+    if val is None and (held := hold_out(train.labels, data.val_fraction, spec.seed)).any():
+        train, val = train.select(~held), train.select(held)
+    _check_padding(data, train.images)
+    return Dataset(
+        train=train,
+        val=val,
+        classes=classes,
+        seed=spec.seed,
+        mean=_for_each_channel("mean", data.mean, train.images),
+        std=_for_each_channel("std", data.std, train.images),
+    )
+
+
+def _numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def _read_splits(path: Path, data: DataSpec) -> tuple[Split, Split | None, int]:
+    arrays = read_arrays(path)
+    train = _split(arrays, path, "train", data, data.classes)
+    classes = data.classes or int(train.labels.max()) + 1
+    if "val/images" not in arrays and "val/labels" not in arrays:
+        return train, None, classes
+    val = _split(arrays, path, "val", data, classes)
+    if _describe(val.images) != _describe(train.images):
+        raise InputError(
+            f"{path}: val/images are {_describe(val.images)}, but train/images are {_describe(train.images)}; "
+            "make them alike"
+        )
+    return train, val, classes
+
+
+def _split(arrays: Arrays, path: Path, name: str, data: DataSpec, classes: int | None) -> Split:
+    for key in (f"{name}/images", f"{name}/labels"):
+        if key not in arrays:
+            raise InputError(f"{path} has no `{key}`; a split needs both images and labels")
+    images = _images(arrays[f"{name}/images"], f"{path}: {name}/images", data)
+    labels = _labels(arrays[f"{name}/labels"], f"{path}: {name}/labels", len(images), classes)
+    return Split(images, np.arange(len(images)), labels)
+
+
+def _images(images: np.ndarray, where: str, data: DataSpec) -> np.ndarray:
+    if images.ndim not in (3, 4):
+        raise InputError(f"{where} has the shape {images.shape}; images must be N×H×W×C or N×H×W")
+    if data.image_size is None and images.ndim == 4 and images.shape[1] in (1, 3) and min(images.shape[2:]) > 4:
+        raise InputError(
+            f"{where} has the shape {images.shape}, which looks like N×C×H×W; store `images.transpose(0, 2, 3, 1)`, "
+            f"or set `data.image_size: {list(images.shape[1:3])}` if it really is N×H×W×C"
+        )
+    if data.image_size not in (None, images.shape[1:3]):
+        raise InputError(
+            f"{where} are {images.shape[1]}×{images.shape[2]}, which is not `data.image_size`; "
+            "arrays are not resized, so leave that key out"
+        )
+    # The compiled loader reads C order, this machine's byte order, and no half floats.
+    dtype = np.dtype(np.float32) if images.dtype.char == "e" else images.dtype.newbyteorder("=")
+    if images.dtype != dtype or not images.flags.c_contiguous:
+        converted = allocate(images.shape, dtype, where)
+        converted[...] = images
+        images = converted
+    return images if images.ndim == 4 else images.reshape(*images.shape, 1)
+
+
+def _labels(labels: np.ndarray, where: str, samples: int, classes: int | None) -> np.ndarray:
+    if labels.shape != (samples,):
+        raise InputError(f"{where} has the shape {labels.shape}, not ({samples},): one class number for each image")
+    if labels.dtype.kind == "f":
+        raise InputError(f"{where} has the type {labels.dtype}; store class numbers as integers")
+    if (wrong := (labels < 0) | (labels >= (classes or MAX_CLASSES))).any():
+        sample = int(wrong.argmax())
+        advice = "mend the label" + (", or raise `data.classes`" if classes and labels[sample] > 0 else "")
+        raise InputError(
+            f"{where}: sample {sample} has the label {labels[sample]}, "
+            f"but classes run from 0 to {(classes or MAX_CLASSES) - 1}; {advice}"
+        )
+    return labels.astype(np.int32)
+
+
+def _describe(images: np.ndarray) -> str:
+    return f"{'×'.join(map(str, images.shape[1:]))} {images.dtype.name}"
+
+
+def _check_padding(data: DataSpec, images: np.ndarray) -> None:
+    for step in data.augment:
+        if step.name == "pad_crop" and step.padding > min(images.shape[1:3]):
+            raise InputError(
+                f"data.augment: a `padding` of {step.padding} would crop images of {_describe(images)} away; lower it"
+            )
+
+
+def _for_each_channel(key: str, values: tuple[float, ...] | None, images: np.ndarray) -> tuple[float, ...] | None:
+    if values is None:
+        return None
+    channels = images.shape[3]
+    if images.dtype.kind == "f":
+        raise InputError(f"data.{key}: float images are used as they are; leave the key out, or store integers")
+    if len(values) not in (1, channels):
+        raise InputError(f"data.{key}: give one number, or one for each of the {channels} channels, not {len(values)}")
+    return values * (channels // len(values))

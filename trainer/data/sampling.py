@@ -1,0 +1,67 @@
+"""Which samples make up each step, and which of those are a rank's."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusefleet.configs.spec import JobSpec, TrainSpec
+from fusefleet.trainer.data.draws import permutation
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Batch:
+    step: int  # from 1
+    epoch: int  # from 1
+    samples: np.ndarray  # the global batch, as indices into the training split
+    ends_epoch: bool
+
+
+def steps_per_epoch(train: TrainSpec, samples: int) -> int:
+    return math.ceil(samples / train.batch_size)
+
+
+def total_steps(train: TrainSpec, samples: int) -> int:
+    return train.steps or (train.epochs or 0) * steps_per_epoch(train, samples)
+
+
+def train_batches(spec: JobSpec, samples: int, first_step: int = 1) -> Iterator[Batch]:
+    """The job's batches from `first_step` to its end. An epoch's last batch may be short."""
+    size, per_epoch = spec.train.batch_size, steps_per_epoch(spec.train, samples)
+    order = np.arange(samples)
+    for step in range(first_step, total_steps(spec.train, samples) + 1):
+        past_epochs, index = divmod(step - 1, per_epoch)
+        if spec.data.shuffle and (index == 0 or step == first_step):
+            order = permutation(spec.seed, "order", past_epochs + 1, samples)
+        chosen = order[index * size : (index + 1) * size]
+        yield Batch(step=step, epoch=past_epochs + 1, samples=chosen, ends_epoch=index == per_epoch - 1)
+
+
+def eval_batches(samples: int, batch_size: int) -> Iterator[np.ndarray]:
+    """Global batches that hold each sample once, in order."""
+    for start in range(0, samples, batch_size):
+        yield np.arange(start, min(start + batch_size, samples))
+
+
+def share(samples: np.ndarray, rank: int, ranks: int) -> np.ndarray:
+    """A rank's part of a global batch, as `numpy.array_split` cuts it. It may be empty."""
+    each, extra = divmod(len(samples), ranks)
+    start = rank * each + min(rank, extra)
+    return samples[start : start + each + (rank < extra)]
+
+
+def hold_out(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A mask of the samples to validate on: that fraction of each class, but never a class's last sample."""
+    count = len(labels)
+    shuffled = permutation(seed, "validation", 0, count)
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    sizes = np.bincount(labels)
+    size = sizes[labels[by_class]]
+    place = np.arange(count) - (np.cumsum(sizes) - sizes)[labels[by_class]]  # within the sample's class
+    # Taking samples in order of their quantile within their class keeps every class's share within one sample.
+    quantile = np.where(place < size - 1, (place + 0.5) / size, np.inf)
+    wanted = min(max(round(count * fraction), fraction > 0), int(np.isfinite(quantile).sum()))
+    mask = np.zeros(count, bool)
+    mask[by_class[np.argsort(quantile, kind="stable")[:wanted]]] = True
+    return mask

@@ -1,0 +1,44 @@
+"""Noise with a tint for each class: made in milliseconds, and learnt by any network."""
+
+import math
+
+import numpy as np
+
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.models import IMAGE_SIZES
+from fusefleet.configs.spec import JobSpec
+from fusefleet.trainer.data.arrays import allocate
+from fusefleet.trainer.data.dataset import Split
+from fusefleet.trainer.data.draws import draw
+
+DEFAULT_SAMPLES = 1024
+DEFAULT_CLASSES = 10
+MAX_SAMPLES = 10_000_000
+_POOL_BYTES = 8 << 20  # samples past this many bytes repeat the earlier ones
+
+
+def synthesize(spec: JobSpec) -> tuple[Split, int]:
+    """The samples, and the number of classes."""
+    samples, classes = spec.data.samples or DEFAULT_SAMPLES, spec.data.classes or DEFAULT_CLASSES
+    if samples > MAX_SAMPLES:
+        raise InputError(f"data.samples: may be at most {MAX_SAMPLES:,}; raise `train.epochs` for a longer run")
+    side = IMAGE_SIZES.get(spec.model.arch or "", 32)
+    height, width = spec.data.image_size or (side, side)
+    size = height * width * 3
+    if size > _POOL_BYTES * 8:
+        raise InputError(f"data.image_size: {height}×{width} is too large for synthetic data; stay within 4096×4096")
+    distinct = min(samples, max(_POOL_BYTES // size, 2))
+    images = allocate((distinct, height, width, 3), np.dtype(np.uint8), "synthetic data")
+    labels = np.arange(distinct, dtype=np.int32) % classes
+    words = np.arange(math.ceil(size / 8))
+    for row, tint in enumerate(_tints(labels)):
+        noise = draw(spec.seed, "synthetic", row, words).view(np.uint8)[:size] >> 1  # 0..127
+        images[row] = (noise.reshape(height, -1) + np.tile(tint, width)).reshape(height, width, 3)
+    rows = np.arange(samples) % distinct
+    return Split(images, rows, labels[rows]), classes
+
+
+def _tints(labels: np.ndarray) -> np.ndarray:
+    """uint8 [N, 3] in 0..128: each class is a point of the coarsest colour grid that has room for all."""
+    levels = max(math.ceil((int(labels.max()) + 1) ** (1 / 3)), 2)
+    return (np.stack(np.unravel_index(labels, (levels,) * 3), axis=1) * 128 // (levels - 1)).astype(np.uint8)
