@@ -11,8 +11,7 @@ import h5py
 import numpy as np
 from pydantic import TypeAdapter
 
-from fusefleet.checkpoints.atomic import replacing
-from fusefleet.checkpoints.hdf5 import open_hdf5
+from fusefleet.checkpoints.hdf5 import create_hdf5, open_hdf5
 from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Shape
@@ -20,8 +19,6 @@ from fusefleet.configs.spec import JobSpec
 
 FORMAT = "fusefleet"
 FORMAT_VERSION = 1
-# From the 1.10 layout on, HDF5 checksums its own headers and chunk indices as well as the data.
-_LIBRARY_VERSIONS = ("v110", "v110")
 _CHUNK_BYTES = 1 << 22
 
 
@@ -64,7 +61,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "plan": checkpoint.plan,
         "metrics": checkpoint.metrics,
     }
-    with replacing(path) as stream, h5py.File(stream, "w", libver=_LIBRARY_VERSIONS) as file:
+    with create_hdf5(path) as file:
         file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION, step=checkpoint.step)
         for group_name, tensors in groups.items():
             group = file.create_group(group_name, track_order=True)
@@ -77,7 +74,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
                 _write_array(group, name, stored)
         _write_array(file, "classes", _strings(*checkpoint.classes))
         for name, document in documents.items():
-            _write_array(file, name, _strings(to_json(document)).reshape(1))
+            _write_array(file, name, _strings(to_json(document)))
 
 
 def _strings(*texts: str) -> np.ndarray:

@@ -1,14 +1,19 @@
-"""The one way in for users' HDF5 files, which could otherwise make us read any other file on the machine."""
+"""Opening HDF5 files safely: a user's could make us read any other file, and a failed write could crash us."""
 
 import contextlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 
+from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.errors import InputError
 
 MAX_OBJECTS = 100_000
+# From the 1.10 layout on, HDF5 checksums its own headers and chunk indices as well as the data.
+_LAYOUT = ("v110", "v110")
 # h5py maps the library's errors onto all of these, depending on which structure is damaged.
 _DAMAGE = (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError)
 
@@ -56,3 +61,37 @@ def _outside_reference(file: h5py.File, name: bytes, kind: int) -> str | None:
         if creation.get_external_count():
             return "uses external storage"
     return None
+
+
+@contextlib.contextmanager
+def create_hdf5(path: Path) -> Iterator[h5py.File]:
+    """A new file that takes the place of `path` if the block succeeds. A full disk is a plain OSError."""
+    with replacing(path) as stream, _DeferringFile(stream.fileno(), "r+", closefd=False) as sink:
+        try:
+            with h5py.File(sink, "w", libver=_LAYOUT) as file:
+                yield file
+        finally:
+            if sink.error:
+                raise sink.error
+
+
+class _DeferringFile(io.FileIO):
+    """Keeps a failed write's error for later, since HDF5 crashes the process when it cannot flush what it closes."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0

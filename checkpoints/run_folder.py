@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from fusefleet.checkpoints.atomic import replacing
+from fusefleet.checkpoints.atomic import remove_partial_files, replacing
 from fusefleet.checkpoints.event_log import Record, append_event, read_events
 from fusefleet.checkpoints.format import Checkpoint, write_checkpoint
 from fusefleet.checkpoints.strict_json import to_json
@@ -84,6 +84,7 @@ class RunFolder:
         """Write it, then drop all but the best and the last `keep_last`. The caller reports the event."""
         policy, name = checkpoint.spec.checkpoint, f"step-{checkpoint.step}"
         path = self._checkpoint_path(name)
+        remove_partial_files(path.parent)
         write_checkpoint(path, checkpoint)
         with path.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,13 +4,13 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
@@ -19,7 +19,8 @@ from fusefleet.configs.fields import suggest
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
-MAX_VALUES = 100_000  # counted with aliases expanded
+MAX_VALUES = 50_000  # counted with aliases expanded
+_TOO_DEEP = f"a spec may nest at most {MAX_DEPTH} levels deep"
 _MAX_COMPLAINTS = 10
 _TAG = "tag:yaml.org,2002:"
 # Under these keys `2024`, `007` and `1.10` are text, exactly as they are written.
@@ -45,7 +46,7 @@ def parse_document(text: str | bytes) -> Any:
             # YAML reads JSON too, and can give the line of a mistake.
             return _parse_yaml(text)
     except RecursionError:
-        raise InputError(f"a spec may nest at most {MAX_DEPTH} levels deep") from None
+        raise InputError(_TOO_DEEP) from None
 
 
 def _decode(text: str | bytes) -> str:
@@ -64,8 +65,37 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+class _Budget:
+    def __init__(self) -> None:
+        self.values = 0
+
+    def spend(self, depth: int) -> None:
+        self.values += 1
+        if depth > MAX_DEPTH:
+            raise InputError(_TOO_DEEP)
+        if self.values > MAX_VALUES:
+            raise InputError(f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded")
+
+
+class _BoundedComposer(Composer):
+    """Stops at a limit as soon as it is reached, since parsing all that fits in MAX_BYTES can take a minute."""
+
+    def __init__(self, loader: YAML) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False  # YAML allows them
+        self._budget, self._level = _Budget(), 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._budget.spend(self._level)
+        self._level += 1
+        node = super().compose_node(parent, index)
+        self._level -= 1
+        return node
+
+
 def _parse_yaml(text: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _BoundedComposer  # type: ignore[assignment]
     try:
         root = yaml.compose(text)
     except MarkedYAMLError as error:
@@ -75,15 +105,12 @@ def _parse_yaml(text: str) -> Any:
         raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from None
     if root is None:
         raise InputError("the spec is empty; it needs at least `model` and `data`")
-    return _build(root, yaml, iter(range(MAX_VALUES)), depth=0, as_text=False)
+    return _build(root, yaml, _Budget(), depth=0, as_text=False)
 
 
-def _build(node: Node, yaml: YAML, budget: Iterator[int], *, depth: int, as_text: bool) -> Any:
+def _build(node: Node, yaml: YAML, budget: _Budget, *, depth: int, as_text: bool) -> Any:
     """Plain values from YAML nodes. The library's own loader would expand aliases without bound."""
-    if depth > MAX_DEPTH:
-        raise _at(node, f"a spec may nest at most {MAX_DEPTH} levels deep")
-    if next(budget, None) is None:
-        raise _at(node, f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded")
+    budget.spend(depth)
     kind = str(node.tag).removeprefix(_TAG)
     if kind not in {"map", "seq", "str", "int", "float", "bool", "null", "timestamp"}:
         raise _at(node, f"a spec is plain data, and cannot hold the tag `{kind}`")
@@ -136,8 +163,7 @@ def explain(error: ValidationError, document: Any) -> str:
     lines = [f"{_path(details, document)}: {_complaint(details)}" for details in error.errors()[:_MAX_COMPLAINTS]]
     if error.error_count() > _MAX_COMPLAINTS:
         lines.append(f"and {error.error_count() - _MAX_COMPLAINTS} more")
-    # JSON can spell half of a surrogate pair, which no terminal or reply could carry.
-    return "\n".join(lines).encode(errors="replace").decode()
+    return "\n".join(lines)
 
 
 def _path(details: ErrorDetails, document: Any) -> str:

@@ -6,3 +6,7 @@ class InputError(Exception):
 
     The command line prints it without a traceback and exits with 2; the API answers 422.
     """
+
+    def __init__(self, message: str) -> None:
+        # A message quotes its input, which can hold half a surrogate pair: no terminal or reply could carry that.
+        super().__init__(message.encode(errors="replace").decode())

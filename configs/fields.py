@@ -34,7 +34,10 @@ class Section(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                context = {"key": str(key)[:80], "hint": suggest(key, cls.model_fields)}
+                context = {
+                    "key": str(key)[:80].encode(errors="replace").decode(),
+                    "hint": suggest(key, cls.model_fields),
+                }
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
         return given
 

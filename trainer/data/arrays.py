@@ -48,13 +48,15 @@ def read_arrays(path: Path) -> Arrays:
 def _require_training_arrays(path: Path, present: list[str]) -> None:
     for key in KEYS[:2]:
         if key not in present:
-            raise InputError(f"{path} has no array `{key}`; it holds {', '.join(present[:10]) or 'nothing'}")
+            raise InputError(f"{path} has no array `{key}`; it holds {', '.join(map(str, present[:10])) or 'nothing'}")
 
 
 def _read_hdf5(path: Path) -> Arrays:
     with open_hdf5(path) as file:
         present = [key for key in KEYS if isinstance(file.get(key), h5py.Dataset)]
-        _require_training_arrays(path, present or list(file))
+        if not present:
+            file.visititems(lambda name, item: present.append(name) if isinstance(item, h5py.Dataset) else None)
+        _require_training_arrays(path, present)
         return {key: _read_hdf5_array(file[key], path, f"{path}: {key}") for key in present}
 
 

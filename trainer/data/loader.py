@@ -72,34 +72,28 @@ def _gather(
     channels: int,
     out: np.ndarray,  # [cap, H, W * C]
 ) -> None:
+    # Lines are short, so this takes no slices, whose reference counts would cost more than the pixels. Columns are
+    # unsigned, since numba's test for a negative index would stop the loops from being vectorised.
     _, height, length = source.shape
-    mirrored = np.empty(length, source.dtype)
-    # Indices are unsigned, as numba's test for a negative one would stop the loops from being vectorised.
     mirror = np.empty(length, np.uint32)
     for i in range(length):
         mirror[i] = length - channels * (i // channels + 1) + i % channels
     for n in range(len(rows)):
-        down, right, flip = moves[n]
+        row, down, right, flip = rows[n], moves[n, 0], moves[n, 1], moves[n, 2]
         shift = min(max((-right if flip else right) * channels, -length), length)
-        start, stop = max(-shift, 0), min(length - shift, length)  # the part of a line that is not padding
+        # Of each line, `count` values from `first` go to `start`, and the rest is padding.
+        first, start, count = np.uint64(max(shift, 0)), np.uint64(max(-shift, 0)), np.uint64(length - abs(shift))
         for y in range(height):
-            line = out[n, y]
-            if not 0 <= y + down < height:
+            is_inside = 0 <= y + down < height
+            if shift or not is_inside:
                 for i in range(length):
-                    line[i] = black[i]
-                continue
-            pixels = source[rows[n], y + down]
-            if flip:
-                for i in range(length):
-                    mirrored[i] = pixels[mirror[i]]
-                pixels = mirrored
-            for i in range(start):
-                line[i] = black[i]
-            inside, taken = line[start:stop], pixels[start + shift : stop + shift]
-            for i in range(len(inside)):  # `start` is whole pixels, so channels stay in step with `gain`
-                inside[i] = np.float32(taken[i]) * gain[i] + black[i]
-            for i in range(stop, length):
-                line[i] = black[i]
+                    out[n, y, i] = black[i]
+            if is_inside and flip:
+                for i in range(count):
+                    out[n, y, start + i] = np.float32(source[row, y + down, mirror[first + i]]) * gain[i] + black[i]
+            elif is_inside:
+                for i in range(count):
+                    out[n, y, start + i] = np.float32(source[row, y + down, first + i]) * gain[i] + black[i]
 
 
 with contextlib.suppress(RuntimeError):  # no folder can be written: compile in each process
