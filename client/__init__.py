@@ -1,0 +1,7 @@
+"""The coordinator's REST API, from Python."""
+
+from fusefleet.client.client import Client
+from fusefleet.client.errors import ApiError, ClientError
+from fusefleet.client.types import Checkpoint, Job
+
+__all__ = ["ApiError", "Checkpoint", "Client", "ClientError", "Job"]

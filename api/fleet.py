@@ -1,0 +1,122 @@
+"""The processes of one fleet: starting them with `mpiexec`, finding them again, and ending them."""
+
+import ctypes
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fusefleet.api.auth import TOKEN_VARIABLE
+from fusefleet.api.home import JobFolder
+
+# -P: a folder named like one of our imports in the working directory must not be taken for it.
+FUSEFLEET = (sys.executable, "-P", "-m", "fusefleet.cli")
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A fleet is known by its run folder, which ends the command line of the launcher and of every rank.
+
+    Process ids would not do: they are reused, MPICH gives each rank a session of its own, and a coordinator can
+    die between starting a fleet and writing its id down.
+    """
+
+    out: Path
+    launcher: psutil.Process | None
+    child: subprocess.Popen[bytes] | None = None  # only a launcher that we started has an exit status for us
+
+    def is_running(self) -> bool:
+        if self.child:
+            return self.child.poll() is None
+        return self.launcher is not None and _is_alive(self.launcher)
+
+    def exit_status(self) -> int | None:
+        return self.child.poll() if self.child else None
+
+    def kill(self) -> bool:
+        """Kill whatever is left. True once nothing is, so call it until then."""
+        processes = set(_members(self.out))
+        for process in list(processes):
+            with suppress(psutil.Error):
+                processes.update(process.children(recursive=True))
+        alive = [process for process in processes if _is_alive(process)]
+        for process in alive:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        return not alive and not self.is_running()
+
+
+def child_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+
+
+def find_mpiexec() -> str:
+    """The launcher of the `mpich` wheel. It comes before PATH, whose launcher may belong to another MPI."""
+    folders = [
+        sysconfig.get_path("scripts"),
+        str(Path(sys.executable).parent),
+        sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")),
+        *os.get_exec_path(),
+    ]
+    if found := shutil.which("mpiexec", path=os.pathsep.join(folders)):
+        return found
+    raise FileNotFoundError(f"no mpiexec in {folders[0]} or on PATH; `pip install mpich` brings one")
+
+
+def launch(folder: JobFolder, *, ranks: int, cpus: Sequence[int], tied: bool) -> Fleet:
+    """Start `ranks` workers that may use only `cpus`. A `tied` fleet dies with the calling thread."""
+    prctl = ctypes.CDLL(None).prctl if tied and sys.platform == "linux" else None
+
+    def confine() -> None:  # runs between fork and exec, so it makes system calls and takes no lock
+        if sys.platform == "linux":
+            os.sched_setaffinity(0, cpus)
+        if prctl:
+            prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+
+    # `fork`: inside a Slurm allocation, MPICH would otherwise send the ranks to the allocation's other hosts.
+    launcher = [find_mpiexec(), "-launcher", "fork", "-hosts", "localhost", "-n", str(ranks)]
+    with folder.launcher_log.open("ab") as output:
+        child = subprocess.Popen(
+            [*launcher, *FUSEFLEET, "worker", str(folder.spec), "--out", str(folder.out)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            env=child_environment(),
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C and hang-up
+            preexec_fn=confine,
+        )
+    return Fleet(folder.out, psutil.Process(child.pid), child)
+
+
+def find(folder: JobFolder) -> Fleet:
+    """The fleet that an earlier coordinator started. It may have ended, or be ranks that lost their launcher."""
+    launchers = (process for process, command in _members(folder.out).items() if Path(command[0]).name == "mpiexec")
+    return Fleet(folder.out, next(launchers, None))
+
+
+def _members(out: Path) -> dict[psutil.Process, list[str]]:
+    members = {}
+    for pid in psutil.pids():
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            command = process.cmdline()
+            if command[-5:-3] == [FUSEFLEET[-1], "worker"] and command[-2:] == ["--out", str(out)]:
+                members[process] = command
+    return members
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,63 @@
+"""Every error leaves the coordinator as an RFC 9457 problem document."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from fusefleet.configs.errors import InputError
+
+MEDIA_TYPE = "application/problem+json"
+
+
+class ProblemDocument(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str = Field(description="What went wrong, for people.")
+    code: str = Field(description="What went wrong, for programs.")
+
+
+class Problem(Exception):
+    def __init__(self, status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(detail)
+        self.status, self.code, self.detail, self.headers = status, code, detail, headers
+
+
+def install_handlers(app: FastAPI) -> None:
+    for kind in (Problem, InputError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _respond)
+
+
+def _as_problem(error: Exception) -> Problem:
+    match error:
+        case Problem():
+            return error
+        case InputError():
+            return Problem(422, "invalid_input", str(error))
+        case RequestValidationError():
+            faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+            return Problem(422, "invalid_input", "; ".join(faults))
+        case HTTPException():
+            return Problem(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail, error.headers)
+        case ClientDisconnect():
+            return Problem(400, "disconnected", "the client went away")
+        case _:
+            return Problem(500, "internal_error", "the coordinator met an error of its own; its log has the details")
+
+
+async def _respond(request: Request, error: Exception) -> JSONResponse:
+    problem = _as_problem(error)
+    document = ProblemDocument(
+        title=HTTPStatus(problem.status).phrase,
+        status=problem.status,
+        # The detail quotes the user's text, and a JSON escape can spell a lone surrogate, which UTF-8 cannot hold.
+        detail=problem.detail.encode(errors="backslashreplace").decode(),
+        code=problem.code,
+    )
+    return JSONResponse(document.model_dump(), problem.status, problem.headers, MEDIA_TYPE)

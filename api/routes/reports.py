@@ -1,0 +1,70 @@
+"""Events, blow-ups and logs."""
+
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import anyio
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from starlette.concurrency import run_in_threadpool
+
+from fusefleet.api.models import Page
+from fusefleet.api.problems import Problem
+from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.store import Store
+
+CHUNK_BYTES = 1 << 16
+FOLLOW_S = 0.2
+
+router = APIRouter(tags=["reports"])
+
+
+@router.get("/jobs/{job_id}/events")
+def list_events(run: TheRun, after: Annotated[int, Query(ge=0)] = 0, limit: Limit = 1000) -> Page[dict[str, Any]]:
+    """The events whose `seq` is above `after`, in order. Pass a page's `next` as `after`."""
+    events = run.read_events(after, limit + 1)
+    return Page(items=events[:limit], next=str(events[limit - 1]["seq"]) if len(events) > limit else None)
+
+
+@router.get("/jobs/{job_id}/blowups")
+def list_blowups(record: TheRecord, run: TheRun) -> Page[dict[str, Any]]:
+    """The `blowup` events: where a NaN or an Inf first appeared."""
+    return Page(items=[event for seq in record.blowups for event in run.read_events(seq - 1, 1)])
+
+
+@router.get("/jobs/{job_id}/logs", response_class=PlainTextResponse)
+def get_logs(
+    record: TheRecord,
+    run: TheRun,
+    coordinator: TheCoordinator,
+    rank: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+    follow: bool = False,
+) -> StreamingResponse:
+    """One rank's log. With `follow`, the reply stays open until the job stops."""
+    if 0 < record.ranks <= rank:
+        raise Problem(404, "not_found", f"job {record.job.id} has no rank {rank}; its last is {record.ranks - 1}")
+    chunks = _tail(run.log_path(rank), coordinator.store, record.job.id, follow)
+    return StreamingResponse(chunks, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
+
+
+async def _tail(path: Path, store: Store, job_id: str, follow: bool) -> AsyncIterator[bytes]:
+    offset = 0
+    while True:
+        # Asked before reading, or the lines written just before the end could be missed.
+        record = await run_in_threadpool(store.get, job_id) if follow else None
+        while chunk := await run_in_threadpool(_read_at, path, offset):
+            offset += len(chunk)
+            yield chunk
+        if record is None or record.job.state.stopped:
+            return
+        await anyio.sleep(FOLLOW_S)
+
+
+def _read_at(path: Path, offset: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(CHUNK_BYTES)
+    except FileNotFoundError:  # the rank has not started yet
+        return b""

@@ -1,0 +1,3 @@
+from fusefleet.cli.main import main
+
+main()

@@ -1,0 +1,175 @@
+"""One method for each of the coordinator's routes."""
+
+import hashlib
+import os
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel
+
+from fusefleet.client.errors import ApiError, ClientError
+from fusefleet.client.types import Checkpoint, Job
+
+DEFAULT_SERVER = "http://127.0.0.1:8470"
+_POLL_SECONDS = 0.25
+
+
+class Client:
+    """A connection to a coordinator. `server` and `token` default to FUSEFLEET_SERVER and FUSEFLEET_TOKEN.
+
+    with Client() as client:
+        job = client.wait(client.submit(Path("spec.yaml").read_text()).id)
+        client.download(job.id, "best", "best.h5")
+    """
+
+    def __init__(self, server: str | None = None, token: str | None = None, *, timeout: float = 60.0) -> None:
+        self.server = server or os.environ.get("FUSEFLEET_SERVER") or DEFAULT_SERVER
+        url = _parse_server(self.server)
+        token = (token or os.environ.get("FUSEFLEET_TOKEN", "")).strip()
+        if not (token.isascii() and token.isprintable()):  # httpx's own complaint would quote the token
+            raise ValueError("the token must be printable ASCII")
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {token}"} if token else {},
+            timeout=timeout,
+            # A site's HTTP_PROXY cannot reach this machine's loopback, and has no business with the token.
+            trust_env=not (url.scheme == "http" and url.host in ("127.0.0.1", "::1", "localhost")),
+        )
+        self._patient = httpx.Timeout(timeout, read=None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def submit(self, spec: str | Mapping[str, Any] | BaseModel) -> Job:
+        """Queue a job, given as YAML or JSON text, a mapping or a `JobSpec`. Waits while its data is checked."""
+        if isinstance(spec, BaseModel):
+            spec = spec.model_dump(mode="json", exclude_none=True)
+        body: dict[str, Any]
+        if isinstance(spec, str):
+            body = {"content": spec, "headers": {"Content-Type": "application/yaml"}}
+        else:
+            body = {"json": dict(spec)}
+        return Job.model_validate(self._json("POST", "/v1/jobs", timeout=self._patient, **body))
+
+    def jobs(self) -> Iterator[Job]:
+        """Every job, newest first."""
+        return map(Job.model_validate, self._items("/v1/jobs", "cursor"))
+
+    def job(self, job_id: str) -> Job:
+        return Job.model_validate(self._json("GET", _route(job_id)))
+
+    def cancel(self, job_id: str) -> Job:
+        """Ask a job to stop. A running one saves a checkpoint first, so `wait` for it."""
+        return Job.model_validate(self._json("POST", _route(job_id, "cancel")))
+
+    def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
+        """The job once it has stopped, well or badly. Raises `TimeoutError` after `timeout` seconds."""
+        start = time.monotonic()
+        while not (job := self.job(job_id)).stopped:
+            if timeout is not None and time.monotonic() - start >= timeout:
+                raise TimeoutError(f"job {job_id} is still {job.state} after {timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+        return job
+
+    def events(self, job_id: str, *, after: int = 0) -> list[dict[str, Any]]:
+        """The events so far whose `seq` is greater than `after`."""
+        return list(self._items(_route(job_id, "events"), "after", str(after)))
+
+    def blowups(self, job_id: str) -> list[dict[str, Any]]:
+        return list(self._items(_route(job_id, "blowups"), "cursor"))
+
+    def logs(self, job_id: str, *, rank: int = 0, follow: bool = False) -> Iterator[str]:
+        """The lines of a rank's log; with `follow`, as they come, until the job stops."""
+        params = {"rank": rank, "follow": follow}
+        timeout = self._patient if follow else self._http.timeout
+        with self._stream("GET", _route(job_id, "logs"), params=params, timeout=timeout) as response:
+            yield from response.iter_lines()
+
+    def checkpoints(self, job_id: str) -> list[Checkpoint]:
+        """The checkpoints that are kept, oldest first."""
+        return [Checkpoint.model_validate(item) for item in self._items(_route(job_id, "checkpoints"), "cursor")]
+
+    def download(self, job_id: str, name: str, to: str | os.PathLike[str]) -> Path:
+        """Save the checkpoint `step-N`, `latest` or `best`. The file appears whole and verified, or not at all."""
+        path = Path(to)
+        partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        digest = hashlib.sha256()
+        try:
+            with self._stream("GET", _route(job_id, "checkpoints", name)) as response, partial.open("xb") as file:
+                for chunk in response.iter_bytes():
+                    digest.update(chunk)
+                    file.write(chunk)
+                file.flush()
+                os.fsync(file.fileno())
+            # The ETag is the SHA-256 of the very file that was sent, wherever `latest` has moved to since.
+            expected = response.headers.get("ETag", "").removeprefix("W/").strip('"')
+            if digest.hexdigest() != expected:
+                raise ClientError(
+                    f"checkpoint {name} of job {job_id} arrived damaged: "
+                    f"its SHA-256 is {digest.hexdigest()}, not {expected}"
+                )
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        return path
+
+    def _items(self, route: str, cursor_name: str, cursor: str | None = None) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self._json("GET", route, params={cursor_name: cursor} if cursor else {})
+            yield from page["items"]
+            if (cursor := page["next"]) is None:
+                return
+
+    def _json(self, method: str, route: str, **options: Any) -> Any:
+        with self._stream(method, route, **options) as response:
+            response.read()
+        try:
+            return response.json()
+        except ValueError:
+            raise ClientError(f"{self.server} is not a fusefleet coordinator: its reply is not JSON") from None
+
+    @contextmanager
+    def _stream(self, method: str, route: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, route, **options) as response:
+                if not response.is_success:
+                    raise _refusal(response)
+                yield response
+        except httpx.RequestError as error:
+            raise ClientError(f"no answer from the coordinator at {self.server}: {error}") from error
+
+
+def _parse_server(server: str) -> httpx.URL:
+    try:
+        url = httpx.URL(server)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError(f"{server!r} is not a coordinator's address, which looks like {DEFAULT_SERVER}")
+    return url
+
+
+def _route(*parts: str) -> str:
+    return "/v1/jobs/" + "/".join(quote(part, safe="") for part in parts)
+
+
+def _refusal(response: httpx.Response) -> ApiError:
+    response.read()
+    try:
+        problem = response.json()
+        return ApiError(response.status_code, problem["code"], problem["detail"])
+    except (ValueError, KeyError, TypeError):  # a proxy's own error page, say
+        detail = f"{response.url} answered {response.status_code} {response.reason_phrase}"
+        return ApiError(response.status_code, "unknown", detail)
