@@ -1,0 +1,154 @@
+"""The per-channel half of batch norm. Its passes over the tensor happen in other kernels' sinks and sources.
+
+forward:   y → Sink.moments → Merge → Normalise → Affine((y,), factors)
+backward:  g → Sink.sums    → Merge → ParameterGradients, InputFactors → Affine((g, y), its factors)
+
+All of it is float64, summed in thread order. Ranks that synchronise add their totals after the merge.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+
+from fusefleet.kernels.codegen.emitter import Emitter, Lanes
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import F32, F64, Value, maximum
+from fusefleet.kernels.sinks import MEAN_ROW
+from fusefleet.kernels.sources import padded, per_channel
+
+
+class Factor(IntEnum):
+    """The rows of a BN's float32 factors."""
+
+    SCALE = 0
+    SHIFT = 1
+    MEAN = MEAN_ROW
+    MEAN_REST = 3  # what rounding took from the mean
+    INV_STD = 4
+    INV_COUNT = 5
+
+
+class _Rows:
+    """One vector of channels of several [rows, padded(channels)] buffers, as float64."""
+
+    def __init__(self, k: Emitter, channels: int, lanes: Lanes) -> None:
+        self.k, self.channels, self.lanes = k, channels, lanes
+
+    def get(self, buffer: Buffer, row: int = 0) -> Value:
+        return per_channel(self.k, buffer, row, self.channels, self.lanes).to(F64)
+
+    def set(self, buffer: Buffer, *values: Value) -> None:
+        for row, value in enumerate(values):
+            self.k.store(self.k[buffer] + row * padded(self.channels) + self.lanes.channel, value, self.lanes.mask)
+            self.k.check(value.to(F32) if buffer.dtype == "f32" else (value * 0).to(F32))
+
+
+def _each_vector(k: Emitter, channels: int) -> Iterator[_Rows]:
+    # In whole cache lines, so that no two threads write to one.
+    for line in k.share(padded(channels) // 16):
+        for channel in k.range(line * 16, line * 16 + 16, k.lanes):
+            yield _Rows(k, channels, k.channels(channel, 1, channels, 16)[0])
+
+
+@dataclass(frozen=True)
+class Merge:
+    """Adds the threads' sums, [threads, rows, ...], and keeps the `wanted` rows."""
+
+    channels: int
+    partials: Buffer
+    rows: int
+    wanted: tuple[int, ...]
+    totals: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        length = padded(self.channels)
+        for rows in _each_vector(k, self.channels):
+            totals = [k.variable(k.vector(0, F64)) for _ in self.wanted]
+            for thread in k.range(k.threads):
+                for total, row in zip(totals, self.wanted, strict=True):
+                    total.value += k.load(k[self.partials] + (thread * self.rows + row) * length + rows.lanes.channel)
+            rows.set(self.totals, *(total.value for total in totals))
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """The factors of training, from the count, Σ y and Σ y²."""
+
+    channels: int
+    eps: float
+    totals: Buffer
+    gamma: Buffer
+    beta: Buffer
+    factors: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        for rows in _each_vector(k, self.channels):
+            count, gamma, beta = rows.get(self.totals), rows.get(self.gamma), rows.get(self.beta)
+            inverse = 1 / maximum(count, 1)
+            mean = rows.get(self.totals, 1) * inverse
+            variance = maximum(rows.get(self.totals, 2) * inverse - mean * mean, 0)
+            inv_std = 1 / k.math("sqrt", variance + self.eps)
+            # A single value is its own mean: the output is beta, exactly.
+            scale = (count > 1).choose(gamma * inv_std, 0).to(F32).to(F64)
+            rounded = mean.to(F32).to(F64)
+            rows.set(self.factors, scale, beta - mean * scale, rounded, mean - rounded, inv_std, inverse)
+            # No value is over √count deviations from the mean. If this bound is finite, so is every output.
+            k.check((k.math("fabs", gamma) * k.math("sqrt", count) + k.math("fabs", beta)).to(F32))
+            k.check(variance.to(F32))
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The scale and shift of evaluation, from the running statistics."""
+
+    channels: int
+    eps: float
+    mean: Buffer
+    variance: Buffer
+    gamma: Buffer
+    beta: Buffer
+    factors: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        for rows in _each_vector(k, self.channels):
+            scale = (rows.get(self.gamma) / k.math("sqrt", rows.get(self.variance) + self.eps)).to(F32).to(F64)
+            rows.set(self.factors, scale, rows.get(self.beta) - rows.get(self.mean) * scale)
+
+
+def _gradient_sums(rows: _Rows, totals: Buffer, factors: Buffer) -> tuple[Value, Value]:
+    """Σ g and Σ g × ŷ, where ŷ is the normalised input."""
+    total = rows.get(totals)
+    centred = rows.get(totals, 1) - total * rows.get(factors, Factor.MEAN_REST)
+    return total, centred * rows.get(factors, Factor.INV_STD)
+
+
+@dataclass(frozen=True)
+class ParameterGradients:
+    channels: int
+    totals: Buffer
+    factors: Buffer
+    d_gamma: Buffer
+    d_beta: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        for rows in _each_vector(k, self.channels):
+            d_beta, d_gamma = _gradient_sums(rows, self.totals, self.factors)
+            rows.set(self.d_beta, d_beta)
+            rows.set(self.d_gamma, d_gamma)
+
+
+@dataclass(frozen=True)
+class InputFactors:
+    """dy = scale × (g − mean(g) − ŷ × mean(g ŷ)), rearranged as a × g + b × y + c."""
+
+    channels: int
+    totals: Buffer
+    factors: Buffer
+    result: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        for rows in _each_vector(k, self.channels):
+            scale, _, mean, rest, inv_std, inverse = (rows.get(self.factors, row) for row in Factor)
+            total, product = _gradient_sums(rows, self.totals, self.factors)
+            slope = (scale * inv_std * product * inverse * -1).to(F32).to(F64)
+            rows.set(self.result, scale, slope, scale * total * inverse * -1 - slope * (mean + rest))

@@ -1,0 +1,1 @@
+"""A small language for vector code, and the compiler and cache behind it."""

@@ -1,0 +1,70 @@
+"""The disk cache of compiled kernels and tuning results, which processes and hosts may share."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import filelock
+import llvmlite
+import platformdirs
+
+from fusefleet.kernels.codegen.target import Target
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Cache:
+    """Entries for one CPU, one LLVM and one text of the generator. Where it cannot write, it makes them anew."""
+
+    def __init__(self, target: Target) -> None:
+        root = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet"))
+        self.folder = root / "kernels" / digest(f"{target} {llvmlite.__version__} {source_digest()}")
+
+    def get(self, name: str, make: Callable[[], bytes], wait: bool = True) -> bytes | None:
+        """The entry, made if need be. While another process is making it: waits, or else gives None."""
+        if (found := self._read(name)) is not None:
+            return found
+        with contextlib.ExitStack() as held:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                # The lock only saves work, so a holder that is stuck is not waited for without end.
+                held.enter_context(filelock.FileLock(self.folder / f"{name}.lock", timeout=120 if wait else 0))
+            except filelock.Timeout:
+                if not wait:
+                    return None
+            except (OSError, NotImplementedError):
+                pass
+            if (found := self._read(name)) is None:
+                found = make()
+                self._write(name, found)
+            return found
+
+    def _read(self, name: str) -> bytes | None:
+        try:
+            stored = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        content = stored[_DIGEST_BYTES:]
+        return content if hashlib.sha256(content).digest() == stored[:_DIGEST_BYTES] else None
+
+    def _write(self, name: str, content: bytes) -> None:
+        partial = self.folder / f"{name}.{uuid.uuid4().hex}"
+        try:
+            partial.write_bytes(hashlib.sha256(content).digest() + content)
+            partial.replace(self.folder / name)
+        except OSError:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+@functools.cache
+def source_digest() -> str:
+    return digest("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py"))))

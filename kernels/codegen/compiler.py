@@ -1,0 +1,85 @@
+"""Turns kernels into machine code in this process, through the cache."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from llvmlite import binding
+
+from fusefleet.kernels.codegen.cache import Cache, digest
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.kernel import Kernel, describe
+from fusefleet.kernels.codegen.target import Target
+
+binding.initialize_all_targets()
+binding.initialize_all_asmprinters()
+
+Progress = Callable[[int, int], None]  # (done, total)
+
+
+@dataclass(frozen=True)
+class Code:
+    address: int
+    scratch_bytes: int
+
+
+class Compiler:
+    """The code that it has loaded lives as long as it does."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.cache = target, Cache(target)
+        self._machine = self._new_machine()
+        self._engine: binding.ExecutionEngine | None = None
+        self._loaded: dict[str, Code] = {}
+
+    def load(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Code]:
+        """Processes that load the same kernels at once divide the compiling among themselves."""
+        names = [_name(kernel) for kernel in kernels]
+        missing = {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in self._loaded}
+        total = len(missing)
+        for wait in (False, True):
+            for name, kernel in list(missing.items()):
+                if (found := self.cache.get(name, functools.partial(self._object, kernel), wait)) is not None:
+                    self._link(name, found)
+                    del missing[name]
+                    if progress:
+                        progress(total - len(missing), total)
+        return [self._loaded[name] for name in names]
+
+    def assembly(self, kernel: Kernel) -> str:
+        """Works for any target, whatever this CPU is."""
+        return str(self._machine.emit_assembly(self._module(kernel)))
+
+    def _object(self, kernel: Kernel) -> bytes:
+        return bytes(self._machine.emit_object(self._module(kernel)))
+
+    def _module(self, kernel: Kernel) -> binding.ModuleRef:
+        k = Emitter(_name(kernel), self.target, describe(kernel)[1])
+        kernel.emit(k)
+        module = binding.parse_assembly(str(k.finish()), binding.create_context())
+        module.data_layout = str(self._machine.target_data)
+        module.verify()
+        # The generators unroll, vectorise and hoist for themselves, so a few cheap passes are all that helps.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, binding.create_pass_builder(self._machine, binding.create_pipeline_tuning_options()))
+        return module
+
+    def _link(self, name: str, code: bytes) -> None:
+        if self._engine is None:
+            self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._new_machine())
+        self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        scratch = ctypes.c_int64.from_address(self._engine.get_global_value_address(f"{name}_scratch"))
+        self._loaded[name] = Code(self._engine.get_function_address(name), scratch.value)
+
+    def _new_machine(self) -> binding.TargetMachine:
+        family = binding.Target.from_triple(self.target.triple)
+        return family.create_target_machine(self.target.cpu, self.target.features, opt=2, jit=True)
+
+
+def _name(kernel: Kernel) -> str:
+    return f"{type(kernel).__name__}_{digest(describe(kernel)[0])}"

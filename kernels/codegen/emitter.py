@@ -1,0 +1,261 @@
+"""Builds one kernel: `void kernel(arguments, context, thread, scratch)`.
+
+`for i in k.range(n)` and `with k.when(flag)` run their bodies once, in Python, and emit a loop or a branch.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+from llvmlite import ir
+
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.target import Target
+from fusefleet.kernels.codegen.values import (
+    F32,
+    I1,
+    I16,
+    I32,
+    I64,
+    ITEM_BYTES,
+    LINE,
+    PTR,
+    STORED,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    bf16_bits,
+    round_up,
+)
+
+SIGNATURE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64, PTR])
+
+
+class Context(IntEnum):
+    """The int64 words that every kernel can read."""
+
+    THREADS = 0
+    BATCH = 1
+    POLL = 2  # a C function that keeps messages moving, or 0; its three pointer arguments follow
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """One vector's worth of channels. Those outside `mask` do not exist: they read as 0 and are not written."""
+
+    channel: Index
+    mask: Value | None
+
+
+class Emitter:
+    def __init__(self, name: str, target: Target, buffers: Sequence[Buffer] = ()) -> None:
+        self.target, self.lanes = target, target.isa.lanes
+        self.module = ir.Module(name)
+        self.module.triple = target.triple
+        function = ir.Function(self.module, SIGNATURE, name)
+        function.attributes.add("nounwind")
+        self._prologue = ir.IRBuilder(function.append_basic_block())
+        self._body = function.append_basic_block()
+        self.builder = ir.IRBuilder(self._body)
+        self.arguments, self.context = (Pointer(self.builder, raw, "i64") for raw in function.args[:2])
+        self.thread = Value(self.builder, function.args[2])
+        self.threads, self.batch = (self.scalar(self.context + word) for word in (Context.THREADS, Context.BATCH))
+        self._scratch, self._scratch_bytes = Pointer(self.builder, function.args[3], "u8"), 0
+        # Argument 0 is the address of the call's alarm.
+        self._pointers = {b: self.pointer(self.arguments + i, b.dtype) for i, b in enumerate(buffers, 1)}
+        self._probe: Variable | None = None
+
+    def finish(self) -> ir.Module:
+        """Ends the function, and exports `NAME_scratch`: the bytes that each thread needs."""
+        if self._probe is not None:
+            probe = self._probe.value
+            with self.when(~self.reduce("and", probe.equals(probe))):
+                self.store(self.pointer(self.arguments, "i32"), self.constant(1, I32))
+        self.builder.ret_void()
+        self._prologue.branch(self._body)
+        size = ir.GlobalVariable(self.module, I64, f"{self.module.name}_scratch")
+        size.initializer, size.global_constant = I64(self._scratch_bytes), True
+        return self.module
+
+    # Values
+
+    def constant(self, number: Index | float, kind: ir.Type = I64) -> Value:
+        return number if isinstance(number, Value) else Value(self.builder, kind(number))
+
+    def vector(self, number: float = 0, kind: ir.Type = F32) -> Value:
+        return self.constant(number, kind).splat(self.lanes)
+
+    def lane_numbers(self) -> Value:
+        return Value(self.builder, ir.VectorType(I32, self.lanes)(list(range(self.lanes))))
+
+    def variable(self, initial: Value) -> Variable:
+        variable = Variable(self.builder, self._prologue.alloca(initial.raw.type))
+        variable.value = initial
+        return variable
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> Value:
+        """Calls an LLVM intrinsic (named without its type suffix) or a function of the C library."""
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        same = (f for f in self.module.functions if f.name.startswith(name) and f.function_type == kind)
+        # LLVM gives an overloaded intrinsic its true suffix when it parses the module.
+        function = next(same, None) or ir.Function(self.module, kind, self.module.get_unique_name(name))
+        return Value(self.builder, self.builder.call(function, arguments))
+
+    def fma(self, a: Value | float, b: Value, c: Value) -> Value:
+        """a × b + c"""
+        if a == 1:
+            return b + c
+        return self.call("llvm.fmuladd", c.raw.type, c.like(a).raw, c.like(b).raw, c.raw)
+
+    def math(self, name: str, value: Value) -> Value:
+        return self.call(f"llvm.{name}", value.raw.type, value.raw)
+
+    def reduce(self, name: str, vector: Value) -> Value:
+        start = [vector.element(0.0)] if name == "fadd" else []
+        return self.call(f"llvm.vector.reduce.{name}", vector.element, *start, vector.raw)
+
+    def check(self, value: Value) -> None:
+        """Raises the call's alarm unless `value` is finite: 0 × value is NaN exactly when it is not."""
+        if not self.target.guard:
+            return
+        if self._probe is None:
+            slot = self._prologue.alloca(self.vector().raw.type)
+            self._prologue.store(self.vector().raw, slot)
+            self._probe = Variable(self.builder, slot)
+        self._probe.value = self.fma(0, value, self._probe.value)
+
+    # Memory
+
+    def __getitem__(self, buffer: Buffer) -> Pointer:
+        return self._pointers[buffer]
+
+    def pointer(self, at: Pointer, dtype: str) -> Pointer:
+        """The address that is stored at `at`."""
+        return Pointer(self.builder, self.builder.load(at.raw, typ=PTR), dtype)
+
+    def scratch(self, elements: int, dtype: str = "f32") -> Pointer:
+        """Memory private to the thread, holding whatever the last kernel left."""
+        start = self._scratch_bytes
+        self._scratch_bytes += round_up(elements * ITEM_BYTES[dtype], LINE)
+        return (self._scratch + start).view(dtype)
+
+    def stack(self, kind: ir.Type) -> ir.Value:
+        return ir.FormattedConstant(PTR, self._prologue.alloca(kind).get_reference())
+
+    def table(self, numbers: Sequence[int]) -> Pointer:
+        kind = ir.ArrayType(I64, len(numbers))
+        table = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
+        table.initializer, table.global_constant, table.linkage = kind(list(numbers)), True, "private"
+        return Pointer(self.builder, ir.FormattedConstant(PTR, table.get_reference()), "i64")
+
+    def scalar(self, at: Pointer) -> Value:
+        return Value(self.builder, self.builder.load(at.raw, typ=STORED[at.dtype]))
+
+    def load(self, at: Pointer, mask: Value | None = None) -> Value:
+        """A vector. bf16 widens to float32."""
+        kind = ir.VectorType(STORED[at.dtype], self.lanes)
+        if mask is None:
+            value = Value(self.builder, self.builder.load(at.raw, typ=kind, align=1))
+        else:
+            value = self.call("llvm.masked.load", kind, at.raw, mask.raw, kind(None))
+        return (value.to(I32) << 16).bits(F32) if at.dtype == "bf16" else value
+
+    def store(self, at: Pointer, value: Value, mask: Value | None = None) -> None:
+        value = (bf16_bits(value) >> 16).to(I16) if at.dtype == "bf16" else value.to(STORED[at.dtype])
+        if mask is None:
+            self.builder.store(value.raw, at.raw, align=1)
+        else:
+            self.call("llvm.masked.store", ir.VoidType(), value.raw, at.raw, mask.raw)
+
+    def clear(self, at: Pointer, elements: int) -> None:
+        """Writes zeros in whole vectors, so up to one vector past `elements`."""
+        for offset in self.range(0, elements, self.lanes):
+            self.store(at + offset, self.vector(0, I32 if at.dtype == "bf16x2" else F32))
+
+    def prefetch(self, at: Pointer) -> None:
+        """Asks for a line to be brought to the L2 cache. Any address is safe."""
+        self.call("llvm.prefetch", ir.VoidType(), at.raw, I32(0), I32(2), I32(1))
+
+    def channels(self, first: Index, vectors: int, total: int, step: int | None = None) -> list[Lanes]:
+        """`vectors` vectors of channels out of `total`. `first` is a multiple of `step` (by default, their width)."""
+        starts = [first + v * self.lanes for v in range(vectors)]
+        if total % (step or vectors * self.lanes) == 0:
+            return [Lanes(start, None) for start in starts]
+        return [Lanes(start, self.lane_numbers() < self.constant(total - start).to(I32)) for start in starts]
+
+    # Control flow
+
+    def range(self, *bounds: Index) -> Iterator[Value]:
+        """As Python's `range`, with a positive step."""
+        start, stop, step = (0, bounds[0], 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+        if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and start + step >= stop:
+            if start < stop:
+                yield self.constant(start)
+            return
+        index = self.variable(self.constant(start))
+        with self.when(index.value < stop):
+            body, end = self.builder.append_basic_block(), self.builder.append_basic_block()
+            self.builder.branch(body)
+            self.builder.position_at_end(body)
+            yield index.value
+            index.value += step
+            self.builder.cbranch((index.value < stop).raw, body, end)
+            self.builder.position_at_end(end)
+
+    def along(self, first: Value, last: Value, body: Callable[[Value, Value | None], None]) -> None:
+        """Emits `body(offset, mask)` for each vector of the elements `first:last`."""
+        whole = last - (last - first) % self.lanes
+        for offset in self.range(first, whole, self.lanes):
+            body(offset, None)
+        with self.when(whole < last):
+            body(whole, self.lane_numbers() < (last - whole).to(I32))
+
+    @contextmanager
+    def forever(self) -> Iterator[Callable[[Value], None]]:
+        """An endless loop. Gives a function that leaves it if its argument is true."""
+        body, end = self.builder.append_basic_block(), self.builder.append_basic_block()
+
+        def leave(flag: Value) -> None:
+            rest = self.builder.append_basic_block()
+            self.builder.cbranch(flag.raw, end, rest)
+            self.builder.position_at_end(rest)
+
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+        yield leave
+        self.builder.branch(body)
+        self.builder.position_at_end(end)
+
+    @contextmanager
+    def when(self, flag: Value | bool) -> Iterator[None]:
+        if flag is True:
+            yield
+            return
+        body, end = self.builder.append_basic_block(), self.builder.append_basic_block()
+        self.builder.cbranch(self.constant(flag, I1).raw, body, end)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(end)
+        self.builder.position_at_end(end)
+
+    def span(self, count: Index) -> tuple[Value, Value]:
+        """This thread's part of `range(count)`. It is always the same part, so sums repeat bit for bit."""
+        return self.thread * count // self.threads, (self.thread + 1) * count // self.threads
+
+    def share(self, count: Index) -> Iterator[Value]:
+        """Loops over this thread's part of `range(count)`, polling as it goes."""
+        for item in self.range(*self.span(count)):
+            yield item
+            self.poll()
+
+    def poll(self) -> None:
+        """On the first thread, lets messages that are in flight move on."""
+        hook = self.context + Context.POLL
+        with self.when(self.thread.equals(0) & ~self.scalar(hook).equals(0)):
+            self.call_address(self.scalar(hook), *(self.scalar(hook + i).raw for i in (1, 2, 3)))
+
+    def call_address(self, address: Value, *arguments: ir.Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        self.builder.call(self.builder.inttoptr(address.raw, kind.as_pointer()), arguments)

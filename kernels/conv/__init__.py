@@ -1,0 +1,1 @@
+"""Convolution in its three passes, direct and by Winograd's algorithm."""

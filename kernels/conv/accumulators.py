@@ -1,0 +1,119 @@
+"""Where weight gradients gather, and the kernel that adds them up in a fixed order."""
+
+from dataclasses import dataclass
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, minimum
+from fusefleet.kernels.conv.shape import Choice, ConvShape
+from fusefleet.kernels.conv.transforms import from_points, matrices
+
+
+@dataclass(frozen=True)
+class Accumulators:
+    """[split, chunk, part, panel, tile, plane, tile rows, tile width]. A work item owns one (split, chunk, part).
+
+    A plane is a Winograd point or a tap; or, where few channels lie close together, a whole row of taps.
+    """
+
+    shape: ConvShape
+    choice: Choice
+    lanes: int
+
+    @property
+    def taps_in_plane(self) -> int:
+        close = not self.choice.winograd and self.shape.channels < self.lanes and self.shape.dilation[1] == 1
+        return self.shape.kernel[1] if close else 1
+
+    @property
+    def planes(self) -> int:
+        return (self.choice.winograd + 2) ** 2 if self.choice.winograd else self.shape.taps // self.taps_in_plane
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.choice.chunk * self.taps_in_plane, self.choice.rows)
+
+    @property
+    def width(self) -> int:
+        return self.choice.vectors * self.lanes
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.shape.filters, self.width)
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.panels, self.choice.part)
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.shape.channels, self.choice.chunk)
+
+    @property
+    def items(self) -> int:
+        return self.choice.splits * self.chunks * self.parts
+
+    @property
+    def tile_size(self) -> int:
+        return self.choice.rows * self.width
+
+    @property
+    def item_size(self) -> int:
+        return self.choice.part * self.tiles * self.planes * self.tile_size
+
+    def buffer(self) -> Buffer:
+        return Buffer(self.items * self.item_size)
+
+    def offset(self, item: Index, panel: Index, tile: Index, plane: Index) -> Index:
+        return item * self.item_size + ((panel * self.tiles + tile) * self.planes + plane) * self.tile_size
+
+    def decode(self, item: Value, blocks: Value) -> tuple[Value, Value, Value, Value]:
+        """An item's first channel, its first panel, and the range of its blocks."""
+        split, splits = item // (self.chunks * self.parts), self.choice.splits
+        channel, panel = item // self.parts % self.chunks * self.choice.chunk, item % self.parts * self.choice.part
+        return channel, panel, blocks * split // splits, blocks * (split + 1) // splits
+
+
+@dataclass(frozen=True)
+class Collect:
+    """Adds the splits, undoes Winograd's transform, and writes the gradient in the weights' layout."""
+
+    layout: Accumulators
+    sums: Buffer
+    gradient: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        layout, shape, choice = self.layout, self.layout.shape, self.layout.choice
+        for item in k.share(layout.panels * shape.channels):
+            panel, channel = item // shape.channels, item % shape.channels
+            owner = channel // choice.chunk * layout.parts + panel // choice.part
+            for column in k.range(0, minimum(shape.filters - panel * layout.width, layout.width), k.lanes):
+                lanes = k.channels(panel * layout.width + column, 1, shape.filters)[0]
+                for first in k.range(1 if choice.winograd else shape.taps):
+                    row = first % layout.taps_in_plane * choice.chunk + channel % choice.chunk
+                    place = layout.offset(owner, panel % choice.part, row // choice.rows, first // layout.taps_in_plane)
+                    at = k[self.sums] + place + row % choice.rows * layout.width + column
+                    for tap, value in enumerate(self._winograd(k, at) if choice.winograd else self._totals(k, [at])):
+                        k.check(value)
+                        target = ((first + tap) * shape.channels + channel) * shape.filters + lanes.channel
+                        k.store(k[self.gradient] + target, value, lanes.mask)
+
+    def _totals(self, k: Emitter, places: list[Pointer]) -> list[Value]:
+        layout = self.layout
+        totals = [k.variable(k.vector()) for _ in places]
+        for split in k.range(layout.choice.splits):
+            for total, place in zip(totals, places, strict=True):
+                at = place + split * (layout.chunks * layout.parts * layout.item_size)
+                k.prefetch(at + layout.planes * layout.tile_size)
+                total.value += k.load(at)
+        return [total.value for total in totals]
+
+    def _winograd(self, k: Emitter, at: Pointer) -> list[Value]:
+        size = self.layout.choice.winograd + 2
+        transform = from_points(k, matrices(size - 2).weights)
+        columns = [
+            transform(self._totals(k, [at + (i * size + j) * self.layout.tile_size for i in range(size)]))
+            for j in range(size)
+        ]
+        # The products were those of the input gradient's conv, whose taps are in reverse.
+        return [value for row in zip(*columns, strict=True) for value in transform(row)][::-1]

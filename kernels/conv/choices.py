@@ -1,0 +1,181 @@
+"""The few choices worth timing for a pass, from a rough model of its cost in cycles. The first is the fixed rule."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fusefleet.kernels.codegen.target import Isa
+from fusefleet.kernels.codegen.values import ceil_div, even_share, round_up
+from fusefleet.kernels.conv.accumulators import Accumulators
+from fusefleet.kernels.conv.geometry import Gather
+from fusefleet.kernels.conv.shape import Choice, ConvShape
+from fusefleet.kernels.tile import most_rows, tile_vectors
+
+_STAGE = 5  # cycles to stage a vector
+_STREAM = 5  # cycles that are lost on a vector from beyond L2, despite prefetching
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # ways to divide channels or filters
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a choice depends on beside the layer."""
+
+    isa: Isa
+    l2_bytes: int
+    threads: int
+    batch: int
+
+
+def _step(rows: int, vectors: int) -> float:
+    """Cycles for one step of a tile: two multiply-adds or two loads a cycle, and four cycles for each to finish."""
+    return max(rows * vectors / 2, (rows + vectors) / 2, 4) + 0.7
+
+
+def _best_rows(count: int, vectors: int, isa: Isa) -> int:
+    most = most_rows(isa, vectors)
+    return min(range(most, 0, -1), key=lambda rows: ceil_div(count, rows) * _step(rows, vectors))
+
+
+def _widths(isa: Isa, filters: int) -> list[int]:
+    return list(dict.fromkeys(tile_vectors(isa, filters, wanted) for wanted in isa.tile_vectors))
+
+
+def _shares(count: int) -> list[int]:
+    return list(dict.fromkeys(ceil_div(count, ways) for ways in _COUNTS))
+
+
+def _blocks(height: int, batch: int) -> Iterator[tuple[int, int]]:
+    """(images, band), from the smallest up."""
+    yield from ((1, band) for band in sorted({ceil_div(height, bands) for bands in range(1, height + 1)}))
+    yield from ((images, height) for images in (2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if images <= batch)
+
+
+def direct_choices(gather: Gather, machine: Machine, bf16: bool) -> list[Choice]:
+    paired = bf16 and machine.isa.bf16_dot is not None
+    return [
+        _direct(gather, machine, vectors, budget, paired)
+        for budget in (machine.l2_bytes // 2, machine.l2_bytes // 8)
+        for vectors in _widths(machine.isa, gather.width)
+    ]
+
+
+def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired: bool) -> Choice:
+    lanes, down, across = machine.isa.lanes, gather.down, gather.across
+    width = vectors * lanes
+    panels = ceil_div(gather.width, width)
+    deepest = max(len(a.taps) * len(b.taps) for a, b in gather.phases)
+    most = max(16, machine.l2_bytes // 6 // (4 * width * max(1, deepest)) // 16 * 16)
+    chunk = gather.depth if gather.depth <= most else round_up(even_share(gather.depth, most), 16)
+    depth = round_up(gather.depth, chunk) * gather.taps
+
+    def cost(images: int, band: int, part: int) -> tuple[tuple[float, float], Choice]:
+        points, staged = images * band * across.points, images * down.staged(band) * across.staged(across.points)
+        rows = _best_rows(points, vectors, machine.isa)
+        footprint = 8 * staged * chunk + (4 * points * len(gather.phases) * part * width if chunk < gather.depth else 0)
+        streamed = depth * part * vectors if depth * part * width * 4 > machine.l2_bytes // 3 else 0
+        cycles = ceil_div(points, rows) * part * depth * _step(rows, vectors) + streamed * _STREAM
+        cycles += staged * ceil_div(gather.depth, lanes) * _STAGE + 20 * ceil_div(gather.width, lanes) + 300
+        items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(panels, part)
+        over = max(footprint / budget, points / 1024, 1)  # float32 sums stay short
+        return (over, ceil_div(items, machine.threads) * cycles), Choice(
+            0, rows, vectors, chunk, part, images, band, paired=paired
+        )
+
+    options = itertools.product(_blocks(down.points, machine.batch), _shares(panels))
+    return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
+
+
+def winograd_choices(gather: Gather, m: int, machine: Machine, whole: bool = False) -> list[Choice]:
+    """With `whole`, a work item takes all the filters."""
+    lanes, points = machine.isa.lanes, (m + 2) ** 2
+    total = machine.batch * ceil_div(gather.down.points, m) * ceil_div(gather.across.points, m)
+    # Weights that L2 cannot hold are read anew for each block, which must then be large.
+    resident = points * gather.depth * gather.width * 4 <= machine.l2_bytes * 2 // 3
+    choices = []
+    for most, vectors in itertools.product((16, 32) if resident else (72, 36), _widths(machine.isa, gather.width)):
+        panels = ceil_div(gather.width, vectors * lanes)
+
+        def cost(tiles: int, part: int, vectors: int = vectors, panels: int = panels) -> float:
+            rows = _best_rows(tiles, vectors, machine.isa)
+            cycles = (
+                points
+                * gather.depth
+                * part
+                * (ceil_div(tiles, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM))
+            )
+            cycles += tiles * points * 6 * (ceil_div(gather.depth, lanes) + part * vectors)
+            return ceil_div(ceil_div(total, tiles) * ceil_div(panels, part), machine.threads) * cycles
+
+        options = itertools.product(range(min(most, total), 0, -1), [panels] if whole else _shares(panels))
+        tiles, part = min(options, key=lambda option: cost(*option))
+        choices.append(Choice(m, _best_rows(tiles, vectors, machine.isa), vectors, gather.depth, part, tiles=tiles))
+    return list(dict.fromkeys(choices if m == 4 else choices[:1]))
+
+
+def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
+    """The weight gradient's choice inside the input gradient's kernel."""
+    vectors = tile_vectors(machine.isa, shape.filters, outer.vectors)
+    rows, panels = (
+        _best_rows(shape.channels, vectors, machine.isa),
+        ceil_div(shape.filters, vectors * machine.isa.lanes),
+    )
+    return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles)
+
+
+def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool) -> list[Choice]:
+    paired = bf16 and machine.isa.bf16_dot is not None
+    budgets = (machine.l2_bytes // 2, machine.l2_bytes * 16 if m else machine.l2_bytes // 8)
+    if m and 36 * shape.channels * shape.filters * 4 > machine.l2_bytes:
+        budgets = budgets[::-1]
+    elif m:
+        budgets = (machine.l2_bytes // 3, machine.l2_bytes)
+    choices = [
+        min(_weight_options(shape, m, machine, vectors, budget, paired), key=lambda option: option[0])[1]
+        for budget in budgets
+        for vectors in _widths(machine.isa, shape.filters)
+    ]
+    return choices[:1] if m == 2 else choices
+
+
+def _weight_options(
+    shape: ConvShape, m: int, machine: Machine, vectors: int, budget: int, paired: bool
+) -> Iterator[tuple[float, Choice]]:
+    """`budget` is the bytes that a block's operands may take."""
+    isa, lanes, gather = machine.isa, machine.isa.lanes, Gather.forward(shape)
+    batch = ceil_div(machine.batch, 2) if paired else machine.batch
+    chunks = {min(shape.channels, share * 16) for share in _shares(ceil_div(shape.channels, 16))}
+    for chunk, part in itertools.product(sorted(chunks), _shares(ceil_div(shape.filters, vectors * lanes))):
+        layout = Accumulators(shape, Choice(m, 1, vectors, chunk, part), lanes)
+        rows, filters = _best_rows(layout.tiles, vectors, isa), part * layout.width
+        owners = layout.chunks * layout.parts
+        # Threads that outnumber the pieces of the weights take copies, but only of pieces that fit their cache.
+        splits = max(1, machine.threads // owners) if layout.item_size * 4 <= machine.l2_bytes * 4 else 1
+        images, band, tiles = 1, 1, 0
+        if m:
+            total = batch * ceil_div(shape.size[0], m) * ceil_div(shape.size[1], m)
+            most = min(128, max(8, budget // (4 * layout.planes * (chunk + filters)) // 4 * 4))
+            depth = tiles = round_up(even_share(ceil_div(total, splits), most), 4)
+            blocks = ceil_div(total, tiles)
+            loading = (
+                tiles
+                * layout.planes
+                * (ceil_div(chunk, lanes) + part * vectors)
+                * (6 if budget < machine.l2_bytes else 12)
+            )
+        else:
+            staged = 0
+            for block in _blocks(gather.down.points, max(1, batch // splits)):
+                points = block[0] * block[1] * gather.across.points
+                inputs = block[0] * gather.down.staged(block[1]) * gather.across.staged(gather.across.points)
+                if staged and (8 * (inputs * chunk + points * filters) > budget or points > 1024):
+                    break
+                (images, band), depth, staged = block, points, inputs
+            blocks = ceil_div(batch, images) * ceil_div(gather.down.points, band)
+            loading = (staged * ceil_div(chunk, lanes) + depth * part * vectors) * _STAGE * 2
+        splits = min(splits, blocks)
+        size = layout.item_size // lanes
+        cycles = layout.planes * ceil_div(layout.tiles, rows) * part * depth * _step(rows, vectors) + loading
+        cycles += size * (2 + (2 * _STREAM if layout.item_size * 4 > machine.l2_bytes * 2 // 3 else 0))
+        total_cycles = ceil_div(owners * splits, machine.threads) * ceil_div(blocks, splits) * cycles
+        total_cycles += owners * splits * size * 2 * _STREAM / machine.threads
+        yield total_cycles, Choice(m, rows, vectors, chunk, part, images, band, tiles, splits, paired)

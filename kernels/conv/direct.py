@@ -1,0 +1,173 @@
+"""Direct convolution: forward, and the input gradient."""
+
+from dataclasses import dataclass
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import Pointer, Value, ceil_div, even_share, minimum, round_up
+from fusefleet.kernels.conv.geometry import Block, Blocks, Gather, Phase
+from fusefleet.kernels.conv.shape import Choice
+from fusefleet.kernels.conv.staging import Stage, pitch_for
+from fusefleet.kernels.prefetch import Region, pixels_of, spread
+from fusefleet.kernels.sinks import Sink, Writer
+from fusefleet.kernels.sources import Source
+from fusefleet.kernels.tile import Depth, multiply, put
+
+_NOWHERE = 1 << 40  # the target of a point that has none
+
+
+@dataclass(frozen=True)
+class Direct:
+    gather: Gather
+    choice: Choice
+    source: Source
+    weights: Buffer  # packed: [chunk, phase, panel, tap, depth, tile width]
+    sink: Sink
+
+    def emit(self, k: Emitter) -> None:
+        _Nest(k, self).emit()
+
+
+class _Nest:
+    """for block and part → chunk of the depth → phase → group of panels → tile of points → panel
+
+    A staged chunk and a group's weights stay in L2, and a tile's own pixels in L1.
+    """
+
+    def __init__(self, k: Emitter, kernel: Direct) -> None:
+        self.k, self.gather, self.choice, self.sink = k, kernel.gather, kernel.choice, kernel.sink
+        gather, choice = self.gather, self.choice
+        self.width = choice.vectors * k.lanes
+        self.panels, self.chunks = ceil_div(gather.width, self.width), ceil_div(gather.depth, choice.chunk)
+        self.blocks = Blocks(k, k.batch, gather.down.points, choice.images, choice.band)
+        self.weights = k[kernel.weights]
+        self.writer = Writer(k, kernel.sink)
+
+        dtype, self.per_word = ("bf16", 2) if choice.paired else ("f32", 1)
+        pitch = pitch_for(choice.chunk, k.lanes, dtype)
+        self.stage = Stage(
+            k, kernel.source, gather.down, gather.across, choice.images, choice.band, choice.chunk, pitch
+        )
+        self.staged = self.stage.allocate(dtype)
+        self.steps = ceil_div(choice.chunk, self.per_word)
+
+        # (image, row, column) of each of a block's points. A tile is any `rows` of them in a row.
+        self.points = [
+            (image, row, column)
+            for image in range(choice.images)
+            for row in range(choice.band)
+            for column in range(gather.across.points)
+        ]
+        self.tiles = ceil_div(len(self.points), choice.rows)
+        # Tiles wait here for the epilogue. With several chunks, a whole block's do.
+        held = len(gather.phases) * self.tiles * choice.part if self.chunks > 1 else 1
+        self.sums = k.scratch(held * choice.rows * self.width)
+
+    def emit(self) -> None:
+        k, choice = self.k, self.choice
+        parts = ceil_div(self.panels, choice.part)
+        for item in k.share(self.blocks.count * parts):
+            block, panel = self.blocks[item // parts], item % parts * choice.part
+            for chunk in k.range(self.chunks):
+                self.stage.fill(self.staged, block, chunk * choice.chunk)
+                last = chunk.equals(self.chunks - 1)
+                following = self.blocks[last.choose(item + 1, item) // parts]
+                ahead = self.stage.regions(following, last.choose(0, (chunk + 1) * choice.chunk))
+                weights = self.weights + chunk * (self.panels * self.gather.taps * self.steps * self.width)
+                for index, (down, across) in enumerate(self.gather.phases):
+                    self._phase(index, down, across, block, chunk, panel, weights, ahead)
+                    weights += self.panels * len(down.taps) * len(across.taps) * self.steps * self.width
+            self.writer.flush()
+
+    def _phase(
+        self,
+        index: int,
+        down: Phase,
+        across: Phase,
+        block: Block,
+        chunk: Value,
+        first_panel: Value,
+        weights: Pointer,
+        next_block: list[Region],
+    ) -> None:
+        k, gather, choice, target = self.k, self.gather, self.choice, self.sink.target
+        panel_size = len(down.taps) * len(across.taps) * self.steps * self.width
+        group = even_share(choice.part, max(1, k.target.l2_bytes // 8 // max(1, panel_size * 4)))
+        resident = choice.part * self.chunks * gather.taps * self.steps * self.width * 4 <= k.target.l2_bytes // 3
+        turns = round_up(choice.part, group) * self.tiles
+        busy = [phase for phase in gather.phases if phase[0].taps and phase[1].taps]
+
+        origin = (block.image * target.height + block.row * gather.down.target_stride) * target.width
+        end = (block.image + block.images) * (target.height * target.width)
+        count = ((block.images - 1) * choice.band + block.rows) * gather.across.points
+        last_panel = minimum(first_panel + choice.part, self.panels)
+        for start in k.range(first_panel, last_panel, group):
+            for tile in k.range(ceil_div(count, choice.rows)):
+                point = tile * choice.rows
+                for panel in k.range(start, minimum(start + group, last_panel)):
+                    sums = self.sums
+                    if self.chunks > 1:
+                        slot = ((index * choice.part) + panel - first_panel) * self.tiles + tile
+                        sums += slot * (choice.rows * self.width)
+                    if panel_size:
+                        turn = tile * group + panel - start
+                        whole = turn + (start - first_panel) * self.tiles + busy.index((down, across)) * turns
+                        ahead = spread(next_block, whole, turns * len(busy))
+                        if not resident:
+                            following = Region(weights + (start + group) * panel_size, group * panel_size)
+                            ahead += spread([following], turn, group * self.tiles)
+                        pixel, step = origin + self._target(down, across, point), gather.across.target_stride
+                        ahead += pixels_of(
+                            k, self.sink.tensors, pixel, choice.rows, panel * self.width, self.width, step
+                        )
+                        result = self._multiply(down, across, point, weights + panel * panel_size, ahead)
+                    else:
+                        result = [[k.vector()] * choice.vectors] * choice.rows
+                    put(k, result, sums, self.width, chunk > 0 if self.chunks > 1 else False)
+
+                    with k.when(chunk.equals(self.chunks - 1)):
+                        channels = k.channels(panel * self.width, choice.vectors, gather.width)
+                        with self.writer.columns(channels) as columns:
+                            for row in k.range(minimum(count - point, choice.rows)):
+                                pixel = origin + self._target(down, across, point + row)
+                                with k.when(pixel < end):
+                                    for v, column in enumerate(columns):
+                                        column.put(pixel, k.load(sums + row * self.width + v * k.lanes))
+
+    def _multiply(self, down: Phase, across: Phase, point: Value, b: Pointer, ahead: list[Region]) -> list[list[Value]]:
+        k, gather, rows = self.k, self.gather, self.choice.rows
+        pitch, line, area = (size // self.per_word for size in (self.stage.pitch, self.stage.line, self.stage.area))
+        a = self.staged.view(b.dtype) + (
+            (down.first - gather.down.low) * line + (across.first - gather.across.low) * pitch
+        )
+        step = gather.across.staged_stride * pitch
+        offsets = [
+            image * area + row * gather.down.staged_stride * line + col * step for image, row, col in self.points
+        ]
+        if all(offset == i * step for i, offset in enumerate(offsets)) and len(offsets) % rows == 0:
+            starts = [a + point * step + row * step for row in range(rows)]
+        else:
+            table = k.table(offsets + [0] * rows) + point
+            if gather.across.points % rows == 0:
+                first = a + k.scalar(table)
+                starts = [first + row * step for row in range(rows)]
+            else:
+                starts = [a + k.scalar(table + row) for row in range(rows)]
+        depths = [
+            Depth(len(down.taps), gather.down.tap_step * line, len(across.taps) * self.steps * self.width),
+            Depth(len(across.taps), gather.across.tap_step * pitch, self.steps * self.width),
+            Depth(self.steps, 1, self.width),
+        ]
+        return multiply(k, starts, b, self.choice.vectors, depths, ahead)
+
+    def _target(self, down: Phase, across: Phase, point: Value) -> Value:
+        """The pixel that a point makes, counted from the block's first."""
+        if len(self.gather.phases) == 1:
+            return point
+        height, width, _ = self.sink.target.shape
+        pixels = []
+        for image, row, column in self.points:
+            row = row * self.gather.down.target_stride + down.offset
+            column = column * self.gather.across.target_stride + across.offset
+            pixels.append((image * height + row) * width + column if row < height and column < width else _NOWHERE)
+        return self.k.scalar(self.k.table(pixels) + point)

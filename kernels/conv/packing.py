@@ -1,0 +1,158 @@
+"""Packs weights into the panels that the tiles read, just before the pass that needs them.
+
+No packed copy outlives its pass. The forward pass's packing also applies the solver's pending update, so that each
+weight makes one trip from memory for both.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import F32, Pointer, Value, bf16_bits, bf16_pair, ceil_div, minimum, round_up
+from fusefleet.kernels.conv.geometry import Gather
+from fusefleet.kernels.conv.shape import Choice, ConvShape
+from fusefleet.kernels.conv.transforms import matrices, to_points
+from fusefleet.kernels.solver import Sgd
+
+_CHANNELS = 4  # in a work item of the forward packing
+
+
+def packed_buffer(gather: Gather, choice: Choice, lanes: int) -> Buffer:
+    planes = (choice.winograd + 2) ** 2 if choice.winograd else gather.taps
+    steps = ceil_div(gather.depth, choice.chunk) * ceil_div(choice.chunk, 2 if choice.paired else 1)
+    size = planes * (steps * round_up(gather.width, choice.vectors * lanes) + plane_gap(choice))
+    return Buffer(size, "bf16x2" if choice.paired else "f32")
+
+
+def plane_gap(choice: Choice) -> int:
+    """A line between Winograd's planes, which are written together and would else share their cache sets."""
+    return 16 if choice.winograd else 0
+
+
+@dataclass(frozen=True)
+class Pack:
+    shape: ConvShape
+    backward: bool  # for the input gradient: channels and filters change places
+    choice: Choice
+    weights: Buffer
+    packed: Buffer
+    to_bf16: bool = False
+    update: Sgd | None = None
+
+    @property
+    def gather(self) -> Gather:
+        return Gather.backward(self.shape) if self.backward else Gather.forward(self.shape)
+
+    def emit(self, k: Emitter) -> None:
+        (self._transposed if self.backward else self._straight)(k)
+
+    def _straight(self, k: Emitter) -> None:
+        shape, width = self.shape, self.choice.vectors * k.lanes
+        together = 2 if self.choice.paired else 1
+        for item in k.share(ceil_div(self._depth, _CHANNELS)):
+            first, last = item * _CHANNELS, minimum(item * _CHANNELS + _CHANNELS, self._depth)
+            if self.update:
+                for tap in k.range(shape.taps):
+                    rows = (tap * shape.channels + minimum(channel, shape.channels) for channel in (first, last))
+                    self.update.apply(k, *(row * shape.filters for row in rows))
+            for taps in self._tap_sets(k):
+                for channel in k.range(first, last, together):
+                    for column in k.range(0, round_up(shape.filters, width), k.lanes):
+                        values = [[self._load(k, t, channel + i, column) for i in range(together)] for t in taps]
+                        self._store(k, taps, channel, column, values)
+
+    def _transposed(self, k: Emitter) -> None:
+        width, together = self.choice.vectors * k.lanes, 2 if self.choice.paired else 1
+        squares = k.scratch(9 * k.lanes * k.lanes)
+        across = ceil_div(self._depth, k.lanes)
+        for item in k.share(ceil_div(self.shape.channels, width) * across):
+            panel, first = item // across, item % across * k.lanes
+            for taps in self._tap_sets(k):
+                for column in k.range(panel * width, panel * width + width, k.lanes):
+                    for slot in k.range(len(taps)):
+                        tap = taps[0] + slot
+                        rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
+                        for i, row in enumerate(_transpose(rows)):
+                            k.store(squares + (slot * k.lanes + i) * k.lanes, row)
+                    for i in k.range(0, minimum(self._depth - first, k.lanes), together):
+                        values = [
+                            [k.load(squares + (i + slot * k.lanes + j) * k.lanes) for j in range(together)]
+                            for slot in range(len(taps))
+                        ]
+                        self._store(k, taps, first + i, column, values)
+
+    @property
+    def _depth(self) -> int:
+        return round_up(self.gather.depth, self.choice.chunk)
+
+    def _tap_sets(self, k: Emitter) -> Iterator[list[Value]]:
+        """Winograd takes all nine taps at once; the direct algorithm takes them one by one."""
+        if self.choice.winograd:
+            yield [k.constant(tap) for tap in range(9)]
+        else:
+            yield from ([tap] for tap in k.range(self.shape.taps))
+
+    def _load(self, k: Emitter, tap: Value, channel: Value, column: Value, prefetch: bool = False) -> Value:
+        """A vector of filters, which is zero past the last filter and past the last channel."""
+        shape, choice = self.shape, self.choice
+        channel_step, column_step = choice.chunk + choice.paired * (choice.chunk % 2), choice.vectors * k.lanes
+        if self.backward:
+            channel_step, column_step = column_step, round_up(choice.chunk, k.lanes)
+        mask = k.channels(column, 1, shape.filters, column_step)[0].mask
+        if shape.channels % channel_step:
+            exists = (channel < shape.channels).splat(k.lanes)
+            mask = exists if mask is None else exists & mask
+        at = k[self.weights] + (tap * shape.channels + channel) * shape.filters + column
+        if prefetch:
+            k.prefetch(at + 32)
+        value = k.load(at, mask)
+        return bf16_bits(value).bits(F32) if self.to_bf16 and not choice.paired else value
+
+    def _store(
+        self, k: Emitter, taps: Sequence[Value], depth: Value, column: Value, values: Sequence[Sequence[Value]]
+    ) -> None:
+        choice, gather = self.choice, self.gather
+        width = choice.vectors * k.lanes
+        panels, panel = ceil_div(gather.width, width), column // width
+        at = k[self.packed] + column % width
+        if choice.winograd:  # [point, panel, depth, width]
+            plane = panels * gather.depth * width + plane_gap(choice)
+            self._transform(k, at + (panel * gather.depth + depth) * width, plane, [tap[0] for tap in values])
+            return
+        together = len(values[0])
+        steps = ceil_div(choice.chunk, together)
+        starts, counts = [0] * self.shape.taps, [0] * self.shape.taps  # of each tap's place, in runs of `steps`
+        done = 0
+        for down, across in gather.phases:
+            members = [row * self.shape.kernel[1] + col for row in down.taps for col in across.taps]
+            for index, tap in enumerate(members):
+                starts[tap], counts[tap] = done + index, len(members)
+            done += panels * len(members)
+        start, count = (k.scalar(k.table(table) + taps[0]) for table in (starts, counts))
+        run = depth // choice.chunk * done + start + panel * count
+        with k.when(count > 0):  # on a tiny map, a tap may reach no pixel
+            word = bf16_pair(*values[0]) if choice.paired else values[0][0]
+            k.store(at + (run * steps + depth % choice.chunk // together) * width, word)
+
+    def _transform(self, k: Emitter, at: Pointer, plane: int, taps: list[Value]) -> None:
+        taps = taps[::-1] if self.backward else taps
+        transform = to_points(k, matrices(self.choice.winograd).weights)
+        columns = [transform(taps[j::3]) for j in range(3)]
+        for i, row in enumerate(zip(*columns, strict=True)):
+            for j, value in enumerate(transform(row)):
+                k.store(at + (i * len(columns[0]) + j) * plane, value)
+
+
+def _transpose(rows: list[Value]) -> list[Value]:
+    """Swaps the off-diagonal halves, then quarters, and so on."""
+    size, half = len(rows), len(rows) // 2
+    while half:
+        low = [size + i - half if i & half else i for i in range(size)]
+        high = [size + i if i & half else i + half for i in range(size)]
+        rows = [
+            rows[i - half].shuffle(rows[i], high) if i & half else rows[i].shuffle(rows[i + half], low)
+            for i in range(size)
+        ]
+        half //= 2
+    return rows

@@ -1,0 +1,86 @@
+"""Copies a block of a source into a thread's cache, with its halo.
+
+The source's expression is evaluated once for each value, and the tiles that follow need no edge code. Tensors in
+memory therefore stay dense, with no halo and no padded channels.
+"""
+
+from dataclasses import dataclass
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.values import ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div, maximum, round_up
+from fusefleet.kernels.conv.geometry import Axis, Block
+from fusefleet.kernels.prefetch import Region, pixels_of
+from fusefleet.kernels.sources import Source
+
+
+def pitch_for(channels: int, lanes: int, dtype: str = "f32") -> int:
+    """Elements from one pixel to the next. Few channels lie close, and many avoid sharing their cache sets."""
+    if channels < lanes:
+        return round_up(channels, 2) if dtype == "bf16" else channels
+    pitch, size = round_up(channels, lanes), ITEM_BYTES[dtype]
+    return pitch + LINE // size if pitch * size % (4 * LINE) == 0 else pitch
+
+
+@dataclass(frozen=True)
+class Stage:
+    """[images, rows, columns, pitch]: what a block of `band` rows of points reads, for `channels` channels."""
+
+    k: Emitter
+    source: Source
+    down: Axis
+    across: Axis
+    images: int
+    band: int
+    channels: int
+    pitch: int
+
+    @property
+    def line(self) -> int:
+        return self.across.staged(self.across.points) * self.pitch
+
+    @property
+    def area(self) -> int:
+        return self.down.staged(self.band) * self.line
+
+    def allocate(self, dtype: str) -> Pointer:
+        return self.k.scratch(self.images * self.area + 4 * LINE, dtype)  # tiles and whole vectors run a little over
+
+    def fill(self, at: Pointer, block: Block, channel: Index) -> None:
+        k, across, (height, width, _) = self.k, self.across, self.source.shape
+        columns = across.staged(across.points)
+        first = min(columns, max(0, ceil_div(-across.low, across.sample)))
+        last = max(first, min(columns, ceil_div(width - across.low, across.sample)))
+        for image in k.range(block.images):
+            for staged_row in k.range(self.down.staged(self.band)):
+                row = block.row * self.down.stride + staged_row * self.down.sample + self.down.low
+                line = at + image * self.area + staged_row * self.line
+                inside = (row >= 0) & (row < height)
+                # Strictly from left to right: with few channels, a vector spills into the next pixels.
+                with k.when(inside):
+                    k.clear(line, first * self.pitch)
+                    self._copy(line, ((block.image + image) * height + row) * width + across.low, first, last, channel)
+                    k.clear(line + last * self.pitch, (columns - last) * self.pitch)
+                with k.when(~inside):
+                    k.clear(line, self.line)
+
+    def _copy(self, line: Pointer, origin: Value, first: int, last: int, channel: Index) -> None:
+        k, total = self.k, self.source.shape[2]
+        vectors = ceil_div(self.channels, k.lanes)
+        if vectors <= k.target.isa.registers // 8:  # the source's factors stay in registers
+            readers = [self.source.reader(k, lanes) for lanes in k.channels(channel, vectors, total)]
+            for column in k.range(first, last):
+                for v, read in enumerate(readers):
+                    k.store(line + column * self.pitch + v * k.lanes, read(origin + column * self.across.sample))
+            return
+        for column in k.range(first, last):
+            for offset in k.range(0, self.channels, k.lanes):
+                read = self.source.reader(k, k.channels(channel + offset, 1, total, vectors * k.lanes)[0])
+                k.store(line + column * self.pitch + offset, read(origin + column * self.across.sample))
+
+    def regions(self, block: Block, channel: Index) -> list[Region]:
+        """What `fill` will read."""
+        height, width, _ = self.source.shape
+        rows = min(height, (self.down.staged(self.band) - 1) * self.down.sample + 1)
+        first = (block.image * height + maximum(block.row * self.down.stride + self.down.low, 0)) * width
+        count, step = ((self.images - 1) * height + rows) * width, self.across.sample
+        return pixels_of(self.k, self.source.tensors, first, ceil_div(count, step), channel, self.channels, step)

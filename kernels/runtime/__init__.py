@@ -1,0 +1,1 @@
+"""Runs lists of kernels: memory, threads and programs."""

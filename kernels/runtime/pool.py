@@ -1,0 +1,87 @@
+"""A persistent pool of pinned threads. The thread that makes it is its first."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from fusefleet.kernels.codegen.compiler import Compiler
+from fusefleet.kernels.codegen.emitter import Context
+from fusefleet.kernels.runtime.memory import allocate
+from fusefleet.kernels.runtime.walker import SEAT, Announce, Control, Walk
+
+_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Pool:
+    def __init__(self, compiler: Compiler, threads: int, cpus: Sequence[int] = ()) -> None:
+        self.compiler, self.threads, self._cpus = compiler, threads, cpus
+        self._announce, self._walk = (_KERNEL(code.address) for code in compiler.load([Announce(), Walk()]))
+        self._control = allocate(Control.SEATS + SEAT * threads, np.int64)
+        self._seats = self._control[Control.SEATS :].reshape(threads, SEAT)
+        self._context = allocate(Context.POLL + 4, np.int64)
+        self._addresses = self._control.ctypes.data, self._context.ctypes.data
+        self._context[Context.THREADS] = threads
+        self._control[Control.SPINS] = 2000 if cpus else 50  # an unpinned thread may be keeping another off its core
+        self._scratch: list[np.ndarray] = []
+        self._wake = threading.Condition()
+        self._closed = False
+        self._helpers = [threading.Thread(target=self._serve, args=(t,), daemon=True) for t in range(1, threads)]
+        for helper in self._helpers:
+            helper.start()
+        self._unpinned = os.sched_getaffinity(0) if cpus else None
+        self._pin(0)
+
+    def reserve(self, scratch_bytes: int) -> None:
+        if not self._scratch or self._scratch[0].size < scratch_bytes:
+            self._scratch = [allocate(scratch_bytes, np.uint8) for _ in range(self.threads)]
+            self._seats[:, 0] = [scratch.ctypes.data for scratch in self._scratch]
+
+    def release(self) -> None:
+        """Gives the scratch memory back."""
+        self._scratch = []
+
+    def poll_with(self, hook: Sequence[int] | None) -> None:
+        """Has the first thread call a C function between tiles: its address, and three pointers to pass."""
+        self._context[Context.POLL :] = hook or 0
+
+    def run(self, calls: int, count: int, batch: int) -> None:
+        """Runs `count` (function, arguments) pairs from the address `calls`."""
+        if count:
+            self._context[Context.BATCH] = batch
+            self._start(calls, count)
+            self._walk(*self._addresses, 0, None)
+
+    def close(self) -> None:
+        self._closed = True
+        self._start(0, 0)
+        for helper in self._helpers:
+            helper.join()
+        if self._unpinned:
+            os.sched_setaffinity(0, self._unpinned)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, calls: int, count: int) -> None:
+        self._control[Control.CALLS], self._control[Control.COUNT] = calls, count
+        with self._wake:
+            self._announce(*self._addresses, 0, None)
+            self._wake.notify_all()
+
+    def _pin(self, thread: int) -> None:
+        if self._cpus:
+            os.sched_setaffinity(0, {self._cpus[thread]})
+
+    def _serve(self, thread: int) -> None:
+        self._pin(thread)
+        while not self._closed:
+            self._walk(*self._addresses, thread, None)
+            with self._wake:
+                self._wake.wait_for(lambda: self._control[Control.ROUND] != self._seats[thread, 1])

@@ -1,0 +1,46 @@
+"""A list of kernels, compiled and bound to memory, which a pool runs with no Python between them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from fusefleet.kernels.codegen.compiler import Progress
+from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.runtime.memory import allocate, place
+from fusefleet.kernels.runtime.pool import Pool
+
+
+class Program:
+    def __init__(
+        self,
+        pool: Pool,
+        kernels: Sequence[Kernel],
+        in_place: Mapping[Buffer, Buffer] | None = None,
+        arena: np.ndarray | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """`arena` is another program's, shared if it is large enough; then only one may be under way at a time."""
+        self._pool = pool
+        self._uses = [describe(kernel)[1] for kernel in kernels]  # keeps their arrays alive
+        self._offsets, size = place(self._uses, in_place or {})
+        self.arena = arena if arena is not None and arena.size >= size else allocate(size, np.uint8)
+        self.alarms = np.zeros(len(kernels), np.int32)  # a call sets its own when it makes a NaN or an Inf
+        codes = pool.compiler.load(kernels, progress)
+        self._scratch_bytes = max(code.scratch_bytes for code in codes)
+        self._arguments = [
+            np.array([self.alarms[index:].ctypes.data, *(self.memory(b).ctypes.data for b in buffers)], np.int64)
+            for index, buffers in enumerate(self._uses)
+        ]
+        self._calls = np.array([(c.address, a.ctypes.data) for c, a in zip(codes, self._arguments, strict=True)])
+
+    def memory(self, buffer: Buffer) -> np.ndarray:
+        """The buffer's bytes. Those in the arena mean something only while the buffer is live."""
+        if buffer.array is not None:
+            return buffer.array.reshape(-1).view(np.uint8)
+        return self.arena[self._offsets[buffer] :][: buffer.nbytes]
+
+    def run(self, batch: int, start: int = 0, stop: int | None = None) -> None:
+        """Runs the calls `start:stop` on the first `batch` samples."""
+        calls = self._calls[start:stop]
+        self._pool.reserve(self._scratch_bytes)
+        self._pool.run(calls.ctypes.data, len(calls), batch)

@@ -1,0 +1,100 @@
+"""The compiled loop in which the threads of a pool walk a list of calls together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+from llvmlite import ir
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.values import I32, I64, Pointer, Value
+
+
+class Control(IntEnum):
+    """The int64 words that a pool's threads share. Those that they spin on have cache lines to themselves."""
+
+    CALLS = 0  # the address of the first (function, arguments) pair
+    COUNT = 1
+    SPINS = 2  # how long to spin before yielding the core
+    ROUND = 16  # raised by the first thread to start a walk
+    ARRIVED = 32
+    PASSED = 48  # barriers completed
+    SEATS = 64  # for each thread, 16 words: its scratch address and the last round that it walked
+
+
+SEAT = 16
+_IDLE_YIELDS = 20_000  # some milliseconds; then a waiting thread returns to Python, to sleep
+
+
+@dataclass(frozen=True)
+class Announce:
+    """Starts a round."""
+
+    def emit(self, k: Emitter) -> None:
+        k.builder.atomic_rmw("add", (k.arguments + Control.ROUND).raw, I64(1), "seq_cst")
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The first thread walks one round. The others stay for further rounds, until none comes for a while."""
+
+    def emit(self, k: Emitter) -> None:
+        control = k.arguments
+        seat = control + (k.thread * SEAT + Control.SEATS)
+        with _denormals_flushed(k), k.forever() as leave:
+            leave(~_changes(k, control + Control.ROUND, k.scalar(seat + 1), _IDLE_YIELDS))
+            calls, count = k.pointer(control + Control.CALLS, "i64"), k.scalar(control + Control.COUNT)
+            leave(count.equals(0))  # the pool is closing
+            k.store(seat + 1, k.scalar(seat + 1) + 1)
+            for index in k.range(count):
+                function, arguments = k.scalar(calls + index * 2), k.pointer(calls + index * 2 + 1, "i64").raw
+                k.call_address(function, arguments, k.context.raw, k.thread.raw, k.pointer(seat, "u8").raw)
+                _barrier(k, control)
+            leave(k.thread.equals(0))
+
+
+def _acquire(k: Emitter, word: Pointer) -> Value:
+    return Value(k.builder, k.builder.load_atomic(word.raw, "acquire", 8, typ=I64))
+
+
+def _changes(k: Emitter, word: Pointer, old: Value, yields: int) -> Value:
+    """Spins, then yields, until the word is no longer `old`; false if it still is after so many yields."""
+    tries, spins = k.variable(k.constant(0)), k.scalar(k.arguments + Control.SPINS)
+    with k.forever() as leave:
+        leave(~_acquire(k, word).equals(old) | (tries.value > spins + yields))
+        tries.value += 1
+        with k.when(tries.value > spins):
+            k.call("sched_yield", I32)
+        if k.target.triple.startswith("x86"):
+            k.call("llvm.x86.sse2.pause", ir.VoidType())
+    return ~_acquire(k, word).equals(old)
+
+
+def _barrier(k: Emitter, control: Pointer) -> None:
+    arrived, passed = control + Control.ARRIVED, control + Control.PASSED
+    before = _acquire(k, passed)
+    with k.when(Value(k.builder, k.builder.atomic_rmw("add", arrived.raw, I64(1), "acq_rel")).equals(k.threads - 1)):
+        k.store(arrived, k.constant(0))
+        k.builder.atomic_rmw("add", passed.raw, I64(1), "release")
+    _changes(k, passed, before, 1 << 62)
+
+
+@contextmanager
+def _denormals_flushed(k: Emitter) -> Iterator[None]:
+    """Arithmetic on denormals is a hundred times slower, and decaying gradients reach them."""
+    if k.target.triple.startswith("x86"):
+        slot = k.stack(I32)
+        k.call("llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+        word = Pointer(k.builder, slot, "i32")
+        mode = k.scalar(word)
+        k.store(word, mode | 0x8040)  # flush to zero, denormals are zero
+        k.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+        yield
+        k.store(word, mode)
+        k.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+    else:
+        mode = k.call("llvm.aarch64.get.fpcr", I64)
+        k.call("llvm.aarch64.set.fpcr", ir.VoidType(), (mode | 1 << 24).raw)
+        yield
+        k.call("llvm.aarch64.set.fpcr", ir.VoidType(), mode.raw)

@@ -1,0 +1,124 @@
+"""The microkernel: one register tile of a batch-reduce matrix product."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from llvmlite import ir
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.target import Isa
+from fusefleet.kernels.codegen.values import F32, Index, Pointer, Value, ceil_div, even_share
+from fusefleet.kernels.prefetch import Region
+
+_UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Depth:
+    """One loop of the reduction: `count` steps, each moving A and B on by so many elements."""
+
+    count: int
+    a_step: int
+    b_step: int
+    limit: Value | None = None  # fewer steps, known only at run time; not for the innermost loop
+
+
+def most_rows(isa: Isa, vectors: int) -> int:
+    """As many as leave registers for a row of B and one value of A."""
+    return min(16, (isa.registers - vectors - 1) // vectors)
+
+
+def tile_vectors(isa: Isa, filters: int, wanted: int) -> int:
+    return even_share(ceil_div(filters, isa.lanes), wanted)
+
+
+def multiply(
+    k: Emitter, rows: Sequence[Pointer], b: Pointer, vectors: int, depths: Sequence[Depth], ahead: Sequence[Region] = ()
+) -> list[list[Value]]:
+    """tile[r][v] = Σ over the depths of (the value at rows[r]) × (vector v at b), fetching `ahead` meanwhile."""
+    *outer, inner = _merged(depths)
+    unroll = inner.count if inner.count < 2 * _UNROLL else _UNROLL
+    rounds = inner.count // unroll
+    total = math.prod(depth.count for depth in outer) * rounds
+    gap = 1 if total <= 8 else 2 if total <= 32 else 4  # rounds between prefetches
+    cells = [[k.variable(k.vector()) for _ in range(vectors)] for _ in rows]
+    clock = k.variable(k.constant(0))
+
+    def steps(a_offset: Index, b: Pointer, count: int) -> None:
+        starts = [row + a_offset for row in rows]
+        for step in range(count):
+            weights = [k.load(b + (step * inner.b_step + v * k.lanes)) for v in range(vectors)]
+            for start, row in zip(starts, cells, strict=True):
+                value = k.scalar(start + step * inner.a_step).splat(k.lanes)
+                for weight, cell in zip(weights, row, strict=True):
+                    cell.value = (_dot if b.dtype == "bf16x2" else Emitter.fma)(k, value, weight, cell.value)
+
+    def nest(loops: Sequence[Depth], a_offset: Index, b: Pointer) -> None:
+        if loops:
+            loop = loops[0]
+            for i in k.range(loop.count if loop.limit is None else loop.limit):
+                nest(loops[1:], i * loop.a_step + a_offset, b + i * loop.b_step)
+            return
+        for i in k.range(0, rounds * unroll, unroll):
+            if ahead:
+                with k.when((clock.value % gap).equals(0)):
+                    for region in ahead:
+                        region.fetch(k, clock.value // gap, ceil_div(total, gap))
+                clock.value += 1
+            steps(i * inner.a_step + a_offset, b + i * inner.b_step, unroll)
+        done = rounds * unroll
+        steps(a_offset + done * inner.a_step, b + done * inner.b_step, inner.count - done)
+
+    nest(outer, 0, b)
+    return [[cell.value for cell in row] for row in cells]
+
+
+def put(k: Emitter, tile: list[list[Value]], at: Pointer, pitch: int, add: Value | bool = False) -> None:
+    """Stores a tile, on top of what is there if `add`."""
+    cells = [(at + (r * pitch + v * k.lanes), value) for r, row in enumerate(tile) for v, value in enumerate(row)]
+    if add is not False:
+        with k.when(add):
+            for cell, value in cells:
+                k.store(cell, k.load(cell) + value)
+    if add is not True:
+        with k.when(True if add is False else ~add):
+            for cell, value in cells:
+                k.store(cell, value)
+
+
+def _merged(depths: Sequence[Depth]) -> list[Depth]:
+    """Joins loops that together walk A and B evenly."""
+    merged = [depths[-1]]
+    for outer in reversed(depths[:-1]):
+        inner = merged[0]
+        even = (outer.a_step, outer.b_step) == (inner.count * inner.a_step, inner.count * inner.b_step)
+        if outer.limit is None and inner.limit is None and (even or outer.count == 1):
+            merged[0] = Depth(outer.count * inner.count, inner.a_step, inner.b_step)
+        else:
+            merged.insert(0, outer)
+    return merged
+
+
+class _Bfloat(ir.Type):
+    """llvmlite has no such type of its own."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Bfloat)
+
+    def __hash__(self) -> int:
+        return hash(_Bfloat)
+
+
+def _dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
+    """total + the two products of each word's pair of bf16."""
+    isa = k.target.isa
+    if isa.bf16_dot and k.target.has(isa.needs):
+        pairs = (k.builder.bitcast(words.raw, ir.VectorType(_Bfloat(), 2 * k.lanes)) for words in (b, a))
+        return k.call(isa.bf16_dot, total.raw.type, total.raw, *pairs)
+    # The instruction's own definition, with which any CPU can test the layouts around it.
+    total = k.fma((a & -0x10000).bits(F32), (b & -0x10000).bits(F32), total)
+    return k.fma((a << 16).bits(F32), (b << 16).bits(F32), total)

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+
+from fusefleet.kernels import reference
+from fusefleet.kernels.conv.passes import BothGradients, Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.sinks import Sink
+from tests.kernels.harness import BF16, WIDTHS, error, rig
+
+
+def square(size, channels, filters, kernel, stride=1, padding=0, dilation=1):
+    size = size if isinstance(size, tuple) else (size, size)
+    return ConvShape(size, channels, filters, (kernel,) * 2, (stride,) * 2, ((padding,) * 2,) * 2, (dilation,) * 2)
+
+
+def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda choices: choices[:1]):
+    """Every pass, with the picked choices, against float64. Samples past `batch` are NaN, and must stay so."""
+    rng, capacity, dtype = np.random.default_rng(0), capacity or batch, BF16 if bf16 else np.float32
+    x = rng.standard_normal((capacity, *shape.size, shape.channels)).astype(dtype)
+    dy = rng.standard_normal((capacity, *shape.output, shape.filters)).astype(dtype)
+    weights = rng.standard_normal((*shape.kernel, shape.channels, shape.filters)).astype(np.float32)
+    x[batch:] = dy[batch:] = np.nan
+    used = weights.astype(dtype).astype(np.float64)
+    right_y = reference.conv(shape, x[:batch], used)
+    right_dx, right_dw = reference.conv_backward(shape, x[:batch], used, dy[:batch])
+
+    layer, machine = Layer(shape, algorithm, bf16), r.machine(capacity)
+    x, dy, weights = r.tensor(x, dtype), r.tensor(dy, dtype), r.buffer(weights)
+    y, dx, dw = r.empty(*dy.buffer.array.shape), r.empty(*x.buffer.array.shape), r.buffer(used)
+    backward = InputGradient(layer, dy, weights, Sink(dx)), WeightGradient(layer, x, dy, dw)
+    results = {"y": (y.buffer.array, right_y), "dx": (dx.buffer.array, right_dx), "dw": (dw.array, right_dw)}
+    jobs = [
+        (Forward(layer, x, weights, Sink(y)), ["y"]),
+        (backward[0], ["dx"]),
+        (backward[1], ["dw"]),
+        (BothGradients(*backward), ["dx", "dw"]),
+    ]
+    for job, names in jobs:
+        for choice in pick(job.choices(machine)):
+            for name in names:
+                results[name][0][:] = np.nan
+            assert not r.run(job.kernels(choice, machine), batch).any(), (job, choice)
+            for name in names:
+                got, right = results[name]
+                if right.size:
+                    assert error(got[: len(right)], right) < 1e-5, (name, shape, choice)
+                assert np.isnan(got[len(right) :]).all()
+
+
+DIRECT = [
+    square(7, 17, 65, 3, padding=1),
+    square((13, 5), 65, 3, 3, stride=2, padding=1),
+    square(1, 1, 17, 1),
+    square(9, 4, 8, 1, stride=2),
+    square(21, 3, 64, 7, stride=2, padding=3),
+    square(6, 64, 128, 1),
+]
+
+
+@pytest.mark.parametrize("isa", WIDTHS)
+@pytest.mark.parametrize("shape", DIRECT, ids=str)
+def test_direct(isa, shape):
+    with rig(isa, threads=3) as r:
+        check(r, shape, 3, "direct")
+
+
+WINOGRAD = [
+    square(7, 17, 65, 3, padding=1),
+    square((13, 5), 65, 3, 3),
+    square(1, 1, 17, 3, padding=1),
+    square(16, 32, 32, 3, padding=1),
+    square(6, 16, 16, 3, padding=2),
+]
+
+
+@pytest.mark.parametrize("isa", WIDTHS)
+@pytest.mark.parametrize("shape", WINOGRAD, ids=str)
+def test_winograd(isa, shape):
+    with rig(isa, threads=3) as r:
+        check(r, shape, 3, "winograd")
+
+
+@pytest.mark.parametrize("shape", [square(7, 272, 144, 3, padding=1), square(7, 720, 80, 1)], ids=str)
+def test_every_choice_of_a_wide_layer(shape):
+    with rig(threads=2) as r:
+        check(r, shape, 5, "auto", pick=list)
+
+
+def test_winograd_error_at_a_resnet_layer_s_depth():
+    with rig(threads=2) as r:
+        check(r, square(7, 512, 512, 3, padding=1), 4, "winograd")
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+@pytest.mark.parametrize("threads", [1, 32])
+def test_short_and_empty_batches_run_the_same_code(algorithm, threads):
+    with rig(threads=threads) as r:
+        for batch in (6, 1, 0):
+            check(r, square(5, 24, 80, 3, padding=1), batch, algorithm, capacity=6)
+
+
+@pytest.mark.parametrize("isa", ["avx512-bf16", "avx2"])
+@pytest.mark.parametrize("shape", [*DIRECT[:2], DIRECT[4], square(4, 200, 40, 3, padding=1)], ids=str)
+def test_bf16_products_are_exact(isa, shape):
+    with rig(isa, threads=2, l2_bytes=1 << 18) as r:
+        check(r, shape, 3, "direct", capacity=4, bf16=True)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+
+    def pair(low, high):
+        return tuple(int(n) for n in rng.integers(low, high + 1, 2))
+
+    winograd = seed % 3 == 0
+    while True:
+        kernel, stride, dilation = ((3, 3), (1, 1), (1, 1)) if winograd else (pair(1, 5), pair(1, 3), pair(1, 2))
+        shape = ConvShape(pair(1, 14), *pair(1, 70), kernel, stride, (pair(0, 3), pair(0, 3)), dilation)
+        if min(shape.output) > 0:
+            break
+    isa, capacity = str(rng.choice([*WIDTHS, "avx512-bf16"])), int(rng.integers(1, 7))
+    # A small cache makes small layers split as large ones do.
+    with rig(isa, int(rng.choice([1, 2, 3, 7])), 1 << int(rng.integers(14, 21))) as r:
+        batch, algorithm = int(rng.integers(1, capacity + 1)), "winograd" if winograd else "direct"
+        check(r, shape, batch, algorithm, capacity, "bf16" in isa, lambda c: c and [c[rng.integers(len(c))]])
+
+
+def test_winograd_refuses_a_layer_that_it_cannot_do():
+    with pytest.raises(ValueError, match="3×3"):
+        Layer(square(8, 4, 4, 3, stride=2), "winograd")
