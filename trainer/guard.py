@@ -1,0 +1,91 @@
+"""Finds where a NaN or an Inf began, once a kernel has raised its alarm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from fusefleet.comms.fleet import Fleet
+from fusefleet.kernels.runtime.program import Program
+from fusefleet.kernels.sources import Tensor
+from fusefleet.trainer.plan.builder import Task
+from fusefleet.trainer.plan.calls import Call
+from fusefleet.trainer.plan.state import Parameters, Statistics
+
+_DTYPES = {"f32": np.float32, "f64": np.float64, "bf16": ml_dtypes.bfloat16}
+
+
+@dataclass(eq=False)
+class BlowUp(Exception):
+    """Raised on every rank alike."""
+
+    step: int
+    rank: int
+    layer: str
+    phase: str
+    tensor: str
+    kind: str
+    count: int
+
+    def __str__(self) -> str:
+        values = f"{self.count} {'NaN' if self.kind == 'nan' else 'Inf'} value{'s' * (self.count > 1)}"
+        return (
+            f"{values} in {self.tensor} at step {self.step}, rank {self.rank}, layer {self.layer}, phase {self.phase}"
+        )
+
+
+def _faults(values: np.ndarray) -> tuple[str, int]:
+    return "nan" if np.isnan(values).any() else "inf", values.size - int(np.count_nonzero(np.isfinite(values)))
+
+
+def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: int, count: int) -> BlowUp:
+    """Runs the step again, call by call, looking at each tensor as it is made. Every rank takes part."""
+    found = None
+    program.alarms[:] = 0
+    for index, call in enumerate(calls):
+        program.run(count, index, index + 1)
+        if found is None:
+            kind, faults = _faults(_result(program, call.task, count))
+            # An alarm with nothing to show is an overflow that a ReLU or a sum has swallowed.
+            if faults or program.alarms[index]:
+                found = [call.order, call.task.layer, call.task.phase, _name(call.task), kind, max(faults, 1)]
+        if fleet and call.task.synchronise is not None:
+            fleet.sum(call.task.synchronise)
+    reports = fleet.all_gather(found) if fleet else [found]
+    origins = [(report[0], rank, *report[1:]) for rank, report in enumerate(reports) if report]
+    if not origins:
+        raise RuntimeError(f"step {step} made a NaN or an Inf, but not when it was run again: suspect the hardware")
+    return BlowUp(step, *min(origins)[1:])
+
+
+def check_update(parameters: Parameters, step: int) -> None:
+    """All ranks hold the same bits, so they all find the same fault."""
+    for phase, flat, suffix in (("reduce", parameters.gradient, ".grad"), ("update", parameters.weights, "")):
+        for name, slot in reversed(parameters.slots.items()):
+            kind, count = _faults(flat[slot.span])
+            if count:
+                raise BlowUp(step, 0, name.rpartition(".")[0], phase, name + suffix, kind, count)
+
+
+def check_statistics(statistics: Statistics, step: int) -> None:
+    if not np.isfinite(statistics.running).all():
+        for name, values in statistics.read().items():
+            kind, count = _faults(values)
+            if count:
+                raise BlowUp(step, 0, name.rpartition(".")[0], "update", name, kind, count)
+
+
+def _result(program: Program, task: Task, count: int) -> np.ndarray:
+    result = task.result
+    if result is None:
+        return np.empty(0)
+    buffer = result.buffer if isinstance(result, Tensor) else result
+    values = program.memory(buffer).view(_DTYPES[buffer.dtype])
+    return values[: count * result.height * result.width * result.channels] if isinstance(result, Tensor) else values
+
+
+def _name(task: Task) -> str:
+    if task.finishes:
+        return f"{task.finishes[0]}.grad"
+    return "input_gradient" if task.phase == "backward" else "output" if task.layer != "input" else "images"

@@ -1,0 +1,196 @@
+"""What the layers plan with. It holds the rules of fusion, so that a layer says only what it computes.
+
+Forward, a layer's value is a source. BN, ReLU and add make expressions, not tensors; their readers evaluate them.
+Backward, the last kernel that contributes to a gradient also adds the other contributions, applies the ReLU's gate,
+and takes the sums that the BNs behind it need.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from fusefleet.configs.graph import Add, BatchNorm, Graph, Input, Node, Relu
+from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.conv.passes import Pass
+from fusefleet.kernels.elementwise import Copy
+from fusefleet.kernels.sinks import MOMENT_ROWS, Product, Sink
+from fusefleet.kernels.sources import Rectified, Source, Sum, Tensor, padded
+from fusefleet.trainer.plan.state import Parameters, Statistics
+
+Phase = Literal["forward", "backward", "weight_gradient", "update"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A kernel, or a conv pass that becomes a few once it is chosen how."""
+
+    work: Kernel | Pass
+    layer: str
+    phase: Phase
+    result: Tensor | Buffer | None = None  # where the guard looks after an alarm
+    updates: str | None = None  # the parameter whose gradient must have arrived before it runs
+    finishes: tuple[str, ...] = ()  # the parameters whose gradients it completes
+    moments: str | None = None  # the BN whose moments the other ranks may have, after it
+    synchronise: np.ndarray | None = None  # summed over the ranks after it, before anything else runs
+
+
+@dataclass(frozen=True)
+class Setup:
+    graph: Graph
+    parameters: Parameters
+    statistics: Statistics
+    capacity: int
+    threads: int
+    bf16: bool
+    sync_bn: bool
+    training: bool
+
+
+@dataclass(frozen=True)
+class GradientSums:
+    """Where a sink left the sums for one BN."""
+
+    partials: Buffer
+    rows: int
+    product: int
+
+
+class Builder:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.graph, self.parameters = setup, setup.graph, setup.parameters
+        self.tasks: list[Task] = []
+        self.in_place: dict[Buffer, Buffer] = {}
+        self.values: dict[str, Source] = {}
+        self.moments: dict[str, Buffer] = {}
+        self.saved: dict[str, Tensor] = {}  # by layer: what its forward keeps for its backward
+        self.norms: dict[str, Product] = {}  # by BN: its input and its factors
+        self.gradient_sums: dict[str, GradientSums] = {}
+        self._nodes = {node.name: node for node in self.graph.nodes}
+        self._readers: dict[str, list[Node]] = defaultdict(list)
+        self._learning: set[str] = set()
+        for node in self.graph.nodes:
+            for name in node.inputs:
+                self._readers[name].append(node)
+            if f"{node.name}.weight" in self.parameters.slots or self._learning.intersection(node.inputs):
+                self._learning.add(node.name)
+        self._owed = Counter({name: len(readers) for name, readers in self._readers.items()})
+        self._contributions: dict[str, list[Source]] = defaultdict(list)
+        self._gated: set[str] = set()
+
+    def tensor(self, name: str, dtype: str | None = None) -> Tensor:
+        """A new one, of that layer's shape. The logits are always float32."""
+        channels, height, width = self._nodes[name].shape
+        narrow = self.setup.bf16 and self._readers[name]
+        return Tensor.new(self.setup.capacity, height, width, channels, dtype or ("bf16" if narrow else "f32"))
+
+    def partials(self, rows: int, channels: int) -> Buffer:
+        return Buffer(self.setup.threads * rows * padded(channels), "f64")
+
+    def update(self, node: Node, kind: str) -> Buffer:
+        """A parameter's values, with the solver's pending update applied."""
+        solver = self.parameters[name := f"{node.name}.{kind}"]
+        if self.setup.training:
+            self.tasks.append(Task(solver, node.name, "update", updates=name))
+        return solver.weights
+
+    # Forward
+
+    def output(self, name: str) -> Sink:
+        """Stores a layer's value, and takes its moments on the way if a BN will want them."""
+        self.values[name] = tensor = self.tensor(name)
+        if self.setup.training and any(isinstance(reader, BatchNorm) for reader in self._readers[name]):
+            self.moments[name] = self.partials(MOMENT_ROWS, tensor.channels)
+        return Sink(tensor, moments=self.moments.get(name))
+
+    def define(self, node: Node, value: Source) -> None:
+        """Makes an expression the layer's value. One that reads several tensors is stored, after its ReLU if any."""
+        self.values[node.name] = value
+        readers = self._readers[node.name]
+        if len(value.tensors) > 1 and not (len(readers) == 1 and isinstance(readers[0], Relu)):
+            self.stored(node.name)
+
+    def stored(self, name: str) -> Tensor:
+        value = self.values[name]
+        if isinstance(value, Tensor):
+            return value
+        sink = self.output(name)
+        value = replace(value, checked=True) if isinstance(value, Rectified) else value
+        self.tasks.append(Task(Copy(value, sink), name, "forward", sink.target))
+        if not self.setup.training:
+            self.in_place[sink.target.buffer] = value.tensors[0].buffer
+        return sink.target
+
+    def measured(self, name: str) -> tuple[Tensor, Buffer]:
+        """A layer's stored value, and its moments."""
+        tensor = self.stored(name)
+        if name not in self.moments:
+            self.moments[name] = self.partials(MOMENT_ROWS, tensor.channels)
+            self.tasks.append(
+                Task(Copy(tensor, Sink(tensor, moments=self.moments[name], stored=False)), name, "forward")
+            )
+        return tensor, self.moments[name]
+
+    # Backward
+
+    def wants_gradient(self, name: str) -> bool:
+        return name in self._learning and not isinstance(self._nodes[name], Input)
+
+    def contribute(self, name: str, source: Source) -> None:
+        """Adds an expression to a layer's gradient."""
+        if self.wants_gradient(name):
+            self._owed[name] -= 1
+            self._contributions[name].append(source)
+
+    def contribution(self, name: str, made_from: Source) -> Sink:
+        """The sink through which a kernel that reads `made_from` adds to a layer's gradient."""
+        self._owed[name] -= 1
+        addend = _sum(self._contributions.pop(name, []))
+        sink = Sink(self.tensor(name), addend=addend)
+        if isinstance(addend, Tensor) and addend not in made_from.tensors:
+            self.in_place[sink.target.buffer] = addend.buffer
+        self._contributions[name] = [sink.target]
+        return sink if self._owed[name] > 0 else self._finishing(name, sink)
+
+    def gradient(self, node: Node) -> Source:
+        """A layer's whole gradient. For a ReLU it is already gated, and for a BN its sums are taken."""
+        total = _sum(self._contributions.pop(node.name))
+        assert total is not None
+        ungated = isinstance(node, Relu) and node.name not in self._gated
+        unsummed = isinstance(node, BatchNorm) and node.name not in self.gradient_sums
+        if ungated or unsummed or len(total.tensors) > 2:
+            kept = isinstance(total, Tensor) and not ungated
+            sink = self._finishing(
+                node.name, Sink(total.tensors[0] if kept else self.tensor(node.name), stored=not kept)
+            )
+            self.tasks.append(Task(Copy(total, sink), node.name, "backward", sink.target))
+            return sink.target
+        return total
+
+    def _finishing(self, name: str, sink: Sink) -> Sink:
+        node = self._nodes[name]
+        if isinstance(node, Relu):
+            self._gated.add(name)
+            value = self.values[name]
+            sink = replace(sink, gate=value.inner if isinstance(value, Rectified) else value)
+        norms = [norm for norm in self._norms_behind(node) if norm not in self.gradient_sums]
+        if not norms:
+            return sink
+        partials = self.partials(1 + len(norms), sink.target.channels)
+        for row, norm in enumerate(norms, 1):
+            self.gradient_sums[norm] = GradientSums(partials, 1 + len(norms), row)
+        return replace(sink, sums=partials, products=tuple(self.norms[norm] for norm in norms))
+
+    def _norms_behind(self, node: Node) -> list[str]:
+        """The BNs whose gradient is exactly this layer's."""
+        if isinstance(node, BatchNorm):
+            return [node.name]
+        if not isinstance(node, Relu | Add):
+            return []
+        alone = (self._nodes[name] for name in node.inputs if len(self._readers[name]) == 1)
+        return [norm for before in alone if not isinstance(before, Relu) for norm in self._norms_behind(before)]
+
+
+def _sum(sources: list[Source]) -> Source | None:
+    return Sum(tuple(sources)) if len(sources) > 1 else sources[0] if sources else None

@@ -1,0 +1,31 @@
+"""A linear layer is a 1×1 conv on its input's values, taken as the channels of one pixel."""
+
+import math
+
+from fusefleet.configs.graph import Linear
+from fusefleet.kernels.conv.passes import Layer
+from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.sinks import Sink
+from fusefleet.kernels.sources import Tensor
+from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.layers import conv
+
+
+def forward(b: Builder, node: Linear) -> None:
+    x = _flat(b.stored(node.inputs[0]))
+    conv.apply(b, node, _layer(b, node, x), x)
+
+
+def backward(b: Builder, node: Linear) -> None:
+    dy, (before,) = b.gradient(node), node.inputs
+    x, dx = _flat(b.stored(before)), b.tensor(before)
+    conv.differentiate(b, node, _layer(b, node, x), x, dy, Sink(_flat(dx)) if b.wants_gradient(before) else None)
+    b.contribute(before, dx)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.buffer, 1, 1, math.prod(tensor.shape))
+
+
+def _layer(b: Builder, node: Linear, x: Tensor) -> Layer:
+    return Layer(ConvShape((1, 1), x.channels, node.shape[0], (1, 1)), "direct", b.setup.bf16)
