@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from fusefleet.comms.fleet import Fleet
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sources import Tensor
-from fusefleet.trainer.plan.builder import Task
+from fusefleet.trainer.plan.builder import Phase, Task
 from fusefleet.trainer.plan.calls import Call
 from fusefleet.trainer.plan.state import Parameters, Statistics
+
+Kind = Literal["nan", "inf"]
 
 _DTYPES = {"f32": np.float32, "f64": np.float64, "bf16": ml_dtypes.bfloat16}
 
@@ -23,25 +26,19 @@ class BlowUp(Exception):
     step: int
     rank: int
     layer: str
-    phase: str
+    phase: Literal[Phase, "reduce"]
     tensor: str
-    kind: str
+    kind: Kind
     count: int
 
-    def __str__(self) -> str:
-        values = f"{self.count} {'NaN' if self.kind == 'nan' else 'Inf'} value{'s' * (self.count > 1)}"
-        return (
-            f"{values} in {self.tensor} at step {self.step}, rank {self.rank}, layer {self.layer}, phase {self.phase}"
-        )
 
-
-def _faults(values: np.ndarray) -> tuple[str, int]:
+def _faults(values: np.ndarray) -> tuple[Kind, int]:
     return "nan" if np.isnan(values).any() else "inf", values.size - int(np.count_nonzero(np.isfinite(values)))
 
 
 def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: int, count: int) -> BlowUp:
     """Runs the step again, call by call, looking at each tensor as it is made. Every rank takes part."""
-    found = None
+    found: list[Any] | None = None
     program.alarms[:] = 0
     for index, call in enumerate(calls):
         program.run(count, index, index + 1)
@@ -61,11 +58,13 @@ def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: i
 
 def check_update(parameters: Parameters, step: int) -> None:
     """All ranks hold the same bits, so they all find the same fault."""
-    for phase, flat, suffix in (("reduce", parameters.gradient, ".grad"), ("update", parameters.weights, "")):
+    for flat, suffix in ((parameters.gradient, ".grad"), (parameters.weights, "")):
         for name, slot in reversed(parameters.slots.items()):
             kind, count = _faults(flat[slot.span])
             if count:
-                raise BlowUp(step, 0, name.rpartition(".")[0], phase, name + suffix, kind, count)
+                raise BlowUp(
+                    step, 0, name.rpartition(".")[0], "reduce" if suffix else "update", name + suffix, kind, count
+                )
 
 
 def check_statistics(statistics: Statistics, step: int) -> None:

@@ -75,12 +75,12 @@ class Pack:
                         rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
                         for i, row in enumerate(_transpose(rows)):
                             k.store(squares + (slot * k.lanes + i) * k.lanes, row)
-                    for i in k.range(0, minimum(self._depth - first, k.lanes), together):
+                    for line in k.range(0, minimum(self._depth - first, k.lanes), together):
                         values = [
-                            [k.load(squares + (i + slot * k.lanes + j) * k.lanes) for j in range(together)]
+                            [k.load(squares + (line + slot * k.lanes + j) * k.lanes) for j in range(together)]
                             for slot in range(len(taps))
                         ]
-                        self._store(k, taps, first + i, column, values)
+                        self._store(k, taps, first + line, column, values)
 
     @property
     def _depth(self) -> int:

@@ -38,7 +38,7 @@ def place(uses: Sequence[Sequence[Buffer]], in_place: Mapping[Buffer, Buffer]) -
     owner: dict[Buffer, Buffer] = {}
     for buffer in first:
         old = in_place.get(buffer)
-        reuses = old in last and last[old] == first[buffer] and (old.size, old.dtype) == (buffer.size, buffer.dtype)
+        reuses = old in owner and last[old] == first[buffer] and (old.size, old.dtype) == (buffer.size, buffer.dtype)
         owner[buffer] = owner[old] if old is not None and reuses else buffer
     end = {root: last[buffer] for buffer, root in owner.items()}  # a chain's last link comes last
 

@@ -38,7 +38,6 @@ class Call:
     task: Task  # says what this very kernel makes, needs and finishes
     order: int  # its task's place before choices were made, which is the same on every rank
     choice: Choice | None = None
-    flops: int = 0  # for one sample, by the direct algorithm
 
 
 def plan_tasks(setup: Setup, batch: Batch) -> Builder:
@@ -94,20 +93,19 @@ def _conv_calls(task: Task, work: Pass, order: int, choices: Choices, machine: M
         for half in work.halves:
             yield from _conv_calls(task, half, order, choices, machine)
         return
-    choice, flops = choices[_key(task.layer, work)], work.layer.shape.flops
+    choice = choices[_key(task.layer, work)]
     kernels = work.kernels(choice, machine)
+    backward = Task(work, task.layer, "backward")
     if isinstance(work, Forward):  # pack and update, multiply
-        roles = [(replace(task, phase="update", result=None), 0), (replace(task, updates=None), flops)]
+        roles = [replace(task, phase="update", result=None), replace(task, updates=None)]
     elif isinstance(work, InputGradient):  # pack, multiply
-        inputs = Task(work, task.layer, "backward")
-        roles = [(inputs, 0), (replace(inputs, result=work.sink.target), flops)]
+        roles = [backward, replace(backward, result=work.sink.target)]
     elif isinstance(work, BothGradients):  # pack, multiply twice, collect
-        inputs = Task(work, task.layer, "backward")
-        roles = [(inputs, 0), (replace(inputs, result=work.inputs.sink.target), 2 * flops), (task, 0)]
+        roles = [backward, replace(backward, result=work.inputs.sink.target), replace(task, work=work)]
     else:  # multiply, collect
-        roles = [(Task(work, task.layer, "weight_gradient"), flops), (task, 0)]
-    for kernel, (role, count) in zip(kernels, roles, strict=True):
-        yield Call(kernel, role, order, choice, count)
+        roles = [Task(work, task.layer, "weight_gradient"), replace(task, work=work)]
+    for kernel, role in zip(kernels, roles, strict=True):
+        yield Call(kernel, role, order, choice)
 
 
 def _key(layer: str, work: Pass) -> str:

@@ -1,0 +1,54 @@
+"""`fusefleet profile`: where a step's time goes."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fusefleet.trainer.profile import Profile
+
+
+def profile(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
+    steps: Annotated[int, typer.Option(min=1, max=10_000, help="How many steps to time.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Time each layer and pass on this machine, as one rank with the whole batch.
+
+    Example: fusefleet profile spec.yaml
+    """
+    from rich.console import Console
+
+    from fusefleet.configs.spec import load_spec
+    from fusefleet.trainer.job import open_job
+    from fusefleet.trainer.profile import profile_job
+
+    job = open_job(load_spec(spec))
+    with Console(stderr=True).status("planning") as status:
+        result = profile_job(job, steps, lambda phase, done, total: status.update(f"{phase} {done}/{total}"))
+    print(json.dumps(dataclasses.asdict(result)) if as_json else _table(result))
+
+
+def _table(result: "Profile") -> str:
+    total = sum(row.seconds for row in result.rows)
+    width = max(len("layer"), *(len(row.layer) for row in result.rows))
+    lines = [f"{'layer':{width}}  {'pass':15}  {'algorithm':18}  {'ms':>8}  of step  arithmetic  bandwidth"]
+    for row in result.rows:
+        arithmetic = f"{row.arithmetic:.0%}" if row.arithmetic else ""
+        lines.append(
+            f"{row.layer:{width}}  {row.phase:15}  {row.algorithm:18}  {row.seconds * 1e3:8.2f}  "
+            f"{row.seconds / total:7.1%}  {arithmetic:>10}  {row.bandwidth:9.0%}"
+        )
+    return "\n".join(
+        [
+            *lines,
+            "",
+            f"A step of {result.batch} takes {total * 1e3:.1f} ms: {result.batch / total:,.0f} images/s, "
+            f"with {result.arena_bytes / 2**20:,.0f} MiB of buffers.",
+            f"{result.isa}, {result.precision}, {result.threads} thread(s). Measured peaks: "
+            f"{result.peak.flops / 1e9:.0f} GFLOP/s in float32, {result.peak.bandwidth / 1e9:.1f} GB/s.",
+        ]
+    )

@@ -1,0 +1,154 @@
+"""The arena, the pool, the cache, and the instructions that each CPU gets."""
+
+import ctypes
+import dataclasses
+import itertools
+import os
+import re
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from fusefleet.kernels.codegen import cache
+from fusefleet.kernels.codegen.compiler import Compiler
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.target import ISAS, Target, host
+from fusefleet.kernels.conv.choices import Machine
+from fusefleet.kernels.conv.passes import Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.elementwise import Copy
+from fusefleet.kernels.runtime.memory import place
+from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.walker import Walk
+from fusefleet.kernels.sinks import Sink
+from fusefleet.kernels.sources import Sum, Tensor
+from tests.kernels.harness import rig
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_live_buffers_never_overlap(seed):
+    rng = np.random.default_rng(seed)
+    buffers = [Buffer(int(rng.choice([100, 5000, 70_000]))) for _ in range(30)]
+    uses = [[buffers[min(29, call // 2 + step)] for step in rng.integers(0, 4, 3)] for call in range(60)]
+    in_place = {new: old for old, new in itertools.pairwise(buffers)}
+    offsets, size = place(uses, in_place)
+    lives = {b: [i for i, used in enumerate(uses) if b in used] for b in offsets}
+    for a, b in itertools.permutations(offsets, 2):
+        if offsets[a] <= offsets[b] < offsets[a] + a.nbytes:
+            handed_on = [(new, old) for new, old in ((a, b), (b, a)) if in_place.get(new) is old]
+            apart = lives[a][-1] < lives[b][0] or lives[b][-1] < lives[a][0]
+            assert apart or any(lives[new][0] == lives[old][-1] for new, old in handed_on)
+    assert all(offset % 64 == 0 and offset + b.nbytes <= size for b, offset in offsets.items())
+    assert size < sum(b.nbytes for b in offsets) / 2
+
+
+def test_denormals_are_flushed_and_the_caller_s_mode_is_kept():
+    tiny = np.full((4, 1, 1, 16), 1e-39, np.float32)
+    with rig(threads=2) as r:
+        x, out = r.tensor(tiny), r.empty(*tiny.shape)
+        r.run([Copy(Sum((x, x)), Sink(out))], 4)
+    assert not out.buffer.array.any()
+    assert (tiny + tiny).all()
+
+
+def test_threads_are_pinned_wake_from_sleep_and_let_go():
+    before = os.sched_getaffinity(0)
+    cpus = [min(before), max(before)]
+    with rig() as r:
+        pool = r.pool = Pool(r.pool.compiler, 2, cpus)
+        for value in (1, 2):
+            x, out = r.tensor(np.full((2, 1, 1, 16), value)), r.empty(2, 1, 1, 16)
+            r.run([Copy(x, Sink(out))], 2)
+            assert (out.buffer.array == value).all()
+            time.sleep(0.2)
+        assert [os.sched_getaffinity(thread) for thread in (0, pool._helpers[0].native_id)] == [{c} for c in cpus]
+        pool.close()
+    assert os.sched_getaffinity(0) == before
+
+
+def test_the_first_thread_polls_inside_a_kernel():
+    seen = []
+    hook = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *arguments: seen.append(arguments))
+    with rig() as r:
+        x = r.tensor(np.ones((8, 16, 16, 16)))
+        r.pool.poll_with([ctypes.cast(hook, ctypes.c_void_p).value, 1, 2, 3])
+        r.run([Copy(x, Sink(x))], 8)
+    assert len(seen) > 1
+    assert set(seen) == {(1, 2, 3)}
+
+
+def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEFLEET_CACHE", str(tmp_path))
+    store = cache.Cache(host())
+    assert [store.get("a", lambda: b"first"), store.get("a", lambda: b"second")] == [b"first", b"first"]
+    (store.folder / "a").write_bytes((store.folder / "a").read_bytes()[:-1] + b"!")
+    assert store.get("a", lambda: b"third") == b"third"
+
+
+def test_the_key_covers_the_cpu_the_library_and_the_generator(monkeypatch):
+    folders = [cache.Cache(target).folder for target in (host(), dataclasses.replace(host(), cpu="other"))]
+    monkeypatch.setattr(cache.llvmlite, "__version__", "0")
+    folders.append(cache.Cache(host()).folder)
+    monkeypatch.setattr(cache, "source_digest", lambda: "edited")
+    folders.append(cache.Cache(host()).folder)
+    assert len(set(folders)) == 4
+
+
+def test_a_cache_that_cannot_be_written_still_compiles(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()  # unlike permissions, this stops root too
+    monkeypatch.setenv("FUSEFLEET_CACHE", str(tmp_path / "file"))
+    assert Compiler(host()).load([Walk()])[0].address
+
+
+LOAD = """
+from fusefleet.kernels.codegen.compiler import Compiler
+from fusefleet.kernels.codegen.target import host
+from fusefleet.kernels.elementwise import Check
+from fusefleet.kernels.sources import Tensor
+
+class Counting(Compiler):
+    def _object(self, kernel):
+        print(kernel.tensor.channels)
+        return super()._object(kernel)
+
+assert all(code.address for code in Counting(host()).load([Check(Tensor.new(1, 1, 1, c)) for c in range(1, 31)]))
+"""
+
+
+def test_processes_compile_each_kernel_once_among_them(tmp_path):
+    env = os.environ | {"FUSEFLEET_CACHE": str(tmp_path)}
+    ranks = [subprocess.Popen([sys.executable, "-c", LOAD], env=env, stdout=subprocess.PIPE) for _ in range(3)]
+    compiled = [int(word) for rank in ranks for word in rank.communicate()[0].split()]
+    assert [rank.returncode for rank in ranks] == [0, 0, 0]
+    assert sorted(compiled) == list(range(1, 31))
+
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+
+@pytest.mark.parametrize(
+    ("isa", "triple", "cpu", "instruction"),
+    [
+        ("avx512-bf16", X86, "znver4", r"vdpbf16ps\s.*zmm"),
+        ("avx512", X86, "skylake-avx512", r"vfmadd\d+ps\s.*zmm"),
+        ("avx2", X86, "haswell", r"vfmadd\d+ps\s.*ymm"),
+        ("neon", ARM, "neoverse-n1", r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_each_cpu_gets_its_own_instructions(isa, triple, cpu, instruction):
+    row = ISAS[isa]
+    compiler = Compiler(Target(row, 1 << 20, triple, cpu, ",".join(f"+{name}" for name in row.needs)))
+    layer = Layer(ConvShape((24, 24), 64, 64, (3, 3), (2, 2), ((1, 1), (1, 1))), bf16=bool(row.bf16_dot))
+    x, y, weights = Tensor.new(8, 24, 24, 64), Tensor.new(8, 12, 12, 64), Buffer(9 * 64 * 64)
+    machine = Machine(row, 1 << 20, 1, 8)
+    jobs = Forward(layer, x, weights, Sink(y)), InputGradient(layer, y, weights, Sink(x))
+    for job in (*jobs, WeightGradient(layer, x, y, weights)):
+        choice = job.choices(machine)[0]
+        blocks = re.split(r"\n\.LBB", "".join(map(compiler.assembly, job.kernels(choice, machine))))
+        loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
+        assert len(re.findall(instruction, loop)) >= 4 * choice.rows * choice.vectors
+        assert not re.search(r"mov[au]ps\s+%[yz]mm\d+, .*%r[sb]p\)|st[rp]\s+q.*\[sp", loop), "the tile spills"
+    assert "sched_yield" in compiler.assembly(Walk())

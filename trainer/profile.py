@@ -1,0 +1,92 @@
+"""Times each layer's passes inside real training steps, against what this machine can do."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusefleet.configs.topology import place_rank, read_topology
+from fusefleet.kernels.codegen.kernel import describe
+from fusefleet.kernels.codegen.values import round_up
+from fusefleet.kernels.conv.passes import BothGradients, Forward, Pass
+from fusefleet.kernels.peak import Peak, measure_peak
+from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.engine import Engine
+from fusefleet.trainer.job import Job
+from fusefleet.trainer.plan.calls import Call
+from fusefleet.trainer.settings import settings_for
+from fusefleet.trainer.weights import initial_state
+
+
+@dataclass(frozen=True)
+class Row:
+    layer: str
+    phase: str
+    algorithm: str
+    seconds: float
+    arithmetic: float  # the multiply-adds that the algorithm really does, as a share of the peak
+    bandwidth: float  # one trip for each buffer that it uses, as a share of the peak; over 1 if caches serve it
+
+
+@dataclass(frozen=True)
+class Profile:
+    isa: str
+    precision: str
+    threads: int
+    batch: int
+    peak: Peak
+    arena_bytes: int
+    rows: list[Row]
+
+
+def profile_job(job: Job, steps: int, progress: Callable[[str, int, int], None]) -> Profile:
+    """One rank takes the whole batch. A call's time is its median over the steps."""
+    topology = read_topology()
+    settings = settings_for(job, 1, place_rank(topology, [topology.cpus], 0, job.spec.fleet.threads))
+    batch = settings.capacity
+    with Engine(job.graph, settings, None, progress) as engine:
+        peak = measure_peak(engine.pool)
+        engine.load(initial_state(job.graph, job.spec))
+        fill(job.data, job.data.train, np.arange(batch), engine.images, engine.labels)
+        engine.step(1, batch, batch, lr=0)  # touches the memory, and leaves an update due in every step below
+        times = np.empty((steps, len(engine.calls)))
+        for step, index in np.ndindex(*times.shape):
+            start = time.perf_counter()
+            engine.program.run(batch, index, index + 1)
+            times[step, index] = time.perf_counter() - start
+            if index == 0:
+                progress("timing", step, steps)
+        timed = zip(engine.calls, np.median(times, axis=0), strict=True)
+        rows = [_row(*key, list(group), batch, peak) for key, group in itertools.groupby(timed, lambda t: _pass(t[0]))]
+        return Profile(engine.isa, engine.precision, settings.threads, batch, peak, engine.program.arena.size, rows)
+
+
+def _pass(call: Call) -> tuple[str, str]:
+    """A layer's update counts with its forward pass, into which it is fused."""
+    task = call.task
+    if isinstance(task.work, Pass):
+        return task.layer, task.work.name
+    return task.layer, "forward" if task.phase in ("forward", "update") else "backward"
+
+
+def _row(layer: str, phase: str, timed: list[tuple[Call, float]], batch: int, peak: Peak) -> Row:
+    calls, seconds = [call for call, _ in timed], float(sum(seconds for _, seconds in timed))
+    algorithm = next((call.choice.algorithm for call in calls if call.choice), type(calls[-1].kernel).__name__)
+    flops = _flops(calls[-1]) * batch
+    traffic = sum(buffer.nbytes for call in calls for buffer in describe(call.kernel)[1])
+    return Row(layer, phase, algorithm, seconds, flops / seconds / peak.flops, traffic / seconds / peak.bandwidth)
+
+
+def _flops(call: Call) -> float:
+    work = call.task.work
+    if not isinstance(work, Pass) or call.choice is None:
+        return 0
+    shape, m = work.layer.shape, call.choice.winograd
+    flops = shape.flops * (2 if isinstance(work, BothGradients) else 1)
+    if not m:
+        return flops
+    height, width = shape.output if isinstance(work, Forward) else shape.size
+    products = round_up(height, m) * round_up(width, m) * ((m + 2) / m) ** 2
+    return flops * products / (9 * shape.output[0] * shape.output[1])
