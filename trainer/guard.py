@@ -50,7 +50,7 @@ def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: i
         if fleet and call.task.synchronise is not None:
             fleet.sum(call.task.synchronise)
     reports = fleet.all_gather(found) if fleet else [found]
-    origins = [(report[0], rank, *report[1:]) for rank, report in enumerate(reports) if report]
+    origins: list[list[Any]] = [[report[0], rank, *report[1:]] for rank, report in enumerate(reports) if report]
     if not origins:
         raise RuntimeError(f"step {step} made a NaN or an Inf, but not when it was run again: suspect the hardware")
     return BlowUp(step, *min(origins)[1:])
