@@ -13,6 +13,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 
 from fusefleet.checkpoints.run_folder import Failure, RunFolder
@@ -98,7 +99,7 @@ def _run(job: Job, fleet: Fleet, report: Reporter) -> None:
             precision=engine.precision,
             sync_bn=settings.sync_bn,
         )
-        plan = vars(started) | engine.plan
+        plan = asdict(started) | engine.plan
         report.log(f"plan: {json.dumps(plan)}")
         report.event(started)
         train(job, engine, fleet, Saver(job, engine, plan, report), report)
@@ -128,20 +129,9 @@ def _cancel_on_interrupt(folder: RunFolder) -> None:
 
 
 def _report_blowup(blowup: BlowUp, report: Reporter) -> None:
-    event = Blowup(
-        step=blowup.step,
-        rank=blowup.rank,
-        layer=blowup.layer,
-        phase=blowup.phase,
-        tensor=blowup.tensor,
-        kind=blowup.kind,
-        count=blowup.count,
-    )
-    advice = "Mend or remove the bad images" if event.layer == "input" else "Try a lower learning rate or a warm-up"
-    message = (
-        f"{'NaN' if event.kind == 'nan' else 'Inf'} at step {event.step} on rank {event.rank}, in layer {event.layer}, "
-        f"phase {event.phase}: `{event.tensor}` is not finite in {event.count} place(s). {advice}."
-    )
+    event = Blowup(**asdict(blowup))
+    advice = "mend or remove the bad images" if event.layer == "input" else "try a lower learning rate, or a warm-up"
+    message = f"{blowup}; {advice}"
     report.event(event)
     report.event(Failed(step=event.step, message=message))
     if report.rank == 0:
