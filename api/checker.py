@@ -1,11 +1,12 @@
 """Checks a job against its data, in another process: the coordinator itself never opens a user's file."""
 
+import asyncio
 import json
 import logging
 import signal
+from contextlib import suppress
+from subprocess import PIPE
 from typing import Any
-
-import anyio
 
 from fusefleet.api.fleet import FUSEFLEET, child_environment
 from fusefleet.api.problems import Problem
@@ -19,19 +20,24 @@ log = logging.getLogger(__name__)
 
 async def check(spec: JobSpec) -> dict[str, Any]:
     """The facts that `trainer.check` finds, or its `InputError`."""
+    process = await asyncio.create_subprocess_exec(
+        *FUSEFLEET, "_check", stdin=PIPE, stdout=PIPE, stderr=PIPE, env=child_environment()
+    )
     try:
-        with anyio.fail_after(TIMEOUT_S):
-            result = await anyio.run_process(
-                [*FUSEFLEET, "_check"], input=dump_spec(spec).encode(), env=child_environment(), check=False
-            )
+        async with asyncio.timeout(TIMEOUT_S):
+            output, errors = await process.communicate(dump_spec(spec).encode())
     except TimeoutError:
         raise Problem(504, "check_timed_out", f"checking the job's data took more than {TIMEOUT_S} s") from None
-    if result.returncode == 0:
-        verdict = json.loads(result.stdout.splitlines()[-1])
+    finally:
+        with suppress(ProcessLookupError):  # it is still there only after a timeout, or at shutdown
+            process.kill()
+        status = await process.wait()
+    if status == 0:
+        verdict = json.loads(output.splitlines()[-1])
         if "error" in verdict:
             raise InputError(verdict["error"])
         return verdict["facts"]
-    output = result.stderr.decode(errors="replace").strip()
-    log.error("the check of a job ended with status %d:\n%s", result.returncode, output)
-    reason = signal.strsignal(-result.returncode) if result.returncode < 0 else output.rpartition("\n")[2]
+    said = errors.decode(errors="replace").strip()
+    log.error("the check of a job ended with status %d:\n%s", status, said)
+    reason = signal.strsignal(-status) if status < 0 else said.rpartition("\n")[2]
     raise Problem(500, "check_crashed", f"the process that checks the job crashed: {reason}")

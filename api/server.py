@@ -1,11 +1,11 @@
 """A coordinator's life: claim the home, adopt the fleets, serve, let go."""
 
+import asyncio
 import socket
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import anyio
 import uvicorn
 from fastapi import FastAPI
 
@@ -37,7 +37,7 @@ def serving(settings: Settings) -> Iterator[str]:
     ):
         capacity = Capacity(read_topology(), settings.max_ranks)
         scheduler = Scheduler(settings, home, store, capacity)
-        coordinator = Coordinator(settings, home, store, capacity, scheduler, anyio.Semaphore(MAX_CHECKS))
+        coordinator = Coordinator(settings, home, store, capacity, scheduler, asyncio.Semaphore(MAX_CHECKS))
         app = create_app(coordinator, settings.token or load_token(home.path))
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         with scheduler.running(), _answering(app, listener):

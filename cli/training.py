@@ -83,7 +83,8 @@ def _own_coordinator(out: Path) -> Iterator[Client]:
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Settings
 
-    logging.getLogger("uvicorn").setLevel(logging.CRITICAL)  # it would report an interrupted request as a fault
+    for name in ("uvicorn", "fusefleet.api.checker"):  # they would report a check that Ctrl-C ended as a fault
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     settings = Settings(
         home=out / HOME,
         token=secrets.token_hex(32),

@@ -1,9 +1,9 @@
 """What routes ask FastAPI for."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Annotated
 
-import anyio
 from fastapi import Depends, Query, Request
 
 from fusefleet.api.capacity import Capacity
@@ -22,7 +22,7 @@ class Coordinator:
     store: Store
     capacity: Capacity
     scheduler: Scheduler
-    checks: anyio.Semaphore  # each check is a process that reads a data set, so only a few run at once
+    checks: asyncio.Semaphore  # each check is a process that reads a data set, so only a few run at once
 
 
 async def _coordinator(request: Request) -> Coordinator:

@@ -1,10 +1,10 @@
 """Events, blow-ups and logs."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
-import anyio
 from fastapi import APIRouter, Query
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
@@ -58,7 +58,7 @@ async def _tail(path: Path, store: Store, job_id: str, follow: bool) -> AsyncIte
             yield chunk
         if record is None or record.job.state.stopped:
             return
-        await anyio.sleep(FOLLOW_S)
+        await asyncio.sleep(FOLLOW_S)
 
 
 def _read_at(path: Path, offset: int) -> bytes:

@@ -1,0 +1,163 @@
+"""Real coordinators and tiny jobs, for the tests of api, client and cli."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+import numpy as np
+import psutil
+
+from fusefleet.api.server import serving
+from fusefleet.api.settings import Settings
+from fusefleet.client import Client, Job
+
+T = TypeVar("T")
+
+TOKEN = "a-token-for-tests"
+FUSEFLEET = [sys.executable, "-m", "fusefleet.cli"]
+PATIENCE_S = 180  # only so that a fault ends in a failure, not a hang
+ENDLESS = 100_000_000
+LAYERS = [
+    {"name": "c", "op": "conv_bn", "filters": 8, "kernel": 3, "padding": 1, "relu": True},
+    {"name": "pool", "op": "global_avg_pool"},
+    {"name": "fc", "op": "linear", "features": "classes"},
+]
+
+
+def write_data(path: Path, *, poison: bool = False) -> Path:
+    """Dark images and bright ones: 256 to train on and 32 to evaluate."""
+    labels = np.arange(288) % 2
+    images = (np.random.default_rng(0).normal(0, 0.3, (288, 8, 8, 1)) + labels[:, None, None, None]).astype(np.float32)
+    if poison:
+        images[31, 7, 7, 0] = np.nan  # unshuffled, the last sample of step 2
+    splits = {"train": slice(256), "val": slice(256, None)}
+    arrays = {"images": images, "labels": labels}
+    np.savez(path, **{f"{split}/{name}": array[cut] for split, cut in splits.items() for name, array in arrays.items()})
+    return path
+
+
+def tiny_spec(*, steps: int = 40, ranks: int = 1, path: str = "tiny.npz", **sections: Any) -> dict[str, Any]:
+    return {
+        "model": {"layers": LAYERS},
+        "data": {"path": path, "shuffle": False},
+        "train": {"steps": steps, "batch_size": 16, "reproducible": True, "optimizer": {"name": "sgd", "lr": 0.1}},
+        "fleet": {"ranks": ranks, "threads": 1},
+        **sections,
+    }
+
+
+def write_job(folder: Path, **options: Any) -> Path:
+    """A spec file with its data beside it."""
+    folder.mkdir(exist_ok=True)
+    write_data(folder / "tiny.npz")
+    (folder / "spec.yaml").write_text(json.dumps(tiny_spec(**options)))
+    return folder / "spec.yaml"
+
+
+def until(condition: Callable[[], T | None]) -> T:
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+def training(client: Client, job: Job) -> Job:
+    """The job once it has taken a step."""
+    until(lambda: (now := client.job(job.id)).step or now.stopped)
+    job = client.job(job.id)
+    assert job.state == "running", job.error
+    return job
+
+
+def stopped(client: Client, job: Job) -> Job:
+    return client.wait(job.id, timeout=PATIENCE_S)
+
+
+def processes_under(folder: Path) -> list[psutil.Process]:
+    """The launchers and ranks whose run folder is inside `folder`."""
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if "worker" in (command := process.info["cmdline"] or []) and command[-1].startswith(f"{folder}/")
+    ]
+
+
+def end_processes_under(folder: Path) -> None:
+    for process in processes_under(folder):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@dataclass(frozen=True)
+class Service:
+    url: str
+    home: Path
+    data: Path
+    client: Client
+    http: httpx.Client
+
+
+@contextmanager
+def service(folder: Path, **settings: Any) -> Iterator[Service]:
+    """A coordinator in this process, on a real socket, with tiny.npz in its data root."""
+    home, data = folder / "home", folder / "data"
+    data.mkdir(exist_ok=True)
+    write_data(data / "tiny.npz")
+    try:
+        with (
+            serving(Settings(home=home, token=TOKEN, data_roots=(data,), **{"max_ranks": 2, **settings})) as url,
+            Client(url, TOKEN) as client,
+            httpx.Client(
+                base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=PATIENCE_S, trust_env=False
+            ) as http,
+        ):
+            yield Service(url, home, data, client, http)
+    finally:
+        end_processes_under(home)
+
+
+def environment(**variables: str) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != "FUSEFLEET_TOKEN"} | variables
+
+
+def run_command(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    options = {"env": environment(), "capture_output": True, "text": True, "timeout": PATIENCE_S, **options}
+    return subprocess.run([*FUSEFLEET, *map(str, arguments)], **options)
+
+
+@contextmanager
+def started_command(*arguments: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
+    options = {"env": environment(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
+    with subprocess.Popen([*FUSEFLEET, *map(str, arguments)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def read_until(process: subprocess.Popen[str], pattern: str) -> re.Match[str]:
+    lines = []
+    for line in process.stdout:
+        if found := re.search(pattern, line):
+            return found
+        lines.append(line)
+    raise AssertionError(f"the command ended without printing {pattern!r}:\n{''.join(lines)}")
+
+
+@contextmanager
+def serve_command(folder: Path, *flags: object, **options: Any) -> Iterator[tuple[subprocess.Popen[str], str]]:
+    """`fusefleet serve` in a process of its own, and its URL."""
+    with started_command(
+        "serve", "--home", folder / "home", "--port", 0, "--data-root", folder, *flags, **options
+    ) as process:
+        yield process, read_until(process, r"Listening on (\S+)")[1]

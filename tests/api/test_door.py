@@ -1,0 +1,136 @@
+"""What the coordinator refuses, and how it says so."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tests.api.harness import LAYERS, TOKEN, service, tiny_spec, write_data
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with service(tmp_path_factory.mktemp("door")) as running:
+        yield running
+
+
+def problem(response, status):
+    assert response.status_code == status, response.text
+    assert response.headers["Content-Type"] == "application/problem+json"
+    document = response.json()
+    assert document["status"] == status
+    assert document.keys() == {"type", "title", "status", "detail", "code"}
+    return document["detail"]
+
+
+def refusal(server, spec):
+    detail = problem(server.http.post("/v1/jobs", json=spec), 422)
+    assert list(server.client.jobs()) == []
+    assert not (server.home / "jobs").exists()
+    return detail
+
+
+@pytest.mark.parametrize("header", [b"", b"Bearer wrong", b"Bearer caf\xe9", f"Basic {TOKEN}".encode(), TOKEN.encode()])
+def test_every_route_under_v1_needs_the_token(server, header):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods if path != "/healthz"]
+    assert len(routes) >= 9
+    for method, path in routes:
+        response = server.http.request(method, path.format(job_id="x", name="best"), headers={"Authorization": header})
+        assert TOKEN not in problem(response, 401)
+        assert response.headers["WWW-Authenticate"] == "Bearer"
+
+
+def test_health_needs_no_token(server):
+    assert server.http.get("/healthz", headers={"Authorization": ""}).json() == {"status": "ok"}
+
+
+@pytest.mark.parametrize("route", ["", "/events", "/logs", "/blowups", "/checkpoints", "/checkpoints/best"])
+def test_an_unknown_job_is_a_404(server, route):
+    assert "nobody" in problem(server.http.get(f"/v1/jobs/nobody{route}"), 404)
+
+
+def test_the_frameworks_own_errors_are_problems_too(server):
+    problem(server.http.get("/v2/jobs"), 404)
+    problem(server.http.put("/v1/jobs"), 405)
+    assert problem(server.http.get("/v1/jobs?limit=0"), 422).startswith("limit:")
+    assert problem(server.http.get(f"/v1/jobs?cursor={2**70}"), 422).startswith("cursor:")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_large_body_is_refused(server, chunked):
+    chunks = [b"#" * 2**16] * 17
+    response = server.http.post("/v1/jobs", content=iter(chunks) if chunked else b"".join(chunks))
+    assert "1 MiB" in problem(response, 413)
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [(b"", "empty"), (b"model: [", "line 1"), (b"\xff\x00\xfe", "UTF-8"), (b"[1, 2]", "mapping")],
+)
+def test_a_body_that_is_no_spec(server, body, named):
+    assert named in problem(server.http.post("/v1/jobs", content=body), 422)
+
+
+def test_an_unknown_key_is_named_with_its_nearest(server):
+    detail = refusal(server, tiny_spec(train={"epoch": 1}))
+    assert "train.epoch" in detail
+    assert "`epochs`" in detail
+
+
+def test_a_missing_file_is_named(server):
+    assert "data.path: absent.npz does not exist" in refusal(server, tiny_spec(path="absent.npz"))
+
+
+def test_data_of_the_wrong_shape_is_named(server):
+    np.savez(server.data / "flat.npz", **{"train/images": np.zeros((8, 64), np.uint8), "train/labels": np.arange(8)})
+    assert "flat.npz" in refusal(server, tiny_spec(path="flat.npz"))
+
+
+def test_weights_of_the_wrong_shape_are_named(server):
+    save_file({"c.conv.weight": np.zeros((8, 1, 5, 5), np.float32)}, server.data / "wide.safetensors")
+    assert "c.conv.weight" in refusal(server, tiny_spec(model={"layers": LAYERS, "weights": "wide.safetensors"}))
+
+
+def test_a_fleet_that_can_never_fit_is_refused_with_the_figures(server):
+    assert "3 ranks can never run here: the limit is 2" in refusal(server, tiny_spec(ranks=3))
+    assert "need 100000 cores" in refusal(server, tiny_spec(fleet={"ranks": 2, "threads": 50_000}))
+
+
+def test_paths_stay_inside_the_data_roots(server):
+    outside = write_data(server.data.parent / "outside.npz")
+    (server.data.parent / "data-too").mkdir()
+    (server.data / "link.npz").symlink_to(outside)
+    (server.data / "loop").symlink_to("loop")
+    paths = [str(outside), "../outside.npz", "../absent.npz", "../data-too", "link.npz", "loop/../link.npz"]
+    for path in paths:
+        assert refusal(server, tiny_spec(path=path)) == f"data.path: {path} is outside the coordinator's data roots"
+    detail = refusal(server, tiny_spec(model={"layers": LAYERS, "weights": "link.npz"}))
+    assert detail.startswith("model.weights: link.npz is outside")
+
+
+def test_a_link_deep_in_a_folder_cannot_leave_the_roots(server):
+    for name in ("idx", "shared"):
+        (server.data / name).mkdir()
+    (server.data / "idx" / "more").symlink_to(server.data / "shared")
+    (server.data / "shared" / "back").symlink_to(server.data / "idx")
+    (server.data / "shared" / "escape").symlink_to(server.home)
+    assert "escape is a link that leaves" in refusal(server, tiny_spec(path="idx"))
+
+
+def test_a_pipe_is_not_data(server):
+    os.mkfifo(server.data / "pipe.npz")
+    assert "neither a file nor a folder" in refusal(server, tiny_spec(path="pipe.npz"))
+
+
+def test_a_name_too_long_for_the_file_system(server):
+    assert "does not exist" in refusal(server, tiny_spec(path="x" * 4000))
+
+
+def test_the_openapi_document_describes_problems_and_the_token(server):
+    document = server.http.get("/openapi.json", headers={"Authorization": ""}).json()
+    submit = document["paths"]["/v1/jobs"]["post"]
+    assert "application/problem+json" in json.dumps(submit["responses"])
+    assert submit["security"] == [{"HTTPBearer": []}]

@@ -1,0 +1,134 @@
+"""What a job shows and leaves, over plain HTTP."""
+
+import hashlib
+import io
+import json
+
+import h5py
+import pytest
+
+from fusefleet.api import models
+from fusefleet.client import types
+from fusefleet.configs.document import to_yaml
+from tests.api.harness import LAYERS, service, stopped, tiny_spec, write_data
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with service(tmp_path_factory.mktemp("results")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def submission(server):
+    """Two ranks, submitted as YAML, with rank 1's log followed from before its start to the job's end."""
+    response = server.http.post("/v1/jobs", content=to_yaml(tiny_spec(ranks=2, name="tiny")))
+    assert response.status_code == 201, response.text
+    route = response.headers["Location"]
+    return response.json(), route, server.http.get(f"{route}/logs?rank=1&follow=true").text
+
+
+@pytest.fixture(scope="module")
+def route(submission):
+    return submission[1]
+
+
+def test_a_new_job_is_queued_with_its_defaults_filled_in(server, submission):
+    job, route, _ = submission
+    assert route == f"/v1/jobs/{job['id']}"
+    assert (job["name"], job["state"], job["step"], job["total_steps"]) == ("tiny", "queued", 0, 40)
+    assert job["spec"]["checkpoint"]["keep_last"] == 3
+    assert job["spec"]["data"]["path"] == str(server.data / "tiny.npz")
+
+
+def test_a_finished_job(server, route):
+    job = server.http.get(route).json()
+    assert job.keys() == {
+        *("id", "name", "state", "spec", "step", "total_steps", "metrics", "progress", "restarts"),
+        *("created_at", "started_at", "finished_at", "ranks", "error"),
+    }
+    assert (job["state"], job["error"], job["step"], job["progress"]) == ("succeeded", None, 40, None)
+    assert job["metrics"]["accuracy"] > 0.9
+    assert job["created_at"] < job["started_at"] < job["finished_at"]
+    assert [rank["rank"] for rank in job["ranks"]] == [0, 1]
+    assert job["ranks"][0]["pid"] != job["ranks"][1]["pid"]
+
+
+@pytest.mark.parametrize("name", ["Job", "Rank", "Progress", "JobError", "Checkpoint"])
+def test_the_client_knows_every_field(name):
+    assert getattr(types, name).model_fields.keys() == getattr(models, name).model_fields.keys()
+
+
+def test_events_come_in_pages(server, route):
+    whole = server.http.get(f"{route}/events").json()
+    assert whole["next"] is None
+    assert [event["seq"] for event in whole["items"]] == list(range(1, len(whole["items"]) + 1))
+    assert [event["step"] for event in whole["items"] if event["type"] == "step"] == [1, 10, 20, 30, 40]
+    assert whole["items"][-1]["type"] == "finished"
+    assert server.http.get(f"{route}/events?after=2&limit=3").json() == {"items": whole["items"][2:5], "next": "5"}
+    last = server.http.get(f"{route}/events?after={len(whole['items']) - 1}&limit=1").json()
+    assert last == {"items": whole["items"][-1:], "next": None}
+
+
+def test_a_followed_log_ends_with_the_job_and_misses_nothing(server, submission):
+    _, route, followed = submission
+    assert "rank 1" in followed
+    assert followed == server.http.get(f"{route}/logs?rank=1").text != server.http.get(f"{route}/logs").text
+    assert server.http.get(f"{route}/logs?rank=2").status_code == 404
+
+
+def test_each_listed_checkpoint_downloads(server, route):
+    listed = server.http.get(f"{route}/checkpoints").json()["items"]
+    assert [item["step"] for item in listed][-2:] == [32, 40]
+    for item in listed:
+        response = server.http.get(f"{route}/checkpoints/{item['name']}")
+        assert (len(response.content), hashlib.sha256(response.content).hexdigest()) == (item["size"], item["sha256"])
+        assert response.headers["ETag"] == f'"{item["sha256"]}"'
+        with h5py.File(io.BytesIO(response.content)) as file:
+            assert file.attrs["step"] == item["step"]
+    assert "step-40" in server.http.get(f"{route}/checkpoints/step-7").json()["detail"]
+    assert server.http.get(f"{route}/checkpoints/..%2Fevents.jsonl").status_code == 404
+
+
+def test_ranges_and_etags(server, route):
+    def get(**headers):
+        return server.http.get(
+            f"{route}/checkpoints/latest", headers={k.replace("_", "-"): v for k, v in headers.items()}
+        )
+
+    whole = get()
+    etag = whole.headers["ETag"]
+    rest = get(Range="bytes=100-", If_Range=etag)
+    assert (rest.status_code, rest.content) == (206, whole.content[100:])
+    assert get(Range="bytes=100-", If_Range='"another"').content == whole.content
+    assert get(Range=f"bytes={len(whole.content)}-").status_code == 416
+    assert get(If_None_Match=f'"another", {etag}').status_code == 304
+    assert server.http.head(f"{route}/checkpoints/latest").headers["Content-Length"] == str(len(whole.content))
+
+
+def test_a_download_completes_when_its_checkpoint_is_pruned(server):
+    wide = {"name": "wide", "op": "linear", "features": 8192}  # 32 MiB with its momentum: more than sockets buffer
+    job = stopped(
+        server.client, server.client.submit(tiny_spec(steps=1, model={"layers": [LAYERS[0], wide, LAYERS[2]]}))
+    )
+    listed = server.client.checkpoints(job.id)[-1]
+    with server.http.stream("GET", f"/v1/jobs/{job.id}/checkpoints/latest") as response:
+        (server.home / "jobs" / job.id / "run" / "checkpoints" / f"{listed.name}.h5").unlink()
+        assert hashlib.sha256(response.read()).hexdigest() == listed.sha256
+
+
+def test_a_finished_job_cannot_be_cancelled(server, route):
+    response = server.http.post(f"{route}/cancel")
+    assert (response.status_code, response.json()["code"]) == (409, "wrong_state")
+    assert server.http.get(f"{route}/blowups").json() == {"items": [], "next": None}
+
+
+def test_a_blow_up_fails_the_job_and_names_its_origin(server):
+    write_data(server.data / "nan.npz", poison=True)
+    job = stopped(server.client, server.client.submit(tiny_spec(ranks=2, path="nan.npz")))
+    assert (job.state, job.error.code) == ("failed", "blowup")
+    assert "step 2" in job.error.message
+    assert "rank 1" in job.error.message
+    (blowup,) = server.client.blowups(job.id)
+    assert (blowup["step"], blowup["rank"], blowup["layer"], blowup["kind"]) == (2, 1, "input", "nan")
+    json.loads(server.http.get(f"/v1/jobs/{job.id}/events").text, parse_constant=pytest.fail)

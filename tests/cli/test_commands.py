@@ -1,0 +1,63 @@
+"""`--help`, `serve` and `worker`."""
+
+import stat
+import subprocess
+
+from fusefleet.api.fleet import find_mpiexec
+from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.client import Client
+from tests.api.harness import FUSEFLEET, PATIENCE_S, environment, run_command, serve_command, write_job
+
+
+def test_help_lists_the_commands_and_imports_nothing_heavy():
+    result = run_command("--help", env=environment(PYTHONPROFILEIMPORTTIME="1"))
+    assert all(f"  {command} " in result.stdout for command in ("train", "serve", "worker"))
+    assert "_check" not in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"numpy", "numba", "mpi4py", "h5py", "pydantic", "fastapi", "httpx"})
+
+
+def test_a_usage_error_exits_with_2():
+    result = run_command("train", "spec.yaml")
+    assert (result.returncode, "--out" in result.stderr) == (2, True)
+
+
+def test_serve_makes_a_private_token_keeps_it_and_never_prints_it(tmp_path):
+    path, tokens = tmp_path / "home" / "token", []
+    for _ in range(2):
+        with serve_command(tmp_path) as (process, url):
+            tokens.append(path.read_text().strip())
+            with Client(url, tokens[0]) as client:
+                assert list(client.jobs()) == []
+            process.terminate()
+            output = process.stdout.read()
+            assert (process.wait(), str(path) in output, tokens[0] in output) == (0, True, False)
+    assert tokens[0] == tokens[1]
+    assert len(tokens[0]) >= 32
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_serve_refuses_a_taken_home_a_taken_port_and_a_missing_root(tmp_path):
+    with serve_command(tmp_path) as (_, url):
+        for flags, named in (
+            (("--home", tmp_path / "home", "--port", 0), "another coordinator"),
+            (("--home", tmp_path / "other", "--port", url.rpartition(":")[2]), "already in use"),
+            (("--home", tmp_path / "other", "--port", 0, "--data-root", tmp_path / "absent"), "absent is not a folder"),
+        ):
+            result = run_command("serve", *flags)
+            assert (result.returncode, named in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+    assert not (tmp_path / "other").exists()
+
+
+def test_worker_runs_under_mpiexec_with_no_coordinator(tmp_path):
+    spec = write_job(tmp_path, ranks=2)
+    command = [find_mpiexec(), "-n", "2", *FUSEFLEET, "worker", spec, "--out", tmp_path / "run"]
+    subprocess.run(command, check=True, timeout=PATIENCE_S, stdin=subprocess.DEVNULL)
+    assert RunFolder(tmp_path / "run").find_checkpoint("latest").step == 40
+
+
+def test_worker_names_a_missing_spec(tmp_path):
+    result = run_command("worker", tmp_path / "absent.yaml", "--out", tmp_path / "run")
+    assert (result.returncode, "absent.yaml" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+    assert not (tmp_path / "run").exists()

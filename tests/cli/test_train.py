@@ -1,0 +1,163 @@
+import os
+import pty
+import re
+import signal
+from contextlib import suppress
+
+import h5py
+import psutil
+import pytest
+
+from fusefleet.configs.spec import load_spec
+from tests.api.harness import (
+    ENDLESS,
+    TOKEN,
+    end_processes_under,
+    environment,
+    processes_under,
+    read_until,
+    run_command,
+    service,
+    started_command,
+    until,
+    write_data,
+    write_job,
+)
+
+MARKUP = "[/bold] :smile: [red]"
+
+
+@pytest.fixture(autouse=True)
+def no_fleet_outlives_its_test(tmp_path):
+    yield
+    end_processes_under(tmp_path)
+
+
+def step_of(path):
+    with h5py.File(path) as file:
+        return file.attrs["step"]
+
+
+def test_two_ranks_on_one_core_with_nothing_on_the_path(tmp_path):
+    write_job(tmp_path / "job", ranks=2, name=MARKUP)
+    one_cpu = {min(os.sched_getaffinity(0))}
+    result = run_command(
+        *("train", "job/spec.yaml", "--out", "runs/a b"),
+        cwd=tmp_path,
+        env=environment(PATH=str(tmp_path)),
+        preexec_fn=lambda: os.sched_setaffinity(0, one_cpu),
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+    assert MARKUP in result.stdout
+    assert "\x1b" not in result.stdout
+    assert "2 rank(s)" in result.stdout
+    assert re.findall(r"epoch (\d), step (\d+): accuracy", result.stdout) == [("1", "16"), ("2", "32"), ("3", "40")]
+    assert float(re.search(r"Finished 40 steps with accuracy ([\d.]+)%", result.stdout)[1]) > 90
+    out = tmp_path / "runs" / "a b"
+    assert sorted(os.listdir(out)) == ["best.h5", "coordinator", "model.h5", "spec.yaml"]
+    assert step_of(out / "model.h5") == 40
+    assert step_of(out / "best.h5") in (16, 32, 40)
+    assert load_spec(out / "spec.yaml") == load_spec(tmp_path / "job" / "spec.yaml")
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_a_checkpoint(tmp_path):
+    spec = write_job(tmp_path, steps=ENDLESS, ranks=2, name=MARKUP)
+    ours, theirs = pty.openpty()
+    options = {"stdout": theirs, "env": environment(TERM="xterm", COLUMNS="120"), "start_new_session": True}
+    with started_command("train", spec, "--out", tmp_path / "out", **options) as process, open(ours, "rb", 0) as screen:
+        os.close(theirs)
+        shown = b""
+        while not re.search(rb"training.*loss \d.* left", shown):
+            shown += screen.read(4096)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        with suppress(OSError):  # how Linux reports that the other end has closed
+            while True:
+                shown += screen.read(4096)
+        assert process.wait() == 1
+    assert "━" in shown.decode()
+    assert MARKUP in shown.decode()
+    step = int(re.search(rb"Cancelled at step (\d+) .* Saved \S+model.h5", shown)[1])
+    assert step_of(tmp_path / "out" / "model.h5") == step > 0
+    assert processes_under(tmp_path) == []
+
+
+@pytest.mark.parametrize("how", ["killed", "interrupted twice"])
+def test_no_rank_outlives_the_command(tmp_path, how):
+    with started_command("train", write_job(tmp_path, steps=ENDLESS, ranks=2), "--out", tmp_path / "out") as process:
+        read_until(process, "accuracy")
+        fleet = processes_under(tmp_path)
+        assert len(fleet) == 3
+        if how == "killed":
+            process.kill()
+        else:
+            next(rank for rank in fleet if rank.name() != "mpiexec").suspend()
+            process.terminate()
+            read_until(process, "Cancelling")
+            process.terminate()
+            read_until(process, "Stopped at once")
+            assert process.wait() == 1
+    until(lambda: not processes_under(tmp_path))
+
+
+def test_ctrl_c_during_the_check_leaves_nothing(tmp_path):
+    spec = write_job(tmp_path)
+    with started_command("train", spec, "--out", tmp_path / "out", start_new_session=True) as process:
+        (check,) = until(lambda: [c for c in psutil.Process(process.pid).children() if "_check" in c.cmdline()])
+        check.suspend()
+        os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate()[0] == "Interrupted before the job began; nothing was kept.\n"
+    assert not (tmp_path / "out").exists()
+    assert not check.is_running()
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"trian": {}}, "did you mean `train`?"),
+        ({"path": "[red]absent.npz"}, "[red]absent.npz does not exist"),
+        ({"model": {"layers": [{"name": "huge", "op": "conv", "filters": 2, "kernel": 9}]}}, "huge"),
+        ({"ranks": 100_000}, "100000 ranks"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_nothing(tmp_path, options, named):
+    result = run_command("train", write_job(tmp_path / "job", **options), "--out", tmp_path / "runs" / "new")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.startswith("error: ")
+    assert named in result.stderr
+    assert "Traceback" not in result.stderr
+    assert os.listdir(tmp_path) == ["job"]
+
+
+def test_a_folder_that_was_there_stays_as_it_was(tmp_path):
+    spec = write_job(tmp_path / "job", path="absent.npz")
+    (tmp_path / "empty").mkdir()
+    for out, named in ((spec.parent, "is not empty"), (spec, "File exists"), (tmp_path / "empty", "absent.npz")):
+        result = run_command("train", spec, "--out", out)
+        assert (result.returncode, named in result.stderr) == (2, True)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["empty", "job", "spec.yaml", "tiny.npz"]
+
+
+def test_a_failed_job_exits_with_1_and_says_why(tmp_path):
+    spec = write_job(tmp_path)
+    write_data(tmp_path / "tiny.npz", poison=True)
+    result = run_command("train", spec, "--out", tmp_path / "out")
+    assert result.returncode == 1
+    assert "step 2" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert os.listdir(re.search(r"Logs: (.*)", result.stderr)[1]) == ["rank-0.log"]
+    assert step_of(tmp_path / "out" / "model.h5") == 0
+
+
+def test_with_a_server_that_has_the_data(tmp_path):
+    spec = write_job(tmp_path / "job")
+    (spec.parent / "tiny.npz").unlink()
+    with service(tmp_path) as server:
+        command = ("train", spec, "--out", tmp_path / "out", "--server", server.url)
+        refused = run_command(*command)
+        assert (refused.returncode, "FUSEFLEET_TOKEN" in refused.stderr) == (2, True)
+        assert not (tmp_path / "out").exists()
+
+        result = run_command(*command, env=environment(FUSEFLEET_TOKEN=TOKEN))
+        assert result.returncode == 0, result.stderr
+        assert [job.state for job in server.client.jobs()] == ["succeeded"]
+    assert sorted(os.listdir(tmp_path / "out")) == ["best.h5", "model.h5", "spec.yaml"]
