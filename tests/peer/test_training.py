@@ -23,7 +23,7 @@ class Tolerance:
 
 EXACT = Tolerance(loss=1e-5, statistics=1e-4, weights=1e-4)
 ONE_DEEP_STEP = Tolerance(loss=2e-5, statistics=2e-4, weights=0.05)
-DEEP_STEPS = Tolerance(loss=2e-3, statistics=0.01, weights=0.1)
+DEEP_STEPS = Tolerance(loss=2e-4, statistics=1e-3, weights=0.1)
 
 SHARES = {1: [(8,), (8,), (5,)], 2: [(4, 4), (4, 0), (3, 2)], 3: [(4, 4, 3), (2, 2, 0), (0, 4, 2)]}
 

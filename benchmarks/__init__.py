@@ -1,0 +1,1 @@
+"""Measurements that the documentation quotes. None of them is a test."""

@@ -1,0 +1,123 @@
+"""The comparisons. Each takes a case and gives one row of figures."""
+
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
+
+from benchmarks.contestant import Case, Contestant, Entry, started
+
+WARM_UP_STEPS = 3  # the first compiles, and the second is the first with momentum
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rules:
+    threads: int
+    precision: str
+    rounds: int
+    turn_seconds: float
+    peers: tuple[str, ...]  # PyTorch's modes: eager, compile
+
+    @property
+    def ours(self) -> Entry:
+        return Entry("fusefleet", self.threads, self.precision)
+
+    def peer(self, mode: str) -> Entry:
+        return Entry(mode, self.threads, self.precision, tuned_malloc=True)
+
+
+def speed(case: Case, rules: Rules) -> Row:
+    """Speed and peak memory against the faster of PyTorch's modes."""
+    runs = _race(case, {"fusefleet": rules.ours} | {mode: rules.peer(mode) for mode in rules.peers}, rules)
+    ours = runs["fusefleet"]
+    best = max(rules.peers, key=lambda mode: runs[mode]["images_per_s"])
+    with started(case, replace(rules.peer("eager"), tuned_malloc=False)) as plain:
+        plain.take_steps(2 * WARM_UP_STEPS)
+        plain_mib = plain.peak_mib()
+    return _compare(runs, "fusefleet", best) | {
+        "memory_ratio": ours["peak_mib"] / runs[best]["peak_mib"],
+        "default_malloc_mib": plain_mib,
+        "default_malloc_ratio": ours["peak_mib"] / plain_mib,
+    }
+
+
+def threads(case: Case, rules: Rules) -> Row:
+    """All threads against one."""
+    runs = _race(case, {"all threads": rules.ours, "one thread": replace(rules.ours, threads=1)}, rules)
+    return _compare(runs, "all threads", "one thread")
+
+
+def guard(case: Case, rules: Rules) -> Row:
+    """With the guard against without."""
+    runs = _race(case, {"guard on": rules.ours, "guard off": replace(rules.ours, guard=False)}, rules)
+    return _compare(runs, "guard on", "guard off")
+
+
+def start(case: Case, rules: Rules) -> Row:
+    """Seconds from a process's birth to the end of its first step (empty caches), or to its start (warm ones)."""
+    with tempfile.TemporaryDirectory() as folder:
+        row = {
+            "cold_first_step_s": _first_step(case, rules.ours, folder)[1],
+            "warm_ready_s": _first_step(case, rules.ours, folder)[0],
+        }
+        if "compile" in rules.peers:
+            row["compile_cold_first_step_s"] = _first_step(case, rules.peer("compile"), folder)[1]
+    return row
+
+
+CONTESTS: dict[str, Callable[[Case, Rules], Row]] = {"speed": speed, "threads": threads, "guard": guard, "start": start}
+
+
+def _first_step(case: Case, entry: Entry, cache: str) -> tuple[float, float]:
+    """When the first step begins and ends. PyTorch keeps precompiled headers under TMPDIR."""
+    caches = {"FUSEFLEET_CACHE": f"{cache}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/torch", "TMPDIR": cache}
+    birth = time.perf_counter()
+    with started(case, entry, caches) as contestant:
+        ready = time.perf_counter() - birth
+        return ready, ready + contestant.take_steps(1)
+
+
+def _race(case: Case, entries: dict[str, Entry], rules: Rules) -> dict[str, Row]:
+    """The entries take turns, so that a machine whose speed drifts treats them alike."""
+    with ExitStack() as stack:
+        field = {name: stack.enter_context(_warm(case, entry)) for name, entry in entries.items()}
+        steps = {name: _steps_in_a_turn(contestant, rules) for name, contestant in field.items()}
+        rates: dict[str, list[float]] = {name: [] for name in field}
+        for number in range(rules.rounds):
+            for name in list(field)[:: -1 if number % 2 else 1]:
+                rates[name].append(case.batch / field[name].take_steps(steps[name]))
+        return {
+            name: {"images_per_s": statistics.median(rates[name]), "rounds": rates[name], "peak_mib": one.peak_mib()}
+            | one.facts
+            for name, one in field.items()
+        }
+
+
+def _warm(case: Case, entry: Entry) -> AbstractContextManager[Contestant]:
+    """A contestant whose caches an earlier process has filled, so that compiling is no part of its peak memory."""
+    if entry.trainer != "eager":
+        with started(case, entry) as primer:
+            primer.take_steps(1)
+    return started(case, entry)
+
+
+def _steps_in_a_turn(contestant: Contestant, rules: Rules) -> int:
+    contestant.take_steps(WARM_UP_STEPS - 1)
+    return max(2, math.ceil(rules.turn_seconds / contestant.take_steps(1)))
+
+
+def _compare(runs: dict[str, Row], subject: str, baseline: str) -> Row:
+    ratios = [a / b for a, b in zip(runs[subject]["rounds"], runs[baseline]["rounds"], strict=True)]
+    return {
+        "subject": subject,
+        "baseline": baseline,
+        "ratio": statistics.median(ratios),
+        "ratio_range": [min(ratios), max(ratios)],
+        "runs": runs,
+    }
