@@ -35,11 +35,14 @@ class Pending:
     def __init__(self, fleet: Fleet, requests: list[MPI.Request]) -> None:
         self._fleet = fleet
         self._requests = requests
+        fleet.under_way.add(self)
 
     def done(self) -> bool:
         """Move messages along, and say whether this one has arrived."""
         while self._requests and self._requests[0].Test():
             del self._requests[0]
+        if not self._requests:
+            self._fleet.under_way.discard(self)
         return not self._requests
 
     def wait(self) -> None:
@@ -68,6 +71,7 @@ class Fleet:
         self.host = host.Get_group().Translate_ranks([0], self._world.Get_group())[0]
         host.Free()
         self.waited_s = 0.0
+        self.under_way: set[Pending] = set()  # keeps their arrays alive, even if whoever began them is gone
         # (f, a, b, c): compiled code on the main thread calls the C function f(a, b, c) to keep messages moving.
         self.progress = self._make_progress() if self.size > 1 else None
 
@@ -83,6 +87,10 @@ class Fleet:
 
     def sum(self, array: np.ndarray) -> None:
         self.start_sum(array).wait()
+
+    def wait_for_all(self) -> None:
+        for pending in list(self.under_way):
+            pending.wait()
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order. Values travel as JSON, since unpickling would run a peer's code."""

@@ -57,6 +57,7 @@ def run_worker(spec_path: Path, out: Path) -> int:
         _run(job, fleet, report)
     except BlowUp as blowup:
         _report_blowup(blowup, report)
+        fleet.wait_for_all()  # the step may have broken off with sums under way
         fleet.all_gather(None)  # a launcher may end all ranks when one exits with an error, so wait for rank 0
         return FAILED
     except Exception as error:
@@ -131,7 +132,10 @@ def _cancel_on_interrupt(folder: RunFolder) -> None:
 def _report_blowup(blowup: BlowUp, report: Reporter) -> None:
     event = Blowup(**asdict(blowup))
     advice = "mend or remove the bad images" if event.layer == "input" else "try a lower learning rate, or a warm-up"
-    message = f"{blowup}; {advice}"
+    message = (
+        f"{'NaN' if event.kind == 'nan' else 'Inf'} at step {event.step}, rank {event.rank}, layer {event.layer}, "
+        f"phase {event.phase} (not finite: {event.count} of the values in `{event.tensor}`); {advice}"
+    )
     report.event(event)
     report.event(Failed(step=event.step, message=message))
     if report.rank == 0:

@@ -144,6 +144,14 @@ def test_a_blowup_fails_the_job_and_names_its_origin(tmp_path):
     assert "Traceback" not in process.stderr
 
 
+def test_a_blowup_in_the_update_ends_cleanly_and_saves_nothing_bad(tmp_path):
+    process, run = work(2, tmp_path, train={"optimizer": {"lr": 1e30, "weight_decay": 1e10}})
+    assert process.returncode == 1
+    assert story(run) == "started, checkpoint 0, step 1, blowup 1, failed 1"
+    assert events(run, "blowup")[0]["phase"] == "update"
+    assert process.stderr.endswith("try a lower learning rate, or a warm-up\n")
+
+
 def disturbed(fleet, spec, out, what):
     """A worker to which something happens on the last rank, just before its second step."""
     from fusefleet.trainer import loop, worker
