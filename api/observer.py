@@ -89,10 +89,10 @@ class Observer:
             return ""
 
 
-def _slowest(statuses: list[RankStatus]) -> Progress | None:
+def _slowest(statuses: list[RankStatus]) -> Progress:
     """Rank 0's phase, as far as the slowest rank in it has come."""
-    if not statuses:
-        return None
+    if not statuses:  # a rank first reports once it has opened the data
+        return Progress(phase="loading", done=0, total=0)
     status = min((status for status in statuses if status.phase == statuses[0].phase), key=lambda status: status.done)
     return Progress(phase=status.phase, done=status.done, total=status.total)
 

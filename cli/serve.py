@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -47,6 +48,6 @@ def serve(
     with suppress(KeyboardInterrupt), serving(settings) as url:
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
         print(f"Listening on {url}\nThe token is in {source}", flush=True)
-        while True:
-            signal.pause()
+        while True:  # not signal.pause(), which sleeps through a signal that lands on another thread
+            time.sleep(0.5)
     print("Stopped. Running fleets go on, and the next coordinator on this home picks them up.")

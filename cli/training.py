@@ -44,7 +44,7 @@ def run(spec_path: Path, out: Path, server: str | None) -> int:
         else:
             message = f"Stopped watching job {job.id}; the rest is up to {server}"
     except (ClientError, OSError) as error:
-        message = f"error: {error}"
+        message = f"error: {error}" + (f"\nJob {job.id} is still with {server}" if job and server else "")
     print(message, file=sys.stderr)
     return 1
 
@@ -162,8 +162,9 @@ def _collect(client: Client, job: Job, out: Path, *, local: bool) -> int:
         kept = "There is no checkpoint to keep."
     if job.state == "succeeded":
         accuracy = job.metrics.get("accuracy")
-        print(f"Finished {job.step} steps" + ("" if accuracy is None else f" with accuracy {accuracy:.2%}"))
-        print(kept)
+        score = "" if accuracy is None else f" with accuracy {accuracy:.2%}"
+        with suppress(BrokenPipeError):  # the reader has gone, but the job has succeeded all the same
+            print(f"Finished {job.step} steps{score}\n{kept}", flush=True)
         return 0
     if job.error is None:
         print(f"Cancelled at step {job.step} of {job.total_steps}. {kept}", file=sys.stderr)

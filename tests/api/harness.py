@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -138,6 +139,8 @@ def run_command(*arguments: object, **options: Any) -> subprocess.CompletedProce
 @contextmanager
 def started_command(*arguments: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
     options = {"env": environment(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
+    # A shell that runs the tests in the background has them ignore Ctrl-C, and children would inherit that.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen([*FUSEFLEET, *map(str, arguments)], **options) as process:
         try:
             yield process

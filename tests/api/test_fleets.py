@@ -48,7 +48,7 @@ def test_jobs_that_run_together_have_cpus_of_their_own(server):
 
 def test_a_job_that_is_still_starting_is_cancelled_too(server):
     job = server.client.submit(tiny_spec(steps=ENDLESS, ranks=2))
-    until(lambda: server.client.job(job.id).state != "queued")
+    until(lambda: (now := server.client.job(job.id)).progress or now.step)
     server.client.cancel(job.id)
     assert stopped(server.client, job).state == "cancelled"
     assert processes_under(server.home) == []
