@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401  (teaches numpy the name `bfloat16`, by which safetensors asks for it)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
@@ -25,6 +24,8 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
                 kind = file.get_slice(name).get_dtype()
                 if kind not in _STORED_AS:
                     raise InputError(f"{path}: `{name}` has the type {kind}; save it as float32, float16 or bfloat16")
+                if kind == "BF16":  # slow to import; it teaches numpy the name `bfloat16`, which safetensors asks for
+                    import ml_dtypes  # noqa: F401
                 tensors[name] = file.get_tensor(name).astype(_STORED_AS[kind], copy=False)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} cannot be read as a safetensors file: {error}") from None

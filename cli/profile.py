@@ -29,7 +29,8 @@ def profile(
     job = open_job(load_spec(spec))
     with Console(stderr=True).status("planning") as status:
         result = profile_job(job, steps, lambda phase, done, total: status.update(f"{phase} {done}/{total}"))
-    print(json.dumps(dataclasses.asdict(result)) if as_json else _table(result))
+    fields = dataclasses.asdict(result, dict_factory=lambda pairs: {name.rstrip("_"): value for name, value in pairs})
+    print(json.dumps(fields) if as_json else _table(result))
 
 
 def _table(result: "Profile") -> str:
@@ -39,7 +40,7 @@ def _table(result: "Profile") -> str:
     for row in result.rows:
         arithmetic = f"{row.arithmetic:.0%}" if row.arithmetic else ""
         lines.append(
-            f"{row.layer:{width}}  {row.phase:15}  {row.algorithm:18}  {row.seconds * 1e3:8.2f}  "
+            f"{row.layer:{width}}  {row.pass_:15}  {row.algorithm:18}  {row.seconds * 1e3:8.2f}  "
             f"{row.seconds / total:7.1%}  {arithmetic:>10}  {row.bandwidth:9.0%}"
         )
     return "\n".join(

@@ -1,6 +1,5 @@
 """Measures what a pool's cores can do at most: arithmetic from registers, and a stream from memory."""
 
-import time
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
@@ -48,9 +47,5 @@ def measure_peak(pool: Pool) -> Peak:
 
 
 def _seconds(pool: Pool, kernel: Kernel, batch: int) -> float:
-    program, times = Program(pool, [kernel]), []
-    for _ in range(5):
-        start = time.perf_counter()
-        program.run(batch)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    program = Program(pool, [kernel])
+    return min(program.seconds(batch) for _ in range(5))

@@ -34,19 +34,25 @@ def tile_vectors(isa: Isa, filters: int, wanted: int) -> int:
 
 
 def multiply(
-    k: Emitter, rows: Sequence[Pointer], b: Pointer, vectors: int, depths: Sequence[Depth], ahead: Sequence[Region] = ()
+    k: Emitter,
+    a: Pointer,
+    rows: Sequence[Index],
+    b: Pointer,
+    vectors: int,
+    depths: Sequence[Depth],
+    ahead: Sequence[Region] = (),
 ) -> list[list[Value]]:
-    """tile[r][v] = Σ over the depths of (the value at rows[r]) × (vector v at b), fetching `ahead` meanwhile."""
+    """tile[r][v] = Σ over the depths of a[rows[r]] × (vector v at b), fetching `ahead` meanwhile."""
     *outer, inner = _merged(depths)
     unroll = inner.count if inner.count < 2 * _UNROLL else _UNROLL
     rounds = inner.count // unroll
     total = math.prod(depth.count for depth in outer) * rounds
-    gap = 1 if total <= 8 else 2 if total <= 32 else 4  # rounds between prefetches
+    gap = 1 if total <= 2 else 2 if total <= 32 else 4  # rounds between prefetches
     cells = [[k.variable(k.vector()) for _ in range(vectors)] for _ in rows]
     clock = k.variable(k.constant(0))
 
-    def steps(a_offset: Index, b: Pointer, count: int) -> None:
-        starts = [row + a_offset for row in rows]
+    def steps(a: Pointer, b: Pointer, count: int) -> None:
+        starts = [a + row for row in rows]
         for step in range(count):
             weights = [k.load(b + (step * inner.b_step + v * k.lanes)) for v in range(vectors)]
             for start, row in zip(starts, cells, strict=True):
@@ -54,11 +60,11 @@ def multiply(
                 for weight, cell in zip(weights, row, strict=True):
                     cell.value = (_dot if b.dtype == "bf16x2" else Emitter.fma)(k, value, weight, cell.value)
 
-    def nest(loops: Sequence[Depth], a_offset: Index, b: Pointer) -> None:
+    def nest(loops: Sequence[Depth], a: Pointer, b: Pointer) -> None:
         if loops:
             loop = loops[0]
             for i in k.range(loop.count if loop.limit is None else loop.limit):
-                nest(loops[1:], i * loop.a_step + a_offset, b + i * loop.b_step)
+                nest(loops[1:], a + i * loop.a_step, b + i * loop.b_step)
             return
         for i in k.range(0, rounds * unroll, unroll):
             if ahead:
@@ -66,11 +72,12 @@ def multiply(
                     for region in ahead:
                         region.fetch(k, clock.value // gap, ceil_div(total, gap))
                 clock.value += 1
-            steps(i * inner.a_step + a_offset, b + i * inner.b_step, unroll)
+            here = a + i * inner.a_step
+            steps(k.settled(here) if vectors == 1 else here, b + i * inner.b_step, unroll)
         done = rounds * unroll
-        steps(a_offset + done * inner.a_step, b + done * inner.b_step, inner.count - done)
+        steps(a + done * inner.a_step, b + done * inner.b_step, inner.count - done)
 
-    nest(outer, 0, b)
+    nest(outer, a, b)
     return [[cell.value for cell in row] for row in cells]
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import time
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -23,7 +22,7 @@ T = TypeVar("T")
 Way = list[tuple[Pass, Choice]]  # a job in one piece, or in its halves
 
 _SLICE_FLOPS = 4e9  # for each thread: long enough for the packing to weigh what it does in a step
-_ROUNDS = 3
+_MOST_TURNS, _ENOUGH_SECONDS = 10, 0.03
 
 
 class Tuner:
@@ -51,10 +50,10 @@ class Tuner:
         ways: list[Way] = [[(job, choice)] for choice in job.choices(self.machine)]
         if isinstance(job, BothGradients) and (self.timed or not ways):
             ways.append([chosen for half in job.halves for chosen in self._best(half)])
-        return ways[int(np.argmin(self.seconds(ways)))] if self.timed and len(ways) > 1 else ways[0]
+        return ways[int(np.argmin(self._seconds(ways)))] if self.timed and len(ways) > 1 else ways[0]
 
-    def seconds(self, ways: Sequence[Way]) -> list[float]:
-        """The best time of each, taking turns."""
+    def _seconds(self, ways: Sequence[Way]) -> list[float]:
+        """The best time of each. They take turns, and those far behind drop out."""
         machine, flops = self.machine, ways[0][0][0].layer.shape.flops
         batch = min(machine.batch, machine.threads * math.ceil(_SLICE_FLOPS / flops))
         stand_ins: dict[Buffer, Buffer] = {}
@@ -63,13 +62,15 @@ class Tuner:
             jobs = [(_detached(job, stand_ins, batch / machine.batch), choice) for job, choice in way]
             kernels = [kernel for job, choice in jobs for kernel in job.kernels(choice, machine)]
             programs.append(Program(self.pool, kernels, arena=programs[-1].arena if programs else None))
+        for program in programs:
+            program.arena[::4096] = 0  # so that no first run pays for its pages
         best = [math.inf] * len(programs)
-        for turn in range(_ROUNDS + 1):
-            for index, program in enumerate(programs):
-                if turn < 2 or best[index] < 1.25 * min(best):
-                    start = time.perf_counter()
-                    program.run(batch)
-                    best[index] = min(best[index], time.perf_counter() - start)
+        for turn in range(_MOST_TURNS):
+            close = [i for i, seconds in enumerate(best) if seconds <= min(best) * (1.5 if turn < 2 else 1.15)]
+            if len(close) == 1 or (turn >= 3 and turn * min(best) > _ENOUGH_SECONDS):
+                break
+            for index in close:
+                best[index] = min(best[index], programs[index].seconds(batch))
         return best
 
 

@@ -1,7 +1,6 @@
 """One rank's model: planned once, then trained and evaluated over buffers that already exist."""
 
 import dataclasses
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -186,18 +185,12 @@ class Engine:
         """Rank 0's, from a few steps in each; by fixed rule, bf16 where the CPU has its dot product."""
 
         def seconds(precision: str) -> float:
-            program, times = self._plan_training(precision)[2], []
-            for _ in range(3):
-                start = time.perf_counter()
-                program.run(self._settings.capacity)
-                times.append(time.perf_counter() - start)
-            return min(times)
+            program = self._plan_training(precision)[2]
+            return min(program.seconds(self._settings.capacity) for _ in range(3))
 
         if self._settings.reproducible:
             precision = "bf16" if self._tuner.machine.isa.bf16_dot else "fp32"
         else:
             name = "precision_" + digest(f"{self._graph} {self._tuner.machine}")
-            precision = (
-                self.pool.compiler.cache.get(name, lambda: min("fp32", "bf16", key=seconds).encode()) or b""
-            ).decode()
+            precision = self.pool.compiler.cache.get(name, lambda: min("fp32", "bf16", key=seconds).encode()).decode()
         return str(self._fleet.all_gather(precision)[0]) if self._fleet else precision

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from fusefleet.comms.fleet import Fleet
@@ -16,7 +15,7 @@ from fusefleet.trainer.plan.state import Parameters, Statistics
 
 Kind = Literal["nan", "inf"]
 
-_DTYPES = {"f32": np.float32, "f64": np.float64, "bf16": ml_dtypes.bfloat16}
+_DTYPES = {"f32": np.float32, "f64": np.float64, "bf16": np.uint16}
 
 
 @dataclass(eq=False)
@@ -81,7 +80,9 @@ def _result(program: Program, task: Task, count: int) -> np.ndarray:
         return np.empty(0)
     buffer = result.buffer if isinstance(result, Tensor) else result
     values = program.memory(buffer).view(_DTYPES[buffer.dtype])
-    return values[: count * result.height * result.width * result.channels] if isinstance(result, Tensor) else values
+    if isinstance(result, Tensor):
+        values = values[: count * result.height * result.width * result.channels]
+    return (values.astype(np.uint32) << 16).view(np.float32) if buffer.dtype == "bf16" else values
 
 
 def _name(task: Task) -> str:

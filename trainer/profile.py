@@ -1,7 +1,6 @@
 """Times each layer's passes inside real training steps, against what this machine can do."""
 
 import itertools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -23,7 +22,7 @@ from fusefleet.trainer.weights import initial_state
 @dataclass(frozen=True)
 class Row:
     layer: str
-    phase: str
+    pass_: str
     algorithm: str
     seconds: float
     arithmetic: float  # the multiply-adds that the algorithm really does, as a share of the peak
@@ -53,9 +52,7 @@ def profile_job(job: Job, steps: int, progress: Callable[[str, int, int], None])
         engine.step(1, batch, batch, lr=0)  # touches the memory, and leaves an update due in every step below
         times = np.empty((steps, len(engine.calls)))
         for step, index in np.ndindex(*times.shape):
-            start = time.perf_counter()
-            engine.program.run(batch, index, index + 1)
-            times[step, index] = time.perf_counter() - start
+            times[step, index] = engine.program.seconds(batch, index, index + 1)
             if index == 0:
                 progress("timing", step, steps)
         timed = zip(engine.calls, np.median(times, axis=0), strict=True)
@@ -71,12 +68,12 @@ def _pass(call: Call) -> tuple[str, str]:
     return task.layer, "forward" if task.phase in ("forward", "update") else "backward"
 
 
-def _row(layer: str, phase: str, timed: list[tuple[Call, float]], batch: int, peak: Peak) -> Row:
+def _row(layer: str, pass_: str, timed: list[tuple[Call, float]], batch: int, peak: Peak) -> Row:
     calls, seconds = [call for call, _ in timed], float(sum(seconds for _, seconds in timed))
     algorithm = next((call.choice.algorithm for call in calls if call.choice), type(calls[-1].kernel).__name__)
     flops = _flops(calls[-1]) * batch
     traffic = sum(buffer.nbytes for call in calls for buffer in describe(call.kernel)[1])
-    return Row(layer, phase, algorithm, seconds, flops / seconds / peak.flops, traffic / seconds / peak.bandwidth)
+    return Row(layer, pass_, algorithm, seconds, flops / seconds / peak.flops, traffic / seconds / peak.bandwidth)
 
 
 def _flops(call: Call) -> float:

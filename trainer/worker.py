@@ -7,7 +7,6 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import faulthandler
 import json
-import math
 import signal
 import sys
 import traceback
@@ -22,12 +21,13 @@ from fusefleet.comms.launcher import LaunchError
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Blowup, Failed, Started
 from fusefleet.configs.spec import load_spec
-from fusefleet.configs.topology import MIN_SAMPLES_PER_RANK, place_rank, read_topology
+from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.trainer.engine import BlowUp, Engine, Settings
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.loop import train
 from fusefleet.trainer.reporter import Reporter
 from fusefleet.trainer.saver import Saver
+from fusefleet.trainer.settings import settings_for
 from fusefleet.trainer.weights import initial_state
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2
@@ -71,21 +71,9 @@ def run_worker(spec_path: Path, out: Path) -> int:
 
 def engine_settings(job: Job, fleet: Fleet) -> Settings:
     """Collective, since the ranks on a host divide its CPUs."""
-    spec, topology = job.spec, read_topology()
+    topology = read_topology()
     masks = [cpus for host, cpus in fleet.all_gather((fleet.host, topology.cpus)) if host == fleet.host]
-    placement = place_rank(topology, masks, fleet.local_rank, spec.fleet.threads)
-    sync = spec.model.batch_norm.sync
-    return Settings(
-        capacity=math.ceil(min(spec.train.batch_size, len(job.data.train)) / fleet.size),
-        threads=placement.threads,
-        cpus=placement.cpus,
-        precision=spec.train.precision,
-        sync_bn=spec.train.batch_size // fleet.size < MIN_SAMPLES_PER_RANK if sync == "auto" else sync,
-        reproducible=spec.train.reproducible,
-        momentum=spec.train.optimizer.momentum,
-        nesterov=spec.train.optimizer.nesterov,
-        weight_decay=spec.train.optimizer.weight_decay,
-    )
+    return settings_for(job, fleet.size, place_rank(topology, masks, fleet.local_rank, job.spec.fleet.threads))
 
 
 def _run(job: Job, fleet: Fleet, report: Reporter) -> None:

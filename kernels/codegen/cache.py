@@ -1,12 +1,14 @@
 """The disk cache of compiled kernels and tuning results, which processes and hosts may share."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
+from typing import overload
 
 import filelock
 import llvmlite
@@ -22,8 +24,13 @@ class Cache:
 
     def __init__(self, target: Target) -> None:
         root = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet"))
-        self.folder = root / "kernels" / digest(f"{target} {llvmlite.__version__} {source_digest()}")
+        cpu = dataclasses.replace(target, guard=True)  # with the guard off, the same choices hold
+        self.folder = root / "kernels" / digest(f"{cpu} {llvmlite.__version__} {source_digest()}")
 
+    @overload
+    def get(self, name: str, make: Callable[[], bytes]) -> bytes: ...
+    @overload
+    def get(self, name: str, make: Callable[[], bytes], wait: bool) -> bytes | None: ...
     def get(self, name: str, make: Callable[[], bytes], wait: bool = True) -> bytes | None:
         """The entry, made if need be. While another process is making it: waits, or else gives None."""
         if (found := self._read(name)) is not None:

@@ -14,6 +14,7 @@ from fusefleet.kernels.codegen.target import Target
 
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
+binding.initialize_native_asmparser()
 
 Progress = Callable[[int, int], None]  # (done, total)
 
@@ -35,7 +36,7 @@ class Compiler:
 
     def load(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Code]:
         """Processes that load the same kernels at once divide the compiling among themselves."""
-        names = [_name(kernel) for kernel in kernels]
+        names = [self._name(kernel) for kernel in kernels]
         missing = {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in self._loaded}
         total = len(missing)
         for wait in (False, True):
@@ -55,7 +56,7 @@ class Compiler:
         return bytes(self._machine.emit_object(self._module(kernel)))
 
     def _module(self, kernel: Kernel) -> binding.ModuleRef:
-        k = Emitter(_name(kernel), self.target, describe(kernel)[1])
+        k = Emitter(self._name(kernel), self.target, describe(kernel)[1])
         kernel.emit(k)
         module = binding.parse_assembly(str(k.finish()), binding.create_context())
         module.data_layout = str(self._machine.target_data)
@@ -80,6 +81,5 @@ class Compiler:
         family = binding.Target.from_triple(self.target.triple)
         return family.create_target_machine(self.target.cpu, self.target.features, opt=2, jit=True)
 
-
-def _name(kernel: Kernel) -> str:
-    return f"{type(kernel).__name__}_{digest(describe(kernel)[0])}"
+    def _name(self, kernel: Kernel) -> str:
+        return f"{type(kernel).__name__}_{digest(f'{describe(kernel)[0]} {self.target.guard}')}"

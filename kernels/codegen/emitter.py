@@ -3,6 +3,7 @@
 `for i in k.range(n)` and `with k.when(flag)` run their bodies once, in Python, and emit a loop or a branch.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,7 +31,8 @@ from fusefleet.kernels.codegen.values import (
     round_up,
 )
 
-SIGNATURE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64, PTR])
+_POLL_NANOSECONDS = 200_000  # a poll takes a few microseconds
+_SIGNATURE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64, PTR])
 
 
 class Context(IntEnum):
@@ -38,7 +40,8 @@ class Context(IntEnum):
 
     THREADS = 0
     BATCH = 1
-    POLL = 2  # a C function that keeps messages moving, or 0; its three pointer arguments follow
+    NEXT_POLL = 2  # on the monotonic clock, in nanoseconds
+    POLL = 3  # a C function that keeps messages moving, or 0; its three pointer arguments follow
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Emitter:
         self.target, self.lanes = target, target.isa.lanes
         self.module = ir.Module(name)
         self.module.triple = target.triple
-        function = ir.Function(self.module, SIGNATURE, name)
+        function = ir.Function(self.module, _SIGNATURE, name)
         function.attributes.add("nounwind")
         self._prologue = ir.IRBuilder(function.append_basic_block())
         self._body = function.append_basic_block()
@@ -134,6 +137,11 @@ class Emitter:
     def pointer(self, at: Pointer, dtype: str) -> Pointer:
         """The address that is stored at `at`."""
         return Pointer(self.builder, self.builder.load(at.raw, typ=PTR), dtype)
+
+    def settled(self, at: Pointer) -> Pointer:
+        """The same address in one register. LLVM would else index each access near it, and x86 then splits an FMA."""
+        raw = self.builder.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [at.raw], side_effect=False)
+        return Pointer(self.builder, raw, at.dtype)
 
     def scratch(self, elements: int, dtype: str = "f32") -> Pointer:
         """Memory private to the thread, holding whatever the last kernel left."""
@@ -251,10 +259,15 @@ class Emitter:
             self.poll()
 
     def poll(self) -> None:
-        """On the first thread, lets messages that are in flight move on."""
-        hook = self.context + Context.POLL
+        """On the first thread, lets messages that are in flight move on. It costs a look at the clock."""
+        hook, due = self.context + Context.POLL, self.context + Context.NEXT_POLL
         with self.when(self.thread.equals(0) & ~self.scalar(hook).equals(0)):
-            self.call_address(self.scalar(hook), *(self.scalar(hook + i).raw for i in (1, 2, 3)))
+            clock = Pointer(self.builder, self.stack(ir.ArrayType(I64, 2)), "i64")
+            self.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock.raw)
+            now = self.scalar(clock) * 10**9 + self.scalar(clock + 1)
+            with self.when(now >= self.scalar(due)):
+                self.store(due, now + _POLL_NANOSECONDS)
+                self.call_address(self.scalar(hook), *(self.scalar(hook + i).raw for i in (1, 2, 3)))
 
     def call_address(self, address: Value, *arguments: ir.Value) -> None:
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])

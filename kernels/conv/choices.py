@@ -13,6 +13,7 @@ from fusefleet.kernels.tile import most_rows, tile_vectors
 
 _STAGE = 5  # cycles to stage a vector
 _STREAM = 5  # cycles that are lost on a vector from beyond L2, despite prefetching
+_TRANSFORM = 6  # cycles to take a vector to or from one of Winograd's points, within L2
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # ways to divide channels or filters
 
 
@@ -36,8 +37,10 @@ def _best_rows(count: int, vectors: int, isa: Isa) -> int:
     return min(range(most, 0, -1), key=lambda rows: ceil_div(count, rows) * _step(rows, vectors))
 
 
-def _widths(isa: Isa, filters: int) -> list[int]:
-    return list(dict.fromkeys(tile_vectors(isa, filters, wanted) for wanted in isa.tile_vectors))
+def _variants(isa: Isa, filters: int, usual: int, other: int) -> list[tuple[int, int]]:
+    """(block limit, vectors): the usual pair, then one thing changed at a time."""
+    best, *rest = dict.fromkeys(tile_vectors(isa, filters, wanted) for wanted in isa.tile_vectors)
+    return [(usual, best), (other, best), *((usual, vectors) for vectors in rest)]
 
 
 def _shares(count: int) -> list[int]:
@@ -52,11 +55,8 @@ def _blocks(height: int, batch: int) -> Iterator[tuple[int, int]]:
 
 def direct_choices(gather: Gather, machine: Machine, bf16: bool) -> list[Choice]:
     paired = bf16 and machine.isa.bf16_dot is not None
-    return [
-        _direct(gather, machine, vectors, budget, paired)
-        for budget in (machine.l2_bytes // 2, machine.l2_bytes // 8)
-        for vectors in _widths(machine.isa, gather.width)
-    ]
+    variants = _variants(machine.isa, gather.width, machine.l2_bytes // 2, machine.l2_bytes // 8)
+    return [_direct(gather, machine, vectors, budget, paired) for budget, vectors in variants]
 
 
 def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired: bool) -> Choice:
@@ -77,9 +77,8 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired:
         cycles += staged * ceil_div(gather.depth, lanes) * _STAGE + 20 * ceil_div(gather.width, lanes) + 300
         items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(panels, part)
         over = max(footprint / budget, points / 1024, 1)  # float32 sums stay short
-        return (over, ceil_div(items, machine.threads) * cycles), Choice(
-            0, rows, vectors, chunk, part, images, band, paired=paired
-        )
+        choice = Choice(0, rows, vectors, chunk, part, images, band, paired=paired)
+        return (over, ceil_div(items, machine.threads) * cycles), choice
 
     options = itertools.product(_blocks(down.points, machine.batch), _shares(panels))
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
@@ -92,18 +91,14 @@ def winograd_choices(gather: Gather, m: int, machine: Machine, whole: bool = Fal
     # Weights that L2 cannot hold are read anew for each block, which must then be large.
     resident = points * gather.depth * gather.width * 4 <= machine.l2_bytes * 2 // 3
     choices = []
-    for most, vectors in itertools.product((16, 32) if resident else (72, 36), _widths(machine.isa, gather.width)):
+    for most, vectors in _variants(machine.isa, gather.width, *((32, 16) if resident else (72, 36))):
         panels = ceil_div(gather.width, vectors * lanes)
 
         def cost(tiles: int, part: int, vectors: int = vectors, panels: int = panels) -> float:
             rows = _best_rows(tiles, vectors, machine.isa)
-            cycles = (
-                points
-                * gather.depth
-                * part
-                * (ceil_div(tiles, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM))
-            )
-            cycles += tiles * points * 6 * (ceil_div(gather.depth, lanes) + part * vectors)
+            step = ceil_div(tiles, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM)
+            cycles = points * gather.depth * part * step
+            cycles += tiles * points * _TRANSFORM * (ceil_div(gather.depth, lanes) + part * vectors)
             return ceil_div(ceil_div(total, tiles) * ceil_div(panels, part), machine.threads) * cycles
 
         options = itertools.product(range(min(most, total), 0, -1), [panels] if whole else _shares(panels))
@@ -115,24 +110,23 @@ def winograd_choices(gather: Gather, m: int, machine: Machine, whole: bool = Fal
 def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
     """The weight gradient's choice inside the input gradient's kernel."""
     vectors = tile_vectors(machine.isa, shape.filters, outer.vectors)
-    rows, panels = (
-        _best_rows(shape.channels, vectors, machine.isa),
-        ceil_div(shape.filters, vectors * machine.isa.lanes),
-    )
+    rows = _best_rows(shape.channels, vectors, machine.isa)
+    panels = ceil_div(shape.filters, vectors * machine.isa.lanes)
     return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles)
 
 
 def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool) -> list[Choice]:
     paired = bf16 and machine.isa.bf16_dot is not None
-    budgets = (machine.l2_bytes // 2, machine.l2_bytes * 16 if m else machine.l2_bytes // 8)
-    if m and 36 * shape.channels * shape.filters * 4 > machine.l2_bytes:
-        budgets = budgets[::-1]
-    elif m:
-        budgets = (machine.l2_bytes // 3, machine.l2_bytes)
+    l2 = machine.l2_bytes
+    if not m:
+        budgets = l2 // 8, l2 // 2
+    elif 36 * shape.channels * shape.filters * 4 > l2:  # each block makes a trip through the sums, so few blocks
+        budgets = l2 * 16, l2 // 2
+    else:
+        budgets = l2 // 3, l2
     choices = [
         min(_weight_options(shape, m, machine, vectors, budget, paired), key=lambda option: option[0])[1]
-        for budget in budgets
-        for vectors in _widths(machine.isa, shape.filters)
+        for budget, vectors in _variants(machine.isa, shape.filters, *budgets)
     ]
     return choices[:1] if m == 2 else choices
 
@@ -156,12 +150,8 @@ def _weight_options(
             most = min(128, max(8, budget // (4 * layout.planes * (chunk + filters)) // 4 * 4))
             depth = tiles = round_up(even_share(ceil_div(total, splits), most), 4)
             blocks = ceil_div(total, tiles)
-            loading = (
-                tiles
-                * layout.planes
-                * (ceil_div(chunk, lanes) + part * vectors)
-                * (6 if budget < machine.l2_bytes else 12)
-            )
+            transformed = tiles * layout.planes * (ceil_div(chunk, lanes) + part * vectors)
+            loading = transformed * _TRANSFORM * (1 if budget < machine.l2_bytes else 2)
         else:
             staged = 0
             for block in _blocks(gather.down.points, max(1, batch // splits)):

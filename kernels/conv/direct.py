@@ -1,10 +1,11 @@
 """Direct convolution: forward, and the input gradient."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import Pointer, Value, ceil_div, even_share, minimum, round_up
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share, minimum, round_up
 from fusefleet.kernels.conv.geometry import Block, Blocks, Gather, Phase
 from fusefleet.kernels.conv.shape import Choice
 from fusefleet.kernels.conv.staging import Stage, pitch_for
@@ -102,6 +103,7 @@ class _Nest:
         count = ((block.images - 1) * choice.band + block.rows) * gather.across.points
         last_panel = minimum(first_panel + choice.part, self.panels)
         for start in k.range(first_panel, last_panel, group):
+            k.poll()
             for tile in k.range(ceil_div(count, choice.rows)):
                 point = tile * choice.rows
                 for panel in k.range(start, minimum(start + group, last_panel)):
@@ -144,21 +146,20 @@ class _Nest:
         offsets = [
             image * area + row * gather.down.staged_stride * line + col * step for image, row, col in self.points
         ]
-        if all(offset == i * step for i, offset in enumerate(offsets)) and len(offsets) % rows == 0:
-            starts = [a + point * step + row * step for row in range(rows)]
-        else:
+        starts: Sequence[Index] = range(0, rows * step, step)
+        if all(offset == i * step for i, offset in enumerate(offsets)):
+            a += point * step
+        elif gather.across.points % rows == 0:
+            a += k.scalar(k.table(offsets) + point)
+        else:  # a tile may go on from one row of the map to the next
             table = k.table(offsets + [0] * rows) + point
-            if gather.across.points % rows == 0:
-                first = a + k.scalar(table)
-                starts = [first + row * step for row in range(rows)]
-            else:
-                starts = [a + k.scalar(table + row) for row in range(rows)]
+            starts = [k.scalar(table + row) for row in range(rows)]
         depths = [
             Depth(len(down.taps), gather.down.tap_step * line, len(across.taps) * self.steps * self.width),
             Depth(len(across.taps), gather.across.tap_step * pitch, self.steps * self.width),
             Depth(self.steps, 1, self.width),
         ]
-        return multiply(k, starts, b, self.choice.vectors, depths, ahead)
+        return multiply(k, a, starts, b, self.choice.vectors, depths, ahead)
 
     def _target(self, down: Phase, across: Phase, point: Value) -> Value:
         """The pixel that a point makes, counted from the block's first."""

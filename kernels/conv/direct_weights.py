@@ -64,7 +64,7 @@ class DirectWeights:
                             ahead += [] if resident else [Region(sums, layout.tile_size)]
                             start = a + tile * choice.rows + plane // planes_across * (down.tap_step * inputs.line)
                             start += plane % planes_across * (across.tap_step * inputs.pitch)
-                            rows = [start + row for row in range(choice.rows)]
-                            result = multiply(k, rows, b + panel * layout.width, choice.vectors, depths, ahead)
+                            columns = b + panel * layout.width
+                            result = multiply(k, start, range(choice.rows), columns, choice.vectors, depths, ahead)
                             put(k, result, sums, layout.width, index > first)
                 k.poll()

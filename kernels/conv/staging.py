@@ -43,7 +43,8 @@ class Stage:
         return self.down.staged(self.band) * self.line
 
     def allocate(self, dtype: str) -> Pointer:
-        return self.k.scratch(self.images * self.area + 4 * LINE, dtype)  # tiles and whole vectors run a little over
+        spare = 16 * self.across.staged_stride * self.pitch + 4 * LINE  # the last tile and vector may run over
+        return self.k.scratch(self.images * self.area + spare, dtype)
 
     def fill(self, at: Pointer, block: Block, channel: Index) -> None:
         k, across, (height, width, _) = self.k, self.across, self.source.shape

@@ -57,8 +57,8 @@ class Correlation:
                     regions.append(Region(sums, layout.tile_size))
                 if layout.planes * (x.size + dy.size) * 4 > k.target.l2_bytes // 2:
                     regions += spread([Region(side.at(point + 1), side.size) for side in (x, dy)], turn, turns)
-                rows = [x.at(point, 0, tile * choice.rows) + row for row in range(choice.rows)]
-                result = multiply(k, rows, dy.at(point, 0, panel * layout.width), choice.vectors, depths, regions)
+                a, b = x.at(point, 0, tile * choice.rows), dy.at(point, 0, panel * layout.width)
+                result = multiply(k, a, range(choice.rows), b, choice.vectors, depths, regions)
                 put(k, result, sums, layout.width, add)
 
     def zero_tail(self, k: Emitter, sides: tuple[Planes, Planes], count: Value) -> None:
@@ -94,6 +94,7 @@ class Winograd:
         inputs = products.shifted(1)
         if correlation:
             x = Planes.allocate(k, tiling.points, held, target.channels)
+        cached = tiling.points * products.size * 4 <= k.target.l2_bytes  # else what is fetched early would not stay
         writer = Writer(k, self.sink)
         total = k.batch * tiling.per_image
         items = ceil_div(total, choice.tiles) * parts
@@ -104,25 +105,23 @@ class Winograd:
 
         for item in k.share(items):
             first, channel = item // parts * choice.tiles, item % parts * (choice.part * width)
-            count, channels = (
-                minimum(total - first, choice.tiles),
-                minimum(target.channels - channel, choice.part * width),
-            )
+            count, following = minimum(total - first, choice.tiles), (first + choice.tiles, choice.tiles)
+            channels = minimum(target.channels - channel, choice.part * width)
             tiling.load(self.source, matrices(tiling.m).inputs, self.padding, (first, count), (0, loaded), inputs)
             ahead = []
-            if tiling.points * products.size * 4 <= k.target.l2_bytes:
-                ahead += tiling.regions(self.source.tensors, (first + choice.tiles, choice.tiles), (0, depth), halo=1)
+            if cached:
+                ahead += tiling.regions(self.source.tensors, following, (0, depth), halo=1)
                 ahead += tiling.regions(self.sink.tensors, (first, choice.tiles), (channel, choice.part * width))
             if correlation:
                 tiling.load(correlation.x, matrices(tiling.m).outputs, (0, 0), (first, count), (0, target.channels), x)
                 correlation.zero_tail(k, (x, inputs), count)
-                next_x = tiling.regions(
-                    correlation.x.tensors, (first + choice.tiles, choice.tiles), (0, target.channels)
-                )
+                next_x = tiling.regions(correlation.x.tensors, following, (0, target.channels))
             for point in k.range(tiling.points):
                 if correlation:
                     correlation.multiply(k, x, inputs, k.thread, point, count, item > first_item, next_x)
                 self._multiply(k, inputs, products, point, count, (channel, channels), ahead)
+                if not cached:  # such a block takes milliseconds
+                    k.poll()
             tiling.store(products, (first, count), (channel, channels), writer)
             writer.flush()
 
@@ -149,9 +148,8 @@ class Winograd:
                     regions += spread([Region(b + onward, width * depth)], tile, tiles)
                 if points * inputs.size * 4 > k.target.l2_bytes // 3:
                     regions += spread([Region(inputs.at(point + 1), inputs.size)], panel * tiles + tile, turns)
-                first = inputs.at(point, tile * choice.rows)
-                rows = [first + row * inputs.pitch for row in range(choice.rows)]
-                result = multiply(k, rows, b, choice.vectors, [Depth(depth, 1, width)], regions)
+                a, rows = inputs.at(point, tile * choice.rows), range(0, choice.rows * inputs.pitch, inputs.pitch)
+                result = multiply(k, a, rows, b, choice.vectors, [Depth(depth, 1, width)], regions)
                 put(k, result, products.at(point, tile * choice.rows, panel * width), products.pitch)
 
 
@@ -167,6 +165,7 @@ class WinogradWeights:
         correlation, layout, choice = self.correlation, self.correlation.layout, self.correlation.layout.choice
         tiling, filters = Tiling(k, choice.winograd, *layout.shape.size), choice.part * layout.width
         x, dy = (Planes.allocate(k, tiling.points, round_up(choice.tiles, 4), n) for n in (choice.chunk, filters))
+        cached = tiling.points * (x.size + dy.size) * 4 <= k.target.l2_bytes
         total = k.batch * tiling.per_image
         for item in k.share(layout.items):
             channel, panel, first_block, last_block = layout.decode(item, ceil_div(total, choice.tiles))
@@ -180,9 +179,11 @@ class WinogradWeights:
                 tiling.load(correlation.x, matrices(tiling.m).outputs, (0, 0), (first, count), x_channels, x)
                 correlation.zero_tail(k, (x, dy), count)
                 ahead, following = [], (first + choice.tiles, choice.tiles)
-                if tiling.points * (x.size + dy.size) * 4 <= k.target.l2_bytes:
+                if cached:
                     ahead += tiling.regions(self.dy.tensors, following, dy_channels, halo=1)
                     ahead += tiling.regions(correlation.x.tensors, following, x_channels)
                 for point in k.range(tiling.points):
                     correlation.multiply(k, x, dy, item, point, count, block > first_block, ahead)
+                    if not cached:
+                        k.poll()
                 k.poll()

@@ -59,7 +59,7 @@ class Pool:
         self._closed = True
         self._start(0, 0)
         for helper in self._helpers:
-            helper.join()
+            helper.join(timeout=5)  # an interrupt at the start of a walk leaves it at a barrier
         if self._unpinned:
             os.sched_setaffinity(0, self._unpinned)
 

@@ -1,5 +1,6 @@
 """A list of kernels, compiled and bound to memory, which a pool runs with no Python between them."""
 
+import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -44,3 +45,9 @@ class Program:
         calls = self._calls[start:stop]
         self._pool.reserve(self._scratch_bytes)
         self._pool.run(calls.ctypes.data, len(calls), batch)
+
+    def seconds(self, batch: int, start: int = 0, stop: int | None = None) -> float:
+        """Runs as `run` does, and gives the time that it took."""
+        begun = time.perf_counter()
+        self.run(batch, start, stop)
+        return time.perf_counter() - begun

@@ -45,6 +45,18 @@ def test_live_buffers_never_overlap(seed):
     assert size < sum(b.nbytes for b in offsets) / 2
 
 
+@pytest.mark.parametrize("shape", [ConvShape((7, 7), 512, 512, (3, 3)), ConvShape((7, 7), 2048, 512, (1, 1))], ids=str)
+def test_weight_gradient_scratch_is_not_threads_times_weights(shape):
+    x, dy = Tensor.new(64, *shape.size, shape.channels), Tensor.new(64, *shape.output, shape.filters)
+    job = WeightGradient(Layer(shape), x, dy, Buffer(shape.taps * shape.channels * shape.filters))
+
+    def largest(threads):
+        machine = Machine(ISAS["avx512"], 1 << 20, threads, 64)
+        return max(job.kernels(choice, machine)[-1].sums.nbytes for choice in job.choices(machine))
+
+    assert largest(64) <= 4 * largest(1)
+
+
 def test_denormals_are_flushed_and_the_caller_s_mode_is_kept():
     tiny = np.full((4, 1, 1, 16), 1e-39, np.float32)
     with rig(threads=2) as r:
@@ -71,7 +83,12 @@ def test_threads_are_pinned_wake_from_sleep_and_let_go():
 
 def test_the_first_thread_polls_inside_a_kernel():
     seen = []
-    hook = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)(lambda *arguments: seen.append(arguments))
+
+    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+    def hook(*arguments):
+        seen.append(arguments)
+        time.sleep(0.002)  # so that the next poll is due
+
     with rig() as r:
         x = r.tensor(np.ones((8, 16, 16, 16)))
         r.pool.poll_with([ctypes.cast(hook, ctypes.c_void_p).value, 1, 2, 3])

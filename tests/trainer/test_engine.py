@@ -219,4 +219,4 @@ def test_tuned_choices_are_remembered_and_repeat_bit_for_bit(tmp_path, monkeypat
     monkeypatch.setattr("fusefleet.kernels.codegen.compiler.Compiler._object", lambda *_: pytest.fail("compiled again"))
     assert run() == first
     assert first[0]["precision"] in ("fp32", "bf16")
-    assert "a/forward" in first[0]["choices"]
+    assert "a.conv/forward" in first[0]["choices"]
