@@ -19,14 +19,14 @@ demo: install
 	$(BIN)/fusefleet train configs/recipes/demo.yaml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: install
-	$(BIN)/pytest -m "not peer"
+	$(BIN)/pytest -m "not peer" -n 2 --dist loadfile $(ARGS)
 
 # pip, because uv would take a CUDA build even where pip is set up to find the CPU one.
 peer: install
 	$(BIN)/python -c "import torch" 2>/dev/null || $(PYTHON) -m pip --python $(BIN)/python install --quiet torch==2.13.0
 
 test-peer: peer
-	$(BIN)/pytest -m peer
+	$(BIN)/pytest -m peer $(ARGS)
 
 # mypy needs the folders under one name.
 lint: install

@@ -14,7 +14,7 @@ from fusefleet.configs.ops import (
 )
 
 # The side of the images that each model was designed for. Any other size works too.
-IMAGE_SIZES = {"resnet20": 32, "resnet18": 224, "resnet50": 224}
+IMAGE_SIZES = {"resnet20": 32, "resnet18": 224, "resnet34": 224, "resnet50": 224}
 
 
 def builtin_layers(arch: str) -> tuple[Layer, ...]:
@@ -23,6 +23,8 @@ def builtin_layers(arch: str) -> tuple[Layer, ...]:
             return _resnet(_small_stem(), widths=(16, 32, 64), depths=(3, 3, 3), bottleneck=False)
         case "resnet18":
             return _resnet(_imagenet_stem(), widths=(64, 128, 256, 512), depths=(2, 2, 2, 2), bottleneck=False)
+        case "resnet34":
+            return _resnet(_imagenet_stem(), widths=(64, 128, 256, 512), depths=(3, 4, 6, 3), bottleneck=False)
         case "resnet50":
             return _resnet(_imagenet_stem(), widths=(64, 128, 256, 512), depths=(3, 4, 6, 3), bottleneck=True)
     raise ValueError(f"no built-in model is called {arch}")

@@ -48,7 +48,7 @@ class BatchNormSpec(Section):
 
 
 class ModelSpec(Section):
-    arch: Literal["resnet20", "resnet18", "resnet50"] | None = None
+    arch: Literal["resnet20", "resnet18", "resnet34", "resnet50"] | None = None
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)] | None = None
     weights: LocalPath | None = None
     batch_norm: BatchNormSpec = BatchNormSpec()

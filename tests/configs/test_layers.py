@@ -21,7 +21,12 @@ def conv(name="c", **keys):
 
 @pytest.mark.parametrize(
     ("arch", "classes", "parameters", "tensors"),
-    [("resnet20", 10, 272_474, 128), ("resnet18", 1000, 11_689_512, 122), ("resnet50", 1000, 25_557_032, 320)],
+    [
+        ("resnet20", 10, 272_474, 128),
+        ("resnet18", 1000, 11_689_512, 122),
+        ("resnet34", 1000, 21_797_672, 218),
+        ("resnet50", 1000, 25_557_032, 320),
+    ],
 )
 def test_builtins_have_their_published_sizes(arch, classes, parameters, tensors):
     shapes = tensor_shapes(build_graph(ModelSpec(arch=arch), (3, 224, 224), classes))
