@@ -3,7 +3,7 @@ FOLDERS := api checkpoints cli client comms configs kernels trainer
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: install demo test test-peer lint bench peer
+.PHONY: install demo test test-peer lint bench peer soak
 
 install: .venv/.synced
 
@@ -36,6 +36,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: install
+	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: peer
 	$(BIN)/python -m benchmarks.steps $(ARGS)

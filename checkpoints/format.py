@@ -38,7 +38,7 @@ class Checkpoint:
 
     step: int  # updates made so far
     model: Mapping[str, np.ndarray]  # a PyTorch state dict
-    solver: Mapping[str, np.ndarray]  # momentum by parameter name, in the parameter's layout
+    solver: Mapping[str, np.ndarray]  # by names such as `momentum/fc.weight`, in the parameter's layout
     classes: tuple[str, ...]
     spec: JobSpec
     preprocessing: Preprocessing
@@ -53,7 +53,7 @@ class NonFiniteStateError(ArithmeticError):
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Whatever happens, `path` is left either as it was or as the whole new checkpoint."""
-    groups = {"model": checkpoint.model, "solver/momentum": checkpoint.solver}
+    groups = {"model": checkpoint.model, "solver": checkpoint.solver}
     documents = {
         "spec": checkpoint.spec.model_dump(mode="json", exclude_none=True),
         "preprocessing": asdict(checkpoint.preprocessing),
@@ -113,7 +113,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         def tensors(group: str) -> dict[str, np.ndarray]:
             if not isinstance(file[group], h5py.Group):
                 raise InputError(f"{path} is damaged: `{group}` is not a group")
-            return {name: read(file[group][name]) for name in file[group]}
+            names: list[str] = []
+            file[group].visit_links(names.append) if group == "solver" else names.extend(file[group])
+            return {name: read(item) for name in names if not isinstance(item := file[group][name], h5py.Group)}
 
         def document(name: str) -> Any:
             return json.loads(read(file[name]).item())
@@ -121,7 +123,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         return Checkpoint(
             step=int(file.attrs["step"]),
             model=tensors("model"),
-            solver=tensors("solver/momentum"),
+            solver=tensors("solver"),
             classes=tuple(str(name, "utf-8") for name in read(file["classes"])),
             spec=JobSpec.model_validate(document("spec")),
             preprocessing=TypeAdapter(Preprocessing).validate_python(document("preprocessing")),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fusefleet.cli import profile, serve, train, worker
+from fusefleet.cli import model, profile, serve, train, worker
 from fusefleet.configs.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -13,6 +13,7 @@ app.command()(train.train)
 app.command()(serve.serve)
 app.command()(worker.worker)
 app.command()(profile.profile)
+app.command()(model.model)
 app.command("_check", hidden=True)(worker.check_for_coordinator)
 
 

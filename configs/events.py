@@ -43,6 +43,14 @@ class Eval(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerStats(Event):
+    type = "layer_stats"
+    step: int
+    layer: str
+    tensors: dict[str, dict[str, float]]  # the `min`, `max`, `mean` and `norm` of `output`, `weight`, `weight.grad`...
+
+
+@dataclass(frozen=True, kw_only=True)
 class Blowup(Event):
     """A step's earliest NaN or Inf, on the lowest rank that has it."""
 

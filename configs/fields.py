@@ -1,10 +1,12 @@
 """What every part of a job spec is made of: a strict base model and the common value types."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -97,3 +99,12 @@ Margins = Annotated[
     BeforeValidator(_for_both_axes),
     expect("a whole number from 0 to 65536, or [height, width]"),
 ]
+
+
+def _not_a_url(path: str) -> str:
+    if re.match(r"\w+://|hf:|job:", path):
+        raise ValueError("only a local path will do; download it first")
+    return path
+
+
+LocalPath = Annotated[Text, AfterValidator(_not_a_url)]

@@ -13,6 +13,10 @@ class Node:
     name: str  # unique, and the prefix of its tensors: NAME.weight
     inputs: tuple[str, ...]
     shape: Shape
+    frozen: bool = False  # its tensors get no gradient and no update
+    stop_gradient: bool = False  # it learns, but its inputs get nothing from it
+    lr_mult: tuple[float, float] = (1, 1)  # for a conv's or linear's weight; for biases and BN
+    decay_mult: tuple[float, float] = (1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +25,24 @@ class Input(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Conv(Node):
+class Convolving(Node):
     kernel: Pair
     stride: Pair
     padding: tuple[Pair, Pair]  # (low, high) for each axis
     dilation: Pair
     bias: bool
+    groups: int = 1
     algorithm: Literal["auto", "direct", "winograd"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(Convolving):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvTranspose(Convolving):
+    """The input gradient of the conv that maps `shape` to its input's, so `shape` holds its output padding."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +54,40 @@ class Linear(Node):
 class BatchNorm(Node):
     eps: float
     momentum: float
+    debias: bool = False
+    sync: bool | Literal["auto"] = "auto"
+    fix_gamma: bool = False
+    use_global_stats: bool = False  # true of a frozen one
 
 
 @dataclass(frozen=True, kw_only=True)
 class Relu(Node):
-    pass
+    ceiling: float | None = None  # 6 for relu6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout(Node):
+    rate: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Concat(Node):
+    """Two or more inputs of one size, joined along the channels."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upsample(Node):
+    """Bilinear is PyTorch's, without `align_corners`."""
+
+    scale: Pair
+    mode: Literal["nearest", "bilinear"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Frame(Node):
+    """Pixel (i, j) is the input's (i × stride, j × stride), or 0 past its edge: a pad, a crop, or a BN's stride."""
+
+    stride: Pair = (1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +121,13 @@ def tensor_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
     tensors: dict[str, tuple[int, ...]] = {}
     for node in graph.nodes:
         channels = node.shape[0]
-        if isinstance(node, Conv | Linear):
+        if isinstance(node, Convolving | Linear):
             source = nodes[node.inputs[0]].shape
-            each = (source[0], *node.kernel) if isinstance(node, Conv) else (math.prod(source),)
-            tensors[f"{node.name}.weight"] = (channels, *each)
+            if isinstance(node, Linear):
+                tensors[f"{node.name}.weight"] = (channels, math.prod(source))
+            else:
+                first, second = (channels, source[0]) if isinstance(node, Conv) else (source[0], channels)
+                tensors[f"{node.name}.weight"] = (first, second // node.groups, *node.kernel)
             if node.bias:
                 tensors[f"{node.name}.bias"] = (channels,)
         elif isinstance(node, BatchNorm):

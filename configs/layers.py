@@ -21,7 +21,7 @@ from fusefleet.configs.graph import (
     tensor_shapes,
 )
 from fusefleet.configs.models import builtin_layers
-from fusefleet.configs.spec import BatchNormSpec, ModelSpec
+from fusefleet.configs.sections.model import BatchNormSpec, ModelSpec
 
 MAX_ELEMENTS = 2**31 - 1  # in one sample's activation, and in all of a model's tensors together
 

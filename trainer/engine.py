@@ -9,8 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from fusefleet.comms.fleet import Fleet
+from fusefleet.configs.events import Event
 from fusefleet.configs.graph import Graph
-from fusefleet.kernels.codegen.cache import digest
+from fusefleet.kernels.codegen.cache import digest, source_digest
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.target import Target, host
 from fusefleet.kernels.conv.shape import Choice
@@ -41,12 +42,14 @@ class Settings:
     weight_decay: float = 0.0
     guard: bool = True  # off only to measure what it costs
     target: Target | None = None  # by default, this CPU
+    plan: Mapping[str, Any] | None = None  # an earlier engine's, followed if it was made for the same circumstances
 
 
 @dataclass(frozen=True)
 class Outcome:
     loss: float  # the global batch's mean, before the update
     signals: tuple[bool, ...]  # for each one passed in, whether any rank raised it
+    reports: tuple[Event, ...] = ()  # layer statistics, if they were asked for
 
 
 class Engine:
@@ -63,7 +66,7 @@ class Engine:
         self._parameters, self._statistics = Parameters(graph, settings.nesterov), Statistics(graph)
         self._parameters.settings[[Setting.MOMENTUM, Setting.DECAY]] = settings.momentum, settings.weight_decay
         self._batch = Batch(settings.capacity, graph.nodes[0].shape)
-        self.images, self.labels = self._batch.images, self._batch.labels
+        self.images, self.labels, self.samples = self._batch.images, self._batch.labels, self._batch.samples
         self._last_step = 0
 
         target = dataclasses.replace(settings.target or host(), guard=settings.guard)
@@ -71,7 +74,11 @@ class Engine:
         self.pool = Pool(Compiler(target), settings.threads, settings.cpus)
         try:
             self._tuner = Tuner(self.pool, settings.capacity, timed=not settings.reproducible)
-            self.precision = self._faster_precision() if settings.precision == "auto" else settings.precision
+            plan = settings.plan or {}
+            self.follows_plan = all(plan.get(key) == value for key, value in self._circumstances.items())
+            self.precision = plan.get("precision", "auto") if settings.precision == "auto" else settings.precision
+            if self.precision == "auto":
+                self.precision = self._faster_precision()
             self._choices, self.calls, self.program = self._plan_training(self.precision)
         except BaseException:
             self.close()
@@ -84,6 +91,7 @@ class Engine:
         """Trains on the first `count` of `images` and `labels`, this rank's share of `total` samples.
 
         The update is left pending: the next forward pass applies it to each layer as it packs that layer's weights.
+        After a `BlowUp` that is `skippable` the state is as it was before this step; after any other, `load` one.
         """
         program, solver = self.program, self._parameters.settings
         self._batch.weight[0] = 1 / total
@@ -123,31 +131,41 @@ class Engine:
         right = np.count_nonzero(self._batch.predictions[:count] == self.labels[:count])
         return float(self._batch.losses[:count].sum(dtype=np.float64)), int(right)
 
-    def load(self, state: Mapping[str, np.ndarray] | None) -> None:
-        """Takes rank 0's PyTorch state dict, on every rank."""
+    def load(self, state: Mapping[str, np.ndarray] | None, solver: Mapping[str, np.ndarray] | None = None) -> None:
+        """Takes rank 0's PyTorch state dict and `solver_state` on every rank, and forgets all that went before."""
+        self._exchange.await_all()
+        self._parameters.settings[Setting.DUE] = self.program.alarms[:] = self._update.alarms[:] = 0
         if state is not None:
             self._parameters.write(self._parameters.weights, state)
+            self._parameters.velocity[:] = 0
+            if solver:
+                momentum = {name.removeprefix("momentum/"): tensor for name, tensor in solver.items()}
+                self._parameters.write(self._parameters.velocity, momentum)
             self._statistics.write(state)
         if self._fleet:
-            for array in (self._parameters.weights, self._statistics.running, self._statistics.batches):
+            parameters, statistics = self._parameters, self._statistics
+            for array in (parameters.weights, parameters.velocity, statistics.running, statistics.batches):
                 self._fleet.broadcast(array)
 
     def state(self) -> dict[str, np.ndarray]:
         return self._parameters.read(self._parameters.weights) | self._statistics.read()
 
-    def momentum(self) -> dict[str, np.ndarray]:
-        return self._parameters.read(self._parameters.velocity)
+    def solver_state(self) -> dict[str, np.ndarray]:
+        """Float32 tensors and int64 counters, by names such as `momentum/fc.weight`."""
+        return {f"momentum/{name}": tensor for name, tensor in self._parameters.read(self._parameters.velocity).items()}
 
     @property
     def plan(self) -> dict[str, Any]:
         """All that was chosen, as JSON."""
-        return {
-            "cpu": self.pool.compiler.target.cpu,
-            "isa": self.isa,
-            "precision": self.precision,
-            "threads": self.pool.threads,
-            "choices": {key: dataclasses.asdict(choice) for key, choice in self._choices.items()},
-        }
+        choices = {key: dataclasses.asdict(choice) for key, choice in self._choices.items()}
+        return self._circumstances | {"precision": self.precision, "choices": choices}
+
+    @property
+    def _circumstances(self) -> dict[str, Any]:
+        """What a plan's choices hold for."""
+        target = self.pool.compiler.target
+        machine = {"cpu": target.cpu, "isa": self.isa, "l2_bytes": target.l2_bytes, "threads": self.pool.threads}
+        return machine | {"capacity": self._settings.capacity, "generator": source_digest()}
 
     def close(self) -> None:
         self.pool.close()
@@ -165,7 +183,10 @@ class Engine:
 
     def _plan_training(self, precision: str) -> tuple[dict[str, Choice], list[Call], Program]:
         builder = plan_tasks(self._setup(precision, training=True), self._batch)
-        choices = choose(builder.tasks, self._tuner, partial(self._progress, "tuning"))
+        if self.follows_plan and (plan := self._settings.plan) and plan["precision"] == precision:
+            choices = {key: Choice(**fields) for key, fields in plan["choices"].items()}
+        else:
+            choices = choose(builder.tasks, self._tuner, partial(self._progress, "tuning"))
         self.pool.release()
         calls = expand(builder.tasks, choices, self._tuner.machine)
         kernels, progress = [call.kernel for call in calls], partial(self._progress, "compiling")

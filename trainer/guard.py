@@ -30,6 +30,11 @@ class BlowUp(Exception):
     kind: Kind
     count: int
 
+    @property
+    def skippable(self) -> bool:
+        """Whether it was caught before any state changed."""
+        return self.phase not in ("reduce", "update")
+
 
 def _faults(values: np.ndarray) -> tuple[Kind, int]:
     return "nan" if np.isnan(values).any() else "inf", values.size - int(np.count_nonzero(np.isfinite(values)))

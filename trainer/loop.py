@@ -6,28 +6,26 @@ from contextlib import contextmanager
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Eval, Finished, Step
-from fusefleet.trainer.data.loader import fill
-from fusefleet.trainer.data.sampling import share, train_batches
+from fusefleet.trainer.data.sampling import train_batches
 from fusefleet.trainer.engine import Engine
 from fusefleet.trainer.evaluation import evaluate
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reporter import Reporter
 from fusefleet.trainer.saver import Saver
 from fusefleet.trainer.schedule import learning_rate
+from fusefleet.trainer.stepper import Stepper
 
 
 def train(job: Job, engine: Engine, fleet: Fleet, saver: Saver, report: Reporter) -> None:
     """Train to the end, or until cancelled. A NaN or an Inf raises `BlowUp` on all ranks."""
-    spec, data, meter = job.spec, job.data, Meter(fleet)
+    spec, data, meter, stepper = job.spec, job.data, Meter(fleet), Stepper(job, engine, fleet)
     saver.save(0, {})
     for batch in train_batches(spec, len(data.train)):
         step, epoch, total = batch.step, batch.epoch, len(batch.samples)
         lr = learning_rate(spec.train, step, job.total_steps)
         with meter.measuring(total):
-            mine = share(batch.samples, fleet.rank, fleet.size)
-            fill(data, data.train, mine, engine.images, engine.labels, epoch=epoch, augment=spec.data.augment)
             # Rank 0's requests ride on the step's own messages, so all ranks act on them at the same step.
-            outcome = engine.step(step, len(mine), total, lr, signals=(report.cancel_requested(), saver.is_due(step)))
+            outcome = stepper.step(batch, lr, signals=(report.cancel_requested(), saver.is_due(step)))
         cancelled, save_due = outcome.signals
         is_last = step == job.total_steps
 
@@ -35,6 +33,9 @@ def train(job: Job, engine: Engine, fleet: Fleet, saver: Saver, report: Reporter
         report.progress("training", step, job.total_steps)
         if step == 1 or step % spec.train.log_every == 0 or is_last or cancelled:
             report.event(Step(step=step, epoch=epoch, loss=outcome.loss, lr=lr, **meter.read()))
+
+        for event in outcome.reports:
+            report.event(event)
 
         if batch.ends_epoch or is_last or save_due or cancelled:
             engine.settle()

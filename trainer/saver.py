@@ -31,7 +31,7 @@ class Saver:
         checkpoint = Checkpoint(
             step=step,
             model=self._engine.state(),
-            solver=self._engine.momentum(),
+            solver=self._engine.solver_state(),
             classes=self._job.data.classes,
             spec=self._job.spec,
             preprocessing=self._job.data.preprocessing,

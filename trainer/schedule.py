@@ -2,7 +2,7 @@
 
 import math
 
-from fusefleet.configs.spec import Constant, Cosine, MultiStep, OneCycle, TrainSpec
+from fusefleet.configs.sections.train import Constant, Cosine, MultiStep, OneCycle, TrainSpec
 
 _AUTO_WARMUP = 0.05  # of the run
 # The defaults of PyTorch's OneCycleLR.

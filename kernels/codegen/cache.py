@@ -74,4 +74,8 @@ def digest(text: str) -> str:
 
 @functools.cache
 def source_digest() -> str:
-    return digest("".join(path.read_text("utf-8") for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+    """Of all that decides a kernel's code or a choice. The public operators only use kernels."""
+    root = Path(__file__).parents[1]
+    users = ("operators", "reference.py", "__init__.py")
+    paths = (path for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in users)
+    return digest("".join(path.read_text("utf-8") for path in paths))

@@ -45,6 +45,7 @@ class Target:
     cpu: str
     features: str
     guard: bool = True  # off only to measure what the guard costs
+    bounds: bool = False  # for tests: trap on any access outside its buffer
 
     def has(self, needs: tuple[str, ...]) -> bool:
         return set(self.features.split(",")).issuperset(f"+{name}" for name in needs)

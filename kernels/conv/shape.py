@@ -7,7 +7,7 @@ Pair = tuple[int, int]
 
 @dataclass(frozen=True)
 class ConvShape:
-    """Its weights lie as [kernel height, kernel width, channels, filters]."""
+    """Its weights lie as [kernel height, kernel width, channels / groups, filters]."""
 
     size: Pair  # of the input
     channels: int
@@ -16,6 +16,7 @@ class ConvShape:
     stride: Pair = (1, 1)
     padding: tuple[Pair, Pair] = ((0, 0), (0, 0))  # (low, high) for each axis
     dilation: Pair = (1, 1)
+    groups: int = 1
 
     @property
     def output(self) -> Pair:

@@ -13,7 +13,7 @@ def checkpoint(step=1, *, policy=None, **changes) -> Checkpoint:
             "conv1.weight": random.standard_normal((4, 3, 3, 3), np.float32),
             "bn1.num_batches_tracked": np.array(step, np.int64),
         },
-        "solver": {"conv1.weight": random.standard_normal((4, 3, 3, 3), np.float32)},
+        "solver": {"momentum/conv1.weight": random.standard_normal((4, 3, 3, 3), np.float32)},
         "classes": ("ant", "bee"),
         "spec": validate_spec(spec),
         "preprocessing": Preprocessing(input_shape=(1, 5, 7), scale=1 / 255, mean=(0.1,), std=(0.3,)),

@@ -6,7 +6,7 @@ import pytest
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Add, BatchNorm, Conv, Relu, tensor_shapes
 from fusefleet.configs.layers import build_graph
-from fusefleet.configs.spec import ModelSpec
+from fusefleet.configs.sections.model import ModelSpec
 
 HEAD = {"name": "fc", "op": "linear", "features": "classes"}
 

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import Cosine, JobSpec, OneCycle, dump_spec, load_spec, parse_spec
+from fusefleet.configs.sections.train import Cosine, OneCycle
+from fusefleet.configs.spec import JobSpec, dump_spec, load_spec, parse_spec
 from tests.configs.capped import run_capped
 
 MODEL = "model: {arch: resnet20}\n"

@@ -6,7 +6,7 @@ import numpy as np
 
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.configs.layers import build_graph
-from fusefleet.configs.spec import ModelSpec
+from fusefleet.configs.sections.model import ModelSpec
 from tests.comms.ranks import on_ranks
 
 SMALL = {
@@ -114,4 +114,9 @@ def _train(fleet, run):
         except BlowUp as blowup:
             fields = ("step", "rank", "layer", "phase", "kind", "count")
             return Result(losses, blowup={name: getattr(blowup, name) for name in fields})
-        return Result(losses, engine.state(), engine.momentum())
+        return Result(losses, engine.state(), momentum(engine))
+
+
+def momentum(engine):
+    state = engine.solver_state()
+    return {name.removeprefix("momentum/"): state[name] for name in state if name.startswith("momentum/")}

@@ -8,7 +8,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fusefleet.configs.spec import Flip, PadCrop, validate_spec
+from fusefleet.configs.sections.data import Flip, PadCrop
+from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.draws import permutation
 from fusefleet.trainer.data.loader import fill

@@ -16,6 +16,7 @@ from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.pooling import Window
 from fusefleet.trainer.engine import Engine, Settings
 from tests.kernels.harness import error
+from tests.trainer.fleets import momentum
 
 
 def conv(name, op="conv", **keys):
@@ -168,7 +169,7 @@ def test_steps_equal_the_unfused_graph(model, isa, threads):
                     for name, value in {"mean": y.mean((0, 1, 2)), "var": y.var((0, 1, 2), ddof=1)}.items():
                         state[f"{node.name}.running_{name}"] = 0.9 * state[f"{node.name}.running_{name}"] + 0.1 * value
         engine.settle()
-        assert error(joined(engine.momentum(), velocity), joined(velocity, velocity)) < 2e-5
+        assert error(joined(momentum(engine), velocity), joined(velocity, velocity)) < 2e-5
         got = engine.state()
         for name, right in state.items():
             assert error(got[name], right) < 2e-5, name
@@ -188,7 +189,7 @@ def test_bf16_follows_float64_to_its_own_rounding(isa):
         loss, gradients, _ = plain_step(graph, state, *fill(engine, rng, 7))
         assert 1e-6 < abs(engine.step(1, 7, 7, 0.1).loss / loss - 1) < 5e-3
         engine.settle()
-        got, right = joined(engine.momentum(), gradients), joined(gradients, gradients)
+        got, right = joined(momentum(engine), gradients), joined(gradients, gradients)
         assert got @ right / np.linalg.norm(got) / np.linalg.norm(right) > 0.99
         assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(right), rel=0.03)
 

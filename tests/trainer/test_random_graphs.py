@@ -5,6 +5,7 @@ import pytest
 
 from fusefleet.trainer.engine import Engine
 from tests.kernels.harness import error
+from tests.trainer.fleets import momentum
 from tests.trainer.test_engine import conv, fill, joined, layer, make_graph, plain_step, random_state, settings
 
 
@@ -38,4 +39,4 @@ def test_a_step_equals_the_unfused_graph(seed):
         loss, gradients, _ = plain_step(graph, state, *batch)
         assert engine.step(1, 6, 6, 0.1).loss == pytest.approx(loss, rel=1e-5)
         engine.settle()
-        assert error(joined(engine.momentum(), gradients), joined(gradients, gradients)) < 2e-5
+        assert error(joined(momentum(engine), gradients), joined(gradients, gradients)) < 2e-5

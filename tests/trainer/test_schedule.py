@@ -1,6 +1,6 @@
 import pytest
 
-from fusefleet.configs.spec import TrainSpec
+from fusefleet.configs.sections.train import TrainSpec
 from fusefleet.trainer.schedule import learning_rate
 
 

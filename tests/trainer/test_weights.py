@@ -5,7 +5,8 @@ from safetensors.numpy import save_file
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.configs.layers import build_graph
-from fusefleet.configs.spec import ModelSpec, validate_spec
+from fusefleet.configs.sections.model import ModelSpec
+from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.weights import initial_state
 
 GRAPH = build_graph(ModelSpec(arch="resnet20"), (3, 32, 32), 100)

@@ -80,7 +80,7 @@ def test_each_rank_leaves_a_log_and_a_status_and_checkpoints_hold_the_plan(runs,
         assert f"plan: {json.dumps(plan)}" in run.log_path(rank).read_text()
     last = checkpoint(run, "latest")
     assert last.metrics["accuracy"] == events(run, "eval")[-1]["accuracy"]
-    assert last.solver["fc.weight"].any()
+    assert last.solver["momentum/fc.weight"].any()
 
 
 def test_the_result_does_not_depend_on_the_fleet(runs):

@@ -25,6 +25,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def names(self, samples: np.ndarray) -> list[str]:
+        """What the user calls these samples: their places in the array."""
+        return [str(row) for row in self.rows[samples]]
+
     def select(self, samples: np.ndarray) -> "Split":
         return Split(self.images, self.rows[samples], self.labels[samples])
 

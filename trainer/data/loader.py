@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from fusefleet.configs.spec import Flip, PadCrop
+from fusefleet.configs.sections.data import Flip, PadCrop
 from fusefleet.trainer.data.dataset import Dataset, Split
 from fusefleet.trainer.data.draws import draw
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import MAX_CLASSES, DataSpec, JobSpec
+from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
+from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import fashion_mnist
 from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays
 from fusefleet.trainer.data.dataset import Dataset, Split

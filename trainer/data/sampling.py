@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusefleet.configs.spec import JobSpec, TrainSpec
+from fusefleet.configs.sections.train import TrainSpec
+from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.draws import permutation
 
 

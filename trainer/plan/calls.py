@@ -28,6 +28,7 @@ class Batch:
         channels, height, width = shape
         self.images = allocate(capacity * height * width * channels).reshape(capacity, height, width, channels)
         self.labels, self.predictions = allocate(capacity, np.int32), allocate(capacity, np.int32)
+        self.samples = allocate(capacity, np.int64)  # their numbers in the data set, which dropout draws from
         self.losses = allocate(capacity)
         self.weight = allocate(1)  # of one sample in the global batch
 

@@ -1,0 +1,1 @@
+"""The sections of the job spec, which `configs.spec` puts together."""
