@@ -47,12 +47,14 @@ class Pending:
 
     def wait(self) -> None:
         start, polls = time.perf_counter(), 0
+        self._fleet.is_waiting = True
         while not self.done():
             polls += 1
             if polls % POLLS_PER_NAP == 0 and time.perf_counter() - start > EAGER_S:
                 time.sleep(NAP_S)
             else:
                 os.sched_yield()
+        self._fleet.is_waiting = False
         self._fleet.waited_s += time.perf_counter() - start
 
 
@@ -71,6 +73,7 @@ class Fleet:
         self.host = host.Get_group().Translate_ranks([0], self._world.Get_group())[0]
         host.Free()
         self.waited_s = 0.0
+        self.is_waiting = False  # for the other ranks; so in a stall, this one is not the cause
         self.under_way: set[Pending] = set()  # keeps their arrays alive, even if whoever began them is gone
         # (f, a, b, c): compiled code on the main thread calls the C function f(a, b, c) to keep messages moving.
         self.progress = self._make_progress() if self.size > 1 else None
