@@ -8,7 +8,6 @@ import json
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,7 +24,7 @@ def append_event(path: Path, event: Event) -> int:
         with contextlib.suppress(OSError):
             fcntl.flock(file, fcntl.LOCK_EX)
         seq, torn = _tail(file)
-        line = to_json({"seq": seq + 1, "time": round(time.time(), 3), "type": event.type, **asdict(event)})
+        line = to_json({"seq": seq + 1, "time": round(time.time(), 3), "type": event.type, **event.fields()})
         if torn:
             file.truncate(file.seek(-torn, os.SEEK_END))
         file.write(line.encode() + b"\n")

@@ -6,7 +6,7 @@ import re
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from fusefleet.checkpoints.atomic import remove_partial_files, replacing
 from fusefleet.checkpoints.event_log import Record, append_event, read_events
@@ -14,6 +14,9 @@ from fusefleet.checkpoints.format import Checkpoint, write_checkpoint
 from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Event
+
+Stop = Literal["pause", "cancel"]
+_STOPS: tuple[Stop, ...] = ("cancel", "pause")  # the stronger first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,9 @@ class RankStatus:
     total: int = 0
     step: int = 0
     total_steps: int = 0
+    beat: int = 0  # grows while the process runs at all
+    work: int = 0  # grows while it gets anything done
+    waiting: bool = False  # for the other ranks
     time: float = field(default_factory=time.time)
 
 
@@ -46,6 +52,7 @@ class Failure:
     rank: int
     code: str
     message: str
+    repeats: bool = False  # a restart would only meet the same mistake
     time: float = field(default_factory=time.time)
 
 
@@ -59,7 +66,7 @@ class RunFolder:
     def create(cls, path: Path) -> Self:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            if any(path.iterdir()):
+            if any(entry.name not in _STOPS for entry in path.iterdir()):
                 raise InputError(f"{path} is not empty; choose a new or empty folder for this run")
             for name in ("checkpoints", "logs", "ranks"):
                 (path / name).mkdir()
@@ -128,11 +135,24 @@ class RunFolder:
 
     # From the coordinator to rank 0
 
+    def request_stop(self, how: Stop) -> None:
+        """It may come before the fleet has made the folder."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / how).touch()
+
+    def stop_request(self) -> Stop | None:
+        return next((how for how in _STOPS if (self.path / how).exists()), None)
+
+    def clear_for_launch(self) -> None:
+        """Forget the last fleet's requests, failures and heartbeats. Call it only while no fleet runs here."""
+        for path in (*(self.path / how for how in _STOPS), *(self.path / "ranks").glob("*")):
+            path.unlink(missing_ok=True)
+
     def request_cancel(self) -> None:
-        (self.path / "cancel").touch()
+        self.request_stop("cancel")
 
     def cancel_requested(self) -> bool:
-        return (self.path / "cancel").exists()
+        return self.stop_request() == "cancel"
 
     # From each rank to the coordinator
 

@@ -11,6 +11,10 @@ import typer
 def worker(
     spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder; it becomes the run folder.")],
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the last checkpoint in DIR, or start afresh if it has none.")
+    ] = False,
+    reason: Annotated[str | None, typer.Option(hidden=True)] = None,  # a coordinator's, for the `resumed` event
 ) -> None:
     """Be one rank of a fleet, with no coordinator.
 
@@ -18,7 +22,7 @@ def worker(
     """
     from fusefleet.trainer.worker import run_worker
 
-    raise typer.Exit(run_worker(spec, out))
+    raise typer.Exit(run_worker(spec, out, resume=resume, reason=reason))
 
 
 def check_for_coordinator() -> None:

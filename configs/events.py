@@ -1,14 +1,19 @@
 """What a run reports. In `events.jsonl` each event also has `seq`, `time` and `type`."""
 
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, Literal
 
 Phase = Literal["forward", "backward", "weight_gradient", "reduce", "update"]
+Action = Literal["skip", "rollback", "fail"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
     type: ClassVar[str]
+
+    def fields(self) -> dict[str, Any]:
+        """Those that have a value."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,15 @@ class Started(Event):
     isa: str
     precision: str
     sync_bn: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed(Event):
+    """The run goes on from the checkpoint of `step`, so step numbers may repeat after this."""
+
+    type = "resumed"
+    step: int
+    reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +54,9 @@ class Eval(Event):
     samples: int
     loss: float
     accuracy: float  # a fraction
+    top5: float | None = None
+    mean_iou: float | None = None
+    dice: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +79,9 @@ class Blowup(Event):
     tensor: str
     kind: Literal["nan", "inf"]  # nan if the tensor holds any
     count: int
-    action: Literal["fail"] = "fail"
+    action: Action = "fail"
+    samples: tuple[str, ...] = ()  # those that the rank held, or the whole batch for `reduce` and `update`
+    message: str = ""  # all this in words, with what was done about it or what to try
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +95,7 @@ class CheckpointSaved(Event):
 class Finished(Event):
     type = "finished"
     step: int
-    message: str = ""
+    message: str = ""  # `paused`, `cancelled` or `terminated`; for a complete run, nothing or `stopped early...`
 
 
 @dataclass(frozen=True, kw_only=True)

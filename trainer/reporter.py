@@ -5,7 +5,7 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 from fusefleet.configs.events import Event, Failed, Step
@@ -31,7 +31,7 @@ class Reporter:
 
     def event(self, event: Event) -> None:
         """Every rank logs it, and rank 0 records it."""
-        fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in asdict(event).items() if v != "")
+        fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in event.fields().items() if v != "")
         line = f"{event.type}: {' '.join(fields)}"
         self.log(line)
         if self.rank == 0:

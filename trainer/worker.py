@@ -33,7 +33,7 @@ from fusefleet.trainer.weights import initial_state
 DONE, FAILED, BAD_INPUT = 0, 1, 2
 
 
-def run_worker(spec_path: Path, out: Path) -> int:
+def run_worker(spec_path: Path, out: Path, *, resume: bool = False, reason: str | None = None) -> int:
     """Be one rank of the job in `spec_path`, with `out` as its run folder. Returns the exit status."""
     try:
         fleet = join()
@@ -127,4 +127,4 @@ def _report_blowup(blowup: BlowUp, report: Reporter) -> None:
     report.event(event)
     report.event(Failed(step=event.step, message=message))
     if report.rank == 0:
-        report.folder.write_failure(Failure(rank=event.rank, code="blowup", message=message))
+        report.folder.write_failure(Failure(rank=event.rank, code="blowup", message=message, repeats=True))

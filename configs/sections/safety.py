@@ -1,20 +1,23 @@
 """The `guard` and `checkpoint` sections: what keeps a run from being lost."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from fusefleet.configs.fields import (
-    Count,
-    Positive,
-    Section,
-)
+from pydantic import Field
+
+from fusefleet.configs.fields import Count, CountOrZero, Positive, Section
 
 
 class GuardSpec(Section):
-    on_blowup: Literal["fail"] = "fail"
+    on_blowup: Literal["recover", "fail"] = "recover"
+    max_skips: CountOrZero = 3  # this many blow-ups in a row cause a rollback
+    max_rollbacks: CountOrZero = 2
+    lr_factor: Annotated[float, Field(strict=True, gt=0, le=1)] = 0.5  # for each rollback
+    stall_seconds: Annotated[float, Field(strict=True, ge=1, le=1e9)] = 300.0
 
 
 class CheckpointSpec(Section):
     every_minutes: Positive = 15.0
     every_steps: Count | None = None
     keep_last: Count = 3
-    best_by: Literal["accuracy", "loss"] = "accuracy"
+    keep_every: Count | None = None  # in epochs
+    best_by: Literal["accuracy", "mean_iou", "loss"] = "accuracy"

@@ -32,7 +32,7 @@ def test_the_shortest_spec_gets_the_documented_defaults():
             "reproducible": False,
         },
         "fleet": {"launcher": "mpirun", "ranks": "auto", "threads": "auto"},
-        "guard": {"on_blowup": "fail"},
+        "guard": {"on_blowup": "recover", "max_skips": 3, "max_rollbacks": 2, "lr_factor": 0.5, "stall_seconds": 300},
         "checkpoint": {"every_minutes": 15, "keep_last": 3, "best_by": "accuracy"},
     }
 
@@ -115,7 +115,7 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (SHORTEST + "train: {optimizer: {name: adamw}}", 'train.optimizer.name: "adamw" is not supported'),
         (SHORTEST + "train: {optimizer: {nesterov: true, momentum: 0}}", "`nesterov` needs"),
         (SHORTEST + "fleet: {ranks: 0}", "fleet.ranks: should be a whole number from 1, or `auto`, not 0"),
-        (SHORTEST + "guard: {on_blowup: recover}", "guard.on_blowup"),
+        (SHORTEST + "guard: {on_blowup: ignore}", "guard.on_blowup"),
         (SHORTEST + "comms: {overlap: false}", "comms: unknown key"),
         (DATA + "model: {arch: resnet-18}", "did you mean `resnet18`?"),
         (DATA + "model: {layers: []}", "model: give either `arch`"),
