@@ -1,8 +1,10 @@
 """`fusefleet model`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+_FIRST = ("name", "op", "inputs")
 
 
 def model(arch: Annotated[str, typer.Argument(metavar="ARCH", help="A built-in model, such as resnet18.")]) -> None:
@@ -10,11 +12,20 @@ def model(arch: Annotated[str, typer.Argument(metavar="ARCH", help="A built-in m
 
     Example: fusefleet model resnet18 > spec.yaml
     """
-    from fusefleet.configs.document import to_yaml
-    from fusefleet.configs.models import builtin_layers
+    from fusefleet.configs.models import IMAGE_SIZES, builtin_layers
 
-    print(
-        to_yaml(
-            {"model": {"layers": [layer.model_dump(mode="json", exclude_none=True) for layer in builtin_layers(arch)]}}
-        )
-    )
+    layers = builtin_layers(arch)
+    print(f"# {arch}, designed for `data.image_size: {IMAGE_SIZES[arch]}`. Add a `data` section to make this a spec.")
+    print("model:\n  layers:")
+    for layer in layers:
+        keys = layer.model_dump(mode="json", include=set(_FIRST), exclude_none=True)
+        keys |= layer.model_dump(mode="json", exclude_defaults=True)
+        print("    - {" + ", ".join(f"{key}: {_short(value)}" for key, value in keys.items()) + "}")
+
+
+def _short(value: Any) -> str:
+    """A built-in's names need no quotes, and one value stands for a square size or a single input."""
+    if isinstance(value, list):
+        alone = len(value) == 1 or (isinstance(value[0], int) and value[0] == value[1])
+        return _short(value[0]) if alone else f"[{', '.join(map(_short, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -82,6 +82,7 @@ Number = Annotated[float, Field(strict=True, ge=-1e30, le=1e30)]  # well inside 
 Positive = Annotated[float, Field(strict=True, gt=0, le=1e30)]
 NonNegative = Annotated[float, Field(strict=True, ge=0, le=1e30)]
 Fraction = Annotated[float, Field(strict=True, ge=0, le=1)]
+BelowOne = Annotated[float, Field(strict=True, ge=0, lt=1)]
 Count = Annotated[int, Field(strict=True, ge=1, lt=2**31)]
 CountOrZero = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 CountOrAuto = Annotated[Count | Literal["auto"], expect("a whole number from 1, or `auto`")]

@@ -2,13 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
+    BelowOne,
     Count,
     Flag,
     Fraction,
     Margins,
+    NameAlone,
+    NonNegative,
+    Number,
     NumberAsText,
     OneOrMore,
     Positive,
@@ -29,49 +33,101 @@ Padding = Annotated[
     Margins | tuple[Margins, Margins] | Literal["same"],
     expect("a whole number from 0, [height, width], [[top, bottom], [left, right]] or `same`"),
 ]
+Sync = Annotated[Flag | Literal["auto"], expect("true, false or `auto`")]
+Multiples = Annotated[
+    tuple[NonNegative, NonNegative],
+    BeforeValidator(lambda given: (given, given) if isinstance(given, int | float) else given),
+    expect("a number from 0, or a pair of them: [for weights, for biases and BN]"),
+]
+
+
+class Init(Section):
+    name: Literal["he", "xavier", "gaussian", "uniform", "constant"]
+    fan: Literal["in", "out", "mean"] | None = None  # None: `mean` for xavier, and else `in`
+    std: NonNegative | None = None  # None: from the fan
+    value: Number | None = None  # the constant, or the mean of the draws; None: 0
+
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        if self.name in ("he", "xavier") and (self.std is not None or self.value is not None):
+            raise ValueError(f"`{self.name}` takes only `fan`; for a `std` or `value`, use `gaussian` or `uniform`")
+        if self.name == "constant" and (self.fan is not None or self.std is not None):
+            raise ValueError("`constant` takes only `value`")
+        if self.fan is not None and self.std is not None:
+            raise ValueError("give either `fan` or `std`, not both")
+        return self
 
 
 class _Layer(Section):
     name: LayerName
     op: str
     inputs: Annotated[tuple[LayerName, ...], OneOrMore] | None = None  # None: the layer above
+    init: Annotated[Init, NameAlone] | None = None  # None: as in `model.init`
+    lr_mult: Multiples | None = None  # None: as in `model.multipliers`
+    decay_mult: Multiples | None = None
+    stop_gradient: Flag = False
 
 
-class _Convolving(_Layer):
+class ConvKeys(_Layer):
     filters: Width
     kernel: Size
     stride: Size = (1, 1)
     padding: Padding = (0, 0)
     dilation: Size = (1, 1)
+    groups: Count = 1
     algorithm: Literal["auto", "direct", "winograd"] = "auto"
 
 
-class _Normalising(_Layer):
+class BatchNormKeys(_Layer):
     eps: Positive | None = None  # None: as in `model.batch_norm`
     momentum: Fraction | None = None
+    sync: Sync | None = None
+    debias: Flag = False
+    fix_gamma: Flag = False
+    use_global_stats: Flag = False
 
 
-class ConvLayer(_Convolving):
+class ConvLayer(ConvKeys):
     op: Literal["conv"] = "conv"
     bias: Flag = True
 
 
-class BatchNormLayer(_Normalising):
+class ConvTransposeLayer(ConvKeys):
+    op: Literal["conv_transpose"] = "conv_transpose"
+    bias: Flag = True
+    output_padding: Margins = (0, 0)
+
+
+class BatchNormLayer(BatchNormKeys):
     op: Literal["batch_norm"] = "batch_norm"
+    stride: Size = (1, 1)
+
+    @model_validator(mode="after")
+    def _gamma_can_start_so(self) -> Self:
+        if self.init is not None and self.fix_gamma:
+            raise ValueError(f"`{self.name}` has `fix_gamma`, so an `init` of its gamma would do nothing")
+        if self.init is not None and self.init.name != "constant" and self.init.std is None:
+            raise ValueError(f"the gamma of `{self.name}` has no fan; use `constant`, or give a `std`")
+        return self
 
 
-class ConvBnLayer(_Normalising, _Convolving):
+class ConvBnLayer(BatchNormKeys, ConvKeys):
     op: Literal["conv_bn"] = "conv_bn"
+    bn_stride: Size = (1, 1)
     residual: LayerName | None = None
     relu: Flag = False
 
 
 class ReluLayer(_Layer):
-    op: Literal["relu"] = "relu"
+    op: Literal["relu", "relu6"] = "relu"
 
 
 class AddLayer(_Layer):
     op: Literal["add"] = "add"
+
+
+class ConcatLayer(_Layer):
+    op: Literal["concat"] = "concat"
 
 
 class PoolLayer(_Layer):
@@ -96,6 +152,27 @@ class GlobalAvgPoolLayer(_Layer):
     op: Literal["global_avg_pool"] = "global_avg_pool"
 
 
+class UpsampleLayer(_Layer):
+    op: Literal["upsample"] = "upsample"
+    scale: Size = (2, 2)
+    mode: Literal["nearest", "bilinear"] = "nearest"
+
+
+class PadLayer(_Layer):
+    op: Literal["pad"] = "pad"
+    multiple: Size
+
+
+class CropLayer(_Layer):
+    op: Literal["crop"] = "crop"
+    like: LayerName
+
+
+class DropoutLayer(_Layer):
+    op: Literal["dropout"] = "dropout"
+    rate: BelowOne = 0.5
+
+
 class LinearLayer(_Layer):
     op: Literal["linear"] = "linear"
     features: Width
@@ -103,6 +180,19 @@ class LinearLayer(_Layer):
 
 
 Layer = Annotated[
-    ConvLayer | BatchNormLayer | ConvBnLayer | ReluLayer | AddLayer | PoolLayer | GlobalAvgPoolLayer | LinearLayer,
+    ConvLayer
+    | ConvTransposeLayer
+    | BatchNormLayer
+    | ConvBnLayer
+    | ReluLayer
+    | AddLayer
+    | ConcatLayer
+    | PoolLayer
+    | GlobalAvgPoolLayer
+    | UpsampleLayer
+    | PadLayer
+    | CropLayer
+    | DropoutLayer
+    | LinearLayer,
     Field(discriminator="op"),
 ]

@@ -15,9 +15,7 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.sections.safety import CheckpointSpec, GuardSpec
-from fusefleet.configs.sections.train import Cosine, Sgd, TrainSpec
-
-FINE_TUNING_LR = 0.01
+from fusefleet.configs.sections.train import AdamW, Cosine, TrainSpec
 
 
 class JobSpec(Section):
@@ -38,7 +36,7 @@ class JobSpec(Section):
         model, train = given.get("model"), given.get("train", {})
         weights = model.get("weights") if isinstance(model, dict) else getattr(model, "weights", None)
         if weights and isinstance(train, dict) and "optimizer" not in train:
-            defaults = {"optimizer": Sgd(lr=FINE_TUNING_LR), "schedule": Cosine(warmup_steps="auto")}
+            defaults = {"optimizer": AdamW(), "schedule": Cosine(warmup_steps="auto")}
             return {**given, "train": defaults | train}
         return given
 

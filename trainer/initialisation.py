@@ -1,38 +1,90 @@
 """A model's first weights, drawn from the job's seed."""
 
 import math
+from collections import Counter
 
 import numpy as np
 
-from fusefleet.configs.graph import BatchNorm, Conv, Graph, Linear, tensor_shapes
+from fusefleet.configs.graph import Add, BatchNorm, Convolving, ConvTranspose, Frame, Graph, Linear, tensor_shapes
+from fusefleet.configs.ops import ConvBnLayer, Init
 from fusefleet.configs.spec import JobSpec
 
 State = dict[str, np.ndarray]  # a PyTorch state dict
 COUNTER = ".num_batches_tracked"
 
+_TORCHVISION = Init(name="he", fan="out")
+_PYTORCH = Init(name="uniform")
+
 
 def random_state(graph: Graph, spec: JobSpec) -> State:
-    """As torchvision's ResNets start: He's normal by fan-out for convs, and PyTorch's defaults for the rest."""
-    shapes = tensor_shapes(graph)
-    state = {name: np.zeros(shape, dtype_of(name)) for name, shape in shapes.items()}
-    for node in graph.nodes:
+    """By default as torchvision's ResNets start: He's normal by fan-out for convs, PyTorch's defaults for the rest."""
+    state = {name: np.zeros(shape, dtype_of(name)) for name, shape in tensor_shapes(graph).items()}
+    own = {
+        f"{layer.name}.conv" if isinstance(layer, ConvBnLayer) else layer.name: layer.init
+        for layer in spec.model.layers or ()
+        if layer.init is not None
+    }
+    silent = _branch_ends(graph) if spec.model.zero_gamma else set()
+    learning = [node for node in graph.nodes if isinstance(node, Convolving | Linear | BatchNorm)]
+    for node in learning:
+        # A stream for each layer, so that editing one layer leaves the others' weights as they were.
+        random = np.random.default_rng([spec.seed, *node.name.encode()])
+        weight = state[f"{node.name}.weight"]
         if isinstance(node, BatchNorm):
-            state[f"{node.name}.weight"][:] = state[f"{node.name}.running_var"][:] = 1
-        elif isinstance(node, Conv | Linear):
-            # A stream for each layer, so that editing one layer leaves the others' weights as they were.
-            random = np.random.default_rng([spec.seed, *node.name.encode()])
-            weight = state[f"{node.name}.weight"]
-            bound = 1 / math.sqrt(weight[0].size)
-            if isinstance(node, Conv):
-                random.standard_normal(dtype=np.float32, out=weight)
-                weight *= math.sqrt(2 / (len(weight) * math.prod(node.kernel)))
-            else:
-                random.random(dtype=np.float32, out=weight)
-                weight -= 0.5
-                weight *= 2 * bound
-            if node.bias:
-                state[f"{node.name}.bias"][:] = random.uniform(-bound, bound, len(weight))
+            state[f"{node.name}.running_var"][:] = 1
+            _draw(weight, own.get(node.name, Init(name="constant", value=float(node.name not in silent))), 1, 1, random)
+            continue
+        chosen = own.get(node.name, spec.model.init)
+        # By fan-out, the few filters of a conv that gives the logits would make them huge.
+        default = _PYTORCH if isinstance(node, Linear) or node is learning[-1] else _TORCHVISION
+        fan_in, fan_out = _fans(node, weight)
+        _draw(weight, chosen or default, fan_in, fan_out, random)
+        if node.bias and chosen is None:
+            bound = 1 / math.sqrt(fan_in)
+            state[f"{node.name}.bias"][:] = random.uniform(-bound, bound, node.shape[0])
     return state
+
+
+def _fans(node: Convolving | Linear, weight: np.ndarray) -> tuple[float, float]:
+    """How many inputs reach an output, and how many filters and taps read an input."""
+    if isinstance(node, Linear):
+        return weight.shape[1], weight.shape[0]
+    across = len(weight) // node.groups * math.prod(node.kernel)
+    if isinstance(node, ConvTranspose):  # Its taps are shared out among stride² output pixels.
+        return across / math.prod(map(min, node.stride, node.kernel)), weight[0].size
+    return weight[0].size, across
+
+
+def _draw(weight: np.ndarray, init: Init, fan_in: float, fan_out: float, random: np.random.Generator) -> None:
+    fans = {"in": fan_in, "out": fan_out, "mean": (fan_in + fan_out) / 2}
+    fan = fans[init.fan or ("mean" if init.name == "xavier" else "in")]
+    if init.name in ("he", "gaussian"):
+        random.standard_normal(dtype=np.float32, out=weight)
+        weight *= math.sqrt((2 if init.name == "he" else 1) / fan) if init.std is None else init.std
+    elif init.name in ("xavier", "uniform"):
+        bound = math.sqrt(3 if init.name == "xavier" else 1) / math.sqrt(fan)
+        random.random(dtype=np.float32, out=weight)
+        weight -= 0.5
+        weight *= 2 * (bound if init.std is None else math.sqrt(3) * init.std)
+    if init.value:
+        weight += init.value
+
+
+def _branch_ends(graph: Graph) -> set[str]:
+    """The BNs that end the longest branch into an add, and feed nothing else."""
+    nodes = {node.name: node for node in graph.nodes}
+    readers = Counter(name for node in graph.nodes for name in node.inputs)
+    depths: dict[str, int] = {}
+    ends = set()
+    for node in graph.nodes:
+        depths[node.name] = max((depths[name] for name in node.inputs), default=0) + (not isinstance(node, Frame))
+        if isinstance(node, Add):
+            end = nodes[max(node.inputs, key=depths.__getitem__)]
+            while isinstance(end, Frame) and readers[end.name] == 1:  # a BN's stride
+                end = nodes[end.inputs[0]]
+            if isinstance(end, BatchNorm) and readers[end.name] == 1 and not end.fix_gamma:
+                ends.add(end.name)
+    return ends
 
 
 def dtype_of(name: str) -> type[np.generic]:

@@ -2,7 +2,7 @@
 
 import math
 
-from fusefleet.configs.sections.train import Constant, Cosine, MultiStep, OneCycle, TrainSpec
+from fusefleet.configs.sections.train import Constant, Cosine, Inv, MultiStep, OneCycle, Poly, Step, TrainSpec
 
 _AUTO_WARMUP = 0.05  # of the run
 # The defaults of PyTorch's OneCycleLR.
@@ -22,11 +22,18 @@ def learning_rate(train: TrainSpec, step: int, total_steps: int) -> float:
     match schedule:
         case Constant():
             return ramp * peak
+        case Step():
+            return ramp * peak * schedule.gamma ** (done // schedule.step_size)
         case MultiStep():
             return ramp * peak * schedule.gamma ** sum(done >= milestone for milestone in schedule.milestones)
+        case Inv():
+            return ramp * peak * (1 + schedule.gamma * done) ** -schedule.power
+        case Poly() | Cosine() if done <= warmup:
+            return ramp * peak
+        case Poly():
+            left = max(total_steps - done, 0) / (total_steps - warmup)
+            return schedule.min_lr + (peak - schedule.min_lr) * left**schedule.power
         case Cosine():
-            if done <= warmup:
-                return ramp * peak
             return _anneal(peak, schedule.min_lr, (done - warmup) / (total_steps - warmup))
 
 

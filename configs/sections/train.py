@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
+    BelowOne,
     Count,
     CountOrZero,
     Flag,
@@ -12,6 +13,7 @@ from fusefleet.configs.fields import (
     NameAlone,
     NonNegative,
     OneOrMore,
+    Positive,
     Section,
     expect,
 )
@@ -20,7 +22,7 @@ from fusefleet.configs.fields import (
 class Sgd(Section):
     name: Literal["sgd"] = "sgd"
     lr: NonNegative = 0.1
-    momentum: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.9
+    momentum: BelowOne = 0.9
     nesterov: Flag = False
     weight_decay: NonNegative = 0.0
 
@@ -31,6 +33,19 @@ class Sgd(Section):
         return self
 
 
+class AdamW(Section):
+    name: Literal["adamw"] = "adamw"
+    lr: NonNegative = 3e-4
+    betas: Annotated[tuple[BelowOne, BelowOne], expect("two numbers from 0 to below 1")] = (0.9, 0.999)
+    eps: Annotated[float, Field(strict=True, ge=1e-30, le=1e30)] = 1e-8  # in float32, a smaller one would be 0
+    weight_decay: NonNegative = 0.01
+
+
+def _unless_named(name: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: {"name": name, **given} if isinstance(given, dict) else given)
+
+
+Optimizer = Annotated[Sgd | AdamW, Field(discriminator="name"), _unless_named("sgd"), NameAlone]
 Warmup = Annotated[CountOrZero | Literal["auto"], expect("a number of steps, or `auto`")]
 
 
@@ -39,11 +54,32 @@ class Constant(Section):
     warmup_steps: Warmup = 0
 
 
+class Step(Section):
+    name: Literal["step"] = "step"
+    warmup_steps: Warmup = 0
+    step_size: Count
+    gamma: Fraction = 0.1
+
+
 class MultiStep(Section):
     name: Literal["multistep"] = "multistep"
     warmup_steps: Warmup = 0
     milestones: Annotated[tuple[Count, ...], OneOrMore]
     gamma: Fraction = 0.1
+
+
+class Poly(Section):
+    name: Literal["poly"] = "poly"
+    warmup_steps: Warmup = 0
+    power: NonNegative = 1.0
+    min_lr: NonNegative = 0.0
+
+
+class Inv(Section):
+    name: Literal["inv"] = "inv"
+    warmup_steps: Warmup = 0
+    gamma: NonNegative = 1e-4
+    power: NonNegative = 0.75
 
 
 class Cosine(Section):
@@ -57,16 +93,16 @@ class OneCycle(Section):
     warmup_steps: Warmup = "auto"
 
 
-def _constant_unless_named(given: Any) -> Any:
-    return {"name": "constant", **given} if isinstance(given, dict) else given
-
-
 Schedule = Annotated[
-    Constant | MultiStep | Cosine | OneCycle,
+    Constant | Step | MultiStep | Poly | Inv | Cosine | OneCycle,
     Field(discriminator="name"),
-    BeforeValidator(_constant_unless_named),
+    _unless_named("constant"),
     NameAlone,
 ]
+
+
+class EarlyStopping(Section):
+    patience: Count  # evaluations in a row without a new best
 
 
 class TrainSpec(Section):
@@ -75,10 +111,16 @@ class TrainSpec(Section):
     epochs: Count | None = None
     steps: Count | None = None
     batch_size: Annotated[int, Field(strict=True, ge=1, le=2**20)] = 128
+    accumulate: Count = 1
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
-    optimizer: Annotated[Sgd, NameAlone] = Sgd()
+    optimizer: Optimizer = Sgd()
     schedule: Schedule = Constant()
+    clip_norm: Positive | None = None
+    label_smoothing: Fraction = 0.0
+    class_weights: tuple[NonNegative, ...] | None = None
+    early_stopping: EarlyStopping | None = None
     log_every: Count = 10
+    stats_every: Count | None = None
     reproducible: Flag = False
 
     @model_validator(mode="before")
@@ -93,7 +135,11 @@ class TrainSpec(Section):
         return given
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _keys_agree(self) -> Self:
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give either `epochs` or `steps`, not both")
+        if self.accumulate > self.batch_size:
+            raise ValueError(f"`accumulate` splits a batch, so it may be at most the `batch_size` of {self.batch_size}")
+        if self.class_weights is not None and not any(self.class_weights):
+            raise ValueError("`class_weights` needs a number for each class, and one at least above 0")
         return self

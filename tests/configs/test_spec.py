@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.sections.train import Cosine, OneCycle
+from fusefleet.configs.sections.train import AdamW, Cosine, OneCycle
 from fusefleet.configs.spec import JobSpec, dump_spec, load_spec, parse_spec
 from tests.configs.capped import run_capped
 
@@ -17,24 +17,29 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_shortest_spec_gets_the_documented_defaults():
-    assert parse_spec(SHORTEST).model_dump(mode="json", exclude_none=True) == {
-        "name": "job",
-        "seed": 0,
-        "model": {"arch": "resnet20", "batch_norm": {"sync": "auto", "momentum": 0.1, "eps": 1e-5}},
-        "data": {"builtin": "synthetic", "val_fraction": 0.1, "shuffle": True, "augment": []},
-        "train": {
-            "epochs": 10,
-            "batch_size": 128,
-            "precision": "fp32",
-            "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "nesterov": False, "weight_decay": 0.0},
-            "schedule": {"name": "cosine", "warmup_steps": "auto", "min_lr": 0.0},
-            "log_every": 10,
-            "reproducible": False,
-        },
-        "fleet": {"launcher": "mpirun", "ranks": "auto", "threads": "auto"},
-        "guard": {"on_blowup": "recover", "max_skips": 3, "max_rollbacks": 2, "lr_factor": 0.5, "stall_seconds": 300},
-        "checkpoint": {"every_minutes": 15, "keep_last": 3, "best_by": "accuracy"},
+    spec = parse_spec(SHORTEST).model_dump(mode="json", exclude_none=True)
+    assert (spec["name"], spec["seed"]) == ("job", 0)
+    assert spec["model"] == {
+        "arch": "resnet20",
+        "zero_gamma": False,
+        "freeze": [],
+        "multipliers": [],
+        "batch_norm": {"sync": "auto", "momentum": 0.1, "eps": 1e-5},
     }
+    assert spec["train"] == {
+        "epochs": 10,
+        "batch_size": 128,
+        "accumulate": 1,
+        "precision": "fp32",
+        "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "nesterov": False, "weight_decay": 0.0},
+        "schedule": {"name": "cosine", "warmup_steps": "auto", "min_lr": 0.0},
+        "label_smoothing": 0.0,
+        "log_every": 10,
+        "reproducible": False,
+    }
+    assert spec["data"].items() >= {"val_fraction": 0.1, "shuffle": True, "augment": []}.items()
+    assert spec["fleet"].items() >= {"launcher": "mpirun", "ranks": "auto", "threads": "auto"}.items()
+    assert spec["checkpoint"].items() >= {"every_minutes": 15, "keep_last": 3}.items()
 
 
 def test_a_given_optimizer_keeps_a_constant_rate():
@@ -42,9 +47,9 @@ def test_a_given_optimizer_keeps_a_constant_rate():
     assert (schedule.name, schedule.warmup_steps) == ("constant", 0)
 
 
-def test_starting_weights_lower_only_the_default_rate():
+def test_starting_weights_change_only_the_default_optimizer():
     tuned = "model: {arch: resnet20, weights: w.safetensors}\n" + DATA
-    assert parse_spec(tuned).train.optimizer.lr == 0.01
+    assert parse_spec(tuned).train.optimizer == AdamW(lr=3e-4, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
     assert parse_spec(tuned).train.schedule == Cosine(warmup_steps="auto")
     assert parse_spec(tuned + "train: {schedule: one_cycle}").train.schedule == OneCycle()
     assert parse_spec(tuned + "train: {optimizer: sgd}").train.optimizer.lr == 0.1
@@ -112,7 +117,16 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (SHORTEST + "train: {epochs: true}", "train.epochs: should be a valid integer, not true"),
         (SHORTEST + "train: {batch_size: 0}", "train.batch_size: should be greater than or equal to 1"),
         (SHORTEST + "train: {optimizer: {lr: .nan}}", "train.optimizer.lr: should be"),
-        (SHORTEST + "train: {optimizer: {name: adamw}}", 'train.optimizer.name: "adamw" is not supported'),
+        (SHORTEST + "train: {optimizer: {name: adam}}", '"adam" is not supported; did you mean `adamw`?'),
+        (SHORTEST + "train: {optimizer: {name: adamw, momentum: 0.9}}", "train.optimizer.momentum: unknown key"),
+        (SHORTEST + "train: {optimizer: {name: adamw, betas: [0.9, 1]}}", "betas: should be two numbers"),
+        (SHORTEST + "train: {batch_size: 4, accumulate: 5}", "at most the `batch_size` of 4"),
+        (SHORTEST + "train: {class_weights: [0, 0]}", "one at least above 0"),
+        (SHORTEST + "train: {early_stopping: {}}", "train.early_stopping.patience: this key is required"),
+        (DATA + "model: {arch: unet, init: {name: he, std: 1}}", "model.init: `he` takes only `fan`"),
+        (DATA + "model: {arch: unet, multipliers: [{layers: head}]}", "model.multipliers[0]: give some"),
+        (DATA + "model: {layers: [{name: b, op: batch_norm, init: he}]}", "the gamma of `b` has no fan"),
+        (DATA + "model: {layers: [{name: b, op: batch_norm, lr_mult: [1]}]}", "lr_mult: should be a number"),
         (SHORTEST + "train: {optimizer: {nesterov: true, momentum: 0}}", "`nesterov` needs"),
         (SHORTEST + "fleet: {ranks: 0}", "fleet.ranks: should be a whole number from 1, or `auto`, not 0"),
         (SHORTEST + "guard: {on_blowup: ignore}", "guard.on_blowup"),

@@ -1,0 +1,220 @@
+"""The primitive nodes that one layer of a spec stands for, with their shapes inferred and checked."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from fusefleet.configs import ops
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import (
+    Add,
+    BatchNorm,
+    Concat,
+    Conv,
+    ConvTranspose,
+    Dropout,
+    Frame,
+    Linear,
+    Node,
+    Pair,
+    Pool,
+    Relu,
+    Upsample,
+)
+from fusefleet.configs.sections.model import BatchNormSpec
+
+
+def lower(
+    layer: ops.Layer, sources: list[Node], find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
+) -> list[Node]:
+    """The last node gives the layer's output. A pad or crop that changes nothing has none."""
+    if isinstance(layer, ops.AddLayer):
+        nodes: list[Node] = [_add(layer.name, sources)]
+    elif isinstance(layer, ops.ConcatLayer):
+        nodes = [_concat(layer.name, sources)]
+    elif len(sources) == 1:
+        nodes = list(_from_one(layer, sources[0], find, defaults, classes))
+    else:
+        raise InputError(f"it takes one input, not {len(sources)}")
+    if layer.stop_gradient:
+        nodes[0] = replace(nodes[0], stop_gradient=True)
+    return nodes
+
+
+def _from_one(
+    layer: ops.Layer, x: Node, find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
+) -> Iterator[Node]:
+    name, inputs, (channels, height, width) = layer.name, (x.name,), x.shape
+    match layer:
+        case ops.ConvLayer() | ops.ConvTransposeLayer():
+            yield _conv(name, layer, x, classes, bias=layer.bias)
+        case ops.BatchNormLayer():
+            yield from _batch_norm(name, layer, x, defaults, layer.stride)
+        case ops.ConvBnLayer():
+            yield from _conv_bn(layer, x, find, defaults, classes)
+        case ops.ReluLayer():
+            yield Relu(name=name, inputs=inputs, shape=x.shape, ceiling=6.0 if layer.op == "relu6" else None)
+        case ops.PoolLayer():
+            yield _pool(layer, x)
+        case ops.GlobalAvgPoolLayer():
+            size, shape = (height, width), (channels, 1, 1)
+            yield Pool(name=name, inputs=inputs, shape=shape, kind="avg", kernel=size, stride=size, padding=(0, 0))
+        case ops.UpsampleLayer():
+            shape = (channels, height * layer.scale[0], width * layer.scale[1])
+            yield Upsample(name=name, inputs=inputs, shape=shape, scale=layer.scale, mode=layer.mode)
+        case ops.PadLayer():
+            yield from _frame(layer, x, (height + -height % layer.multiple[0], width + -width % layer.multiple[1]))
+        case ops.CropLayer():
+            size = find(layer.like).shape[1:]
+            if size[0] > height or size[1] > width:
+                raise InputError(f"its input of {height}×{width} is smaller than `{layer.like}`, which is {show(size)}")
+            yield from _frame(layer, x, size)
+        case ops.DropoutLayer():
+            yield Dropout(name=name, inputs=inputs, shape=x.shape, rate=layer.rate)
+        case ops.LinearLayer():
+            features = classes if layer.features == "classes" else layer.features
+            yield Linear(name=name, inputs=inputs, shape=(features, 1, 1), bias=layer.bias)
+
+
+def _conv_bn(
+    layer: ops.ConvBnLayer, x: Node, find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
+) -> list[Node]:
+    nodes = [_conv(f"{layer.name}.conv", layer, x, classes, bias=False)]
+    nodes += _batch_norm(f"{layer.name}.bn", layer, nodes[0], defaults, layer.bn_stride)
+    if layer.residual is not None:
+        residual = find(layer.residual)
+        add = _add(f"{layer.name}.add", [nodes[-1], residual])
+        if layer.stop_gradient:  # The add itself must still pass its gradient to the BN.
+            stop = f"{layer.name}.residual"
+            nodes.insert(0, Frame(name=stop, inputs=(residual.name,), shape=residual.shape, stop_gradient=True))
+            nodes[1] = replace(nodes[1], stop_gradient=True)
+            add = replace(add, inputs=(add.inputs[0], stop))
+        nodes.append(add)
+    if layer.relu:
+        nodes.append(Relu(name=f"{layer.name}.relu", inputs=(nodes[-1].name,), shape=nodes[-1].shape))
+    return nodes
+
+
+def _conv(name: str, layer: ops.ConvKeys, x: Node, classes: int, *, bias: bool) -> Node:
+    filters = classes if layer.filters == "classes" else layer.filters
+    if x.shape[0] % layer.groups or filters % layer.groups:
+        raise InputError(f"{layer.groups} groups must divide both its {x.shape[0]} channels and its {filters} filters")
+    reach = (layer.dilation[0] * (layer.kernel[0] - 1) + 1, layer.dilation[1] * (layer.kernel[1] - 1) + 1)
+    if isinstance(layer, ops.ConvTransposeLayer):
+        (height, rows), (width, columns) = (_spread(layer, axis, x.shape[1 + axis], reach[axis]) for axis in (0, 1))
+    else:
+        rows, columns = (_margins(layer, axis, x.shape[1 + axis], reach[axis]) for axis in (0, 1))
+        height, width = _slide(x, reach, layer.stride, (rows, columns))
+    plain = layer.stride == layer.dilation == (1, 1) and layer.groups == 1
+    if layer.algorithm == "winograd" and not (plain and layer.kernel == (3, 3) and max(*rows, *columns) <= 2):
+        raise InputError(
+            "winograd needs a 3×3 kernel, stride 1, dilation 1, one group and padding of at most 2; use `auto`"
+        )
+    return (ConvTranspose if isinstance(layer, ops.ConvTransposeLayer) else Conv)(
+        name=name,
+        inputs=(x.name,),
+        shape=(filters, height, width),
+        kernel=layer.kernel,
+        stride=layer.stride,
+        padding=(rows, columns),
+        dilation=layer.dilation,
+        bias=bias,
+        groups=layer.groups,
+        algorithm=layer.algorithm,
+    )
+
+
+def _margins(layer: ops.ConvKeys, axis: int, size: int, reach: int) -> Pair:
+    """A conv's low and high padding along an axis of `size` pixels."""
+    if layer.padding == "same":
+        total = max((math.ceil(size / layer.stride[axis]) - 1) * layer.stride[axis] + reach - size, 0)
+        return total // 2, total - total // 2
+    given = layer.padding[axis]
+    return (given, given) if isinstance(given, int) else given
+
+
+def _spread(layer: ops.ConvTransposeLayer, axis: int, size: int, reach: int) -> tuple[int, Pair]:
+    """A transposed conv's output size along an axis, and the padding of the conv that maps that back to `size`."""
+    stride, extra = layer.stride[axis], layer.output_padding[axis]
+    if layer.padding == "same":
+        if extra:
+            raise InputError("with `same` its output is `stride` times its input; remove `output_padding`")
+        return size * stride, _margins(layer, axis, size * stride, reach)
+    low, high = _margins(layer, axis, size, reach)
+    output = (size - 1) * stride + reach - low - high + extra
+    excess = max(extra - (stride - 1), 0)  # would give that conv another window, were it not taken off the padding
+    if extra >= max(stride, layer.dilation[axis]) or excess > high:
+        raise InputError(f"its `output_padding` of {extra} is too large; keep it below the stride of {stride}")
+    if output < 1:
+        raise InputError(f"its padding of {low} and {high} leaves no output from {size} pixels; use less padding")
+    return output, (low, high - excess)
+
+
+def _pool(layer: ops.PoolLayer, x: Node) -> Pool:
+    rows, columns = layer.padding
+    return Pool(
+        name=layer.name,
+        inputs=(x.name,),
+        shape=(x.shape[0], *_slide(x, layer.kernel, layer.stride, ((rows, rows), (columns, columns)))),
+        kind="max" if layer.op == "max_pool" else "avg",
+        kernel=layer.kernel,
+        stride=layer.stride,
+        padding=layer.padding,
+    )
+
+
+def _slide(x: Node, window: Pair, stride: Pair, padding: tuple[Pair, Pair]) -> Pair:
+    """The number of places that a window takes along each axis of `x`."""
+    height, width = x.shape[1] + sum(padding[0]), x.shape[2] + sum(padding[1])
+    if window[0] > height or window[1] > width:
+        raise InputError(
+            f"its {show(window)} window is larger than its input, which is {height}×{width} with padding; "
+            "use a smaller kernel, more padding or larger images"
+        )
+    return (height - window[0]) // stride[0] + 1, (width - window[1]) // stride[1] + 1
+
+
+def _batch_norm(name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: Pair) -> Iterator[Node]:
+    yield BatchNorm(
+        name=name,
+        inputs=(x.name,),
+        shape=x.shape,
+        eps=defaults.eps if layer.eps is None else layer.eps,
+        momentum=defaults.momentum if layer.momentum is None else layer.momentum,
+        sync=defaults.sync if layer.sync is None else layer.sync,
+        debias=layer.debias,
+        fix_gamma=layer.fix_gamma,
+        use_global_stats=layer.use_global_stats,
+    )
+    if stride != (1, 1):
+        shape = (x.shape[0], x.shape[1] // stride[0], x.shape[2] // stride[1])
+        if 0 in shape:
+            raise InputError(f"a BN stride of {show(stride)} keeps no pixel of a {show(x.shape[1:])} map")
+        yield Frame(name=f"{layer.name}.stride", inputs=(name,), shape=shape, stride=stride)
+
+
+def _frame(layer: ops.Layer, x: Node, size: Pair) -> Iterator[Node]:
+    if size != x.shape[1:] or layer.stop_gradient:
+        yield Frame(name=layer.name, inputs=(x.name,), shape=(x.shape[0], *size))
+
+
+def _add(name: str, terms: list[Node]) -> Add:
+    _check_alike(terms, {term.shape for term in terms}, "only tensors of one shape can be added")
+    return Add(name=name, inputs=tuple(term.name for term in terms), shape=terms[0].shape)
+
+
+def _concat(name: str, parts: list[Node]) -> Concat:
+    _check_alike(parts, {part.shape[1:] for part in parts}, "only maps of one height and width can be joined")
+    shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return Concat(name=name, inputs=tuple(part.name for part in parts), shape=shape)
+
+
+def _check_alike(inputs: list[Node], distinct: set[tuple[int, ...]], rule: str) -> None:
+    if len(inputs) < 2:
+        raise InputError("it needs two or more `inputs`")
+    if len(distinct) > 1:
+        raise InputError(f"{rule}, but " + ", ".join(f"`{node.name}` is {show(node.shape)}" for node in inputs))
+
+
+def show(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
