@@ -1,14 +1,15 @@
-"""The `fleet` section: how many ranks, and who starts them."""
+"""The `fleet` section: how many ranks, who starts them, and how the coordinator treats them."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from fusefleet.configs.fields import (
-    CountOrAuto,
-    Section,
-)
+from pydantic import Field
+
+from fusefleet.configs.fields import CountOrAuto, CountOrZero, Section
 
 
 class FleetSpec(Section):
     launcher: Literal["mpirun"] = "mpirun"
     ranks: CountOrAuto = "auto"
     threads: CountOrAuto = "auto"
+    max_restarts: CountOrZero = 3  # after crashes, since the job was submitted or last resumed
+    priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0  # the highest leaves the queue first
