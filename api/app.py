@@ -1,5 +1,6 @@
 """The routes, put together as one application."""
 
+import socket
 from importlib.metadata import version
 from typing import Any
 
@@ -7,20 +8,31 @@ from fastapi import Depends, FastAPI
 
 from fusefleet.api import problems
 from fusefleet.api.auth import require_token
+from fusefleet.api.hosts import LOOPBACK, HostCheck
 from fusefleet.api.routes import checkpoints, jobs, reports
 from fusefleet.api.routes.context import Coordinator
+from fusefleet.api.settings import Settings
 
 _ERRORS: dict[int | str, dict[str, Any]] = {
-    "4XX": {
+    statuses: {
         "description": "A problem document (RFC 9457).",
         "content": {problems.MEDIA_TYPE: {"schema": problems.ProblemDocument.model_json_schema()}},
     }
+    for statuses in ("4XX", "5XX")
 }
 
 
-def create_app(coordinator: Coordinator, token: str) -> FastAPI:
-    app = FastAPI(title="fusefleet", summary="Train convolutional networks on CPUs.", version=version("fusefleet"))
+def create_app(coordinator: Coordinator, settings: Settings, token: str) -> FastAPI:
+    app = FastAPI(
+        title="fusefleet",
+        summary="Train convolutional networks on CPUs.",
+        version=version("fusefleet"),
+        redirect_slashes=False,  # behind a proxy, we could only guess where to
+    )
+    app.root_path = settings.root_path  # not uvicorn's, which works only if the proxy strips it
     app.state.coordinator, app.state.token = coordinator, token
+    own_names = () if settings.host in LOOPBACK else (settings.host, socket.gethostname())
+    app.add_middleware(HostCheck, allowed=(*own_names, *settings.allowed_hosts))
     problems.install_handlers(app)
     for module in (jobs, reports, checkpoints):
         app.include_router(module.router, prefix="/v1", dependencies=[Depends(require_token)], responses=_ERRORS)

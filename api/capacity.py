@@ -1,22 +1,31 @@
 """How large a fleet may be, and which CPUs it gets."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+from fusefleet.api.settings import Limits
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec
-from fusefleet.configs.topology import Topology, resolve_fleet
+from fusefleet.configs.topology import Topology, read_memory, read_topology, resolve_fleet
 
 
 @dataclass(frozen=True)
 class Capacity:
     topology: Topology
+    memory: int
     max_ranks: int | None = None
+
+    @classmethod
+    def of_this_machine(cls, limits: Limits) -> Self:
+        topology = read_topology()
+        if limits.cores is not None:
+            topology = replace(topology, quota=min(topology.quota, limits.cores))
+        return cls(topology, min(read_memory(), limits.memory or read_memory()), limits.max_ranks)
 
     def size(self, spec: JobSpec) -> tuple[int, int]:
         """(ranks, threads for each), or an error if that could never run here."""
-        cores = self.topology.usable_cores
-        most = self.max_ranks or cores
+        cores, most = self.topology.usable_cores, self._most_ranks
         ranks, threads = resolve_fleet(spec.fleet.ranks, spec.fleet.threads, spec.train.batch_size, self.topology)
         if spec.fleet.ranks == "auto" and ranks > most:
             ranks, threads = resolve_fleet(most, spec.fleet.threads, spec.train.batch_size, self.topology)
@@ -25,12 +34,22 @@ class Capacity:
                 f"fleet.ranks: {ranks} ranks can never run here: the limit is {most}, on {cores} usable core(s). "
                 "Ask for fewer, or raise the limit with `fusefleet serve --max-ranks`."
             )
-        if ranks * threads > max(cores, most):
+        if not self.allows(ranks, threads):
             raise InputError(
                 f"fleet.threads: {ranks} rank(s) of {threads} threads need {ranks * threads} cores, "
                 f"and this machine has {cores}. Ask for fewer, or for `auto`."
             )
         return ranks, threads
+
+    def allows(self, ranks: int, threads: int) -> bool:
+        return ranks <= self._most_ranks and 0 < ranks * threads <= max(self.topology.usable_cores, self._most_ranks)
+
+    def require_memory(self, needed: int, ranks: int) -> None:
+        if needed > self.memory:
+            raise InputError(
+                f"this job can never run here: its {ranks} rank(s) need about {_size(needed)} of memory, and the limit "
+                f"is {_size(self.memory)}. Lower `train.batch_size` or `fleet.ranks`, or use smaller images."
+            )
 
     def place(self, threads: int, busy: Collection[int]) -> tuple[int, ...] | None:
         """CPUs outside `busy` for that many threads, or None for now. More threads than cores take all the cores."""
@@ -39,7 +58,19 @@ class Capacity:
         free = [share for share in shares if share.isdisjoint(busy)]
         return tuple(sorted(set().union(*free[:wanted]))) if len(free) >= wanted else None
 
+    @property
+    def _most_ranks(self) -> int:
+        return self.max_ranks or self.topology.usable_cores
+
     def _shares(self) -> list[set[int]]:
         """The CPUs behind each usable core: its SMT siblings, and under a quota its part of the whole machine."""
         cores, count = self.topology.cores, self.topology.usable_cores
         return [set().union(*cores[len(cores) * n // count : len(cores) * (n + 1) // count]) for n in range(count)]
+
+
+def with_size(spec: JobSpec, ranks: int, threads: int) -> JobSpec:
+    return spec.model_copy(update={"fleet": spec.fleet.model_copy(update={"ranks": ranks, "threads": threads})})
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

@@ -10,24 +10,24 @@ from typing import Any
 
 from fusefleet.api.fleet import FUSEFLEET, child_environment
 from fusefleet.api.problems import Problem
+from fusefleet.api.settings import Settings
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import JobSpec, dump_spec
-
-TIMEOUT_S = 1800  # a check may have to download a built-in data set
+from fusefleet.configs.spec import JobSpec
 
 log = logging.getLogger(__name__)
 
 
-async def check(spec: JobSpec) -> dict[str, Any]:
+async def check(spec: JobSpec, settings: Settings) -> dict[str, Any]:
     """The facts that `trainer.check` finds, or its `InputError`."""
+    seconds = settings.limits.check_seconds
     process = await asyncio.create_subprocess_exec(
-        *FUSEFLEET, "_check", stdin=PIPE, stdout=PIPE, stderr=PIPE, env=child_environment()
+        *FUSEFLEET, "_check", stdin=PIPE, stdout=PIPE, stderr=PIPE, env=child_environment(settings)
     )
     try:
-        async with asyncio.timeout(TIMEOUT_S):
-            output, errors = await process.communicate(dump_spec(spec).encode())
+        async with asyncio.timeout(seconds):
+            output, errors = await process.communicate(spec.model_dump_json(exclude_none=True).encode())
     except TimeoutError:
-        raise Problem(504, "check_timed_out", f"checking the job's data took more than {TIMEOUT_S} s") from None
+        raise Problem(504, "check_timed_out", f"checking the job's data took more than {seconds:g} s") from None
     finally:
         with suppress(ProcessLookupError):  # it is still there only after a timeout, or at shutdown
             process.kill()

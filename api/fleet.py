@@ -1,13 +1,13 @@
 """The processes of one fleet: starting them with `mpiexec`, finding them again, and ending them."""
 
 import ctypes
+import itertools
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,17 @@ import psutil
 
 from fusefleet.api.auth import TOKEN_VARIABLE
 from fusefleet.api.home import JobFolder
+from fusefleet.api.record import Record
+from fusefleet.api.roots import real_path
+from fusefleet.api.settings import Settings
 
 # -P: a folder named like one of our imports in the working directory must not be taken for it.
 FUSEFLEET = (sys.executable, "-P", "-m", "fusefleet.cli")
 
+_ROOTS_VARIABLE = "FUSEFLEET_DATA_ROOTS"
+_REASON_LENGTH = 300
 _PR_SET_PDEATHSIG = 1
+_PROXY = "hydra_pmi_proxy"  # stands between MPICH's launcher and its ranks
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ class Fleet:
         for process in list(processes):
             with suppress(psutil.Error):
                 processes.update(process.children(recursive=True))
+                if (parent := process.parent()) and parent.name() == _PROXY:  # it may have lost its launcher
+                    processes.add(parent)
         alive = [process for process in processes if _is_alive(process)]
         for process in alive:
             with suppress(psutil.NoSuchProcess):
@@ -56,8 +64,12 @@ class Fleet:
         return not alive and not self.is_running()
 
 
-def child_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+def child_environment(settings: Settings) -> dict[str, str]:
+    """Without the token, and with the data roots, to which workers hold the files that a user's data names."""
+    environment = {name: value for name, value in os.environ.items() if name not in (TOKEN_VARIABLE, _ROOTS_VARIABLE)}
+    if not settings.private:
+        environment[_ROOTS_VARIABLE] = os.pathsep.join(str(real_path(root)) for root in settings.data_roots)
+    return environment
 
 
 def find_mpiexec() -> str:
@@ -73,25 +85,27 @@ def find_mpiexec() -> str:
     raise FileNotFoundError(f"no mpiexec in {folders[0]} or on PATH; `pip install mpich` brings one")
 
 
-def launch(folder: JobFolder, *, ranks: int, cpus: Sequence[int], tied: bool) -> Fleet:
-    """Start `ranks` workers that may use only `cpus`. A `tied` fleet dies with the calling thread."""
-    prctl = ctypes.CDLL(None).prctl if tied and sys.platform == "linux" else None
+def launch(folder: JobFolder, record: Record, settings: Settings) -> Fleet:
+    """Start the record's ranks, on its CPUs alone. A private coordinator's fleet dies with the calling thread."""
+    prctl = ctypes.CDLL(None).prctl if settings.private and sys.platform == "linux" else None
 
     def confine() -> None:  # runs between fork and exec, so it makes system calls and takes no lock
         if sys.platform == "linux":
-            os.sched_setaffinity(0, cpus)
+            os.sched_setaffinity(0, record.cpus)
         if prctl:
             prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
     # `fork`: inside a Slurm allocation, MPICH would otherwise send the ranks to the allocation's other hosts.
-    launcher = [find_mpiexec(), "-launcher", "fork", "-hosts", "localhost", "-n", str(ranks)]
-    with folder.launcher_log.open("ab") as output:
+    launcher = [find_mpiexec(), "-launcher", "fork", "-hosts", "localhost", "-print-all-exitcodes"]
+    reason = " ".join(record.reason.replace("\0", " ").split())[:_REASON_LENGTH]
+    worker = [*FUSEFLEET, "worker", str(folder.spec), "--resume", f"--reason={reason}", "--out", str(folder.out)]
+    with folder.launcher_log(record.launch).open("ab") as output:
         child = subprocess.Popen(
-            [*launcher, *FUSEFLEET, "worker", str(folder.spec), "--out", str(folder.out)],
+            [*launcher, "-n", str(record.ranks), *worker],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=child_environment(),
+            env=child_environment(settings),
             start_new_session=True,  # out of reach of the terminal's Ctrl-C and hang-up
             preexec_fn=confine,
         )
@@ -110,7 +124,7 @@ def _members(out: Path) -> dict[psutil.Process, list[str]]:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
             command = process.cmdline()
-            if command[-5:-3] == [FUSEFLEET[-1], "worker"] and command[-2:] == ["--out", str(out)]:
+            if command[-2:] == ["--out", str(out)] and (FUSEFLEET[-1], "worker") in itertools.pairwise(command):
                 members[process] = command
     return members
 

@@ -1,7 +1,8 @@
 """Where a coordinator keeps things, and the lock that keeps a second one out."""
 
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +22,13 @@ class JobFolder:
         return self.path / "spec.yaml"
 
     @property
-    def launcher_log(self) -> Path:
-        return self.path / "launcher.log"
+    def weights(self) -> Path:
+        """Its own link to starting weights that are another job's, which may prune them or be deleted."""
+        return self.path / "start.h5"
+
+    def launcher_log(self, launch: int) -> Path:
+        """It is made as the launcher starts, and so shows that one did."""
+        return self.path / (f"launcher-{launch}.log" if launch else "launcher.log")
 
     @property
     def out(self) -> Path:
@@ -43,6 +49,20 @@ class Home:
 
     def job(self, job_id: str) -> JobFolder:
         return JobFolder(self.path / "jobs" / job_id)
+
+    def condemn(self, job_id: str) -> Path:
+        """The moment at which a job is deleted. If removing its files is cut short, the next coordinator goes on."""
+        folder = self.job(job_id).path
+        condemned = folder.with_suffix(".deleted")
+        with suppress(FileNotFoundError):  # it never started
+            folder.rename(condemned)
+        return condemned
+
+    def condemned(self) -> dict[str, Path]:
+        return {folder.stem: folder for folder in (self.path / "jobs").glob("*.deleted")}
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
 
 
 @contextmanager

@@ -2,17 +2,21 @@
 
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
+from fusefleet.checkpoints.run_folder import Stop
+
 Item = TypeVar("Item")
+Resource = Literal["cores", "memory", "disk"]
 
 
 class State(StrEnum):
     QUEUED = "queued"
     STARTING = "starting"
     RUNNING = "running"
+    PAUSED = "paused"
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -20,6 +24,9 @@ class State(StrEnum):
     @property
     def stopped(self) -> bool:
         return self not in (State.QUEUED, State.STARTING, State.RUNNING)
+
+
+STATE_AFTER: dict[Stop, State] = {"pause": State.PAUSED, "cancel": State.CANCELLED}
 
 
 class Rank(BaseModel, frozen=True):
@@ -39,6 +46,16 @@ class JobError(BaseModel, frozen=True):
     message: str
 
 
+class Crash(BaseModel, frozen=True):
+    time: datetime
+    step: int
+    code: str
+    message: str
+    rank: int | None = None
+    signal: str | None = Field(default=None, description="Such as `SIGKILL`, if one ended the rank or the launcher.")
+    restarted: bool = False
+
+
 class Job(BaseModel, frozen=True):
     id: str
     name: str
@@ -48,12 +65,39 @@ class Job(BaseModel, frozen=True):
     total_steps: int
     metrics: dict[str, float | None] = Field(default={}, description="From the latest `step` and `eval` events.")
     progress: Progress | None = Field(default=None, description="While the fleet loads, tunes and compiles.")
+    waiting_for: Resource | None = Field(default=None, description="What keeps it from starting, if it is next.")
+    stopping: Stop | None = Field(default=None, description="A request that its fleet has yet to carry out.")
     restarts: int = 0
+    crashes: list[Crash] = Field(default=[], description="How its fleets have failed, oldest first.")
     created_at: datetime
     started_at: datetime | None = None
     finished_at: datetime | None = None
     ranks: list[Rank] = []
     error: JobError | None = None
+
+
+class Layer(BaseModel, frozen=True):
+    name: str
+    op: str
+    shape: list[int] = Field(description="Of one sample's output: channels, height, width.")
+    parameters: int
+
+
+class Facts(BaseModel, frozen=True, extra="allow"):
+    """What a job would be."""
+
+    spec: dict[str, Any] = Field(description="With every default filled in.")
+    input_shape: list[int]
+    classes: int
+    train_samples: int
+    val_samples: int
+    parameters: int
+    layers: list[Layer]
+    steps_per_epoch: int
+    total_steps: int
+    ranks: int
+    threads: int
+    memory_bytes: int = Field(description="An estimate, for all ranks together.")
 
 
 class Checkpoint(BaseModel, frozen=True):

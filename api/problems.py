@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from fusefleet.api.store import CannotStoreError
 from fusefleet.configs.errors import InputError
 
 MEDIA_TYPE = "application/problem+json"
@@ -30,7 +31,8 @@ class Problem(Exception):
 
 
 def install_handlers(app: FastAPI) -> None:
-    for kind in (Problem, InputError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+    expected = (Problem, InputError, CannotStoreError, RequestValidationError, HTTPException, ClientDisconnect)
+    for kind in (*expected, Exception):
         app.add_exception_handler(kind, _respond)
 
 
@@ -40,6 +42,9 @@ def _as_problem(error: Exception) -> Problem:
             return error
         case InputError():
             return Problem(422, "invalid_input", str(error))
+        case CannotStoreError():
+            detail = f"the coordinator cannot write to its disk ({error}), so nothing was changed; free some space"
+            return Problem(507, "disk_full", detail)
         case RequestValidationError():
             faults = (f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
             return Problem(422, "invalid_input", "; ".join(faults))
@@ -52,7 +57,10 @@ def _as_problem(error: Exception) -> Problem:
 
 
 async def _respond(request: Request, error: Exception) -> JSONResponse:
-    problem = _as_problem(error)
+    return problem_response(_as_problem(error))
+
+
+def problem_response(problem: Problem) -> JSONResponse:
     document = ProblemDocument(
         title=HTTPStatus(problem.status).phrase,
         status=problem.status,

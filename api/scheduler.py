@@ -1,52 +1,55 @@
-"""Starts jobs in order as cores come free, follows their fleets, and records how they end."""
+"""The queue, and the loop that keeps each launched job's supervisor at work."""
 
 import logging
-import secrets
+import shutil
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from fusefleet.api import fleet
+import psutil
+
 from fusefleet.api.capacity import Capacity
 from fusefleet.api.home import Home
-from fusefleet.api.models import Job, JobError, State
-from fusefleet.api.observer import Observer
+from fusefleet.api.models import STATE_AFTER, Job, JobError, Resource, State
 from fusefleet.api.problems import Problem
-from fusefleet.api.roots import confine
+from fusefleet.api.record import Record
 from fusefleet.api.settings import Settings
-from fusefleet.api.store import Record, Store
+from fusefleet.api.store import Idempotency, Store
+from fusefleet.api.supervisor import Supervisor, has_room
+from fusefleet.checkpoints.run_folder import Stop
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import JobSpec, dump_spec, validate_spec
+from fusefleet.configs.spec import validate_spec
 
 TICK_S = 0.2
-RETRY_S = 2.0
+FLUSH_S = 10.0  # how often mere progress is written
+COMPLAIN_S = 60.0
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Watch:
-    fleet: fleet.Fleet
-    observer: Observer
-
-
 class Scheduler:
-    """The only writer of jobs. All that it must remember is in the store, so a successor can take over at any point."""
+    """The only writer of jobs. A turn of its loop costs the same however many jobs are stored or queued."""
 
     def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity) -> None:
         self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
-        self._watches: dict[str, _Watch] = {}
+        self._launched: dict[str, Supervisor | None] = {}  # None until its first turn
+        self._waiting: str | None = None  # the job at the head of the queue
         self._lock = threading.Lock()  # held from reading a record to writing it back
         self._wake = threading.Event()
         self._stopping = False
+        self._complained_at = -COMPLAIN_S
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        for record in self._store.launched():  # before the first request, so that no dead job is shown as running
-            self._follow_safely(record)
+        for job_id, folder in self._home.condemned().items():
+            shutil.rmtree(folder, ignore_errors=True)
+            self._store.delete(job_id)
+        self._launched = dict.fromkeys(record.job.id for record in self._store.launched())
+        if self._settings.private:
+            self._pause_at_once()  # what a killed command left
+        self._tend_all()  # before the first request, so that no dead job is shown as running
         thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         thread.start()
         try:
@@ -56,122 +59,183 @@ class Scheduler:
             self._wake.set()
             thread.join()
 
-    def submit(self, spec: JobSpec, total_steps: int) -> Job:
-        job = Job(
-            id=secrets.token_hex(6),
-            name=spec.name,
-            spec=spec.model_dump(mode="json", exclude_none=True),
-            total_steps=total_steps,
-            created_at=datetime.now(UTC),
-        )
-        self._store.add(Record(job=job))
-        log.info("job %s is queued", job.id)
-        self._wake.set()
-        return job
+    # Requests
 
-    def cancel(self, job_id: str) -> Job:
-        with self._lock:
-            record = self._store.get(job_id)
-            assert record is not None
-            if record.job.state is State.QUEUED:
-                record = self._finish(record, State.CANCELLED)
-            elif record.job.state in (State.SUCCEEDED, State.FAILED):
-                raise Problem(409, "wrong_state", f"job {job_id} has already {record.job.state}")
-            elif not record.job.state.stopped and record.cancelled_at is None:
-                record = record.model_copy(update={"cancelled_at": time.time()})
-                self._store.update(record)
-        self._wake.set()
+    def get(self, job_id: str) -> Record:
+        if (record := self._store.get(job_id)) is None:
+            raise Problem(404, "not_found", f"there is no job {job_id}")
+        return record
+
+    def submitted_before(self, idempotency: Idempotency | None) -> Job | None:
+        if idempotency is None or (found := self._store.find(idempotency.key)) is None:
+            return None
+        record, digest = found
+        if digest != idempotency.spec_digest:
+            detail = f"this Idempotency-Key was used for job {record.job.id}, whose spec differs; use a new key"
+            raise Problem(422, "key_reused", detail)
         return record.job
 
+    def submit(self, record: Record, idempotency: Idempotency | None) -> Job:
+        with self._changing():
+            if earlier := self.submitted_before(idempotency):  # a retry that came while this one was checked
+                return earlier
+            self._store.add(record, idempotency)
+        log.info("job %s is queued", record.job.id)
+        return record.job
+
+    def stop(self, job_id: str, how: Stop) -> Job:
+        with self._changing():
+            record = self.get(job_id)
+            job = record.job
+            if job.state is STATE_AFTER[how] or job.stopping == how:
+                return job
+            if job.state in (State.QUEUED, State.PAUSED):
+                record = record.stopped(STATE_AFTER[how])
+            elif job.state.stopped or job.stopping == "cancel":
+                raise wrong_state(job, how)
+            else:
+                record = record.replace(stop_asked_at=time.time()).with_job(stopping=how)
+            self._store.put(record)  # even on a full disk, since stopping a job is a step to freeing it
+            return record.job
+
+    def resume(self, before: Record, changed: Record) -> Job:
+        """Queue `changed`, unless the job is no longer as it was `before` its changes were checked."""
+        with self._changing():
+            if (now := self.get(before.job.id)) != before:
+                raise Problem(409, "wrong_state", f"job {now.job.id} was changed meanwhile, and is {now.job.state}")
+            record = changed.replace(reason=f"resumed when {now.job.state}", restarts_forgiven=now.job.restarts)
+            record = record.with_job(state=State.QUEUED, error=None, finished_at=None, ranks=[])
+            self._store.save(record)
+        log.info("job %s is queued again", record.job.id)
+        return record.job
+
+    def delete(self, job_id: str) -> None:
+        with self._changing():
+            if (job := self.get(job_id).job).state in (State.STARTING, State.RUNNING):
+                raise wrong_state(job, "delete", "; cancel it first")
+            folder = self._home.condemn(job_id)
+            self._store.delete(job_id)
+        shutil.rmtree(folder, ignore_errors=True)
+        log.info("job %s is deleted", job_id)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+        self._wake.set()
+
+    # The loop
+
     def _loop(self) -> None:
+        flushed_at = time.monotonic()
         while not self._stopping:
             self._wake.clear()
-            try:
-                with self._lock:
-                    healthy = all([self._follow_safely(record) for record in self._store.launched()])
-                    while self._start_next():
-                        pass
-            except Exception:  # a full disk, say: the fleets go on, and so must their supervision
-                log.exception("cannot start the next job")
-                healthy = False
-            self._wake.wait(TICK_S if healthy else RETRY_S)
+            self._tend_all()
+            with self._lock, self._surviving("start the next job"):
+                if self._store.is_behind or time.monotonic() - flushed_at > FLUSH_S:
+                    self._store.flush()
+                    flushed_at = time.monotonic()
+                if self._admit_next():
+                    continue
+            self._wake.wait(TICK_S)
         if self._settings.private:
-            with self._lock:
-                self._end_fleets()
+            self._pause_at_once()
 
-    def _start_next(self) -> bool:
+    def _tend_all(self) -> None:
+        for job_id in list(self._launched):
+            with self._lock, self._surviving(f"follow job {job_id}"):
+                self._tend(self.get(job_id))
+
+    def _tend(self, before: Record) -> None:
+        job_id = before.job.id
+        supervisor = self._launched[job_id] = self._supervisor(before)
+        record = supervisor.tend(before)
+        if record.launch != before.launch:
+            log.warning("job %s has crashed, and will restart: %s", job_id, record.reason)
+            self._launched[job_id] = None
+            self._wake.set()
+            if not set(record.cpus) <= set(self._capacity.topology.cpus):  # an earlier coordinator had others
+                record = record.with_job(state=State.QUEUED)
+        if record.job.state not in (State.STARTING, State.RUNNING):
+            del self._launched[job_id]
+        if (record.job.state, record.launch) != (before.job.state, before.launch):
+            self._put(record)
+        elif record != before:
+            self._store.note(record)
+
+    def _supervisor(self, record: Record) -> Supervisor:
+        return self._launched[record.job.id] or Supervisor(record, self._settings, self._home, self._store)
+
+    def _admit_next(self) -> bool:
         """Whether the head of the queue left it. Nothing overtakes the head, so a large job cannot starve."""
-        if (record := self._store.next_queued()) is None:
+        head = self._store.next_queued()
+        if (was := self._waiting) and not (head and head.job.id == was) and (overtaken := self._store.get(was)):
+            self._store.note(overtaken.with_job(waiting_for=None))
+        self._waiting = None
+        if head is None:
             return False
         try:
-            # The limits and the links in the data roots may have changed while the job waited.
-            spec = validate_spec(record.job.spec)
-            ranks, threads = self._capacity.size(spec)
-            busy = {cpu for other in self._store.launched() for cpu in other.cpus}
-            if (cpus := self._capacity.place(ranks * threads, busy)) is None:
-                return False
-            if self._settings.private:
-                cpus = tuple(self._capacity.topology.cpus)
-            self._launch(record, confine(spec, self._settings.data_roots), ranks, threads, cpus)
+            record = self._within_limits(head)
         except InputError as error:
-            self._finish(record, State.FAILED, JobError(code="invalid_input", message=str(error)))
-        except OSError as error:
-            self._finish(record, State.FAILED, JobError(code="launch_failed", message=f"cannot launch: {error}"))
-        return True
-
-    def _launch(self, record: Record, spec: JobSpec, ranks: int, threads: int, cpus: tuple[int, ...]) -> None:
-        folder = self._home.job(record.job.id)
-        folder.path.mkdir(parents=True, exist_ok=True)
-        sized = spec.fleet.model_copy(update={"ranks": ranks, "threads": threads})
-        folder.spec.write_text(dump_spec(spec.model_copy(update={"fleet": sized})), encoding="utf-8")
-        # Stored first: after a crash, a job without its fleet is noticed, and a fleet without its job would not be.
-        record = record.with_job(state=State.STARTING, started_at=datetime.now(UTC))
-        self._store.update(record.model_copy(update={"ranks": ranks, "cpus": cpus}))
-        started = fleet.launch(folder, ranks=ranks, cpus=cpus, tied=self._settings.private)
-        self._watches[record.job.id] = _Watch(started, Observer(folder))
-        log.info("job %s is starting: %d rank(s) of %d thread(s) on CPUs %s", record.job.id, ranks, threads, list(cpus))
-
-    def _follow_safely(self, record: Record) -> bool:
-        try:
-            self._follow(record)
-        except Exception:  # one job's damaged folder must not leave the others unwatched
-            log.exception("cannot follow job %s", record.job.id)
+            self._put(head.stopped(State.FAILED, JobError(code="invalid_input", message=str(error))))
+            return True
+        others = [self.get(job_id) for job_id in self._launched]
+        cpus = self._capacity.place(record.ranks * record.threads, {cpu for other in others for cpu in other.cpus})
+        if self._settings.private:
+            cpus = tuple(self._capacity.topology.cpus)
+        elif lack := "cores" if cpus is None else self._lack(record, others):
+            self._waiting = head.job.id
+            if head.job.waiting_for != lack:
+                self._store.note(head.with_job(waiting_for=lack))
             return False
+        started_at = record.job.started_at or datetime.now(UTC)
+        record = record.with_job(state=State.STARTING, started_at=started_at, waiting_for=None)
+        self._store.put(record.replace(cpus=cpus, launch=record.launch + 1))
+        self._launched[record.job.id] = None
         return True
 
-    def _follow(self, stored: Record) -> None:
-        folder = self._home.job(stored.job.id)
-        if stored.job.id not in self._watches:
-            self._watches[stored.job.id] = _Watch(fleet.find(folder), Observer(folder))
-        watch = self._watches[stored.job.id]
-        running = watch.fleet.is_running()  # asked first, so that an ended fleet's last words are read below
-        record = watch.observer.refresh(stored)
-        if (not running or self._is_overdue(record, watch)) and watch.fleet.kill():
-            state, error = watch.observer.verdict(record, watch.fleet.exit_status())
-            self._finish(record, state, error)
-            del self._watches[record.job.id]
-            return
-        if record.cancelled_at is not None and record.job.state is State.RUNNING and not folder.run.cancel_requested():
-            folder.run.request_cancel()
-        if record != stored:
-            self._store.update(record)
-
-    def _is_overdue(self, record: Record, watch: _Watch) -> bool:
-        """Whether a fleet should have ended by itself by now."""
-        if record.cancelled_at is not None and record.job.state is State.STARTING:
-            return True  # it has nothing to save, and would not look for the request until it had compiled
-        since = [moment for moment in (record.cancelled_at, watch.observer.ended_at()) if moment is not None]
-        return bool(since) and time.time() - min(since) > self._settings.cancel_grace_s
-
-    def _end_fleets(self) -> None:
-        for record in self._store.launched():
-            if watch := self._watches.get(record.job.id):
-                while not watch.fleet.kill():
-                    time.sleep(0.01)
-            self._follow_safely(record.model_copy(update={"cancelled_at": time.time()}))
-
-    def _finish(self, record: Record, state: State, error: JobError | None = None) -> Record:
-        record = record.with_job(state=state, error=error, progress=None, finished_at=datetime.now(UTC))
-        self._store.update(record)
-        log.info("job %s %s%s", record.job.id, state, f": {error.message}" if error else "")
+    def _within_limits(self, record: Record) -> Record:
+        """The limits may have changed while the job waited."""
+        if not self._capacity.allows(record.ranks, record.threads):
+            ranks, threads = self._capacity.size(validate_spec(record.job.spec))
+            record = record.replace(ranks=ranks, threads=threads)
+        self._capacity.require_memory(record.memory, record.ranks)
         return record
+
+    def _lack(self, record: Record, others: list[Record]) -> Resource | None:
+        unreserved = self._capacity.memory - sum(other.memory for other in others)
+        # Other programs use the machine too, and a fleet that is starting has yet to take its share.
+        promised = sum(other.memory for other in others if other.job.state is State.STARTING)
+        if record.memory > min(unreserved, psutil.virtual_memory().available - promised):
+            return "memory"
+        return "disk" if self._store.is_behind or not has_room(self._home, record) else None
+
+    def _pause_at_once(self) -> None:
+        for job_id in list(self._launched):
+            with self._lock, self._surviving(f"stop job {job_id}"):
+                record = self.get(job_id)
+                supervisor = self._launched[job_id] = self._supervisor(record)
+                while not supervisor.kill():
+                    time.sleep(0.01)
+                self._tend(record.with_job(stopping=record.job.stopping or "pause"))
+
+    def _put(self, record: Record) -> None:
+        self._store.put(record)
+        job = record.job
+        log.info("job %s: %s%s", job.id, job.state, f": {job.error.message}" if job.error else "")
+
+    @contextmanager
+    def _surviving(self, task: str) -> Iterator[None]:
+        """One job's damaged folder must not leave the others unwatched, nor fill the disk with complaints."""
+        try:
+            yield
+        except Exception:
+            if time.monotonic() - self._complained_at > COMPLAIN_S:
+                self._complained_at = time.monotonic()
+                log.exception("cannot %s", task)
+
+
+def wrong_state(job: Job, verb: str, advice: str = "") -> Problem:
+    state = "being cancelled" if job.stopping == "cancel" else "being paused" if job.stopping else job.state
+    has = "has" if job.state in (State.SUCCEEDED, State.FAILED) else "is"
+    return Problem(409, "wrong_state", f"cannot {verb} job {job.id}, which {has} {state}{advice}")

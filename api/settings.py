@@ -2,6 +2,40 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import ByteSize, Field, ValidationError
+
+from fusefleet.configs.document import explain, parse_document, read_document
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.fields import Count, Flag, Positive, Section, expect
+
+Bytes = Annotated[ByteSize, Field(ge=1 << 20), expect("a size from 1MiB, such as `64GiB`")]
+
+
+class Limits(Section):
+    cores: Count | None = None  # for all jobs together; None: all that this process may use
+    memory: Bytes | None = None  # likewise
+    max_ranks: Count | None = None  # in one fleet; None: as many as there are cores
+    stop_seconds: Positive = 30.0  # how long a cancelled fleet has to save a checkpoint before it is killed
+    check_seconds: Positive = 1800.0  # a check may have to download a data set or weights
+    hub_weights: Flag = True  # whether a job may have the coordinator download `hf:` weights
+
+
+class Config(Section):
+    """The file of `serve --config`."""
+
+    limits: Limits = Limits()
+
+
+def load_config(path: Path) -> Config:
+    try:
+        document = parse_document(read_document(path, "config"), if_empty={})
+        return Config.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error, document, 'config')}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -10,9 +44,13 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 0  # 0 takes a free one
     token: str | None = field(default=None, repr=False)  # None: the environment's, else the home's
+    allowed_hosts: tuple[str, ...] = ()
+    root_path: str = ""
+    tls_cert: Path | None = None
+    tls_key: Path | None = None  # None: in the certificate's file
     data_roots: tuple[Path, ...] = ()
-    max_ranks: int | None = None  # in one fleet; None: as many as there are cores
-    cancel_grace_s: float = 30.0  # how long a cancelled fleet has to save a checkpoint before it is killed
+    limits: Limits = field(default_factory=Limits)
     # The coordinator of one `fusefleet train`. Its fleet dies with it, since no other will come to adopt it, and
     # is not confined to some of the cores, since every such coordinator on a machine would pick the same ones.
+    # Its job waits for nothing, since somebody is waiting for the job.
     private: bool = False

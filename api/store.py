@@ -1,14 +1,16 @@
-"""Jobs in SQLite."""
+"""Jobs in SQLite, and in memory whatever is newer than that."""
 
+import logging
 import sqlite3
 import threading
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from fusefleet.api.models import Job
+from fusefleet.api.record import Record
 from fusefleet.configs.errors import InputError
 
 # Script n takes a database from version n to n + 1. Append only: a released script never changes.
@@ -22,32 +24,52 @@ MIGRATIONS = (
     );
     CREATE INDEX jobs_by_state ON jobs (state, seq);
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE jobs ADD COLUMN idempotency_key TEXT;
+    ALTER TABLE jobs ADD COLUMN spec_digest TEXT;
+    DROP INDEX jobs_by_state;
+    CREATE INDEX jobs_in_turn ON jobs (state, priority DESC, seq);
+    CREATE UNIQUE INDEX jobs_by_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
+    UPDATE jobs SET record = json_set(
+        record, '$.job.stopping', 'cancel', '$.stop_asked_at', json_extract(record, '$.cancelled_at')
+    ) WHERE state IN ('starting', 'running') AND json_extract(record, '$.cancelled_at') IS NOT NULL;
+    """,
 )
 
+log = logging.getLogger(__name__)
 
-class Record(BaseModel, frozen=True):
-    """A job, and what only the scheduler needs to know of it."""
 
-    job: Job
-    ranks: int = 0  # these two are set at launch
-    cpus: tuple[int, ...] = ()
-    blowups: tuple[int, ...] = ()  # the `seq` of each such event, so that listing them reads no others
-    cancelled_at: float | None = None  # Unix time, so that the deadline survives a restart
+class CannotStoreError(Exception):
+    """The store cannot be written, most likely because its disk is full. Nothing was changed."""
 
-    def with_job(self, **changes: Any) -> "Record":
-        return self.model_copy(update={"job": self.job.model_copy(update=changes)})
+
+@dataclass(frozen=True)
+class Idempotency:
+    key: str
+    spec_digest: str
 
 
 class Store:
-    """Safe to share between threads. Each call is one durable transaction."""
+    """Safe to share between threads.
+
+    There are three ways to change a job. `save` is for what is promised: it reaches the disk, or fails. `put` is for
+    what has happened anyway: on a full disk it is shown all the same, and written when there is room. `note` is for
+    progress, which can be read again from the run folder, and waits for the next write.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._newer: dict[str, Record | None] = {}  # None: deleted
+        self.is_behind = False  # a `put` or a `delete` has yet to reach the disk
         try:
             with ExitStack() as on_error:
-                self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+                self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1)
                 on_error.callback(self._db.close)  # which rolls a failed migration back
+                # Exclusive, WAL needs no shared-memory file, which a full disk or a network's could not give it.
+                self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
                 self._db.execute("PRAGMA journal_mode = WAL")
+                self._db.execute("PRAGMA synchronous = FULL")
                 _migrate(self._db, path)
                 on_error.pop_all()
         except sqlite3.DatabaseError as error:
@@ -55,45 +77,118 @@ class Store:
 
     def close(self) -> None:
         with self._lock:
+            self.flush()
             self._db.close()
 
-    def add(self, record: Record) -> None:
-        self._execute("INSERT INTO jobs (state, record, id) VALUES (?, ?, ?)", *_columns(record))
+    def add(self, record: Record, idempotency: Idempotency | None = None) -> None:
+        sql = "INSERT INTO jobs (state, priority, record, id, idempotency_key, spec_digest) VALUES (?, ?, ?, ?, ?, ?)"
+        key, digest = (idempotency.key, idempotency.spec_digest) if idempotency else (None, None)
+        with self._transaction():
+            self._db.execute(sql, (*_columns(record), key, digest))
 
-    def update(self, record: Record) -> None:
-        self._execute("UPDATE jobs SET state = ?, record = ? WHERE id = ?", *_columns(record))
+    def save(self, record: Record) -> None:
+        with self._transaction():
+            self._write(record.job.id, record)
+
+    def put(self, record: Record) -> None:
+        self._owe(record.job.id, record)
+
+    def delete(self, job_id: str) -> None:
+        self._owe(job_id, None)
+
+    def note(self, record: Record) -> None:
+        with self._lock:
+            self._newer[record.job.id] = record
+
+    def flush(self) -> bool:
+        """Whether the disk now has everything."""
+        try:
+            if self._newer:
+                with self._transaction():
+                    pass
+        except CannotStoreError:
+            return False
+        return True
 
     def get(self, job_id: str) -> Record | None:
-        return next(iter(self._select("id = ?", job_id)), None)
+        try:
+            return self._newer[job_id]  # without the lock, so that those who poll a job wait for no write
+        except KeyError:
+            return next(iter(self._select("id = ?", job_id)), None)
+
+    def find(self, idempotency_key: str) -> tuple[Record, str] | None:
+        """The job that was submitted with this key, and its spec's digest at the time."""
+        for job_id, digest in self._rows("SELECT id, spec_digest FROM jobs WHERE idempotency_key = ?", idempotency_key):
+            if record := self.get(job_id):
+                return record, digest
+        return None
 
     def next_queued(self) -> Record | None:
-        return next(iter(self._select("state = 'queued' ORDER BY seq LIMIT 1")), None)
+        with self._lock:  # any of the newer records may have left the queue
+            heads = self._select("state = 'queued' ORDER BY priority DESC, seq LIMIT ?", 1 + self._behind_by())
+        return next((record for record in heads if record.job.state == "queued"), None)
 
     def launched(self) -> list[Record]:
         """The jobs that should have a fleet."""
-        return self._select("state IN ('starting', 'running') ORDER BY seq")
+        records = self._select("state IN ('starting', 'running')")
+        return [record for record in records if record.job.state in ("starting", "running")]
 
     def page(self, cursor: int | None, limit: int) -> tuple[list[Job], int | None]:
         """Up to `limit` jobs, newest first, and the cursor of the page after."""
         before = 2**63 - 1 if cursor is None else cursor
-        rows = self._execute("SELECT seq, record FROM jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?", before, limit + 1)
-        jobs = [_parse(text).job for _, text in rows[:limit]]
-        return jobs, rows[limit - 1][0] if len(rows) > limit else None
+        with self._lock:
+            rows = self._rows(
+                "SELECT id, record, seq FROM jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?", before, limit + 1
+            )
+            jobs = [record.job for record in self._newest(rows[:limit])]
+        return jobs, rows[limit - 1][2] if len(rows) > limit else None
+
+    def _behind_by(self) -> int:
+        return len(self._newer) if self.is_behind else 0
+
+    def _owe(self, job_id: str, record: Record | None) -> None:
+        with self._lock:
+            self._newer[job_id] = record
+            if not self.flush() and not self.is_behind:
+                self.is_behind = True
+                log.error("cannot write to the job store; its changes are kept in memory until the disk has room")
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        """Each takes along all that is newer than the disk."""
+        with self._lock:
+            try:
+                with self._db:
+                    self._db.execute("BEGIN")
+                    for job_id, record in self._newer.items():
+                        self._write(job_id, record)
+                    yield
+            except sqlite3.OperationalError as error:
+                raise CannotStoreError(str(error)) from error
+            self._newer, self.is_behind = {}, False
+
+    def _write(self, job_id: str, record: Record | None) -> None:
+        if record is None:
+            self._db.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
+        else:
+            self._db.execute("UPDATE jobs SET state = ?, priority = ?, record = ? WHERE id = ?", _columns(record))
 
     def _select(self, condition: str, *values: object) -> list[Record]:
-        return [_parse(text) for (text,) in self._execute(f"SELECT record FROM jobs WHERE {condition}", *values)]
+        with self._lock:
+            return self._newest(self._rows(f"SELECT id, record FROM jobs WHERE {condition}", *values))
 
-    def _execute(self, sql: str, *values: object) -> list[Any]:
+    def _newest(self, rows: list[Any]) -> list[Record]:
+        records = (self._newer[row[0]] if row[0] in self._newer else Record.model_validate_json(row[1]) for row in rows)
+        return [record for record in records if record is not None]
+
+    def _rows(self, sql: str, *values: object) -> list[Any]:
         with self._lock:
             return self._db.execute(sql, values).fetchall()
 
 
-def _columns(record: Record) -> tuple[str, str, str]:
-    return record.job.state.value, record.model_dump_json(), record.job.id
-
-
-def _parse(text: str) -> Record:
-    return Record.model_validate_json(text)
+def _columns(record: Record) -> tuple[str, int, str, str]:
+    job = record.job
+    return job.state.value, job.spec.get("fleet", {}).get("priority", 0), record.model_dump_json(), job.id
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:

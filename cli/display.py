@@ -21,6 +21,7 @@ class Display:
         self._task = bar.add_task("checking", total=None, detail="") if bar else None
         self._first_step: tuple[float, int] | None = None  # when it was seen, and which it was
         self._last_line = ("", 0.0)  # its phase, and when it was printed
+        self._restarts = 0
 
     def say(self, line: str) -> None:
         with suppress(OSError):  # a closed terminal or pipe must not cost the job its checkpoint
@@ -29,7 +30,14 @@ class Display:
             else:
                 print(line, flush=True)
 
+    def begin(self, job: Job) -> None:
+        self._restarts = job.restarts
+        self.say(f"Job {job.id} ({job.name}): {job.total_steps} steps")
+
     def update(self, job: Job, events: list[dict[str, Any]]) -> None:
+        if job.restarts > self._restarts:
+            self._restarts, self._first_step = job.restarts, None
+            self.say(f"Restart {job.restarts}: {job.crashes[-1].message}")
         for line in filter(None, map(describe, events)):
             self.say(line)
         if job.stopped:
@@ -44,6 +52,8 @@ class Display:
 
     def _position(self, job: Job) -> tuple[str, int, int, str]:
         """The phase, how much of it is done, out of how much, and that in words."""
+        if job.waiting_for:
+            return f"waiting for {job.waiting_for}", 0, 0, ""
         if progress := job.progress:
             count = f"{progress.done}/{progress.total}" if progress.total else ""
             return progress.phase, progress.done, progress.total, count
@@ -92,9 +102,16 @@ def describe(event: dict[str, Any]) -> str | None:
     match event["type"]:
         case "started":
             return "Training on {ranks} rank(s) of {threads} thread(s), {isa}, {precision}".format_map(event)
+        case "resumed":
+            return f"Going on from step {event['step']}"
+        case "blowup" if event["action"] != "fail":  # a failure has the last word anyway
+            return event["message"]
+        case "finished" if event["message"].startswith("stopped early"):
+            return event["message"]
         case "eval":
+            iou = f"mean IoU {_number(event['mean_iou'], '.2%')}, " if "mean_iou" in event else ""
             return (
-                f"epoch {event['epoch']}, step {event['step']}: accuracy {_number(event['accuracy'], '.2%')}, "
+                f"epoch {event['epoch']}, step {event['step']}: accuracy {_number(event['accuracy'], '.2%')}, {iou}"
                 f"loss {_number(event['loss'], '.4f')} on {event['samples']} validation images"
             )
     return None

@@ -1,7 +1,9 @@
 """`fusefleet serve`."""
 
 import os
+import re
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +26,14 @@ def serve(
         int | None,
         typer.Option(metavar="N", min=1, help="The most ranks in one fleet.", show_default="the number of cores"),
     ] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limits.")] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Another name to answer to, such as a proxy's. Repeat it, or use `*`."),
+    ] = None,
+    root_path: Annotated[str, typer.Option(metavar="PATH", help="The prefix under which a proxy shows the API.")] = "",
+    tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Speak HTTPS, with this PEM chain.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if that is kept apart.")] = None,
 ) -> None:
     """Run the coordinator: the REST API and the queue.
 
@@ -37,17 +47,36 @@ def serve(
     import platformdirs
 
     from fusefleet.api.auth import TOKEN_FILE, TOKEN_VARIABLE
+    from fusefleet.api.hosts import LOOPBACK
     from fusefleet.api.server import serving
-    from fusefleet.api.settings import Settings
+    from fusefleet.api.settings import Config, Settings, load_config
+    from fusefleet.configs.errors import InputError
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("fusefleet").setLevel(logging.INFO)
     home = home or platformdirs.user_data_path("fusefleet")
-    settings = Settings(home=home, host=host, port=port, data_roots=tuple(data_root or ()), max_ranks=max_ranks)
+    limits = (load_config(config) if config else Config()).limits
+    if not re.fullmatch(r"[\w./~-]*", root_path, re.ASCII):
+        raise InputError(f"--root-path should be the path of a URL, such as /fusefleet, not {root_path}")
+    if wrong := [name for name in allow_host or () if "/" in name or "," in name]:
+        raise InputError(f"--allow-host takes one host's name, such as train.example.org, not {wrong[0]}")
+    settings = Settings(
+        home=home,
+        host=host,
+        port=port,
+        allowed_hosts=tuple(allow_host or ()),
+        root_path=f"/{root_path.strip('/')}".rstrip("/"),
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        data_roots=tuple(data_root or ()),
+        limits=limits.model_copy(update={"max_ranks": max_ranks or limits.max_ranks}),
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(settings) as url:
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
         print(f"Listening on {url}\nThe token is in {source}", flush=True)
+        if host not in LOOPBACK and not tls_cert:
+            print("warning: the token crosses the network in the clear; see --tls-cert", file=sys.stderr, flush=True)
         while True:  # not signal.pause(), which sleeps through a signal that lands on another thread
             time.sleep(0.5)
     print("Stopped. Running fleets go on, and the next coordinator on this home picks them up.")

@@ -13,14 +13,17 @@ def train(
         str | None,
         typer.Option(metavar="URL", help="Submit to this coordinator, with the token in FUSEFLEET_TOKEN."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the job in DIR, or start it if there is none.")
+    ] = False,
 ) -> None:
     """Train a model, from spec to checkpoint.
 
-    Leaves model.h5 (the latest checkpoint), best.h5 and the full spec.yaml in DIR. Ctrl-C cancels the job and keeps
-    a checkpoint.
+    Leaves model.h5 (the latest checkpoint), best.h5 and the full spec.yaml in DIR. Ctrl-C pauses the job, and
+    --resume goes on with it, with a longer run or another learning rate if SPEC now says so.
 
     Example: fusefleet train spec.yaml --out runs/first
     """
     from fusefleet.cli.training import run
 
-    raise typer.Exit(run(spec, out, server))
+    raise typer.Exit(run(spec, out, server, resume))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fusefleet.checkpoints.atomic import replacing
 from fusefleet.cli.display import Display, open_display
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import parse_document, read_document, to_yaml
@@ -19,28 +21,37 @@ from fusefleet.configs.spec import JobSpec, load_spec, validate_spec, with_paths
 from fusefleet.configs.topology import read_topology
 
 HOME = "coordinator"
+SPEC = "spec.yaml"
 MAX_RANKS = 16  # allowed on any machine, so that a spec written for a larger one still runs
 POLL_S = 0.2
+SILENCE_S = 300.0  # how long a coordinator may be out of reach
 
 
-def run(spec_path: Path, out: Path, server: str | None) -> int:
+def run(spec_path: Path, out: Path, server: str | None, resume: bool) -> int:
     """Returns the exit status."""
     spec = load_spec(spec_path) if server is None else _spec_for_server(spec_path)
-    job = None
+    job, is_old = None, resume and os.path.exists(out / (HOME if server is None else SPEC))
+
+    def keep() -> bool:
+        return is_old or job is not None
+
     try:
         with ExitStack() as stack:
             stack.enter_context(_signals_call(_abort))
-            stack.enter_context(_output_folder(out, keep=lambda: job is not None))
-            client = stack.enter_context(_own_coordinator(out) if server is None else _remote_coordinator(server))
+            if not is_old:
+                stack.enter_context(_output_folder(out, keep))
+            client = stack.enter_context(_own_coordinator(out, keep) if server is None else _remote_coordinator(server))
             with open_display() as display:
-                job = _submit(client, spec)
-                job = _watch(client, job, display, save_spec_in=out)
+                with _refusals_as_input_errors(client):
+                    earlier = _earlier_job(client, out, local=server is None) if is_old else None
+                    job, seq = _resume(client, earlier, spec, display) if earlier else (client.submit(spec), 0)
+                job = _watch(client, job, seq, display, save_spec_in=out)
             return _collect(client, job, out, local=server is None)
     except KeyboardInterrupt:
         if job is None:
-            message = "Interrupted before the job began; nothing was kept."
+            message = f"Interrupted before the job began; nothing was {'changed' if is_old else 'kept'}."
         elif server is None:
-            message = f"Stopped at once. Checkpoints so far are in {_run_folder(out, job) / 'checkpoints'}"
+            message = f"Stopped at once. --resume goes on from the last checkpoint in {_run_folder(out, job)}"
         else:
             message = f"Stopped watching job {job.id}; the rest is up to {server}"
     except (ClientError, OSError) as error:
@@ -68,7 +79,8 @@ def _output_folder(out: Path, keep: Callable[[], bool]) -> Iterator[None]:
         try:
             out.mkdir(parents=True, exist_ok=True)
             if any(out.iterdir()):
-                raise InputError(f"{out} is not empty; give --out a new or empty folder")
+                advice = ", or go on with its job with --resume" if (out / HOME).exists() else ""
+                raise InputError(f"{out} is not empty; give --out a new or empty folder{advice}")
         except OSError as error:
             raise InputError(f"cannot use {out} as the output folder: {error.strerror}") from None
         yield
@@ -79,28 +91,29 @@ def _output_folder(out: Path, keep: Callable[[], bool]) -> Iterator[None]:
 
 
 @contextmanager
-def _own_coordinator(out: Path) -> Iterator[Client]:
+def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
     from fusefleet.api.server import serving
-    from fusefleet.api.settings import Settings
+    from fusefleet.api.settings import Limits, Settings
 
     for name in ("uvicorn", "fusefleet.api.checker"):  # they would report a check that Ctrl-C ended as a fault
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    logging.getLogger("fusefleet.api").setLevel(logging.ERROR)  # the display tells of crashes
     settings = Settings(
         home=out / HOME,
         token=secrets.token_hex(32),
         data_roots=(Path("/"),),  # its only client is this process, which can read those files anyway
-        max_ranks=max(MAX_RANKS, read_topology().usable_cores),
+        limits=Limits(max_ranks=max(MAX_RANKS, read_topology().usable_cores), check_seconds=1e9),
         private=True,
     )
     try:
-        settings.home.mkdir(mode=0o700)  # of two commands that race for one folder, this stops the second
+        settings.home.mkdir(mode=0o700, exist_ok=keep())  # of two commands that race for a folder, one fails
     except OSError as error:
         raise InputError(f"cannot make {settings.home}: {error.strerror}") from None
     try:
         with serving(settings) as url, Client(url, settings.token) as client:
             yield client
     finally:
-        if not (settings.home / "jobs").exists():
+        if not keep():
             shutil.rmtree(settings.home)
 
 
@@ -111,9 +124,10 @@ def _remote_coordinator(server: str) -> Client:
         raise InputError(str(error)) from None
 
 
-def _submit(client: Client, spec: JobSpec) -> Job:
+@contextmanager
+def _refusals_as_input_errors(client: Client) -> Iterator[None]:
     try:
-        return client.submit(spec)
+        yield
     except ApiError as error:
         if error.status == 401:
             raise InputError(f"{client.server} needs its token in FUSEFLEET_TOKEN, which is unset or wrong") from None
@@ -122,30 +136,54 @@ def _submit(client: Client, spec: JobSpec) -> Job:
         raise
 
 
-def _watch(client: Client, job: Job, display: Display, save_spec_in: Path) -> Job:
-    """Follow the job until it stops. The first interruption cancels it; the second gives up waiting for that."""
-    interrupted = cancelled = False
+def _earlier_job(client: Client, out: Path, *, local: bool) -> Job | None:
+    if local:
+        job = next(client.jobs(), None)
+        return job if job is None or job.stopped else client.wait(client.pause(job.id).id)
+    if found := re.search(rb"^# Job (\w+)", (out / SPEC).read_bytes(), re.MULTILINE):
+        return client.job(found[1].decode())
+    raise InputError(f"{out / SPEC} does not begin with `# Job ID`, so the job to resume is not known")
+
+
+def _resume(client: Client, job: Job, spec: JobSpec, display: Display) -> tuple[Job, int]:
+    """The job, and the `seq` of its last event so far."""
+    seq = max((event["seq"] for event in client.events(job.id)), default=0)
+    if not job.stopped:
+        display.say(f"Job {job.id} has not stopped, so it goes on with the spec that it has")
+        return job, seq
+    return client.resume(job.id, spec.model_dump(mode="json")), seq  # with its nulls, which unset keys
+
+
+def _watch(client: Client, job: Job, seq: int, display: Display, save_spec_in: Path) -> Job:
+    """Follow the job until it stops. The first interruption pauses it; the second gives up waiting for that."""
+    interrupted = asked = False
 
     def interrupt() -> None:
         nonlocal interrupted
-        if cancelled:
+        if asked:
             _abort()
         interrupted = True
 
     with _signals_call(interrupt):
-        (save_spec_in / "spec.yaml").write_text(to_yaml(job.spec), encoding="utf-8")
-        display.say(f"Job {job.id} ({job.name}): {job.total_steps} steps")
-        seq = 0
+        with replacing(save_spec_in / SPEC) as file:
+            file.write(f"# Job {job.id}\n{to_yaml(job.spec)}".encode())
+        display.begin(job)
+        answered_at = time.monotonic()
         while not job.stopped:
             time.sleep(POLL_S)
-            if interrupted and not cancelled:
-                with suppress(ApiError):  # it has just ended by itself
-                    client.cancel(job.id)
-                cancelled = True
-                display.say("Cancelling. Press Ctrl-C again not to wait for a checkpoint.")
-            job = client.job(job.id)
-            events = client.events(job.id, after=seq)
-            seq = events[-1]["seq"] if events else seq
+            try:
+                if interrupted and not asked:
+                    asked = True
+                    with suppress(ApiError):  # it has just ended by itself
+                        client.pause(job.id)
+                    display.say("Pausing. Press Ctrl-C again not to wait for a checkpoint.")
+                job, events = client.job(job.id), client.events(job.id, after=seq)
+            except ClientError as error:  # a coordinator can be restarted while its fleets go on
+                is_refusal = isinstance(error, ApiError) and error.status < 500
+                if is_refusal or interrupted or time.monotonic() - answered_at > SILENCE_S:
+                    raise
+                continue
+            answered_at, seq = time.monotonic(), events[-1]["seq"] if events else seq
             display.update(job, events)
     return job
 
@@ -167,7 +205,8 @@ def _collect(client: Client, job: Job, out: Path, *, local: bool) -> int:
             print(f"Finished {job.step} steps{score}\n{kept}", flush=True)
         return 0
     if job.error is None:
-        print(f"Cancelled at step {job.step} of {job.total_steps}. {kept}", file=sys.stderr)
+        where = f"{job.state.capitalize()} at step {job.step} of {job.total_steps}"
+        print(f"{where}. {kept}\nTo go on, run the same command with --resume.", file=sys.stderr)
         return 1
     logs = _run_folder(out, job) / "logs" if local else f"{client.server.rstrip('/')}/v1/jobs/{job.id}/logs"
     print(f"error: job {job.id} failed: {job.error.message}\n{kept}\nLogs: {logs}", file=sys.stderr)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import ssl
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,16 +20,27 @@ from fusefleet.client.types import Checkpoint, Job
 DEFAULT_SERVER = "http://127.0.0.1:8470"
 _POLL_SECONDS = 0.25
 
+Document = str | Mapping[str, Any] | BaseModel
+
 
 class Client:
     """A connection to a coordinator. `server` and `token` default to FUSEFLEET_SERVER and FUSEFLEET_TOKEN.
+
+    `ca_file`, or else SSL_CERT_FILE, holds the authority that signed a private coordinator's TLS certificate.
 
     with Client() as client:
         job = client.wait(client.submit(Path("spec.yaml").read_text()).id)
         client.download(job.id, "best", "best.h5")
     """
 
-    def __init__(self, server: str | None = None, token: str | None = None, *, timeout: float = 60.0) -> None:
+    def __init__(
+        self,
+        server: str | None = None,
+        token: str | None = None,
+        *,
+        timeout: float = 60.0,
+        ca_file: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.server = server or os.environ.get("FUSEFLEET_SERVER") or DEFAULT_SERVER
         url = _parse_server(self.server)
         token = (token or os.environ.get("FUSEFLEET_TOKEN", "")).strip()
@@ -38,6 +50,7 @@ class Client:
             base_url=url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=timeout,
+            verify=True if ca_file is None else ssl.create_default_context(cafile=os.fspath(ca_file)),
             # A site's HTTP_PROXY cannot reach this machine's loopback, and has no business with the token.
             trust_env=not (url.scheme == "http" and url.host in ("127.0.0.1", "::1", "localhost")),
         )
@@ -52,16 +65,17 @@ class Client:
     def close(self) -> None:
         self._http.close()
 
-    def submit(self, spec: str | Mapping[str, Any] | BaseModel) -> Job:
-        """Queue a job, given as YAML or JSON text, a mapping or a `JobSpec`. Waits while its data is checked."""
-        if isinstance(spec, BaseModel):
-            spec = spec.model_dump(mode="json", exclude_none=True)
-        body: dict[str, Any]
-        if isinstance(spec, str):
-            body = {"content": spec, "headers": {"Content-Type": "application/yaml"}}
-        else:
-            body = {"json": dict(spec)}
-        return Job.model_validate(self._json("POST", "/v1/jobs", timeout=self._patient, **body))
+    def submit(self, spec: Document, *, idempotency_key: str | None = None) -> Job:
+        """Queue a job, given as YAML or JSON text, a mapping or a `JobSpec`. Waits while its data is checked.
+
+        Sent again with the same `idempotency_key`, it returns the same job.
+        """
+        headers = {} if idempotency_key is None else {"Idempotency-Key": idempotency_key}
+        return Job.model_validate(self._send("/v1/jobs", spec, headers))
+
+    def validate(self, spec: Document) -> dict[str, Any]:
+        """Make every check that `submit` would, and return the job's layers, steps, fleet and memory."""
+        return self._send("/v1/jobs/validate", spec, {})
 
     def jobs(self) -> Iterator[Job]:
         """Every job, newest first."""
@@ -73,6 +87,19 @@ class Client:
     def cancel(self, job_id: str) -> Job:
         """Ask a job to stop. A running one saves a checkpoint first, so `wait` for it."""
         return Job.model_validate(self._json("POST", _route(job_id, "cancel")))
+
+    def pause(self, job_id: str) -> Job:
+        """Ask a job to save a checkpoint and free its cores; `wait` for it."""
+        return Job.model_validate(self._json("POST", _route(job_id, "pause")))
+
+    def resume(self, job_id: str, changes: Document | None = None) -> Job:
+        """Queue a stopped job again. `changes` is a part of a spec, such as `{"train": {"epochs": 20}}`."""
+        return Job.model_validate(self._send(_route(job_id, "resume"), changes or {}, {}))
+
+    def delete(self, job_id: str) -> None:
+        """Forget a queued or stopped job, and remove its files."""
+        with self._stream("DELETE", _route(job_id), timeout=self._patient):
+            pass
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
         """The job once it has stopped, well or badly. Raises `TimeoutError` after `timeout` seconds."""
@@ -88,7 +115,7 @@ class Client:
         return list(self._items(_route(job_id, "events"), "after", str(after)))
 
     def blowups(self, job_id: str) -> list[dict[str, Any]]:
-        return list(self._items(_route(job_id, "blowups"), "cursor"))
+        return list(self._items(_route(job_id, "blowups"), "after"))
 
     def logs(self, job_id: str, *, rank: int = 0, follow: bool = False) -> Iterator[str]:
         """The lines of a rank's log; with `follow`, as they come, until the job stops."""
@@ -124,6 +151,14 @@ class Client:
         finally:
             partial.unlink(missing_ok=True)
         return path
+
+    def _send(self, route: str, document: Document, headers: dict[str, str]) -> Any:
+        if isinstance(document, BaseModel):
+            document = document.model_dump(mode="json", exclude_none=True)
+        if isinstance(document, str):
+            headers = headers | {"Content-Type": "application/yaml"}
+            return self._json("POST", route, content=document, headers=headers, timeout=self._patient)
+        return self._json("POST", route, json=dict(document), headers=headers, timeout=self._patient)
 
     def _items(self, route: str, cursor_name: str, cursor: str | None = None) -> Iterator[dict[str, Any]]:
         while True:

@@ -27,6 +27,16 @@ class JobError(BaseModel, frozen=True):
     message: str
 
 
+class Crash(BaseModel, frozen=True):
+    time: datetime
+    step: int
+    code: str
+    message: str
+    rank: int | None
+    signal: str | None
+    restarted: bool
+
+
 class Job(BaseModel, frozen=True):
     id: str
     name: str
@@ -36,7 +46,10 @@ class Job(BaseModel, frozen=True):
     total_steps: int
     metrics: dict[str, float | None]
     progress: Progress | None
+    waiting_for: str | None = None
+    stopping: str | None = None
     restarts: int
+    crashes: list[Crash] = []
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

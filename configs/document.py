@@ -10,43 +10,41 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import suggest
+from fusefleet.configs.plain_yaml import TOO_DEEP, Budget, parse_yaml
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 20
-MAX_VALUES = 50_000  # counted with aliases expanded
-_TOO_DEEP = f"a spec may nest at most {MAX_DEPTH} levels deep"
 _MAX_COMPLAINTS = 10
-_TAG = "tag:yaml.org,2002:"
+_LINE_LENGTH = 1000
 # Under these keys `2024`, `007` and `1.10` are text, exactly as they are written.
-_TEXT_KEYS = frozenset({"name", "path", "weights", "inputs", "residual"})
+_TEXT_KEYS = frozenset({"name", "path", "weights", "inputs", "residual", "like", "freeze", "layers"})
 
 
-def read_document(path: Path) -> bytes:
+def read_document(path: Path, what: str = "spec") -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise InputError(f"cannot read this spec: {error.strerror}") from None
+        raise InputError(f"cannot read this {what}: {error.strerror}") from None
 
 
-def parse_document(text: str | bytes) -> Any:
+def parse_document(text: str | bytes, *, if_empty: Any = None) -> Any:
+    """A text with no value is an error, unless `if_empty` stands in for it."""
     if len(text) > MAX_BYTES:
         raise InputError(f"a spec may be at most {MAX_BYTES >> 20} MiB")
     text = _decode(text).removeprefix("\ufeff")
     try:
-        try:
-            return json.loads(text, object_pairs_hook=_without_repeats)
-        except ValueError:
-            # YAML reads JSON too, and can give the line of a mistake.
-            return _parse_yaml(text)
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+        _measure(document, Budget(), depth=0)
     except RecursionError:
-        raise InputError(_TOO_DEEP) from None
+        raise InputError(TOO_DEEP) from None
+    except ValueError:  # YAML reads JSON too, and can give the line of a mistake
+        document = parse_yaml(text, _TEXT_KEYS)
+    if document is None and if_empty is None:
+        raise InputError("the spec is empty; it needs at least `model` and `data`")
+    return if_empty if document is None else document
 
 
 def _decode(text: str | bytes) -> str:
@@ -65,88 +63,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self.values = 0
-
-    def spend(self, depth: int) -> None:
-        self.values += 1
-        if depth > MAX_DEPTH:
-            raise InputError(_TOO_DEEP)
-        if self.values > MAX_VALUES:
-            raise InputError(f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded")
-
-
-class _BoundedComposer(Composer):
-    """Stops at a limit as soon as it is reached, since parsing all that fits in MAX_BYTES can take a minute."""
-
-    def __init__(self, loader: YAML) -> None:
-        super().__init__(loader)
-        self.warn_double_anchors = False  # YAML allows them
-        self._budget, self._level = _Budget(), 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._budget.spend(self._level)
-        self._level += 1
-        node = super().compose_node(parent, index)
-        self._level -= 1
-        return node
-
-
-def _parse_yaml(text: str) -> Any:
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Composer = _BoundedComposer  # type: ignore[assignment]
-    try:
-        root = yaml.compose(text)
-    except MarkedYAMLError as error:
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{line}not valid YAML or JSON: {error.problem}") from None
-    except (YAMLError, ValueError, OverflowError, AssertionError) as error:  # the last is a bad %YAML directive
-        raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from None
-    if root is None:
-        raise InputError("the spec is empty; it needs at least `model` and `data`")
-    return _build(root, yaml, _Budget(), depth=0, as_text=False)
-
-
-def _build(node: Node, yaml: YAML, budget: _Budget, *, depth: int, as_text: bool) -> Any:
-    """Plain values from YAML nodes. The library's own loader would expand aliases without bound."""
+def _measure(value: Any, budget: Budget, depth: int) -> None:
     budget.spend(depth)
-    kind = str(node.tag).removeprefix(_TAG)
-    if kind not in {"map", "seq", "str", "int", "float", "bool", "null", "timestamp"}:
-        raise _at(node, f"a spec is plain data, and cannot hold the tag `{kind}`")
-    if isinstance(node, SequenceNode):
-        return [_build(item, yaml, budget, depth=depth + 1, as_text=as_text) for item in node.value]
-    if isinstance(node, MappingNode):
-        mapping: dict[str, Any] = {}
-        for key, value in node.value:
-            if not isinstance(key.value, str):
-                raise _at(key, "a key must be text")
-            if key.value in mapping:
-                raise _at(key, f"the key `{key.value}` is repeated; keep one")
-            mapping[key.value] = _build(value, yaml, budget, depth=depth + 1, as_text=key.value in _TEXT_KEYS)
-        return _merge(mapping, node)
-    if kind == "null":
-        return None
-    if as_text or kind not in {"int", "float", "bool"}:
-        return node.value
-    try:
-        return yaml.constructor.construct_object(node)
-    except (ValueError, LookupError):
-        raise _at(node, f"cannot read `{node.value[:40]}` as {kind}") from None
-
-
-def _merge(mapping: dict[str, Any], node: Node) -> dict[str, Any]:
-    """Apply `<<: *anchor`. A mapping's own keys win, then the earlier anchor's."""
-    bases = mapping.pop("<<", [])
-    for base in bases if isinstance(bases, list) else [bases]:
-        if not isinstance(base, dict):
-            raise _at(node, "`<<` takes a mapping, or a list of them")
-        mapping = base | mapping
-    return mapping
-
-
-def _at(node: Node, message: str) -> InputError:
-    return InputError(f"line {node.start_mark.line + 1}: {message}")
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _measure(item, budget, depth + 1)
 
 
 def to_yaml(document: Any) -> str:
@@ -158,12 +78,13 @@ def to_yaml(document: Any) -> str:
     return text.getvalue()
 
 
-def explain(error: ValidationError, document: Any) -> str:
+def explain(error: ValidationError, document: Any, what: str = "spec") -> str:
     """One line for each mistake, led by its path in the document."""
-    lines = [f"{_path(details, document)}: {_complaint(details)}" for details in error.errors()[:_MAX_COMPLAINTS]]
+    shown = error.errors()[:_MAX_COMPLAINTS]
+    lines = [f"{_path(details, document) or f'the {what}'}: {_complaint(details)}" for details in shown]
     if error.error_count() > _MAX_COMPLAINTS:
         lines.append(f"and {error.error_count() - _MAX_COMPLAINTS} more")
-    return "\n".join(lines)
+    return "\n".join(line if len(line) <= _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines)
 
 
 def _path(details: ErrorDetails, document: Any) -> str:
@@ -177,7 +98,7 @@ def _path(details: ErrorDetails, document: Any) -> str:
         path += f".{details['loc'][-1]}"
     elif details["type"] == "unknown_key":
         path += f".{details['ctx']['key']}"
-    return path.removeprefix(".") or "the spec"
+    return path.removeprefix(".")
 
 
 def _complaint(details: ErrorDetails) -> str:

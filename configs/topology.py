@@ -1,4 +1,4 @@
-"""The CPUs that this process may use, and how a fleet is laid over them."""
+"""The CPUs and the memory that this process may use, and how a fleet is laid over the CPUs."""
 
 import math
 import os
@@ -94,19 +94,30 @@ def _affinity() -> Collection[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
 
 
+def read_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process and its children may use: the machine's, or less under a cgroup's limit."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = (_read(folder / name) for folder in _cgroups(root, "memory") for name in names)
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([machine, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU limit of this process's cgroup and of each one above it, in cgroups v1 and v2."""
+    for folder in _cgroups(root, "cpu"):
+        v1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        quota, _, period = (_read(folder / "cpu.max") or v1).partition(" ")
+        if quota.isdigit() and period.isdigit():  # no limit is "max", or -1
+            yield int(quota) / int(period)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folder of this process's cgroup and of each one above it, in cgroups v1 and v2."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # A container sees its own group at the mount point, whatever the path says; the walk ends there.
-        group = Path(path.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / above for above in (group, *group.parents)):
-            v1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
-            quota, _, period = (_read(folder / "cpu.max") or v1).partition(" ")
-            if quota.isdigit() and period.isdigit():  # no limit is "max", or -1
-                yield int(quota) / int(period)
+        if not controllers or controller in controllers.split(","):
+            # A container sees its own group at the mount point, whatever the path says; the walk ends there.
+            group = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / above for above in (group, *group.parents))
 
 
 def _read(path: Path) -> str:

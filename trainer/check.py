@@ -1,24 +1,72 @@
-"""What can be known about a job without running it. Loads neither MPI nor the compiler."""
+"""What can be known about a job without running it. It starts no MPI and compiles nothing."""
 
 import math
+import mmap
+from collections import Counter
 from typing import Any
 
-from fusefleet.configs.graph import tensor_shapes
+import numpy as np
+
+from fusefleet.configs.graph import Graph, Node, Pool, tensor_shapes
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.topology import resolve_fleet
 from fusefleet.trainer.data.sampling import steps_per_epoch
-from fusefleet.trainer.job import open_job
+from fusefleet.trainer.job import Job, open_job
+
+RANK_BYTES = 256 << 20  # the interpreter, the compilers and MPI
+THREAD_BYTES = 4 << 20  # scratch
 
 
 def check_job(spec: JobSpec) -> dict[str, Any]:
     """Facts about a job that can start, as JSON values. Any other is an InputError."""
     job = open_job(spec)
-    learned = (shape for name, shape in tensor_shapes(job.graph).items() if name.endswith((".weight", ".bias")))
+    ranks, threads = resolve_fleet(spec.fleet.ranks, spec.fleet.threads, spec.train.batch_size)
+    parameters = _parameters(job.graph)
     return {
         "input_shape": list(job.data.input_shape),
         "classes": len(job.data.classes),
         "train_samples": len(job.data.train),
         "val_samples": len(job.data.val or ()),
-        "parameters": sum(map(math.prod, learned)),
+        "parameters": parameters.total(),
+        "layers": [
+            {"name": node.name, "op": _op(node), "shape": list(node.shape), "parameters": parameters[node.name]}
+            for node in job.graph.nodes[1:]
+        ],
         "steps_per_epoch": steps_per_epoch(spec.train, len(job.data.train)),
         "total_steps": job.total_steps,
+        "ranks": ranks,
+        "threads": threads,
+        "memory_bytes": _memory(job, ranks, threads),
     }
+
+
+def _parameters(graph: Graph) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for name, shape in tensor_shapes(graph).items():
+        layer, _, part = name.rpartition(".")
+        counts[layer] += math.prod(shape) if part in ("weight", "bias") else 0
+    return counts
+
+
+def _op(node: Node) -> str:
+    words = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in type(node).__name__)
+    return f"{node.kind}_pool" if isinstance(node, Pool) else words.lstrip("_")
+
+
+def _memory(job: Job, ranks: int, threads: int) -> int:
+    capacity = math.ceil(min(job.spec.train.batch_size, len(job.data.train)) / ranks)
+    weights = 4 * _parameters(job.graph).total()
+    network = 4 * capacity * sum(math.prod(node.shape) for node in job.graph.nodes) + 4 * weights
+    checkpoint = 3 * weights  # rank 0's copy of the weights and the solver's state, while it is written
+    return ranks * (RANK_BYTES + threads * THREAD_BYTES + network + _data_bytes(job)) + checkpoint
+
+
+def _data_bytes(job: Job) -> int:
+    """What each rank holds. A mapped file does not count, since the kernel can drop its pages."""
+    splits = (split for split in (job.data.train, job.data.val) if split is not None)
+    owners = (_owner(array) for split in splits for array in vars(split).values() if isinstance(array, np.ndarray))
+    return sum({id(owner): owner.nbytes for owner in owners if not isinstance(owner.base, mmap.mmap)}.values())
+
+
+def _owner(array: np.ndarray) -> np.ndarray:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array

@@ -1,10 +1,11 @@
 """List and download checkpoints."""
 
+import os
 from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Header, Response
 from fastapi.responses import FileResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from fusefleet.api.models import Checkpoint, Page
 from fusefleet.api.problems import Problem
@@ -26,8 +27,15 @@ class _OpenFileResponse(FileResponse):
         self._file = file
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_refused(message: Message) -> None:
+            if message.get("status") in (400, 416):  # Starlette would say so in plain text
+                size = os.fstat(self._file.fileno()).st_size
+                detail = f"`Range` should be like `bytes=100-` or `bytes=0-99`, within the file's {size} bytes"
+                raise Problem(message["status"], "bad_range", detail, {"Content-Range": f"bytes */{size}"})
+            await send(message)
+
         with self._file:
-            await super().__call__(scope, receive, send)
+            await super().__call__(scope, receive, send_unless_refused)
 
 
 @router.get("/jobs/{job_id}/checkpoints")

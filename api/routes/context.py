@@ -1,28 +1,24 @@
 """What routes ask FastAPI for."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
-from fusefleet.api.capacity import Capacity
 from fusefleet.api.home import Home
-from fusefleet.api.problems import Problem
+from fusefleet.api.intake import Intake
+from fusefleet.api.record import Record
 from fusefleet.api.scheduler import Scheduler
-from fusefleet.api.settings import Settings
-from fusefleet.api.store import Record, Store
+from fusefleet.api.store import Store
 from fusefleet.checkpoints.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Coordinator:
-    settings: Settings
     home: Home
     store: Store
-    capacity: Capacity
+    intake: Intake
     scheduler: Scheduler
-    checks: asyncio.Semaphore  # each check is a process that reads a data set, so only a few run at once
 
 
 async def _coordinator(request: Request) -> Coordinator:
@@ -32,10 +28,8 @@ async def _coordinator(request: Request) -> Coordinator:
 TheCoordinator = Annotated[Coordinator, Depends(_coordinator)]
 
 
-def _record(job_id: str, coordinator: TheCoordinator) -> Record:
-    if (record := coordinator.store.get(job_id)) is None:
-        raise Problem(404, "not_found", f"there is no job {job_id}")
-    return record
+async def _record(job_id: str, coordinator: TheCoordinator) -> Record:
+    return coordinator.scheduler.get(job_id)  # one row by its key: quicker than the hop to a thread
 
 
 TheRecord = Annotated[Record, Depends(_record)]

@@ -1,76 +1,114 @@
-"""Submit, list, get and cancel."""
+"""A job's life: submit, look, pause, resume, cancel, delete."""
 
-from typing import Annotated
+import hashlib
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from fusefleet.api.checker import check
-from fusefleet.api.models import Job, Page
+from fusefleet.api.models import Facts, Job, Page
 from fusefleet.api.problems import Problem
-from fusefleet.api.roots import confine
-from fusefleet.api.routes.context import Coordinator, Limit, TheCoordinator, TheRecord
-from fusefleet.configs.document import MAX_BYTES
-from fusefleet.configs.spec import JobSpec, parse_spec
+from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord
+from fusefleet.api.scheduler import wrong_state
+from fusefleet.api.store import Idempotency
+from fusefleet.configs.document import MAX_BYTES, parse_document
+from fusefleet.configs.spec import parse_spec
 
 router = APIRouter(tags=["jobs"])
 
-# The route reads its body itself, to bound it and to take YAML, so FastAPI cannot infer this.
-_EXAMPLE = {"model": {"arch": "resnet20"}, "data": {"builtin": "fashion-mnist-sample"}, "train": {"epochs": 1}}
-_SPEC_BODY = {
-    "required": True,
-    "content": {
-        media_type: {"schema": {"type": "object"}, "example": _EXAMPLE}
-        for media_type in ("application/json", "application/yaml")
-    },
-}
+
+def _body(example: dict[str, Any], *, required: bool) -> dict[str, Any]:
+    """These routes read their bodies themselves, to bound them and to take YAML, so FastAPI cannot infer this."""
+    content = {"schema": {"type": "object"}, "example": example}
+    media_types = ("application/json", "application/yaml")
+    return {"requestBody": {"required": required, "content": dict.fromkeys(media_types, content)}}
 
 
-@router.post("/jobs", status_code=201, openapi_extra={"requestBody": _SPEC_BODY})
-async def submit_job(request: Request, response: Response, coordinator: TheCoordinator) -> Job:
+_SPEC = _body(
+    {"model": {"arch": "resnet20"}, "data": {"builtin": "fashion-mnist-sample"}, "train": {"epochs": 1}}, required=True
+)
+_CHANGES = _body({"train": {"epochs": 20, "optimizer": {"lr": 0.01}}}, required=False)
+_Key = Annotated[str | None, Header(min_length=1, max_length=255, description="Makes it safe to send this again.")]
+
+
+@router.post("/jobs", status_code=201, openapi_extra=_SPEC)
+async def submit_job(
+    request: Request, response: Response, coordinator: TheCoordinator, idempotency_key: _Key = None
+) -> Job:
     """Check a spec against its data and queue it. A refused spec leaves nothing behind."""
-    spec = await run_in_threadpool(_admit, await _read_body(request), coordinator)
-    async with coordinator.checks:
-        facts = await check(spec)
-    if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
-        raise ClientDisconnect
-    job = await run_in_threadpool(coordinator.scheduler.submit, spec, facts["total_steps"])
+    spec = await run_in_threadpool(parse_spec, await _read_body(request))
+    digest = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    idempotency = Idempotency(idempotency_key, digest) if idempotency_key else None
+    if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
+        async with coordinator.intake.candidate(spec) as (record, _):
+            if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
+                raise ClientDisconnect
+            job = await run_in_threadpool(coordinator.scheduler.submit, record, idempotency)
     response.headers["Location"] = request.url_for("get_job", job_id=job.id).path
     return job
 
 
+@router.post("/jobs/validate", openapi_extra=_SPEC)
+async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
+    """Make every check that submitting would, and describe the job without queueing it."""
+    spec = await run_in_threadpool(parse_spec, await _read_body(request))
+    async with coordinator.intake.candidate(spec) as (_, facts):
+        return facts
+
+
 @router.get("/jobs")
-def list_jobs(
+async def list_jobs(
     coordinator: TheCoordinator, cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None, limit: Limit = 100
 ) -> Page[Job]:
     """Newest first. Pass a page's `next` as `cursor`."""
     jobs, after = coordinator.store.page(cursor, limit)
-    return Page(items=jobs, next=None if after is None else str(after))
+    return Page[Job](items=jobs, next=None if after is None else str(after))
 
 
 @router.get("/jobs/{job_id}")
-def get_job(record: TheRecord) -> Job:
+async def get_job(record: TheRecord) -> Job:
     return record.job
 
 
+@router.delete("/jobs/{job_id}", status_code=204)
+def delete_job(job_id: str, coordinator: TheCoordinator) -> None:
+    """Forget a queued or stopped job, and remove its checkpoints, events and logs."""
+    coordinator.scheduler.delete(job_id)
+
+
+@router.post("/jobs/{job_id}/pause")
+def pause_job(job_id: str, coordinator: TheCoordinator) -> Job:
+    """A running job saves a checkpoint first, and is `paused` once its last process has gone."""
+    return coordinator.scheduler.stop(job_id, "pause")
+
+
 @router.post("/jobs/{job_id}/cancel")
-def cancel_job(record: TheRecord, coordinator: TheCoordinator) -> Job:
+def cancel_job(job_id: str, coordinator: TheCoordinator) -> Job:
     """A running job saves a checkpoint first, and is `cancelled` once its last process has gone."""
-    return coordinator.scheduler.cancel(record.job.id)
+    return coordinator.scheduler.stop(job_id, "cancel")
+
+
+@router.post("/jobs/{job_id}/resume", openapi_extra=_CHANGES)
+async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordinator) -> Job:
+    """Queue a stopped job again, to go on from its last checkpoint.
+
+    The body is a part of a spec. It may change the length, the learning rate, `fleet`, `guard` and `checkpoint`.
+    """
+    if not record.job.state.stopped:
+        raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
+    changes = await run_in_threadpool(parse_document, await _read_body(request), if_empty={})
+    changed = await coordinator.intake.changed(record, changes)
+    return await run_in_threadpool(coordinator.scheduler.resume, record, changed)
 
 
 async def _read_body(request: Request) -> bytes:
+    too_large = Problem(413, "too_large", f"a spec may be at most {MAX_BYTES >> 20} MiB")
+    if int(request.headers.get("Content-Length", 0)) > MAX_BYTES:
+        raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BYTES:
-            raise Problem(413, "too_large", f"a spec may be at most {MAX_BYTES >> 20} MiB")
+            raise too_large
     return bytes(body)
-
-
-def _admit(body: bytes, coordinator: Coordinator) -> JobSpec:
-    """The checks that need no other process."""
-    spec = parse_spec(body)
-    coordinator.capacity.size(spec)
-    return confine(spec, coordinator.settings.data_roots)

@@ -1,6 +1,7 @@
 """Events, blow-ups and logs."""
 
 import asyncio
+import bisect
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,20 +18,24 @@ from fusefleet.api.store import Store
 CHUNK_BYTES = 1 << 16
 FOLLOW_S = 0.2
 
+_After = Annotated[int, Query(ge=0, description="Only events whose `seq` is above this.")]
+
 router = APIRouter(tags=["reports"])
 
 
 @router.get("/jobs/{job_id}/events")
-def list_events(run: TheRun, after: Annotated[int, Query(ge=0)] = 0, limit: Limit = 1000) -> Page[dict[str, Any]]:
+def list_events(run: TheRun, after: _After = 0, limit: Limit = 1000) -> Page[dict[str, Any]]:
     """The events whose `seq` is above `after`, in order. Pass a page's `next` as `after`."""
     events = run.read_events(after, limit + 1)
     return Page(items=events[:limit], next=str(events[limit - 1]["seq"]) if len(events) > limit else None)
 
 
 @router.get("/jobs/{job_id}/blowups")
-def list_blowups(record: TheRecord, run: TheRun) -> Page[dict[str, Any]]:
-    """The `blowup` events: where a NaN or an Inf first appeared."""
-    return Page(items=[event for seq in record.blowups for event in run.read_events(seq - 1, 1)])
+def list_blowups(record: TheRecord, run: TheRun, after: _After = 0, limit: Limit = 1000) -> Page[dict[str, Any]]:
+    """The `blowup` events: where each NaN or Inf first appeared, and what was done. Pass a page's `next` as `after`."""
+    seqs = record.blowups[bisect.bisect_right(record.blowups, after) :]
+    events = [event for seq in seqs[:limit] for event in run.read_events(seq - 1, 1)]
+    return Page(items=events, next=str(seqs[limit - 1]) if len(seqs) > limit else None)
 
 
 @router.get("/jobs/{job_id}/logs", response_class=PlainTextResponse)
@@ -42,7 +47,7 @@ def get_logs(
     follow: bool = False,
 ) -> StreamingResponse:
     """One rank's log. With `follow`, the reply stays open until the job stops."""
-    if 0 < record.ranks <= rank:
+    if 0 < record.ranks <= rank and not run.log_path(rank).exists():  # it may have been resumed on fewer
         raise Problem(404, "not_found", f"job {record.job.id} has no rank {rank}; its last is {record.ranks - 1}")
     chunks = _tail(run.log_path(rank), coordinator.store, record.job.id, follow)
     return StreamingResponse(chunks, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})

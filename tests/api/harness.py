@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import h5py
 import httpx
 import numpy as np
 import psutil
 
 from fusefleet.api.server import serving
-from fusefleet.api.settings import Settings
+from fusefleet.api.settings import Limits, Settings
 from fusefleet.client import Client, Job
 
 T = TypeVar("T")
@@ -46,14 +47,35 @@ def write_data(path: Path, *, poison: bool = False) -> Path:
     return path
 
 
-def tiny_spec(*, steps: int = 40, ranks: int = 1, path: str = "tiny.npz", **sections: Any) -> dict[str, Any]:
+def tiny_spec(
+    *, steps: int = 40, ranks: int = 1, path: str = "tiny.npz", restarts: int = 3, priority: int = 0, **sections: Any
+) -> dict[str, Any]:
     return {
         "model": {"layers": LAYERS},
         "data": {"path": path, "shuffle": False},
         "train": {"steps": steps, "batch_size": 16, "reproducible": True, "optimizer": {"name": "sgd", "lr": 0.1}},
-        "fleet": {"ranks": ranks, "threads": 1},
+        "fleet": {"ranks": ranks, "threads": 1, "max_restarts": restarts, "priority": priority},
         **sections,
     }
+
+
+def problem(response: httpx.Response, status: int) -> str:
+    """The detail of what must be a problem document."""
+    assert response.status_code == status, response.text
+    assert response.headers["Content-Type"] == "application/problem+json"
+    document = response.json()
+    assert document["status"] == status
+    assert document.keys() == {"type", "title", "status", "detail", "code"}
+    return document["detail"]
+
+
+def bits(path: Path) -> dict[str, bytes]:
+    """A checkpoint's weights, statistics and solver state."""
+    with h5py.File(path) as file:
+        names: list[str] = []
+        file.visit(names.append)
+        tensors = (name for name in names if name.startswith(("model/", "solver/")))
+        return {name: file[name][()].tobytes() for name in tensors if isinstance(file[name], h5py.Dataset)}
 
 
 def write_job(folder: Path, **options: Any) -> Path:
@@ -74,7 +96,7 @@ def until(condition: Callable[[], T | None]) -> T:
 
 def training(client: Client, job: Job) -> Job:
     """The job once it has taken a step."""
-    until(lambda: (now := client.job(job.id)).step or now.stopped)
+    until(lambda: ((now := client.job(job.id)).step and now.state == "running") or now.stopped)
     job = client.job(job.id)
     assert job.state == "running", job.error
     return job
@@ -109,14 +131,15 @@ class Service:
 
 
 @contextmanager
-def service(folder: Path, **settings: Any) -> Iterator[Service]:
+def service(folder: Path, limits: dict[str, Any] | None = None, **settings: Any) -> Iterator[Service]:
     """A coordinator in this process, on a real socket, with tiny.npz in its data root."""
     home, data = folder / "home", folder / "data"
     data.mkdir(exist_ok=True)
     write_data(data / "tiny.npz")
+    settings["limits"] = Limits(**{"max_ranks": 2, **(limits or {})})
     try:
         with (
-            serving(Settings(home=home, token=TOKEN, data_roots=(data,), **{"max_ranks": 2, **settings})) as url,
+            serving(Settings(home=home, token=TOKEN, data_roots=(data,), **settings)) as url,
             Client(url, TOKEN) as client,
             httpx.Client(
                 base_url=url, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=PATIENCE_S, trust_env=False

@@ -7,22 +7,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.api.harness import LAYERS, TOKEN, service, tiny_spec, write_data
+from tests.api.harness import LAYERS, TOKEN, problem, service, tiny_spec, write_data
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     with service(tmp_path_factory.mktemp("door")) as running:
         yield running
-
-
-def problem(response, status):
-    assert response.status_code == status, response.text
-    assert response.headers["Content-Type"] == "application/problem+json"
-    document = response.json()
-    assert document["status"] == status
-    assert document.keys() == {"type", "title", "status", "detail", "code"}
-    return document["detail"]
 
 
 def refusal(server, spec):

@@ -1,4 +1,4 @@
-"""The queue, cancelling, and fleets that die."""
+"""Fleets in turn and side by side, and cancelling them."""
 
 import os
 import signal
@@ -55,23 +55,12 @@ def test_a_job_that_is_still_starting_is_cancelled_too(server):
 
 
 def test_a_fleet_that_ignores_cancel_is_killed(tmp_path):
-    with service(tmp_path, cancel_grace_s=0.5) as server:
+    with service(tmp_path, limits={"stop_seconds": 0.5}) as server:
         job = training(server.client, server.client.submit(tiny_spec(steps=ENDLESS, ranks=2)))
         os.kill(job.ranks[1].pid, signal.SIGSTOP)
         server.client.cancel(job.id)
         assert stopped(server.client, job).state == "cancelled"
         assert processes_under(server.home) == []
-
-
-@pytest.mark.parametrize(("victim", "said"), [("rank", "memory"), ("launcher", "the launcher was ended by SIGKILL")])
-def test_a_killed_process_fails_the_job_and_leaves_no_other(server, victim, said):
-    job = training(server.client, server.client.submit(tiny_spec(steps=ENDLESS, ranks=2)))
-    rank = psutil.Process(job.ranks[1].pid)
-    (rank if victim == "rank" else next(parent for parent in rank.parents() if parent.name() == "mpiexec")).kill()
-    job = stopped(server.client, job)
-    assert (job.state, job.error.code) == ("failed", "killed")
-    assert said in job.error.message
-    assert processes_under(server.home) == []
 
 
 def test_data_that_changes_while_a_job_waits(server):

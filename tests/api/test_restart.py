@@ -51,7 +51,7 @@ def test_a_running_fleet_is_adopted_and_the_queue_goes_on(serve, tmp_path):
 
 def test_a_fleet_that_died_unwatched_is_never_shown_as_running(serve, tmp_path):
     with serve() as (_, url), Client(url, TOKEN) as client:
-        job = training(client, client.submit(tiny_spec(steps=ENDLESS)))
+        job = training(client, client.submit(tiny_spec(steps=ENDLESS, restarts=0)))
     end_processes_under(tmp_path)
     until(lambda: not processes_under(tmp_path))
     with serve() as (_, url), Client(url, TOKEN) as client:

@@ -10,7 +10,7 @@ import pytest
 from fusefleet.api import models
 from fusefleet.client import types
 from fusefleet.configs.document import to_yaml
-from tests.api.harness import LAYERS, service, stopped, tiny_spec, write_data
+from tests.api.harness import LAYERS, problem, service, stopped, tiny_spec, write_data
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def test_a_finished_job(server, route):
     job = server.http.get(route).json()
     assert job.keys() == {
         *("id", "name", "state", "spec", "step", "total_steps", "metrics", "progress", "restarts"),
-        *("created_at", "started_at", "finished_at", "ranks", "error"),
+        *("created_at", "started_at", "finished_at", "ranks", "error", "waiting_for", "stopping", "crashes"),
     }
     assert (job["state"], job["error"], job["step"], job["progress"]) == ("succeeded", None, 40, None)
     assert job["metrics"]["accuracy"] > 0.9
@@ -54,7 +54,7 @@ def test_a_finished_job(server, route):
     assert job["ranks"][0]["pid"] != job["ranks"][1]["pid"]
 
 
-@pytest.mark.parametrize("name", ["Job", "Rank", "Progress", "JobError", "Checkpoint"])
+@pytest.mark.parametrize("name", ["Job", "Rank", "Progress", "JobError", "Crash", "Checkpoint"])
 def test_the_client_knows_every_field(name):
     assert getattr(types, name).model_fields.keys() == getattr(models, name).model_fields.keys()
 
@@ -101,7 +101,10 @@ def test_ranges_and_etags(server, route):
     rest = get(Range="bytes=100-", If_Range=etag)
     assert (rest.status_code, rest.content) == (206, whole.content[100:])
     assert get(Range="bytes=100-", If_Range='"another"').content == whole.content
-    assert get(Range=f"bytes={len(whole.content)}-").status_code == 416
+    beyond = get(Range=f"bytes={len(whole.content)}-")
+    assert str(len(whole.content)) in problem(beyond, 416)
+    assert beyond.headers["Content-Range"] == f"bytes */{len(whole.content)}"
+    assert "`Range` should be like" in problem(get(Range="bytes=9-1"), 400)
     assert get(If_None_Match=f'"another", {etag}').status_code == 304
     assert server.http.head(f"{route}/checkpoints/latest").headers["Content-Length"] == str(len(whole.content))
 
@@ -125,8 +128,9 @@ def test_a_finished_job_cannot_be_cancelled(server, route):
 
 def test_a_blow_up_fails_the_job_and_names_its_origin(server):
     write_data(server.data / "nan.npz", poison=True)
-    job = stopped(server.client, server.client.submit(tiny_spec(ranks=2, path="nan.npz")))
+    job = stopped(server.client, server.client.submit(tiny_spec(ranks=2, path="nan.npz", guard={"on_blowup": "fail"})))
     assert (job.state, job.error.code) == ("failed", "blowup")
+    assert (job.restarts, [(crash.rank, crash.restarted) for crash in job.crashes]) == (0, [(1, False)])
     assert "step 2" in job.error.message
     assert "rank 1" in job.error.message
     (blowup,) = server.client.blowups(job.id)

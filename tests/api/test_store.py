@@ -6,7 +6,8 @@ import pytest
 
 from fusefleet.api import store
 from fusefleet.api.models import Job
-from fusefleet.api.store import Record, Store
+from fusefleet.api.record import Record
+from fusefleet.api.store import Store
 from fusefleet.configs.errors import InputError
 
 

@@ -76,7 +76,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_a_checkpoint(tmp_path):
         assert process.wait() == 1
     assert "━" in shown.decode()
     assert MARKUP in shown.decode()
-    step = int(re.search(rb"Cancelled at step (\d+) .* Saved \S+model.h5", shown)[1])
+    step = int(re.search(rb"Paused at step (\d+) .* Saved \S+model.h5", shown)[1])
     assert step_of(tmp_path / "out" / "model.h5") == step > 0
     assert processes_under(tmp_path) == []
 
@@ -92,7 +92,7 @@ def test_no_rank_outlives_the_command(tmp_path, how):
         else:
             next(rank for rank in fleet if rank.name() != "mpiexec").suspend()
             process.terminate()
-            read_until(process, "Cancelling")
+            read_until(process, "Pausing")
             process.terminate()
             read_until(process, "Stopped at once")
             assert process.wait() == 1
@@ -138,7 +138,7 @@ def test_a_folder_that_was_there_stays_as_it_was(tmp_path):
 
 
 def test_a_failed_job_exits_with_1_and_says_why(tmp_path):
-    spec = write_job(tmp_path)
+    spec = write_job(tmp_path, guard={"on_blowup": "fail"})
     write_data(tmp_path / "tiny.npz", poison=True)
     result = run_command("train", spec, "--out", tmp_path / "out")
     assert result.returncode == 1

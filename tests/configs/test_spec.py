@@ -144,7 +144,7 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (MODEL + "data: {path: a, augment: [flip, flip]}", "only once"),
         (MODEL + "data: {path: a, augment: [flip, padcrop]}", "data.augment[1]: "),
         ('{"\\ud800": 1}', "unknown key"),
-        (SHORTEST + '"\\ud800": 1\n"\\ud800": 2', "is repeated"),
+        (SHORTEST + '"\\ud800": 1\n"\\ud800": 2', "line 3: not valid YAML"),
     ],
 )
 def test_a_mistake_is_named(text, message):

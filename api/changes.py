@@ -1,0 +1,58 @@
+"""What a request to resume may change in a job's spec."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusefleet.api.roots import confine
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import JobSpec, validate_spec
+
+CHANGEABLE = (
+    *("train.epochs", "train.steps", "train.early_stopping"),
+    *("train.optimizer.lr", "train.schedule", "train.log_every"),
+    *("fleet", "guard", "checkpoint"),
+)
+
+
+def changed_spec(old: JobSpec, changes: Any, roots: Sequence[Path], needs_weights: bool) -> JobSpec:
+    """`changes` is a JSON merge patch (RFC 7396). It may repeat what stays the same, so a whole spec will do."""
+    if not isinstance(changes, dict):
+        raise InputError("the body should be a part of a spec, such as `train: {epochs: 20}`")
+    stored, train = old.model_dump(mode="json", exclude_none=True), changes.get("train")
+    if isinstance(train, dict) and train.keys() & {"epochs", "steps"}:
+        changes = changes | {"train": {"epochs": None, "steps": None} | train}  # either length replaces the other
+    if isinstance(train, dict) and isinstance(schedule := train.get("schedule"), dict):
+        name = old.train.schedule.name
+        if schedule.get("name", name) != name:
+            del stored["train"]["schedule"]  # each kind has keys of its own
+    new = confine(validate_spec(_merged(stored, changes)), roots, needs_weights=needs_weights)
+    # Files that have moved may be named anew. The workers still refuse other samples than before.
+    paths = {"data.path": old.data.path, "model.weights": old.model.weights}
+    moved = [key for key, path in paths.items() if path and os.path.isabs(path) and not os.path.exists(path)]
+    if (new.model.weights or "/").startswith(("hf:", "job:")):
+        moved = [key for key in moved if key != "model.weights"]
+    allowed = tuple(f"{key}." for key in (*CHANGEABLE, *moved))
+    if fixed := [key for key in _differences(old.model_dump(), new.model_dump()) if not f"{key}.".startswith(allowed)]:
+        raise InputError(
+            f"{', '.join(fixed)}: a job cannot be resumed with this changed; only {', '.join(CHANGEABLE)} may. "
+            "For anything else, start a new job from this one's checkpoint with `model.weights`."
+        )
+    return new
+
+
+def _merged(old: Any, patch: Any) -> Any:
+    if not isinstance(patch, dict):
+        return patch
+    old = old if isinstance(old, dict) else {}
+    merged = old | {key: _merged(old.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in merged.items() if value is not None}
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        yield ".".join(path)

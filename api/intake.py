@@ -1,0 +1,104 @@
+"""From what a user sends to a job that is known to be able to run here."""
+
+import asyncio
+import os
+import secrets
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+
+from fusefleet.api.capacity import Capacity, with_size
+from fusefleet.api.changes import changed_spec
+from fusefleet.api.checker import check
+from fusefleet.api.home import Home, JobFolder
+from fusefleet.api.models import Facts, Job
+from fusefleet.api.record import Record
+from fusefleet.api.roots import confine, for_workers
+from fusefleet.api.settings import Settings
+from fusefleet.api.store import CannotStoreError, Store
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
+
+MAX_CHECKS = 2  # each is a process that reads a data set
+
+
+class Intake:
+    def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity) -> None:
+        self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
+        self._checks = asyncio.Semaphore(MAX_CHECKS)
+
+    @asynccontextmanager
+    async def candidate(self, spec: JobSpec) -> AsyncIterator[tuple[Record, Facts]]:
+        """A checked job. Unless the block stores it, nothing is left of it."""
+        job_id = secrets.token_hex(6)
+        folder = self._home.job(job_id)
+        try:
+            ranks, threads = self._capacity.size(spec)
+            spec = await run_in_threadpool(confine, spec, self._settings.data_roots)
+            await run_in_threadpool(self._fetch_weights, spec.model.weights or "", folder)
+            facts = await self._check(for_workers(spec, folder), ranks, threads, shown=spec)
+            job = Job(
+                id=job_id, name=spec.name, spec=facts.spec, total_steps=facts.total_steps, created_at=datetime.now(UTC)
+            )
+            yield Record(job=job, ranks=ranks, threads=threads, memory=facts.memory_bytes), facts
+        finally:
+            if self._store.get(job_id) is None:
+                shutil.rmtree(folder.path, ignore_errors=True)
+
+    async def changed(self, record: Record, changes: Any) -> Record:
+        """A stopped job with the changes of a request to resume it."""
+        folder, old = self._home.job(record.job.id), validate_spec(record.job.spec)
+        latest = await run_in_threadpool(folder.run.find_checkpoint, "latest")
+        spec = await run_in_threadpool(changed_spec, old, changes, self._settings.data_roots, latest is None)
+        ranks, threads = record.ranks, record.threads
+        resized = (spec.fleet.ranks, spec.fleet.threads) != (old.fleet.ranks, old.fleet.threads)
+        if resized or not self._capacity.allows(ranks, threads):
+            ranks, threads = self._capacity.size(spec)
+        record = record.with_job(spec=_stored(spec))
+        if (ranks, threads, spec.train, spec.data) == (record.ranks, record.threads, old.train, old.data):
+            self._capacity.require_memory(record.memory, ranks)
+            return record  # the last check still holds
+        checked = for_workers(spec, folder)
+        if (weights := checked.model.weights) and not (weights.startswith("hf:") or os.path.exists(weights)):
+            checked = with_paths(checked, data=checked.data.path, weights=None)  # the checkpoint has replaced them
+        facts = await self._check(checked, ranks, threads, shown=spec)
+        if latest and facts.total_steps < latest.step:
+            raise InputError(f"train: the job is at step {latest.step}, so it cannot end at step {facts.total_steps}")
+        record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
+        return record.with_job(total_steps=facts.total_steps)
+
+    async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
+        async with self._checks:
+            facts = Facts(spec=_stored(shown), **await check(with_size(spec, ranks, threads), self._settings))
+        self._capacity.require_memory(facts.memory_bytes, ranks)
+        return facts
+
+    def _fetch_weights(self, weights: str, folder: JobFolder) -> None:
+        if weights.startswith("hf:") and not self._settings.limits.hub_weights:
+            raise InputError("model.weights: this coordinator downloads no weights; put the file in a data root")
+        if not weights.startswith("job:"):
+            return
+        job_id, _, name = weights.removeprefix("job:").partition("/")
+        if self._store.get(job_id) is None:
+            raise InputError(f"model.weights: there is no job {job_id}")
+        while info := self._home.job(job_id).run.find_checkpoint(name):
+            try:
+                folder.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    os.link(info.path, folder.weights)
+                except OSError:  # a file system without hard links
+                    shutil.copyfile(info.path, folder.weights)
+                return
+            except FileNotFoundError:  # pruned just now; `latest` and `best` have moved on
+                continue
+            except OSError as error:
+                raise CannotStoreError(error.strerror) from error
+        raise InputError(f"model.weights: job {job_id} has no checkpoint `{name}`")
+
+
+def _stored(spec: JobSpec) -> dict[str, Any]:
+    return spec.model_dump(mode="json", exclude_none=True)

@@ -1,0 +1,47 @@
+"""All that the coordinator remembers of a job."""
+
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from pydantic import BaseModel
+
+from fusefleet.api.models import Job, JobError, State
+
+
+class LastWord(BaseModel, frozen=True):
+    """A fleet's `finished` or `failed` event."""
+
+    type: str
+    message: str
+
+
+class Record(BaseModel, frozen=True):
+    """It is stored as JSON, so a new field needs a default, and a renamed one a migration."""
+
+    job: Job
+    # What it needs. Restarts keep the ranks and the threads, and so give the same bits.
+    ranks: int = 0
+    threads: int = 0
+    memory: int = 0
+    # Its latest fleet.
+    launch: int = 0  # counts them
+    reason: str = "submitted"
+    cpus: tuple[int, ...] = ()
+    oom_kills: int | None = None  # the kernel's count while the fleet was last seen alive
+    stop_asked_at: float | None = None  # Unix time, so that the deadline outlasts the coordinator
+    restarts_forgiven: int = 0  # those before it was last resumed
+    # What its events have said, up to `seq`.
+    seq: int = 0
+    blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
+    last_word: LastWord | None = None
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def with_job(self, **changes: Any) -> Self:
+        return self.replace(job=self.job.model_copy(update=changes))
+
+    def stopped(self, state: State, error: JobError | None = None) -> Self:
+        return self.replace(stop_asked_at=None).with_job(
+            state=state, error=error, progress=None, waiting_for=None, stopping=None, finished_at=datetime.now(UTC)
+        )

@@ -1,0 +1,149 @@
+"""Looks after one launch of one job: starts or adopts its fleet, follows it, and sees that it ends."""
+
+import itertools
+import logging
+import time
+from contextlib import suppress
+
+from fusefleet.api import fleet
+from fusefleet.api.autopsy import Cause, count_oom_kills, examine
+from fusefleet.api.capacity import with_size
+from fusefleet.api.home import Home
+from fusefleet.api.models import STATE_AFTER, JobError, State
+from fusefleet.api.observer import with_events, with_statuses
+from fusefleet.api.record import Record
+from fusefleet.api.roots import confine, for_workers
+from fusefleet.api.settings import Settings
+from fusefleet.api.store import CannotStoreError, Store
+from fusefleet.api.verdict import judge
+from fusefleet.checkpoints.run_folder import Failure, RankStatus
+from fusefleet.checkpoints.stalls import StallWatch
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.events import Failed
+from fusefleet.configs.spec import dump_spec, validate_spec
+
+SPARE_BYTES = 1 << 20  # for logs, events and the store, beside the next checkpoint
+LONGEST_DELAY_S = 60
+OOM_COUNT_S = 5  # the kernel's count is remembered from at least this long before a fleet's end
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    """All that a successor needs is in the record and the job's folder, so one can take over at any point."""
+
+    def __init__(self, record: Record, settings: Settings, home: Home, store: Store) -> None:
+        self._settings, self._home, self._store = settings, home, store
+        self._folder, self._run = home.job(record.job.id), home.job(record.job.id).run
+        self._spec = validate_spec(record.job.spec)
+        self._log = self._folder.launcher_log(record.launch)
+        self._fleet = fleet.find(self._folder) if self._log.exists() else None
+        self._not_before = time.monotonic() + _delay(record)
+        stall_s = self._spec.guard.stall_seconds
+        self._stalls = StallWatch(stall_s, record.ranks)
+        self._stalls_when_pausing = StallWatch(min(stall_s, settings.limits.stop_seconds), record.ranks)
+        self._stall: Failure | None = None
+        self._ended_at: float | None = None  # when a rank was first seen to declare the run over
+        self._oom_count = (time.monotonic(), record.oom_kills)
+
+    def tend(self, record: Record) -> Record:
+        """The record as it is now. Once it has stopped or its `launch` has moved on, this supervisor is done."""
+        if self._fleet is None:
+            return self._launch_when_possible(record)
+        running = self._fleet.is_running()  # asked first, so that an ended fleet's last words are read below
+        statuses = self._run.read_statuses()
+        record = with_statuses(with_events(record, self._run), statuses)
+        if running and not self._must_be_killed(record, statuses):
+            if record.job.stopping and self._run.stop_request() != record.job.stopping:
+                with suppress(OSError):  # a full disk; the deadline still holds
+                    self._run.request_stop(record.job.stopping)
+            return self._with_oom_count(record)
+        return self._conclude(with_events(record, self._run), self._fleet) if self._fleet.kill() else record
+
+    def kill(self) -> bool:
+        """True once no process is left."""
+        return self._fleet is None or self._fleet.kill()
+
+    def _launch_when_possible(self, record: Record) -> Record:
+        if record.job.stopping:
+            return record.stopped(STATE_AFTER[record.job.stopping])
+        if time.monotonic() < self._not_before:
+            return record
+        try:
+            if has_room(self._home, record):
+                return self._launch(record)
+        except InputError as error:
+            return record.stopped(State.FAILED, JobError(code="invalid_input", message=str(error)))
+        except CannotStoreError:
+            pass
+        except OSError as error:
+            return record.stopped(State.FAILED, JobError(code="launch_failed", message=f"cannot launch: {error}"))
+        if self._settings.private:
+            return record.stopped(State.FAILED, JobError(code="disk_full", message=_disk_full(self._home).message))
+        return record.with_job(waiting_for="disk")
+
+    def _launch(self, record: Record) -> Record:
+        # The links in the data roots may have changed since the job was checked.
+        spec = confine(self._spec, self._settings.data_roots, needs_weights=not self._run.list_checkpoints())
+        spec = with_size(for_workers(spec, self._folder), record.ranks, record.threads)
+        record = with_events(record, self._run).replace(last_word=None, oom_kills=count_oom_kills())
+        record = with_statuses(record.with_job(state=State.STARTING, waiting_for=None), [])
+        # Stored first: after a crash, a job without its fleet is noticed, and a fleet without its job would not be.
+        self._store.save(record)
+        self._folder.path.mkdir(parents=True, exist_ok=True)
+        self._run.clear_for_launch()
+        self._folder.spec.write_text(dump_spec(spec), encoding="utf-8")
+        self._fleet = fleet.launch(self._folder, record, self._settings)
+        self._oom_count = (time.monotonic(), record.oom_kills)
+        size = f"{record.ranks} rank(s) of {record.threads} thread(s)"
+        log.info("job %s is starting: %s on CPUs %s", record.job.id, size, list(record.cpus))
+        return record
+
+    def _must_be_killed(self, record: Record, statuses: list[RankStatus]) -> bool:
+        job, grace_s = record.job, self._settings.limits.stop_seconds
+        if job.stopping and job.state is State.STARTING:
+            return True  # it has nothing to save
+        if job.stopping == "cancel" and time.time() - (record.stop_asked_at or 0) > grace_s:
+            return True
+        if record.last_word or self._run.read_failure():
+            self._ended_at = self._ended_at or time.monotonic()
+            return time.monotonic() - self._ended_at > grace_s
+        # A pause is worth waiting for as long as the fleet gets on, however slow its steps.
+        self._stall = self._stall or (self._stalls_when_pausing if job.stopping else self._stalls).look(statuses)
+        return self._stall is not None
+
+    def _with_oom_count(self, record: Record) -> Record:
+        """So that another's death from days ago is not taken for this fleet's."""
+        counted_at, count = self._oom_count
+        if time.monotonic() - counted_at < OOM_COUNT_S:
+            return record
+        self._oom_count = (time.monotonic(), count_oom_kills())
+        return record.replace(oom_kills=count)
+
+    def _conclude(self, record: Record, ended: fleet.Fleet) -> Record:
+        cause = examine(self._log, ended.exit_status(), record.oom_kills)
+        if cause.code == "fleet_lost" and self._home.free_bytes() < SPARE_BYTES:
+            cause = _disk_full(self._home)  # which is why it left no word
+        judged = judge(record, self._stall or self._run.read_failure(), cause, self._spec.fleet.max_restarts)
+        if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
+            with suppress(OSError):  # the events are to end as the job did
+                self._run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
+        return judged
+
+
+def has_room(home: Home, record: Record) -> bool:
+    """Whether a fleet could write its next checkpoint. Without that, starting one would only waste a restart."""
+    sizes = [info.size for info in home.job(record.job.id).run.list_checkpoints()]
+    return home.free_bytes() >= SPARE_BYTES + max(sizes, default=0)
+
+
+def _disk_full(home: Home) -> Cause:
+    return Cause("disk_full", f"no space is left on the disk of {home.path}; free some, and resume the job")
+
+
+def _delay(record: Record) -> float:
+    """None after a first crash. It doubles while the job gets no further, to let a passing trouble pass."""
+    recent = list(itertools.takewhile(lambda crash: crash.restarted, reversed(record.job.crashes)))
+    in_vain = sum(crash.step == recent[0].step for crash in recent[1:])
+    is_restart = record.job.restarts > record.restarts_forgiven
+    return min(2 ** (in_vain - 1), LONGEST_DELAY_S) if in_vain and is_restart else 0

@@ -1,0 +1,143 @@
+"""YAML 1.2 to plain values, within fixed limits.
+
+libyaml only splits the text into events, and so a limit is met within milliseconds. The values are built here, since
+PyYAML's loaders follow YAML 1.1, take repeated keys, and leave aliases to be expanded without bound by whoever is next.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from fusefleet.configs.errors import InputError
+
+MAX_DEPTH = 20
+MAX_VALUES = 50_000  # counted with aliases expanded
+MAX_CHARACTERS = 4_000_000  # likewise
+MAX_DIGITS = 100
+TOO_DEEP = f"a spec may nest at most {MAX_DEPTH} levels deep"
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)  # a build without libyaml is as right, only slower
+_TAG = "tag:yaml.org,2002:"
+_KINDS = {  # the core schema, and `_` between digits
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?[0-9][0-9_]*+|0o[0-7]++|0x[0-9a-fA-F]++",
+    "float": r"[-+]?(\.[0-9]++|[0-9][0-9_]*+(\.[0-9_]*+)?)([eE][-+]?[0-9]++)?|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
+}
+_KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items()))
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+
+    def spend(self, depth: int, value: object = None) -> None:
+        self._values += 1
+        self._characters += len(value) if isinstance(value, str) else 0
+        if self._characters > MAX_CHARACTERS:
+            raise InputError(f"a spec may hold at most {MAX_CHARACTERS:,} characters, with its aliases expanded")
+        if depth > MAX_DEPTH:
+            raise InputError(TOO_DEEP)
+        if self._values > MAX_VALUES:
+            raise InputError(f"a spec may hold at most {MAX_VALUES:,} values, with its aliases expanded")
+
+
+@dataclass(frozen=True, eq=False)
+class _Node:
+    event: Any  # a scalar's, or the one that starts a collection
+    children: list["_Node"]  # a mapping's keys and values take turns
+
+
+def parse_yaml(text: str, text_keys: Collection[str]) -> Any:
+    """None for a text with no value. Scalars under `text_keys` stay as they are written."""
+    try:
+        roots = _compose(yaml.parse(text, _LOADER))
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and can meet its own limit before ours
+            raise InputError(TOO_DEEP) from None
+        line = f"line {min(error.problem_mark.line, text.count(chr(10))) + 1}: " if error.problem_mark else ""
+        raise InputError(f"{line}not valid YAML or JSON: {error.problem}") from None
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from None
+    if len(roots) > 1:
+        raise _at(roots[1], "a file may hold only one YAML document")
+    return _build(roots[0], text_keys, Budget(), depth=0, as_text=False) if roots else None
+
+
+def _compose(events: Iterator[Any]) -> list[_Node]:
+    """The documents. An alias is the very node that it names, so this takes no more room than the text."""
+    budget, anchors, unclosed = Budget(), dict[str, _Node](), [_Node(None, [])]
+    for event in events:
+        if isinstance(event, yaml.CollectionEndEvent):
+            unclosed.pop()
+        elif isinstance(event, yaml.NodeEvent):
+            budget.spend(len(unclosed) - 1)
+            node = _Node(event, [])
+            if isinstance(event, yaml.AliasEvent):
+                if event.anchor not in anchors:
+                    raise _at(node, f"no anchor above is called `{str(event.anchor)[:40]}`")
+                node = anchors[event.anchor]
+            elif event.anchor is not None:
+                anchors[event.anchor] = node
+            unclosed[-1].children.append(node)
+            if isinstance(event, yaml.CollectionStartEvent):
+                unclosed.append(node)
+    return unclosed[0].children
+
+
+def _build(node: _Node, text_keys: Collection[str], budget: Budget, *, depth: int, as_text: bool) -> Any:
+    budget.spend(depth, getattr(node.event, "value", None))
+    tag = "" if node.event.tag is None else "str" if node.event.tag == "!" else node.event.tag.removeprefix(_TAG)
+    if tag not in {"", "map", "seq", "str", "timestamp", *_KINDS}:
+        raise _at(node, f"a spec is plain data, and cannot hold the tag `{tag[:80]}`")
+    if isinstance(node.event, yaml.ScalarEvent):
+        return _scalar(node, tag, as_text)
+    if isinstance(node.event, yaml.SequenceStartEvent):
+        return [_build(item, text_keys, budget, depth=depth + 1, as_text=as_text) for item in node.children]
+    mapping: dict[str, Any] = {}
+    for key, value in zip(node.children[::2], node.children[1::2], strict=True):
+        if not isinstance(key.event, yaml.ScalarEvent):
+            raise _at(key, "a key must be text")
+        if (name := key.event.value) in mapping:
+            raise _at(key, f"the key `{name[:80]}` is repeated; keep one")
+        mapping[name] = _build(value, text_keys, budget, depth=depth + 1, as_text=name in text_keys)
+    return _merge(mapping, node)
+
+
+def _scalar(node: _Node, tag: str, as_text: bool) -> Any:
+    text = node.event.value
+    if tag in ("str", "timestamp") or (not tag and node.event.style):  # quoted, or a block
+        return text
+    found = _KIND.fullmatch(text[: MAX_DIGITS + 1])
+    kind = found.lastgroup if found else None
+    if kind == "null" and tag in ("", "null"):
+        return None
+    if as_text or not (kind or tag):
+        return text
+    if len(text) > MAX_DIGITS or (tag not in ("", kind) and (tag, kind) != ("float", "int")):
+        raise _at(node, f"cannot read `{text[:40]}` as {tag or kind}")
+    text = text.lower().replace("_", "")
+    if kind == "bool":
+        return text == "true"
+    if kind == "int":
+        number = int(text, 0 if text.startswith(("0o", "0x")) else 10)
+        return float(number) if tag == "float" else number
+    return float(text.replace(".", "") if text.endswith(("inf", "nan")) else text)
+
+
+def _merge(mapping: dict[str, Any], node: _Node) -> dict[str, Any]:
+    """Apply `<<: *anchor`. A mapping's own keys win, then the earlier anchor's."""
+    bases = mapping.pop("<<", [])
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise _at(node, "`<<` takes a mapping, or a list of them")
+        for key, value in base.items():
+            mapping.setdefault(key, value)
+    return mapping
+
+
+def _at(node: _Node, message: str) -> InputError:
+    return InputError(f"line {node.event.start_mark.line + 1}: {message}")
