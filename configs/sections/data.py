@@ -42,6 +42,8 @@ class DataSpec(Section):
     path: LocalPath | None = None
     builtin: Literal["fashion-mnist-sample", "fashion-mnist", "synthetic"] | None = None
     samples: Count | None = None
+    task: Literal["classification", "segmentation"] = "classification"
+    ignore_label: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)] = 255  # in masks
     image_size: Size | None = None
     classes: Annotated[int, Field(strict=True, ge=1, le=MAX_CLASSES)] | None = None
     val_fraction: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.1
@@ -50,12 +52,18 @@ class DataSpec(Section):
     mean: Annotated[tuple[Number, ...], OneOrMore] | None = None
     std: Annotated[tuple[Positive, ...], OneOrMore] | None = None
 
+    @property
+    def per_pixel(self) -> bool:
+        return self.task == "segmentation"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if (self.path is None) == (self.builtin is None):
             raise ValueError("give either `path` (your own data) or `builtin`")
         if self.samples is not None and self.builtin != "synthetic":
             raise ValueError("`samples` goes only with `builtin: synthetic`")
+        if self.per_pixel and self.builtin not in (None, "synthetic"):
+            raise ValueError(f"{self.builtin} has no masks, so its `task` is classification")
         if len({step.name for step in self.augment}) < len(self.augment):
             raise ValueError("`augment` may name each augmentation only once")
         return self

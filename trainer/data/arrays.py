@@ -143,7 +143,7 @@ def _check_header(shape: tuple[int, ...], dtype: np.dtype, where: str) -> None:
     if dtype.kind not in "iuf" or dtype.itemsize > 8:
         raise InputError(f"{where} holds values of type {dtype}; only integers and floats will do")
     if not 1 <= len(shape) <= 4:
-        raise InputError(f"{where} has {len(shape)} axes; images are N×H×W×C or N×H×W, and labels are N")
+        raise InputError(f"{where} has {len(shape)} axes; images are N×H×W×C or N×H×W, labels N or N×H×W")
     if min(shape) < 1:
         raise InputError(f"{where} is empty: its shape is {shape}")
 

@@ -20,7 +20,8 @@ class Split:
 
     images: np.ndarray  # [M, H, W, C], C order, in the source's own type
     rows: np.ndarray  # int64 [N]
-    labels: np.ndarray  # int32 [N]
+    labels: np.ndarray  # int32 [N]; all 0 where there are masks
+    masks: np.ndarray | None = None  # [M, H, W], in the source's own type, for segmentation
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -30,7 +31,7 @@ class Split:
         return [str(row) for row in self.rows[samples]]
 
     def select(self, samples: np.ndarray) -> "Split":
-        return Split(self.images, self.rows[samples], self.labels[samples])
+        return Split(self.images, self.rows[samples], self.labels[samples], self.masks)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +42,7 @@ class Dataset:
     val: Split | None
     classes: tuple[str, ...]  # names
     seed: int
+    ignore_label: int
     mean: tuple[float, ...] | None  # as the spec gives them; `preprocessing` has the ones in use
     std: tuple[float, ...] | None
 
@@ -69,15 +71,16 @@ class Dataset:
             rows, which = np.unique(split.rows, return_inverse=True)
             digest.update(f"{len(split)} {split.images.shape[1:]} {split.images.dtype}".encode())
             digest.update(split.labels.tobytes() + which.astype(np.int64).tobytes())
-            for block in _blocks(split, rows):
-                digest.update(block.data)
+            for array in (split.images,) if split.masks is None else (split.images, split.masks):
+                for block in blocks(array, rows):
+                    digest.update(block.data)
         return digest.hexdigest()
 
 
-def _blocks(split: Split, rows: np.ndarray) -> Iterator[np.ndarray]:
-    count = max(_BLOCK_VALUES // math.prod(split.images.shape[1:]), 1)
+def blocks(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    count = max(_BLOCK_VALUES // math.prod(array.shape[1:]), 1)
     for start in range(0, len(rows), count):
-        yield split.images[rows[start : start + count]]
+        yield array[rows[start : start + count]]
 
 
 def _channel_statistics(split: Split) -> tuple[np.ndarray, np.ndarray]:
@@ -85,7 +88,7 @@ def _channel_statistics(split: Split) -> tuple[np.ndarray, np.ndarray]:
     channels, rows = split.images.shape[3], np.unique(split.rows)
     pivot = split.images[rows[0], 0, 0].astype(np.float64)
     sums, squares = np.zeros(channels), np.zeros(channels)
-    for block in _blocks(split, rows):
+    for block in blocks(split.images, rows):
         offsets = np.subtract(block.reshape(-1, channels).T, pivot[:, None], order="C")  # [C, pixels]
         sums += offsets.sum(axis=1)
         squares += np.square(offsets, out=offsets).sum(axis=1)

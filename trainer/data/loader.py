@@ -23,6 +23,7 @@ def fill(
 ) -> None:
     """Write `samples` of `split` to the first rows of `images` (float32 [cap, H, W, C]) and `labels` (int32 [cap]).
 
+    Masks go to `labels` of [cap, H, W], with -1 for what is ignored.
     The pass releases the GIL, so a thread can fill the next batch during a step.
     """
     count, (_, height, width, channels) = len(samples), split.images.shape
@@ -32,7 +33,12 @@ def fill(
             f"{count} samples need a contiguous float32 buffer of at least {(count, height, width, channels)}, "
             f"not {images.dtype} {images.shape} with {len(labels)} labels"
         )
-    labels[:count] = split.labels[samples]
+    moves = _moves(dataset.seed, epoch, samples, augment)
+    if split.masks is None:
+        labels[:count] = split.labels[samples]
+    else:
+        for out, row, move in zip(labels, split.rows[samples], moves, strict=False):
+            _move_mask(split.masks[row], *move, dataset.ignore_label, out)
     rule = dataset.preprocessing
     mean, std = np.array(rule.mean), np.array(rule.std)
     source = split.images.reshape(-1, height, width * channels)
@@ -40,12 +46,18 @@ def fill(
     _gather(
         source,
         split.rows[samples],
-        _moves(dataset.seed, epoch, samples, augment),
+        moves,
         np.tile((rule.scale / std).astype(np.float32), width),
         np.tile((-mean / std).astype(np.float32), width),
         channels,
         images.reshape(len(images), height, width * channels),
     )
+
+
+def _move_mask(mask: np.ndarray, down: int, right: int, flip: int, ignored: int, out: np.ndarray) -> None:
+    (height, width), margin = mask.shape, max(abs(down), abs(right))
+    padded = np.pad(np.where(mask == ignored, -1, mask.astype(np.int32)), margin, constant_values=-1)
+    out[:] = padded[margin + down :, margin + right :][:height, :width][:, :: -1 if flip else 1]
 
 
 def _moves(seed: int, epoch: int, samples: np.ndarray, augment: Sequence[Flip | PadCrop]) -> np.ndarray:

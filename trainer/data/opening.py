@@ -9,7 +9,7 @@ from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import fashion_mnist
 from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import Dataset, Split, blocks
 from fusefleet.trainer.data.sampling import hold_out
 from fusefleet.trainer.data.synthetic import synthesize
 
@@ -37,6 +37,7 @@ def open_dataset(spec: JobSpec) -> Dataset:
         val=val,
         classes=classes,
         seed=spec.seed,
+        ignore_label=data.ignore_label,
         mean=_for_each_channel("mean", data.mean, train.images),
         std=_for_each_channel("std", data.std, train.images),
     )
@@ -48,11 +49,10 @@ def _numbered(count: int) -> tuple[str, ...]:
 
 def _read_splits(path: Path, data: DataSpec) -> tuple[Split, Split | None, int]:
     arrays = read_arrays(path)
-    train = _split(arrays, path, "train", data, data.classes)
-    classes = data.classes or int(train.labels.max()) + 1
+    train, classes = _split(arrays, path, "train", data, data.classes)
     if "val/images" not in arrays and "val/labels" not in arrays:
         return train, None, classes
-    val = _split(arrays, path, "val", data, classes)
+    val, _ = _split(arrays, path, "val", data, classes)
     if _describe(val.images) != _describe(train.images):
         raise InputError(
             f"{path}: val/images are {_describe(val.images)}, but train/images are {_describe(train.images)}; "
@@ -61,13 +61,20 @@ def _read_splits(path: Path, data: DataSpec) -> tuple[Split, Split | None, int]:
     return train, val, classes
 
 
-def _split(arrays: Arrays, path: Path, name: str, data: DataSpec, classes: int | None) -> Split:
+def _split(arrays: Arrays, path: Path, name: str, data: DataSpec, classes: int | None) -> tuple[Split, int]:
+    """The split, and the number of classes: `classes` if that is known."""
     for key in (f"{name}/images", f"{name}/labels"):
         if key not in arrays:
             raise InputError(f"{path} has no `{key}`; a split needs both images and labels")
     images = _images(arrays[f"{name}/images"], f"{path}: {name}/images", data)
-    labels = _labels(arrays[f"{name}/labels"], f"{path}: {name}/labels", len(images), classes)
-    return Split(images, np.arange(len(images)), labels)
+    given, where, rows = arrays[f"{name}/labels"], f"{path}: {name}/labels", np.arange(len(images))
+    if given.dtype.kind == "f":
+        raise InputError(f"{where} has the type {given.dtype}; store class numbers as integers")
+    if not data.per_pixel:
+        labels = _labels(given, where, len(images), classes)
+        return Split(images, rows, labels), classes or int(labels.max()) + 1
+    masks, largest = _masks(given, where, images.shape[:3], classes, data.ignore_label)
+    return Split(images, rows, np.zeros(len(images), np.int32), masks), classes or max(largest + 1, 2)
 
 
 def _images(images: np.ndarray, where: str, data: DataSpec) -> np.ndarray:
@@ -83,20 +90,25 @@ def _images(images: np.ndarray, where: str, data: DataSpec) -> np.ndarray:
             f"{where} are {images.shape[1]}×{images.shape[2]}, which is not `data.image_size`; "
             "arrays are not resized, so leave that key out"
         )
-    # The compiled loader reads C order, this machine's byte order, and no half floats.
-    dtype = np.dtype(np.float32) if images.dtype.char == "e" else images.dtype.newbyteorder("=")
-    if images.dtype != dtype or not images.flags.c_contiguous:
-        converted = allocate(images.shape, dtype, where)
-        converted[...] = images
-        images = converted
-    return images if images.ndim == 4 else images.reshape(*images.shape, 1)
+    return _native(images, where).reshape(*images.shape[:3], -1)
+
+
+def _native(array: np.ndarray, where: str) -> np.ndarray:
+    """The compiled loader reads C order, this machine's byte order, and no half floats."""
+    dtype = np.dtype(np.float32) if array.dtype.char == "e" else array.dtype.newbyteorder("=")
+    if array.dtype == dtype and array.flags.c_contiguous:
+        return array
+    converted = allocate(array.shape, dtype, where)
+    converted[...] = array
+    return converted
 
 
 def _labels(labels: np.ndarray, where: str, samples: int, classes: int | None) -> np.ndarray:
     if labels.shape != (samples,):
-        raise InputError(f"{where} has the shape {labels.shape}, not ({samples},): one class number for each image")
-    if labels.dtype.kind == "f":
-        raise InputError(f"{where} has the type {labels.dtype}; store class numbers as integers")
+        advice = "; for masks, set `data.task: segmentation`" if labels.ndim >= 3 else ""
+        raise InputError(
+            f"{where} has the shape {labels.shape}, not ({samples},): one class number for each image{advice}"
+        )
     if (wrong := (labels < 0) | (labels >= (classes or MAX_CLASSES))).any():
         sample = int(wrong.argmax())
         advice = "mend the label" + (", or raise `data.classes`" if classes and labels[sample] > 0 else "")
@@ -105,6 +117,25 @@ def _labels(labels: np.ndarray, where: str, samples: int, classes: int | None) -
             f"but classes run from 0 to {(classes or MAX_CLASSES) - 1}; {advice}"
         )
     return labels.astype(np.int32)
+
+
+def _masks(
+    masks: np.ndarray, where: str, shape: tuple[int, ...], classes: int | None, ignored: int
+) -> tuple[np.ndarray, int]:
+    """The masks, and their largest label."""
+    if masks.shape not in (shape, (*shape, 1)):
+        raise InputError(f"{where} has the shape {masks.shape}, not {shape}: one class number for each pixel")
+    masks, limit, largest, done = _native(masks, where).reshape(shape), classes or MAX_CLASSES, 0, 0
+    for block in blocks(masks, np.arange(len(masks))):
+        counted = block != ignored
+        if (wrong := counted & ((block < 0) | (block >= limit))).any():
+            sample, y, x = np.unravel_index(wrong.argmax(), wrong.shape)
+            raise InputError(
+                f"{where}: sample {done + sample} has the label {block[sample, y, x]} at row {y}, column {x}, but "
+                f"classes run from 0 to {limit - 1}; mend the mask, or set `data.classes` or `data.ignore_label`"
+            )
+        largest, done = max(largest, int(block.max(where=counted, initial=0))), done + len(block)
+    return masks, largest
 
 
 def _describe(images: np.ndarray) -> str:

@@ -1,4 +1,4 @@
-"""Noise with a tint for each class: made in milliseconds, and learnt by any network."""
+"""Noise with a tint for each class, over the image or over one rectangle of it: quick to make and to learn."""
 
 import math
 
@@ -31,11 +31,23 @@ def synthesize(spec: JobSpec) -> tuple[Split, int]:
     images = allocate((distinct, height, width, 3), np.dtype(np.uint8), "synthetic data")
     labels = np.arange(distinct, dtype=np.int32) % classes
     words = np.arange(math.ceil(size / 8))
-    for row, tint in enumerate(_tints(labels)):
+    masks = _rectangles(spec.seed, labels, height, width) if spec.data.per_pixel else None
+    tints = _tints(labels)
+    for row, label in enumerate(labels):
         noise = draw(spec.seed, "synthetic", row, words).view(np.uint8)[:size] >> 1  # 0..127
-        images[row] = (noise.reshape(height, -1) + np.tile(tint, width)).reshape(height, width, 3)
+        tint = np.tile(tints[label], width) if masks is None else tints[masks[row]].reshape(height, -1)
+        images[row] = (noise.reshape(height, -1) + tint).reshape(height, width, 3)
     rows = np.arange(samples) % distinct
-    return Split(images, rows, labels[rows]), classes
+    return Split(images, rows, labels[rows] if masks is None else np.zeros(samples, np.int32), masks), classes
+
+
+def _rectangles(seed: int, labels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Masks of class 0, each with a rectangle of its label that is half as high and wide."""
+    masks = np.zeros((len(labels), height, width), np.min_scalar_type(labels.max()))
+    for mask, label, bits in zip(masks, labels, draw(seed, "rectangle", 0, np.arange(len(labels))), strict=True):
+        top, left = (int(bits) >> 32) % (height // 2 + 1), int(bits) % (width // 2 + 1)
+        mask[top : top + (height + 1) // 2, left : left + (width + 1) // 2] = label
+    return masks
 
 
 def _tints(labels: np.ndarray) -> np.ndarray:
