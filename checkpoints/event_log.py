@@ -1,7 +1,6 @@
 """`events.jsonl`. Neither appending nor reading costs more as the file grows, and neither keeps any state."""
 
 import bisect
-import contextlib
 import fcntl
 import itertools
 import json
@@ -15,14 +14,13 @@ from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.events import Event
 
 Record = dict[str, Any]  # an event as it is stored: its fields, and `seq`, `time` and `type`
+LOCK_S = 3.0
 
 
 def append_event(path: Path, event: Event) -> int:
     """Returns the event's `seq`."""
     with path.open("a+b") as file:
-        # The coordinator may have the last word on a fleet that died. Where locks do not work, that is rare enough.
-        with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
+        _lock(file)
         seq, torn = _tail(file)
         line = to_json({"seq": seq + 1, "time": round(time.time(), 3), "type": event.type, **event.fields()})
         if torn:
@@ -45,6 +43,18 @@ def read_events(path: Path, after: int = 0, limit: int | None = None) -> list[Re
         return list(itertools.islice((record for record in _records(file, start) if record["seq"] > after), limit))
 
 
+def _lock(file: BinaryIO) -> None:
+    """Another process may have the last word on a fleet. That is rare enough to risk where locks do not work."""
+    deadline = time.monotonic() + LOCK_S  # the holder may be the very rank whose stall is being reported
+    while time.monotonic() < deadline:
+        try:
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.001)
+        except OSError:
+            return
+
+
 def _records(file: BinaryIO, offset: int) -> Iterator[Record]:
     """The events whose lines begin at `offset` or later."""
     file.seek(max(offset - 1, 0))
@@ -54,9 +64,11 @@ def _records(file: BinaryIO, offset: int) -> Iterator[Record]:
         if not line.endswith(b"\n"):
             return
         try:
-            yield json.loads(line)
+            record = json.loads(line)
         except ValueError:  # a power cut can leave a run of zeros
             continue
+        if isinstance(record, dict) and isinstance(record.get("seq"), int):
+            yield record
 
 
 def _tail(file: BinaryIO) -> tuple[int, int]:

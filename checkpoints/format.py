@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 from pydantic import TypeAdapter
 
+from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.hdf5 import create_hdf5, open_hdf5
 from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.errors import InputError
@@ -36,22 +37,23 @@ class Preprocessing:
 class Checkpoint:
     """There is no random state to keep: order and augmentation follow from the seed and the step."""
 
-    step: int  # updates made so far
+    step: int  # the last one taken or skipped
     model: Mapping[str, np.ndarray]  # a PyTorch state dict
-    solver: Mapping[str, np.ndarray]  # by names such as `momentum/fc.weight`, in the parameter's layout
+    solver: Mapping[str, np.ndarray]  # by names such as `momentum/fc.weight`; float32, or int64 counters
     classes: tuple[str, ...]
     spec: JobSpec
     preprocessing: Preprocessing
     data_fingerprint: str
     plan: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float | None] = field(default_factory=dict)  # the evaluation of this very step, if any
+    course: Course = field(default_factory=Course)
 
 
 class NonFiniteStateError(ArithmeticError):
     """The state holds a NaN or an Inf, so it was not written."""
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], None] = lambda: None) -> None:
     """Whatever happens, `path` is left either as it was or as the whole new checkpoint."""
     groups = {"model": checkpoint.model, "solver": checkpoint.solver}
     documents = {
@@ -60,18 +62,21 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "data": {"fingerprint": checkpoint.data_fingerprint},
         "plan": checkpoint.plan,
         "metrics": checkpoint.metrics,
+        "course": asdict(checkpoint.course),
     }
     with create_hdf5(path) as file:
         file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION, step=checkpoint.step)
         for group_name, tensors in groups.items():
             group = file.create_group(group_name, track_order=True)
             for name, tensor in tensors.items():
-                stored = np.asarray(tensor, np.int64 if name.endswith(".num_batches_tracked") else np.float32)
+                is_counter = name.endswith(".num_batches_tracked") or np.asarray(tensor).dtype.kind in "iu"
+                stored = np.asarray(tensor, np.int64 if is_counter else np.float32)
                 if not np.isfinite(stored).all():
                     raise NonFiniteStateError(
                         f"step {checkpoint.step} was not saved: {group_name}/{name} is not finite"
                     )
                 _write_array(group, name, stored)
+                progress()
         _write_array(file, "classes", _strings(*checkpoint.classes))
         for name, document in documents.items():
             _write_array(file, name, _strings(to_json(document)))
@@ -89,7 +94,9 @@ def _write_array(group: h5py.Group, name: str, array: np.ndarray) -> None:
         creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         creation.set_layout(h5py.h5d.COMPACT)
         kind, space = h5py.h5t.py_create(array.dtype), h5py.h5s.create(h5py.h5s.SCALAR)
-        h5py.Dataset(h5py.h5d.create(group.id, name.encode(), kind, space, dcpl=creation))[()] = array
+        parent, _, leaf = name.rpartition("/")
+        holder = group.require_group(parent) if parent else group
+        h5py.Dataset(h5py.h5d.create(holder.id, leaf.encode(), kind, space, dcpl=creation))[()] = array
     else:
         rows = math.ceil(len(array) / math.ceil(array.nbytes / _CHUNK_BYTES))  # even, as a short chunk is stored whole
         group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
@@ -104,10 +111,12 @@ def read_checkpoint(path: Path) -> Checkpoint:
             raise InputError(f"{path} has format version {version}, which this release cannot read; upgrade fusefleet")
         budget = path.stat().st_size
 
-        def read(dataset: h5py.Dataset) -> np.ndarray:
+        def read(dataset: h5py.Dataset, kinds: str = "S") -> np.ndarray:
             nonlocal budget  # nothing is compressed, so a small file cannot ask for much memory
             if not isinstance(dataset, h5py.Dataset) or (budget := budget - dataset.nbytes) < 0:
                 raise InputError(f"{path} is damaged: it does not hold the arrays that it lists")
+            if dataset.dtype.kind not in kinds or dataset.shape is None:
+                raise InputError(f"{path} is damaged: `{dataset.name}` holds the wrong kind of values")
             return np.asarray(dataset[()])
 
         def tensors(group: str) -> dict[str, np.ndarray]:
@@ -115,7 +124,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 raise InputError(f"{path} is damaged: `{group}` is not a group")
             names: list[str] = []
             file[group].visit_links(names.append) if group == "solver" else names.extend(file[group])
-            return {name: read(item) for name in names if not isinstance(item := file[group][name], h5py.Group)}
+            items = ((name, file[group][name]) for name in names)
+            return {name: read(item, "fi") for name, item in items if not isinstance(item, h5py.Group)}
 
         def document(name: str) -> Any:
             return json.loads(read(file[name]).item())
@@ -128,6 +138,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             spec=JobSpec.model_validate(document("spec")),
             preprocessing=TypeAdapter(Preprocessing).validate_python(document("preprocessing")),
             data_fingerprint=document("data")["fingerprint"],
-            plan=document("plan"),
-            metrics=document("metrics"),
+            plan=TypeAdapter(dict[str, Any]).validate_python(document("plan")),
+            metrics=TypeAdapter(dict[str, float | None]).validate_python(document("metrics")),
+            course=TypeAdapter(Course).validate_python(document("course") if "course" in file else {}),
         )

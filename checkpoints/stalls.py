@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from fusefleet.checkpoints.run_folder import Failure, RankStatus
 
 DONE = "done"  # the phase of a rank that has nothing left to do but exit
-START_S = 60.0  # the least time that a fleet gets for its first heartbeat, and for leaving
+# Outside training, progress comes in lumps of unknown size, such as an import or one kernel to compile. So a rank
+# that is alive gets at least this long.
+PATIENCE_S = 60.0
 LONGEST_GAP_S = 2.0
 
 
@@ -37,7 +39,8 @@ class StallWatch:
         self._now += min(now - self._looked_at, LONGEST_GAP_S, self._limit / 3)
         self._looked_at = now
         for status in statuses:
-            self._note(status)
+            if status.rank < self._ranks:
+                self._note(status)
         return self._one_rank() or self._whole_fleet()
 
     def _note(self, status: RankStatus) -> None:
@@ -50,19 +53,26 @@ class StallWatch:
 
     def _one_rank(self) -> Failure | None:
         active = [seen for seen in self._seen.values() if seen.status.phase != DONE]
-        if not any(self._now - seen.excused_at > self._limit for seen in active):
+        late = [seen for seen in active if self._now - seen.excused_at > self._allowance(seen)]
+        if not late:
             return None
         # A silent rank comes first: the others may be stuck behind a lock that it holds.
         silent = [seen for seen in active if self._now - seen.beat_at > self._limit / 2]
-        status = min(silent or active, key=lambda seen: seen.excused_at).status
+        seen = min(silent or late, key=lambda seen: seen.excused_at)
         what = "given no sign of life: it is stopped, or its host is lost" if silent else "made no progress"
-        return self._stall(status.rank, f"{_describe(status)} has stalled: for {self._limit:g} s it has {what}")
+        seconds = self._now - (seen.beat_at if silent else seen.excused_at)
+        return self._stall(seen.status.rank, f"{_describe(seen.status)} has stalled: for {seconds:.0f} s it has {what}")
+
+    def _allowance(self, seen: _Seen) -> float:
+        is_plain = seen.status.phase == "training" or self._now - seen.beat_at > self._limit
+        return self._limit if is_plain else max(self._limit, PATIENCE_S)
 
     def _whole_fleet(self) -> Failure | None:
         """No rank that reports is to blame, and yet nothing happens."""
         missing = [rank for rank in range(self._ranks) if rank not in self._seen]
         done = [seen.status for seen in self._seen.values() if seen.status.phase == DONE]
-        limit = max(2 * self._limit, START_S if missing or done else 0)
+        is_plain = not missing and all(seen.status.phase == "training" for seen in self._seen.values())
+        limit = 2 * (self._limit if is_plain else max(self._limit, PATIENCE_S))
         if self._now - self._worked_at <= limit:
             return None
         if missing:

@@ -1,52 +1,126 @@
 """The training loop, as every rank runs it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
+import numpy as np
+
+from fusefleet.checkpoints.course import Course
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Eval, Finished, Step
-from fusefleet.trainer.data.sampling import train_batches
-from fusefleet.trainer.engine import Engine
+from fusefleet.trainer.data.sampling import Batch, steps_per_epoch, train_batches
+from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.evaluation import evaluate
 from fusefleet.trainer.job import Job
+from fusefleet.trainer.recovery import Recovery
 from fusefleet.trainer.reporter import Reporter
 from fusefleet.trainer.saver import Saver
 from fusefleet.trainer.schedule import learning_rate
+from fusefleet.trainer.start import Position
 from fusefleet.trainer.stepper import Stepper
+from fusefleet.trainer.stops import Stops, verdict
 
 
-def train(job: Job, engine: Engine, fleet: Fleet, saver: Saver, report: Reporter) -> None:
-    """Train to the end, or until cancelled. A NaN or an Inf raises `BlowUp` on all ranks."""
-    spec, data, meter, stepper = job.spec, job.data, Meter(fleet), Stepper(job, engine, fleet)
-    saver.save(0, {})
-    for batch in train_batches(spec, len(data.train)):
-        step, epoch, total = batch.step, batch.epoch, len(batch.samples)
-        lr = learning_rate(spec.train, step, job.total_steps)
-        with meter.measuring(total):
-            # Rank 0's requests ride on the step's own messages, so all ranks act on them at the same step.
-            outcome = stepper.step(batch, lr, signals=(report.cancel_requested(), saver.is_due(step)))
-        cancelled, save_due = outcome.signals
-        is_last = step == job.total_steps
+class Loop:
+    def __init__(self, job: Job, engine: Engine, fleet: Fleet, saver: Saver, stops: Stops, report: Reporter) -> None:
+        self._job, self._engine, self._fleet = job, engine, fleet
+        self._saver, self._stops, self._report = saver, stops, report
+        self._stepper, self._meter = Stepper(job, engine, fleet), Meter(fleet)
+        self._recovery = Recovery(job, engine, self._stepper, fleet, report)
+        self._course = Course()
 
-        report.step = step
+    def train(self, start: Position) -> Finished:
+        """Until the end, or a request to stop. Blow-ups past the guard's limits raise `GaveUp` on all ranks."""
+        while True:
+            try:
+                return self._train_from(start)
+            except BlowUp as blowup:
+                self._saver.wait()
+                start = self._recovery.roll_back(blowup, self._course)
+
+    def _train_from(self, start: Position) -> Finished:
+        job, step, stop, self._course = self._job, start.step, None, start.course
+        if owes_evaluation(job, start):
+            self._checkpoint(step, evaluating=True)
+        batches = train_batches(job.spec, len(job.data.train), step + 1)
+        while (message := ending(job, step, self._course)) is None and not stop:
+            batch = next(batches)
+            step = batch.step
+            stop, save_due = self._step(batch)
+            is_last = step == job.total_steps
+            if batch.ends_epoch or is_last or save_due or stop:
+                # After SIGTERM time is short, so an epoch's evaluation is left for the resume.
+                self._checkpoint(step, evaluating=is_last or (batch.ends_epoch and stop != "terminated"))
+                stop = stop or verdict(self._pooled(self._stops.votes()))
+        self._saver.wait()
+        return Finished(step=step, message=(stop or "") if message is None else message)
+
+    def _step(self, batch: Batch) -> tuple[str | None, bool]:
+        """Take it or skip it. Gives the reason to stop, if any, and whether a checkpoint is due."""
+        job, report, step = self._job, self._report, batch.step
+        lr = learning_rate(job.spec.train, step, job.total_steps) * self._course.rollbacks.lr_factor
+        # Requests ride on the step's own messages, so all ranks act on them at the same step.
+        signals = (self._saver.is_due(step), *self._stops.votes())
+        try:
+            with self._meter.measuring(len(batch.samples)):
+                outcome = self._stepper.step(batch, lr, signals)
+        except BlowUp as blowup:
+            if not self._recovery.skip(blowup, self._course):
+                raise
+            outcome = None
+        save_due, *votes = outcome.signals if outcome else self._pooled(signals)
+        stop = verdict(votes)
+
+        epoch, skips = batch.epoch if batch.ends_epoch else None, 0 if outcome else self._course.skips + 1
+        self._course, report.step = replace(self._course, epoch=epoch, skips=skips), step
         report.progress("training", step, job.total_steps)
-        if step == 1 or step % spec.train.log_every == 0 or is_last or cancelled:
-            report.event(Step(step=step, epoch=epoch, loss=outcome.loss, lr=lr, **meter.read()))
+        if outcome:
+            if step in (1, job.total_steps) or step % job.spec.train.log_every == 0 or stop:
+                report.event(Step(step=step, epoch=batch.epoch, loss=outcome.loss, lr=lr, **self._meter.read()))
+            for event in outcome.reports:
+                report.event(event)
+        return stop, save_due
 
-        for event in outcome.reports:
-            report.event(event)
+    def _checkpoint(self, step: int, *, evaluating: bool) -> None:
+        job, data, report, metrics = self._job, self._job.data, self._report, {}
+        self._engine.settle()
+        if data.val and evaluating:
+            metrics = evaluate(self._engine, data, data.val, self._fleet, report.progress)
+            epoch = -(-step // steps_per_epoch(job.spec.train, len(data.train)))
+            report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
+            if self._course.epoch:
+                self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
+        self._saver.save(step, self._course, metrics)
 
-        if batch.ends_epoch or is_last or save_due or cancelled:
-            engine.settle()
-            metrics = {}
-            if data.val and (batch.ends_epoch or is_last):
-                metrics = evaluate(engine, data, data.val, fleet, report.progress)
-                report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
-            saver.save(step, metrics)
-        if is_last or cancelled:
-            report.event(Finished(step=step, message="" if is_last else "cancelled"))
-            return
+    def _pooled(self, signals: Sequence[bool]) -> list[bool]:
+        counts = np.array(signals, np.int64)
+        self._fleet.sum(counts)
+        return [bool(count) for count in counts]
+
+
+def ending(job: Job, step: int, course: Course) -> str | None:
+    """The `finished` event's message, if the run is complete at `step`."""
+    if step >= job.total_steps:
+        return ""
+    early = job.spec.train.early_stopping
+    if early and course.stale >= early.patience:
+        epochs = "1 epoch" if course.stale == 1 else f"{course.stale} epochs"
+        return f"stopped early: {job.spec.checkpoint.best_by} has not improved for {epochs}"
+    return None
+
+
+def owes_evaluation(job: Job, position: Position) -> bool:
+    """Whether the checkpoint was saved in a hurry at the end of an epoch, or has since become the run's end."""
+    is_due = position.course.epoch is not None or position.step >= job.total_steps
+    return bool(job.data.val) and is_due and not position.evaluated
+
+
+def _after_epoch(course: Course, score: float | None) -> Course:
+    if score is not None and (course.best is None or score > course.best):
+        return replace(course, best=score, stale=0)
+    return replace(course, stale=course.stale + 1)
 
 
 class Meter:

@@ -1,75 +1,98 @@
-"""All that a rank tells the outside: its log and heartbeat, and on rank 0 the events and the terminal."""
+"""All that a rank tells the outside: its log and its progress, and on rank 0 the events and the terminal."""
 
 import os
 import socket
 import sys
+import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
 
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
-from fusefleet.configs.events import Event, Failed, Step
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.events import Blowup, Event, Step
 
-HEARTBEAT_S = 0.25
 ECHO_S = 2.0  # between a terminal's lines of progress
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, rank: int, total_steps: int) -> None:
+    def __init__(self, folder: RunFolder, rank: int) -> None:
         self.folder, self.rank = folder, rank
-        self.step = 0  # the last one that was taken
-        folder.log_path(rank).parent.mkdir(parents=True, exist_ok=True)  # this host may not share rank 0's disk
-        self.log_file = folder.log_path(rank).open("a", buffering=1, encoding="utf-8")
-        self._status = RankStatus(
-            rank=rank, host=socket.gethostname(), pid=os.getpid(), phase="starting", total_steps=total_steps
-        )
-        self._echoed_at = 0.0
-        folder.write_status(self._status)
+        self.step = self.total_steps = 0  # `step` is the last one taken or skipped
+        try:
+            folder.log_path(rank).parent.mkdir(parents=True, exist_ok=True)  # this host may not share rank 0's disk
+            self.log_file = folder.log_path(rank).open("ab", buffering=0)
+        except OSError as error:
+            raise InputError(f"cannot write to the run folder {folder.path}: {error.strerror}") from None
+        self._progress, self._work = ("loading", 0, 0), 0
+        self._echoed_at = time.monotonic()
+        self._recording = threading.Lock()  # checkpoints are reported from the thread that writes them
 
     def log(self, text: str) -> None:
-        print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=self.log_file)
+        self.log_file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="replace"))
+
+    def say(self, text: str) -> None:
+        """Log it, and show it on the terminal."""
+        self.log(text)
+        if self.rank == 0:
+            self._echo(text)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
 
     def event(self, event: Event) -> None:
         """Every rank logs it, and rank 0 records it."""
         fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in event.fields().items() if v != "")
-        line = f"{event.type}: {' '.join(fields)}"
+        line = f"{event.type}: {event.message if isinstance(event, Blowup) else ' '.join(fields)}"
         self.log(line)
         if self.rank == 0:
-            self.folder.append_event(event)
+            with self._recording:
+                self.folder.append_event(event)
             if not isinstance(event, Step) or time.monotonic() - self._echoed_at >= ECHO_S:
                 self._echo(line)
 
     def progress(self, phase: str, done: int = 0, total: int = 0) -> None:
-        """The heartbeat. Call it as often as you like."""
-        last, now = self._status, time.time()
-        if phase != last.phase or done == total or abs(now - last.time) >= HEARTBEAT_S:
-            self._status = replace(last, phase=phase, done=done, total=total, step=self.step, time=now)
-            self.folder.write_status(self._status)
+        """For the heartbeat. Call it as often as you like."""
+        self._progress = phase, done, total
+        self.tick()
+
+    def tick(self) -> None:
+        """Something got done, so this is no stall."""
+        self._work += 1
 
     def preparing(self, phase: str, done: int, total: int) -> None:
         """Progress before the first step, when there are no events to watch."""
-        is_new = phase != self._status.phase
-        self.progress(phase, done, total)
-        if is_new:
+        if phase != self._progress[0]:
             self.log(phase)
+        self.progress(phase, done, total)
         if self.rank == 0 and time.monotonic() - self._echoed_at >= ECHO_S:
             self._echo(f"{phase}: {done}/{total}")
 
-    def cancel_requested(self) -> bool:
-        return self.rank == 0 and self.folder.cancel_requested()
+    def status(self, beat: int, waiting: bool) -> RankStatus:
+        phase, done, total = self._progress
+        return RankStatus(
+            rank=self.rank,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            phase=phase,
+            done=done,
+            total=total,
+            step=self.step,
+            total_steps=self.total_steps,
+            beat=beat,
+            work=self._work,
+            waiting=waiting,
+        )
 
-    def crashed(self, code: str, message: str, traceback: str) -> None:
-        """This rank alone has failed. It ends the record itself, since rank 0 will never hear of it."""
-        self._echo(f"error: {message}")
+    def failed(self, failure: Failure, detail: str = "") -> None:
+        """End the record from whichever rank this is, since rank 0 may never hear of it."""
         with suppress(OSError):  # a full disk may be the very cause
-            self.log(f"{message}\n{traceback}")
+            self.folder.record_failure(failure, self.step)
         with suppress(OSError):
-            failure = Failure(rank=self.rank, code=code, message=message)
-            self.folder.write_failure(failure)
-            if self.folder.read_failure() == failure:  # of several ranks, only the first
-                self.folder.append_event(Failed(step=self.step, message=message))
+            self.log(f"error: {failure.message}\n{detail}".rstrip())
+        self._echo(f"error: {failure.message}")
 
     def _echo(self, line: str) -> None:
         self._echoed_at = time.monotonic()
         with suppress(OSError):  # a closed terminal must not end the job
-            print(line, file=sys.stderr, flush=True)
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()

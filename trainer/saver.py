@@ -1,34 +1,71 @@
-"""When a checkpoint is due, and what goes into it."""
+"""When a checkpoint is due, what goes into it, and the thread that writes it while training goes on."""
 
+import os
 import time
 from collections.abc import Mapping
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, Self
 
+import numpy as np
+
+from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import CheckpointSaved
-from fusefleet.trainer.engine import Engine
+from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reporter import Reporter
 
+# A new thread inherits its maker's CPUs, and the main thread will be pinned to one that is always busy.
+_ALL_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
 
 class Saver:
-    def __init__(self, job: Job, engine: Engine, plan: Mapping[str, Any], report: Reporter) -> None:
-        self._job, self._engine, self._plan, self._report = job, engine, plan, report
+    """At most one snapshot exists, so a slow disk slows training down instead of filling the memory."""
+
+    def __init__(self, job: Job, engine: Engine, fleet: Fleet, plan: Mapping[str, Any], report: Reporter) -> None:
+        self._job, self._engine, self._fleet, self._plan, self._report = job, engine, fleet, plan, report
         self._policy = job.spec.checkpoint
         self._saved_at = time.monotonic()
+        self._writer = ThreadPoolExecutor(1, "saver", _unpin)
+        self._writing: Future[None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.shutdown()  # whatever went wrong, the snapshot is good, and worth the wait
 
     def is_due(self, step: int) -> bool:
         """Rank 0's opinion, which the step carries to the others: their clocks would disagree."""
+        if self._writing and self._writing.done():
+            self.wait()
         by_steps = self._policy.every_steps is not None and step % self._policy.every_steps == 0
-        by_clock = time.monotonic() - self._saved_at >= 60 * self._policy.every_minutes
-        return self._report.rank == 0 and (by_steps or by_clock)
+        by_clock = not self._writing and time.monotonic() - self._saved_at >= 60 * self._policy.every_minutes
+        return self._fleet.rank == 0 and (by_steps or by_clock)
 
-    def save(self, step: int, metrics: Mapping[str, float]) -> None:
-        """All ranks hold the same state, so rank 0 saves its own. The engine must have settled."""
-        if self._report.rank != 0:
-            return
-        self._report.progress("saving")
-        checkpoint = Checkpoint(
+    def save(self, step: int, course: Course, metrics: Mapping[str, float]) -> None:
+        """Collective, though all ranks hold the same state and only rank 0 saves it. The engine must have settled."""
+        checkpoint = fault = None
+        if self._fleet.rank == 0:
+            self._report.progress("saving")
+            self.wait()
+            checkpoint = self._snapshot(step, course, metrics)
+            fault = _first_fault(checkpoint)
+        if found := self._fleet.all_gather(fault and asdict(fault))[0]:
+            raise BlowUp(**found)
+        if checkpoint:
+            self._writing = self._writer.submit(self._write, checkpoint)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is durable. If it could not be written, the error is raised here."""
+        if writing := self._writing:
+            self._writing = None
+            writing.result()
+
+    def _snapshot(self, step: int, course: Course, metrics: Mapping[str, float]) -> Checkpoint:
+        return Checkpoint(
             step=step,
             model=self._engine.state(),
             solver=self._engine.solver_state(),
@@ -38,6 +75,24 @@ class Saver:
             data_fingerprint=self._job.data.fingerprint,
             plan=self._plan,
             metrics=metrics,
+            course=course,
         )
-        self._report.event(CheckpointSaved(step=step, name=self._report.folder.save_checkpoint(checkpoint).name))
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        saved = self._report.folder.save_checkpoint(checkpoint, self._report.tick)
+        self._report.event(CheckpointSaved(step=saved.step, name=saved.name))
         self._saved_at = time.monotonic()
+
+
+def _first_fault(checkpoint: Checkpoint) -> BlowUp | None:
+    """The guard watches what flows through a step; a solver's own state can overflow without that."""
+    for name, tensor in (*checkpoint.model.items(), *checkpoint.solver.items()):
+        if count := tensor.size - int(np.count_nonzero(np.isfinite(tensor))):
+            layer = name.rpartition("/")[2].rpartition(".")[0]
+            return BlowUp(checkpoint.step, 0, layer, "update", name, "nan" if np.isnan(tensor).any() else "inf", count)
+    return None
+
+
+def _unpin() -> None:
+    if _ALL_CPUS:
+        os.sched_setaffinity(0, _ALL_CPUS)

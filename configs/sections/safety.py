@@ -1,5 +1,7 @@
 """The `guard` and `checkpoint` sections: what keeps a run from being lost."""
 
+import math
+from collections.abc import Mapping
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -21,3 +23,10 @@ class CheckpointSpec(Section):
     keep_last: Count = 3
     keep_every: Count | None = None  # in epochs
     best_by: Literal["accuracy", "mean_iou", "loss"] = "accuracy"
+
+    def score(self, metrics: Mapping[str, float | None]) -> float | None:
+        """Higher is better. A model whose loss is not finite has none, whatever it guessed right."""
+        value, loss = metrics.get(self.best_by), metrics.get("loss", 0.0)
+        if value is None or loss is None or not math.isfinite(value + loss):
+            return None
+        return -value if self.best_by == "loss" else value

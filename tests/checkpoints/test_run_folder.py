@@ -114,7 +114,7 @@ from fusefleet.checkpoints.format import Checkpoint, read_checkpoint
 from fusefleet.checkpoints.run_folder import RunFolder
 
 class Fatal:
-    def __array__(self, dtype, copy=None):
+    def __array__(self, dtype=None, copy=None):
         os.kill(os.getpid(), signal.SIGKILL)
 
 run = RunFolder(pathlib.Path(sys.argv[1]))

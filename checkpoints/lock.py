@@ -1,0 +1,37 @@
+"""One fleet to a run folder."""
+
+import contextlib
+import fcntl
+import socket
+import time
+from collections.abc import Iterator
+
+from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.checkpoints.stalls import DONE
+from fusefleet.configs.errors import InputError
+
+LISTEN_S = 3.0  # several heartbeats
+
+
+@contextlib.contextmanager
+def locked(run: RunFolder) -> Iterator[None]:
+    """Keep other fleets out. The lock dies with this process, so it is never stale."""
+    in_use = InputError(f"another fleet is running in {run.path}; stop it first, or choose another folder")
+    try:
+        file = (run.path / "lock").open("ab")
+    except OSError as error:
+        raise InputError(f"cannot write to the run folder {run.path}: {error.strerror}") from None
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            covered = {socket.gethostname()}  # some cluster file systems lock within a host only
+        except BlockingIOError:
+            raise in_use from None
+        except OSError:  # and some not at all
+            covered = set()
+        before = run.read_statuses()
+        if any(status.phase != DONE and status.host not in covered for status in before):
+            time.sleep(LISTEN_S)
+            if run.read_statuses() != before:
+                raise in_use
+        yield

@@ -1,0 +1,167 @@
+"""A run folder's checkpoints and their index: saving, listing, verifying and pruning.
+
+The files are the truth. The index lists those that readers may rely on, so an entry is made after its file and removed
+before it; a resume mends whatever a crash left between the two.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from fusefleet.checkpoints.atomic import remove_partial_files
+from fusefleet.checkpoints.course import Rollbacks
+from fusefleet.checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
+from fusefleet.checkpoints.strict_json import read_json, write_json
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.sections.safety import CheckpointSpec
+
+_NAME = re.compile(r"step-([0-9]{1,18})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointInfo:
+    name: str  # step-N
+    step: int
+    size: int
+    sha256: str
+    score: float | None  # by `best_by`, higher being better; None without an evaluation
+    path: Path
+    best_by: str = "accuracy"
+    epoch: int | None = None  # the one that it ends
+
+
+_INDEX = TypeAdapter(list[CheckpointInfo])
+
+
+@dataclass(frozen=True)
+class Shelf:
+    path: Path  # the run folder
+
+    # For any reader
+
+    def list_checkpoints(self) -> list[CheckpointInfo]:
+        """The whole ones, oldest first."""
+        try:
+            entries = read_json(self.path / "checkpoints.json")
+            listed = _INDEX.validate_python([entry | {"path": self._file(entry["step"])} for entry in entries])
+        except (ValidationError, TypeError, KeyError):  # missing or damaged; a resume makes it again
+            return []
+        return sorted((info for info in listed if info.path.exists()), key=lambda info: info.step)
+
+    def find_checkpoint(self, name: str) -> CheckpointInfo | None:
+        """`name` is `latest`, `best` or `step-N`."""
+        listed = self.list_checkpoints()
+        if listed and name in ("latest", "best"):
+            return _best(listed) if name == "best" else listed[-1]
+        numbered = _NAME.fullmatch(name)
+        return next((info for info in listed if numbered and info.step == int(numbered[1])), None)
+
+    def stored_steps(self) -> list[int]:
+        """Of the files that are there, listed or not."""
+        found = (_NAME.fullmatch(path.stem) for path in (self.path / "checkpoints").glob("step-*.h5"))
+        return sorted({int(name[1]) for name in found if name and self._file(int(name[1])).exists()})
+
+    def load_checkpoint(self, step: int) -> Checkpoint:
+        """Read and verify it. A damaged one is an InputError that names it."""
+        path, listed = self._file(step), self.find_checkpoint(f"step-{step}")
+        checkpoint = read_checkpoint(path)
+        if checkpoint.step != step or (listed and listed.sha256 != _sha256(path)):
+            raise InputError(f"{path} is damaged: it is not the file that was saved")
+        return checkpoint
+
+    def read_rollbacks(self) -> Rollbacks:
+        try:
+            return TypeAdapter(Rollbacks).validate_python(read_json(self.path / "rollback.json"))
+        except ValidationError:
+            return Rollbacks()
+
+    # For the one writer
+
+    def save_checkpoint(self, checkpoint: Checkpoint, progress: Callable[[], None] = lambda: None) -> CheckpointInfo:
+        """Write it, then prune. The caller reports the event."""
+        policy, path, listed = checkpoint.spec.checkpoint, self._file(checkpoint.step), self.list_checkpoints()
+        others = [info for info in listed if info.step != checkpoint.step]
+        if others != listed:
+            self._write_index(others)
+        write_checkpoint(path, checkpoint, progress)
+        progress()
+        saved = self._describe(checkpoint, policy)
+        listed = sorted([*others, saved], key=lambda info: info.step)
+        kept = _to_keep(listed, policy, checkpoint.course.last_safe_step(checkpoint.step))
+        self._write_index([info for info in listed if info in kept])
+        for info in listed:
+            if info not in kept:
+                info.path.unlink(missing_ok=True)  # whoever has it open can still read it to the end
+        return saved
+
+    def roll_back(self, rollbacks: Rollbacks, policy: CheckpointSpec) -> None:
+        """The record comes first, so that a resume can finish what a crash interrupts."""
+        write_json(self.path / "rollback.json", asdict(rollbacks), durable=True)
+        self.go_on_from(rollbacks.target, policy)
+
+    def go_on_from(self, step: int | None, policy: CheckpointSpec) -> None:
+        """Leave exactly the whole checkpoints up to `step` listed. None is for a run that starts afresh."""
+        remove_partial_files(self.path)
+        remove_partial_files(self.path / "checkpoints")
+        if step is None:
+            (self.path / "rollback.json").unlink(missing_ok=True)
+            return
+        known = {info.step: info for info in self.list_checkpoints() if info.best_by == policy.best_by}
+        listed, undone, damaged = [], [], []
+        for stored in self.stored_steps():
+            try:
+                if stored > step:
+                    undone.append(self._file(self.load_checkpoint(stored).step))
+                else:
+                    listed.append(known.get(stored) or self._describe(self.load_checkpoint(stored), policy))
+            except InputError:
+                damaged.append(self._file(stored))
+        for path in damaged:  # first, as only the old index may know that it is
+            path.replace(path.with_suffix(".damaged"))
+        self._write_index(listed)
+        for path in undone:
+            path.unlink()
+
+    def _describe(self, checkpoint: Checkpoint, policy: CheckpointSpec) -> CheckpointInfo:
+        path = self._file(checkpoint.step)
+        return CheckpointInfo(
+            name=path.stem,
+            step=checkpoint.step,
+            size=path.stat().st_size,
+            sha256=_sha256(path),
+            score=policy.score(checkpoint.metrics),
+            path=path,
+            best_by=policy.best_by,
+            epoch=checkpoint.course.epoch,
+        )
+
+    def _write_index(self, listed: list[CheckpointInfo]) -> None:
+        entries = [{key: value for key, value in asdict(info).items() if key != "path"} for info in listed]
+        write_json(self.path / "checkpoints.json", entries, durable=True)
+
+    def _file(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step}.h5"
+
+
+def _to_keep(listed: list[CheckpointInfo], policy: CheckpointSpec, last_safe_step: int | None) -> set[CheckpointInfo]:
+    kept = {*listed[-policy.keep_last :], _best(listed)}
+    if policy.keep_every:
+        kept.update(info for info in listed if info.epoch and info.epoch % policy.keep_every == 0)
+    if last_safe_step is not None:  # one to roll back to, and one for a repeat
+        kept.update([info for info in listed if info.step <= last_safe_step][-2:])
+    return kept
+
+
+def _best(listed: list[CheckpointInfo]) -> CheckpointInfo:
+    """A tie goes to the earlier. With no evaluation, the latest is the best guess."""
+    scored = [info for info in listed if info.score is not None]
+    return max(scored, key=lambda info: info.score or 0.0, default=listed[-1])
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

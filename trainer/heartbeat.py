@@ -1,0 +1,68 @@
+"""A thread in each rank that says how the rank is doing, and ends a fleet that would otherwise wait for ever."""
+
+import faulthandler
+import os
+import threading
+import time
+from typing import NoReturn, Self
+
+from fusefleet.checkpoints.run_folder import Failure
+from fusefleet.checkpoints.stalls import DONE, StallWatch
+from fusefleet.comms.fleet import Fleet
+from fusefleet.trainer.failures import FAILED, failure_from
+from fusefleet.trainer.reporter import Reporter
+
+BEAT_S = 0.25
+LAST_WORDS_S = 10.0
+
+
+class Heartbeat:
+    def __init__(self, report: Reporter, fleet: Fleet, stall_seconds: float) -> None:
+        self._report, self._fleet, self._limit = report, fleet, stall_seconds
+        self._interval = min(BEAT_S, stall_seconds / 8)
+        self._parent = os.getppid()
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._report.progress(DONE)
+        self._ending.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        report, fleet = self._report, self._fleet
+        watch, work, beat, missed = StallWatch(self._limit, fleet.size), -1, 0, 0
+        while True:
+            is_last, beat = self._ending.is_set(), beat + 1
+            status = report.status(beat, fleet.is_waiting)
+            try:
+                report.folder.write_status(status)
+                if status.work != work:  # a rank that is getting on has no reason to read the others' files
+                    watch, work = StallWatch(self._limit, fleet.size), status.work
+                elif stall := watch.look(report.folder.read_statuses()):
+                    self._abandon(stall)
+                missed = 0
+            except OSError as error:
+                missed += 1
+                if missed * self._interval > self._limit / 2:  # say so, before it is taken for a stall
+                    self._abandon(failure_from(error, fleet.rank, report.folder))
+            if is_last:
+                return
+            if fleet.size > 1 and os.getppid() != self._parent:
+                message = f"rank {fleet.rank} has lost its launcher, so nothing could stop it any more"
+                self._abandon(Failure(rank=fleet.rank, code="launcher_lost", message=message))
+            self._ending.wait(self._interval)
+
+    def _abandon(self, failure: Failure) -> NoReturn:
+        """Only the main thread may call MPI, so just leave: the launcher then kills the other ranks."""
+        threading.Timer(LAST_WORDS_S, os._exit, [FAILED]).start()  # the disk or the terminal may be what is stuck
+        try:
+            self._report.failed(failure, "This rank was at:")
+            faulthandler.dump_traceback(self._report.log_file)
+            time.sleep(4 * BEAT_S)  # for the others to log where they were, the stalled one above all
+        finally:
+            os._exit(FAILED)

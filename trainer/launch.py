@@ -1,0 +1,123 @@
+"""One launch of a job, as every rank runs it: find where the run stands, prepare, and train."""
+
+import json
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+
+from fusefleet.checkpoints.course import Course
+from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.resuming import changes, find_resume_point
+from fusefleet.comms.fleet import Fleet
+from fusefleet.configs.events import Finished, Resumed, Started
+from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.topology import place_rank, read_topology
+from fusefleet.trainer.agreement import all_or_none
+from fusefleet.trainer.engine import Engine, Settings
+from fusefleet.trainer.job import Job, open_job
+from fusefleet.trainer.loop import Loop, ending, owes_evaluation
+from fusefleet.trainer.reporter import Reporter
+from fusefleet.trainer.saver import Saver
+from fusefleet.trainer.settings import settings_for
+from fusefleet.trainer.start import (
+    Plan,
+    Position,
+    compare_plans,
+    engine_plan,
+    fleet_plan,
+    refuse_other_data,
+    share_position,
+)
+from fusefleet.trainer.stops import Stopped, Stops
+from fusefleet.trainer.weights import initial_state
+
+
+class Launch:
+    def __init__(self, spec: JobSpec, fleet: Fleet, stops: Stops, report: Reporter, reason: str) -> None:
+        self._spec, self._fleet, self._stops, self._report, self._reason = spec, fleet, stops, report, reason
+        self._checkpoint: Checkpoint | None = None  # rank 0's, to go on from
+        self._has_started = False
+
+    def run(self) -> Finished:
+        fleet, report = self._fleet, self._report
+        with ExitStack() as held:
+            try:
+                job, start = self._open()
+                message = ending(job, start.step, start.course) if start else None
+                if start and message is not None and not owes_evaluation(job, start):
+                    report.event(Resumed(step=start.step, reason=self._reason))
+                    return Finished(step=start.step, message=message)
+                settings = engine_settings(job, fleet, start.plan if start else None)
+                report.log(f"rank {fleet.rank} of {fleet.size}, process {os.getpid()}: {replace(settings, plan=None)}")
+                with all_or_none(fleet):
+                    engine = held.enter_context(Engine(job.graph, settings, fleet, self._progress))
+            except Stopped as stopped:
+                return Finished(step=report.step, message=str(stopped))
+            self._load(job, engine)
+            saver = held.enter_context(Saver(job, engine, fleet, self._announce(engine, settings, start), report))
+            if start is None:
+                saver.save(0, Course(), {})
+                saver.wait()  # a disk that cannot take it should fail the job now
+            return Loop(job, engine, fleet, saver, self._stops, report).train(start or Position())
+
+    def _open(self) -> tuple[Job, Position | None]:
+        """No checkpoint is touched until the job is known to fit them."""
+        spec, fleet, report, folder = self._spec, self._fleet, self._report, self._report.folder
+        with all_or_none(fleet):
+            if fleet.rank == 0:
+                self._checkpoint = find_resume_point(folder, spec, report.warn)
+        start = share_position(self._checkpoint, fleet)
+        report.step = start.step if start else 0
+        with all_or_none(fleet):
+            self._progress("loading", 0, 0)
+            job = open_job(spec, check_weights=fleet.rank == 0 and start is None)
+            if self._checkpoint:
+                refuse_other_data(self._checkpoint, job)
+        report.total_steps = job.total_steps
+        if fleet.rank == 0:
+            folder.go_on_from(start.step if start else None, spec.checkpoint)
+        for change in changes(self._checkpoint.spec, spec).values() if self._checkpoint else ():
+            report.say(change)
+        return job, start
+
+    def _load(self, job: Job, engine: Engine) -> None:
+        checkpoint, self._checkpoint, self._has_started = self._checkpoint, None, True
+        if checkpoint:
+            engine.load(checkpoint.model, checkpoint.solver)
+        else:
+            engine.load(initial_state(job.graph, job.spec) if self._fleet.rank == 0 else None)
+
+    def _announce(self, engine: Engine, settings: Settings, start: Position | None) -> Plan:
+        report = self._report
+        started = Started(
+            ranks=self._fleet.size,
+            threads=settings.threads,
+            isa=engine.isa,
+            precision=engine.precision,
+            sync_bn=settings.sync_bn,
+        )
+        plan = fleet_plan(started, engine, self._fleet)
+        report.log(f"plan: {json.dumps(plan)}")
+        report.event(started)
+        if start:
+            report.event(Resumed(step=start.step, reason=self._reason))
+            report.say(compare_plans(start.plan, plan))
+        return plan
+
+    def _progress(self, phase: str, done: int, total: int) -> None:
+        if self._has_started:  # some kernels are compiled only when they are first needed
+            self._report.progress(phase, done, total)
+        else:
+            self._report.preparing(phase, done, total)
+            self._stops.check()
+
+
+def engine_settings(job: Job, fleet: Fleet, plan: Plan | None = None) -> Settings:
+    """Collective, since the ranks on a host divide its CPUs. `plan` is the stored one, on a resume."""
+    topology, mine = read_topology(), engine_plan(plan or {}, fleet.rank)
+    masks = [cpus for host, cpus in fleet.all_gather((fleet.host, topology.cpus)) if host == fleet.host]
+    placement = place_rank(topology, masks, fleet.local_rank, job.spec.fleet.threads)
+    if plan and mine and job.spec.fleet.threads == "auto" and plan.get("ranks") == fleet.size:
+        threads = min(mine.get("threads", placement.threads), placement.threads)  # the order of sums depends on it
+        placement = place_rank(topology, masks, fleet.local_rank, threads)
+    return replace(settings_for(job, fleet.size, placement), plan=mine)

@@ -1,0 +1,109 @@
+"""What a fleet does about a blow-up: skip the step, go back to a checkpoint, or give up with a diagnosis."""
+
+from dataclasses import asdict, replace
+
+from fusefleet.checkpoints.course import Course, Rollbacks
+from fusefleet.checkpoints.resuming import find_rollback_point
+from fusefleet.checkpoints.run_folder import Failure
+from fusefleet.comms.fleet import Fleet
+from fusefleet.configs.events import Action, Blowup, Resumed
+from fusefleet.trainer.data.sampling import train_batches
+from fusefleet.trainer.engine import BlowUp, Engine
+from fusefleet.trainer.job import Job
+from fusefleet.trainer.reporter import Reporter
+from fusefleet.trainer.start import Position, share_position
+from fusefleet.trainer.stepper import Stepper
+
+MAX_LISTED, MAX_NAMED = 1024, 32  # samples in an event, and in its message
+
+
+class GaveUp(Exception):
+    """Raised on every rank alike."""
+
+    def __init__(self, step: int, failure: Failure) -> None:
+        self.step, self.failure = step, failure
+
+
+class Recovery:
+    """Every rank comes to the same decision, since each has the same `BlowUp` and the same course."""
+
+    def __init__(self, job: Job, engine: Engine, stepper: Stepper, fleet: Fleet, report: Reporter) -> None:
+        self._job, self._engine, self._stepper, self._fleet, self._report = job, engine, stepper, fleet, report
+        self._policy = job.spec.guard
+
+    def skip(self, blowup: BlowUp, course: Course) -> bool:
+        """Report the step as skipped, if that is enough."""
+        policy, in_a_row = self._policy, course.skips + 1
+        if policy.on_blowup == "fail" or not blowup.skippable or in_a_row >= policy.max_skips:
+            return False
+        outcome = f"Skipped the step ({in_a_row} in a row; {policy.max_skips} cause a rollback)"
+        self._report.event(self._describe(blowup, "skip", outcome))
+        return True
+
+    def roll_back(self, blowup: BlowUp, course: Course) -> Position:
+        """Load an earlier checkpoint, or raise `GaveUp`. No checkpoint may be in the middle of being written."""
+        policy, report, last = self._policy, self._report, course.rollbacks
+        self._fleet.wait_for_all()  # the step may have broken off with sums under way
+        if policy.on_blowup == "fail":
+            raise self._give_up(blowup, "`guard.on_blowup` is `fail`")
+        if last.used >= policy.max_rollbacks:
+            lowered = f", down to {last.lr_factor:g} times the learning rate" if last.used else ""
+            raise self._give_up(blowup, f"Gave up after {last.used} of {policy.max_rollbacks} rollbacks{lowered}")
+
+        report.progress("restoring")
+        first_bad_step, checkpoint = blowup.step - course.skips, None
+        if self._fleet.rank == 0:
+            checkpoint = find_rollback_point(report.folder, first_bad_step, last, report.warn)
+        if (position := share_position(checkpoint, self._fleet)) is None:
+            raise self._give_up(blowup, "No checkpoint is left to go back to")
+        rollbacks = Rollbacks(
+            total=last.total + 1,
+            used=last.used + 1,
+            lr_factor=last.lr_factor * policy.lr_factor,
+            lr=self._job.spec.train.optimizer.lr,
+            target=position.step,
+            trouble=max(blowup.step, last.trouble),
+        )
+        reason = (
+            f"rollback {rollbacks.used} of {policy.max_rollbacks} after the blow-up at step {blowup.step}, "
+            f"at {rollbacks.lr_factor:g} times the learning rate"
+        )
+        report.event(self._describe(blowup, "rollback", f"Going back to step {position.step}"))
+        if checkpoint:
+            report.folder.roll_back(rollbacks, self._job.spec.checkpoint)
+        self._engine.load(checkpoint.model if checkpoint else None, checkpoint.solver if checkpoint else None)
+        report.step = position.step
+        report.event(Resumed(step=position.step, reason=reason))
+        return replace(position, course=replace(position.course, skips=0, rollbacks=rollbacks))
+
+    def _give_up(self, blowup: BlowUp, why: str) -> GaveUp:
+        event = self._describe(blowup, "fail", f"{why}; {self._advice(blowup)}")
+        self._report.event(event)
+        return GaveUp(blowup.step, Failure(rank=blowup.rank, code="blowup", message=event.message, repeats=True))
+
+    def _advice(self, blowup: BlowUp) -> str:
+        if blowup.layer == "input":
+            return "mend or remove the images that hold NaN or Inf"
+        if blowup.step <= 1 and blowup.skippable:
+            return "nothing had been learned yet, so check the scale of the data and of the starting weights"
+        exact = ", or `train.precision: fp32`" if self._engine.precision != "fp32" else ""
+        return f"try a lower learning rate, or a warm-up{exact}"
+
+    def _describe(self, blowup: BlowUp, action: Action, outcome: str) -> Blowup:
+        names = self._samples(blowup)
+        more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
+        whose = f"Rank {blowup.rank} held" if blowup.skippable else "The batch held"
+        samples = f"{whose} the samples {', '.join(names[:MAX_NAMED])}{more}. " if names else ""
+        message = (
+            f"{'NaN' if blowup.kind == 'nan' else 'Inf'} at step {blowup.step}, rank {blowup.rank}, "
+            f"layer {blowup.layer}, phase {blowup.phase} (not finite: {blowup.count} of the values in "
+            f"`{blowup.tensor}`). {samples}{outcome}"
+        )
+        return Blowup(**asdict(blowup), action=action, samples=tuple(names[:MAX_LISTED]), message=message)
+
+    def _samples(self, blowup: BlowUp) -> list[str]:
+        data = self._job.data.train
+        batch = next(train_batches(self._job.spec, len(data), blowup.step), None) if blowup.step else None
+        if batch is None:
+            return []
+        return data.names(self._stepper.samples_of(batch, blowup.rank) if blowup.skippable else batch.samples)

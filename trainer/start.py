@@ -1,0 +1,77 @@
+"""Where a run starts from, and how far it can be carried out as it was before."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from fusefleet.checkpoints.course import Course
+from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.comms.fleet import Fleet
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.events import Started
+from fusefleet.trainer.engine import Engine
+from fusefleet.trainer.job import Job
+
+Plan = Mapping[str, Any]
+
+_OWN = "own"  # in a plan: by rank, the engine's plan where it is not rank 0's, as on another kind of CPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """All that every rank needs to know of a checkpoint, besides its tensors."""
+
+    step: int = 0
+    course: Course = field(default_factory=Course)
+    evaluated: bool = False
+    plan: Plan = field(default_factory=dict)
+
+
+def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | None:
+    """That of rank 0's checkpoint, on every rank."""
+    mine = checkpoint and asdict(
+        Position(
+            step=checkpoint.step, course=checkpoint.course, evaluated=bool(checkpoint.metrics), plan=checkpoint.plan
+        )
+    )
+    found = fleet.all_gather(mine)[0]
+    return TypeAdapter(Position).validate_python(found) if found else None
+
+
+def refuse_other_data(checkpoint: Checkpoint, job: Job) -> None:
+    if (checkpoint.data_fingerprint, checkpoint.classes) != (job.data.fingerprint, job.data.classes):
+        raise InputError(
+            f"the data in {job.spec.data.path or job.spec.data.builtin} is not what this run was trained on: samples, "
+            "labels or their order have changed. Put the old data back, or start a new run in another folder"
+        )
+
+
+def engine_plan(plan: Plan, rank: int) -> Plan | None:
+    return plan.get(_OWN, {}).get(str(rank), plan) or None
+
+
+def fleet_plan(started: Started, engine: Engine, fleet: Fleet) -> Plan:
+    """Collective. Everything that decides the run's bits, apart from its spec and data."""
+    plans = fleet.all_gather(engine.plan)
+    own = {str(rank): plan for rank, plan in enumerate(plans) if plan != plans[0]}
+    around = {"release": version("fusefleet"), "mpi": getattr(fleet, "library", "")}
+    return asdict(started) | around | plans[0] | {_OWN: own}
+
+
+def compare_plans(old: Plan, new: Plan) -> str:
+    """For the log."""
+    keys = [key for key in new if old.get(key) != new[key]]
+    if not keys:
+        return "following the stored plan: results are bit for bit those of a run that never stopped"
+    shown = [f"{key} was {old.get(key)} and is now {new[key]}" for key in keys if not isinstance(new[key], dict)]
+    what = "; ".join(shown) or "other kernels were chosen"
+    same_statistics = new["ranks"] == old.get("ranks") and new["sync_bn"] == old.get("sync_bn")
+    if same_statistics or (new["sync_bn"] and old.get("sync_bn")):
+        return f"the stored plan cannot be followed ({what}): results agree to rounding, not bit for bit"
+    return (
+        f"the stored plan cannot be followed ({what}): results agree to rounding, not bit for bit, "
+        "except that batch norm, which is not synchronised, now sees other shares of each batch"
+    )
