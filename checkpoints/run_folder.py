@@ -105,12 +105,6 @@ class RunFolder(Shelf):
         for path in (*requests, *self.path.glob("ranks/*")):
             path.unlink(missing_ok=True)
 
-    def request_cancel(self) -> None:
-        self.request_stop("cancel")
-
-    def cancel_requested(self) -> bool:
-        return self.stop_request() == "cancel"
-
     # From each rank to the coordinator, and to the other ranks
 
     def write_status(self, status: RankStatus) -> None:

@@ -6,9 +6,10 @@ before it; a resume mends whatever a crash left between the two.
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -73,6 +74,9 @@ class Shelf:
             raise InputError(f"{path} is damaged: it is not the file that was saved")
         return checkpoint
 
+    def evaluation_path(self, step: int) -> Path:
+        return self.path / "evaluations" / f"step-{step}.json"
+
     def read_rollbacks(self) -> Rollbacks:
         try:
             return TypeAdapter(Rollbacks).validate_python(read_json(self.path / "rollback.json"))
@@ -87,6 +91,7 @@ class Shelf:
         others = [info for info in listed if info.step != checkpoint.step]
         if others != listed:
             self._write_index(others)
+        remove_partial_files(path.parent)
         write_checkpoint(path, checkpoint, progress)
         progress()
         saved = self._describe(checkpoint, policy)
@@ -95,8 +100,12 @@ class Shelf:
         self._write_index([info for info in listed if info in kept])
         for info in listed:
             if info not in kept:
-                info.path.unlink(missing_ok=True)  # whoever has it open can still read it to the end
+                self._delete(info.step)
         return saved
+
+    def save_evaluation(self, step: int, details: Mapping[str, Any]) -> None:
+        """It is kept for as long as that step's checkpoint."""
+        write_json(self.evaluation_path(step), details, durable=True)
 
     def roll_back(self, rollbacks: Rollbacks, policy: CheckpointSpec) -> None:
         """The record comes first, so that a resume can finish what a crash interrupts."""
@@ -105,8 +114,8 @@ class Shelf:
 
     def go_on_from(self, step: int | None, policy: CheckpointSpec) -> None:
         """Leave exactly the whole checkpoints up to `step` listed. None is for a run that starts afresh."""
-        remove_partial_files(self.path)
-        remove_partial_files(self.path / "checkpoints")
+        for folder in (self.path, self.path / "checkpoints", self.path / "evaluations"):
+            remove_partial_files(folder)
         if step is None:
             (self.path / "rollback.json").unlink(missing_ok=True)
             return
@@ -115,7 +124,7 @@ class Shelf:
         for stored in self.stored_steps():
             try:
                 if stored > step:
-                    undone.append(self._file(self.load_checkpoint(stored).step))
+                    undone.append(self.load_checkpoint(stored).step)
                 else:
                     listed.append(known.get(stored) or self._describe(self.load_checkpoint(stored), policy))
             except InputError:
@@ -123,8 +132,12 @@ class Shelf:
         for path in damaged:  # first, as only the old index may know that it is
             path.replace(path.with_suffix(".damaged"))
         self._write_index(listed)
-        for path in undone:
-            path.unlink()
+        for stored in undone:
+            self._delete(stored)
+
+    def _delete(self, step: int) -> None:
+        self.evaluation_path(step).unlink(missing_ok=True)
+        self._file(step).unlink(missing_ok=True)  # whoever has it open can still read it to the end
 
     def _describe(self, checkpoint: Checkpoint, policy: CheckpointSpec) -> CheckpointInfo:
         path = self._file(checkpoint.step)

@@ -45,7 +45,9 @@ class Saver:
         by_clock = not self._writing and time.monotonic() - self._saved_at >= 60 * self._policy.every_minutes
         return self._fleet.rank == 0 and (by_steps or by_clock)
 
-    def save(self, step: int, course: Course, metrics: Mapping[str, float]) -> None:
+    def save(
+        self, step: int, course: Course, metrics: Mapping[str, float], details: Mapping[str, Any] | None = None
+    ) -> None:
         """Collective, though all ranks hold the same state and only rank 0 saves it. The engine must have settled."""
         checkpoint = fault = None
         if self._fleet.rank == 0:
@@ -56,7 +58,7 @@ class Saver:
         if found := self._fleet.all_gather(fault and asdict(fault))[0]:
             raise BlowUp(**found)
         if checkpoint:
-            self._writing = self._writer.submit(self._write, checkpoint)
+            self._writing = self._writer.submit(self._write, checkpoint, details)
 
     def wait(self) -> None:
         """Until the last checkpoint is durable. If it could not be written, the error is raised here."""
@@ -78,7 +80,9 @@ class Saver:
             course=course,
         )
 
-    def _write(self, checkpoint: Checkpoint) -> None:
+    def _write(self, checkpoint: Checkpoint, details: Mapping[str, Any] | None) -> None:
+        if details:
+            self._report.folder.save_evaluation(checkpoint.step, details)
         saved = self._report.folder.save_checkpoint(checkpoint, self._report.tick)
         self._report.event(CheckpointSaved(step=saved.step, name=saved.name))
         self._saved_at = time.monotonic()

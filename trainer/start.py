@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from fusefleet.checkpoints.course import Course
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import Checkpoint, Preprocessing
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Started
@@ -28,13 +28,18 @@ class Position:
     course: Course = field(default_factory=Course)
     evaluated: bool = False
     plan: Plan = field(default_factory=dict)
+    preprocessing: Preprocessing | None = None
 
 
 def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | None:
     """That of rank 0's checkpoint, on every rank."""
     mine = checkpoint and asdict(
         Position(
-            step=checkpoint.step, course=checkpoint.course, evaluated=bool(checkpoint.metrics), plan=checkpoint.plan
+            step=checkpoint.step,
+            course=checkpoint.course,
+            evaluated=bool(checkpoint.metrics),
+            plan=checkpoint.plan,
+            preprocessing=checkpoint.preprocessing,
         )
     )
     found = fleet.all_gather(mine)[0]

@@ -129,9 +129,10 @@ run.save_checkpoint(Checkpoint(**vars(last) | {"step": 2, "solver": {"w": Fatal(
 
 def test_cancel_status_and_failure_pass_through_the_folder(run):
     other = RunFolder(run.path)
-    assert not run.cancel_requested()
-    other.request_cancel()
-    assert run.cancel_requested()
+    assert run.stop_request() is None
+    for how in ("cancel", "pause"):
+        other.request_stop(how)
+        assert run.stop_request() == "cancel"
 
     for rank, done in [(10, 1), (2, 1), (10, 5)]:
         run.write_status(RankStatus(rank=rank, host="a", pid=1, phase="compiling", done=done, total=9))
@@ -141,3 +142,6 @@ def test_cancel_status_and_failure_pass_through_the_folder(run):
     run.write_failure(Failure(rank=0, code="error", message="lost rank 1", time=2.0))
     run.write_failure(cause)
     assert other.read_failure() == cause
+
+    other.clear_for_launch()
+    assert (run.stop_request(), run.read_failure(), run.read_statuses()) == (None, None, [])

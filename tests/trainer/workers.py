@@ -2,13 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -93,6 +93,16 @@ class Turn:
     reason: str | None = None
 
 
+@dataclass(frozen=True)
+class CopyOf:
+    """For `before`: start from another turn's run folder."""
+
+    name: str
+
+    def __call__(self, run):
+        shutil.copytree(run.path.parents[1] / self.name / "run", run.path)
+
+
 def take_turns(ranks, folder, turns):
     """Each turn's exit status, on which the ranks must agree. Every turn has `--resume`."""
     first, *others = on_ranks(ranks, _take_turns, folder, turns)
@@ -175,4 +185,4 @@ def is_gone(process):
 
 
 def log(run, rank=0):
-    return Path(run.log_path(rank)).read_text()
+    return run.log_path(rank).read_text()
