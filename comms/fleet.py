@@ -13,6 +13,7 @@ import json
 import os
 import sys
 import time
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -72,6 +73,8 @@ class Fleet:
         # The lowest rank on this host. Unlike a host name, it differs between containers and namespaces.
         self.host = host.Get_group().Translate_ranks([0], self._world.Get_group())[0]
         host.Free()
+        vendor, version = MPI.get_vendor()
+        self.library = f"{vendor} {'.'.join(map(str, version))}"
         self.waited_s = 0.0
         self.is_waiting = False  # for the other ranks; so in a stall, this one is not the cause
         self.under_way: set[Pending] = set()  # keeps their arrays alive, even if whoever began them is gone
@@ -149,8 +152,17 @@ def join() -> Fleet:
     check_size(launcher, MPI.COMM_WORLD.Get_size(), MPI.get_vendor()[0])
     fleet = Fleet()
     if fleet.size > 1:
+        fleet.all_gather(None)  # by its end, every rank has mapped what it shares
+        _unlink_shared_memory()
         _abort_on_exception(fleet)
     return fleet
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes these files only in a clean exit, so killed fleets would fill /dev/shm. Mapped, they live on."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if (path := line.split(maxsplit=5)[-1]).startswith("/dev/shm/mpich_"):
+            Path(path).unlink(missing_ok=True)
 
 
 def _abort_on_exception(fleet: Fleet) -> None:

@@ -45,10 +45,6 @@ class Window:
         return (row * self.kernel[1] + column).to(I32)
 
 
-def _locate(pixel: Value, tensor: Tensor) -> tuple[Value, Value, Value]:
-    return pixel // (tensor.height * tensor.width), pixel // tensor.width % tensor.height, pixel % tensor.width
-
-
 @dataclass(frozen=True)
 class PoolForward:
     window: Window
@@ -64,7 +60,7 @@ class PoolForward:
             readers = [self.x.reader(k, lanes) for lanes in group]
 
             def make(pixel: Value) -> Sequence[Value]:
-                image, row, column = _locate(pixel, self.sink.target)
+                image, row, column = self.sink.target.locate(pixel)
                 results = [k.variable(k.vector(-math.inf if winners else 0)) for _ in group]
                 places = [k.variable(k.vector(0, I32)) for _ in group]
                 for h in k.range(*window.inputs(0, row, height)):
@@ -106,7 +102,7 @@ class PoolBackward:
             readers = [self.dy.reader(k, lanes) for lanes in group]
 
             def make(pixel: Value) -> Sequence[Value]:
-                image, row, column = _locate(pixel, self.sink.target)
+                image, row, column = self.sink.target.locate(pixel)
                 totals = [k.variable(k.vector()) for _ in group]
                 for h in k.range(*window.outputs(0, row, height)):
                     for w in k.range(*window.outputs(1, column, width)):

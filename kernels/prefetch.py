@@ -47,7 +47,7 @@ def pixels_of(
     k: Emitter, tensors: Iterable[Tensor], first: Index, count: int, channel: Index, channels: int, step: int = 1
 ) -> list[Region]:
     """Some channels of `count` pixels, `step` apart, of each tensor."""
-    return [Region(t.at(k, first, channel), min(channels, t.channels), count, step * t.channels) for t in tensors]
+    return [Region(t.at(k, first, channel), min(channels, t.channels), count, step * t.pitch) for t in tensors]
 
 
 def spread(regions: Iterable[Region], turn: Index, turns: int) -> list[Region]:

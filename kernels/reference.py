@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.pooling import Window
 
 Array = np.ndarray
@@ -29,20 +29,35 @@ def _crop(shape: ConvShape, padded: Array) -> Array:
     return padded[:, top : top + shape.size[0], left : left + shape.size[1]]
 
 
+def _in_groups(shape: ConvShape, values: Array) -> Array:
+    return values.reshape(*values.shape[:-1], shape.groups, values.shape[-1] // shape.groups)
+
+
 def conv(shape: ConvShape, x: Array, weights: Array) -> Array:
-    """weights: [kernel height, kernel width, C, filters]"""
-    padded = _pad(shape, x)
-    return np.sum([padded[pixels] @ weights[tap] for tap, pixels in _taps(shape)], axis=0)
+    """weights: [kernel height, kernel width, C / groups, filters]"""
+    padded, weights = _in_groups(shape, _pad(shape, x)), _in_groups(shape, weights)
+    terms = (np.einsum("nhwgc,cgf->nhwgf", padded[at], weights[tap], optimize=True) for tap, at in _taps(shape))
+    return np.reshape(sum(terms), (len(x), *shape.output, shape.filters))
 
 
 def conv_backward(shape: ConvShape, x: Array, weights: Array, dy: Array) -> tuple[Array, Array]:
     """(dx, dweights)"""
-    padded, dy = _pad(shape, x), dy.astype(np.float64)
-    dx, dweights = np.zeros_like(padded), np.zeros(weights.shape)
-    for tap, pixels in _taps(shape):
-        dx[pixels] += dy @ weights[tap].T
-        dweights[tap] = np.tensordot(padded[pixels], dy, ((0, 1, 2), (0, 1, 2)))
-    return _crop(shape, dx), dweights
+    padded, dy, grouped = (_in_groups(shape, values) for values in (_pad(shape, x), dy.astype(np.float64), weights))
+    dx, dweights = np.zeros_like(padded), np.zeros(grouped.shape)
+    for tap, at in _taps(shape):
+        dx[at] += np.einsum("nhwgf,cgf->nhwgc", dy, grouped[tap], optimize=True)
+        dweights[tap] = np.einsum("nhwgc,nhwgf->cgf", padded[at], dy, optimize=True)
+    return _crop(shape, dx).reshape(x.shape), dweights.reshape(weights.shape)
+
+
+def resampling(mode: str, factor: int, inputs: int, outputs: int) -> Array:
+    """[outputs, inputs]: the weights along one axis."""
+    if mode == "frame":
+        return 1.0 * np.equal.outer(np.arange(outputs) * factor, np.arange(inputs))
+    if mode == "nearest":
+        return np.eye(inputs)[np.arange(outputs) // factor]
+    centres = (np.arange(outputs) + 0.5) / factor - 0.5
+    return np.stack([np.interp(centres, np.arange(inputs), line) for line in np.eye(inputs)], axis=1)
 
 
 def batch_norm(y: Array, gamma: Array, beta: Array, eps: float) -> Array:
@@ -83,11 +98,14 @@ def pool_backward(window: Window, kind: str, x: Array, dy: Array) -> Array:
     return _crop(shape, dx)
 
 
-def cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """Each sample's loss, and the gradient of their sum. logits: [N, classes]"""
-    shifted = logits.astype(np.float64) - logits.max(1, keepdims=True)
-    log_shares = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
-    return -log_shares[np.arange(len(labels)), labels], np.exp(log_shares) - np.eye(logits.shape[1])[labels]
+def cross_entropy(
+    logits: Array, labels: Array, weights: Array | float = 1, smoothing: float = 0
+) -> tuple[Array, Array]:
+    """Each loss, and the gradient of their sum. logits: [..., classes]; a label of -1 is ignored."""
+    shifted, classes = logits.astype(np.float64) - logits.max(-1, keepdims=True), logits.shape[-1]
+    log_shares = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    targets = (np.eye(classes)[labels] * (1 - smoothing) + smoothing / classes) * weights * (labels >= 0)[..., None]
+    return -(targets * log_shares).sum(-1), np.exp(log_shares) * targets.sum(-1, keepdims=True) - targets
 
 
 def sgd(
@@ -97,3 +115,13 @@ def sgd(
     gradient = gradient + decay * weights.astype(np.float64)
     velocity = momentum * velocity.astype(np.float64) + gradient
     return weights - rate * (gradient + momentum * velocity if nesterov else velocity), velocity
+
+
+def adamw(
+    weights: Array, gradient: Array, first: Array, second: Array, rate: float, decay: float, count: int
+) -> tuple[Array, Array, Array]:
+    """(weights, first, second), with PyTorch's default betas and eps"""
+    gradient = gradient.astype(np.float64)
+    first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+    direction = first / (1 - 0.9**count) / (np.sqrt(second / (1 - 0.999**count)) + 1e-8)
+    return weights - rate * (direction + decay * weights), first, second

@@ -25,7 +25,7 @@ class Product:
 
 @dataclass(frozen=True)
 class Sink:
-    """v = result + bias + addend, zeroed where `gate` is not positive; stored in `target` and summed by channel.
+    """v = result + bias + addend, zeroed where `gate` is outside (0, ceiling); stored in `target`, summed by channel.
 
     Each thread leaves its own float64 sums, [threads, rows, padded(channels)]: in `moments` the count, Σ v and Σ v²,
     or in `sums` Σ v and then each product.
@@ -39,12 +39,19 @@ class Sink:
     sums: Buffer | None = None
     products: tuple[Product, ...] = ()
     stored: bool = True  # false: only the sums are wanted, and `target` just gives the shape
+    ceiling: float | None = None
+    bundle: int = 0  # for a grouped conv: the channels that it takes at a time
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.tensors[0].shape
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """All that it reads or writes at a pixel."""
         read = [tensor for source in (self.addend, self.gate) if source for tensor in source.tensors]
-        return tuple(dict.fromkeys([self.target, *read, *(product.y for product in self.products)]))
+        tensors = dict.fromkeys([self.target, *read, *(product.y for product in self.products)])
+        return tuple(tensor.slice(0, self.bundle, self.bundle) if self.bundle else tensor for tensor in tensors)
 
 
 class Writer:
@@ -53,21 +60,26 @@ class Writer:
     def __init__(self, k: Emitter, sink: Sink) -> None:
         self.k, self.sink = k, sink
         self._length = padded(sink.target.channels)
-        self._pitch = self._length + 4 * k.lanes  # a tile may reach past the last channel
+        self._channels, self._first = sink.shape[2], k.bundle * sink.bundle if sink.bundle else 0
+        self._pitch = padded(self._channels) + 4 * k.lanes  # a tile may reach past the last channel
         totals = sink.moments or sink.sums
         rows = MOMENT_ROWS if sink.moments else 1 + len(sink.products) if sink.sums else 0
         self._rows = rows + 1 if sink.moments else rows  # moments are taken about a pivot, kept in a last row
         self._running = k.scratch(self._rows * self._pitch)
         if totals:
             self._totals = k[totals] + k.thread * (rows * self._length)
-            k.clear(self._totals, rows * self._length)
+            with k.when(k.constant(self._first).equals(0)):
+                k.clear(self._totals, rows * self._length)
             for channel in k.range(0, self._pitch, k.lanes):
                 self._reset(channel)
 
     @contextmanager
     def columns(self, channels: Sequence[Lanes]) -> Iterator[list[Column]]:
         """Keeps these channels' sums in registers while values are put to them."""
-        columns = [Column(self.k, self.sink, lanes, self._cells(lanes.channel)) for lanes in channels]
+        columns = [
+            Column(self.k, self.sink, Lanes(lanes.channel + self._first, lanes.mask), self._cells(lanes.channel))
+            for lanes in channels
+        ]
         yield columns
         for column in columns:
             column.close()
@@ -77,15 +89,16 @@ class Writer:
         if not self._rows:
             return
         k = self.k
-        for channel in k.range(0, self._length, k.lanes):
+        for channel in k.range(0, self._channels, k.lanes):
+            mask = k.channels(channel, 1, self._channels)[0].mask
             sums = [k.load(cell).to(F64) for cell in self._cells(channel)]
             if self.sink.moments:
                 count, total, squares, pivot = sums
                 pivot = (count > 0).choose(pivot, 0)
                 sums = [count, total + count * pivot, squares + pivot * (total * 2 + count * pivot)]
             for row, value in enumerate(sums):
-                at = self._totals + row * self._length + channel
-                k.store(at, k.load(at) + value)
+                at = self._totals + row * self._length + self._first + channel
+                k.store(at, k.load(at, mask) + value, mask)
             self._reset(channel)
 
     def _cells(self, channel: Index) -> list[Pointer]:
@@ -122,7 +135,8 @@ class Column:
         if k.target.guard and not sink.moments:  # moments are non-finite if a term is, and are checked when merged
             self._probe.value = k.fma(0, value, self._probe.value)
         if self._gate:
-            value = (self._gate(pixel) > 0).choose(value, 0)
+            gate = self._gate(pixel)
+            value = (gate > 0 if sink.ceiling is None else (gate > 0) & (gate < sink.ceiling)).choose(value, 0)
         # Every read comes before the store, so the target may overwrite a tensor that the sink reads.
         centred = [read(pixel) - mean for read, mean in self._products]
         if sink.stored:

@@ -4,24 +4,22 @@ import dataclasses
 import json
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from fusefleet.kernels.codegen.cache import digest
-from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.conv.choices import Machine
-from fusefleet.kernels.conv.passes import BothGradients, Pass
-from fusefleet.kernels.conv.shape import Choice
+from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
+from fusefleet.kernels.convolution.choices import Machine
+from fusefleet.kernels.convolution.passes import BothGradients, Pass
+from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
-from fusefleet.kernels.sources import Tensor
 
-T = TypeVar("T")
 Way = list[tuple[Pass, Choice]]  # a job in one piece, or in its halves
 
 _SLICE_FLOPS = 4e9  # for each thread: long enough for the packing to weigh what it does in a step
+_SLICE_BYTES = 48e6  # or, where there is little arithmetic, enough to leave the caches
 _MOST_TURNS, _ENOUGH_SECONDS = 10, 0.03
 
 
@@ -39,7 +37,7 @@ class Tuner:
         stored = self.pool.compiler.cache.get(name, lambda: self._encode(self._best(job)), wait)
         if stored is None:
             return None
-        parts = {part.name: part for part in (job, *getattr(job, "halves", ()))}
+        parts = {part.name: part for part in (job, *(job.halves if isinstance(job, BothGradients) else ()))}
         return [(parts[part], Choice(**fields)) for part, fields in json.loads(stored).items()]
 
     @staticmethod
@@ -54,8 +52,10 @@ class Tuner:
 
     def _seconds(self, ways: Sequence[Way]) -> list[float]:
         """The best time of each. They take turns, and those far behind drop out."""
-        machine, flops = self.machine, ways[0][0][0].layer.shape.flops
-        batch = min(machine.batch, machine.threads * math.ceil(_SLICE_FLOPS / flops))
+        machine, first = self.machine, ways[0][0][0]
+        traffic = sum(math.prod(tensor.shape) for tensor in first.tensors) * 4
+        each = min(_SLICE_FLOPS / first.layer.shape.flops, _SLICE_BYTES / traffic)
+        batch = min(machine.batch, machine.threads * math.ceil(each))
         stand_ins: dict[Buffer, Buffer] = {}
         programs: list[Program] = []
         for way in ways:
@@ -74,20 +74,16 @@ class Tuner:
         return best
 
 
-def _detached(part: T, stand_ins: dict[Buffer, Buffer], share: float = 1, within_tensor: bool = False) -> T:
+def _detached(job: Pass, stand_ins: dict[Buffer, Buffer], share: float) -> Pass:
     """The same job on zeroed memory of its own, with only a share of each tensor's batch."""
-    result: object = part
-    if isinstance(part, Buffer):
-        if part not in stand_ins:
-            size = math.ceil(part.size * share) if within_tensor else part.size
-            memory = allocate(Buffer(size, part.dtype).nbytes, np.uint8)
+    batched = {tensor.buffer for tensor in job.tensors}
+
+    def stand_in(buffer: Buffer) -> Buffer:
+        if buffer not in stand_ins:
+            size = math.ceil(buffer.size * share) if buffer in batched else buffer.size
+            memory = allocate(Buffer(size, buffer.dtype).nbytes, np.uint8)
             memory[:] = 0  # untouched pages would all be one page, always in cache
-            stand_ins[part] = Buffer(size, part.dtype, memory)
-        result = stand_ins[part]
-    elif isinstance(part, tuple):
-        result = tuple(_detached(item, stand_ins, share) for item in part)
-    elif dataclasses.is_dataclass(part) and not isinstance(part, type):
-        inside = isinstance(part, Tensor)
-        fields = {f.name: _detached(getattr(part, f.name), stand_ins, share, inside) for f in dataclasses.fields(part)}
-        result = dataclasses.replace(part, **fields)
-    return result  # type: ignore[return-value]
+            stand_ins[buffer] = Buffer(size, buffer.dtype, memory)
+        return stand_ins[buffer]
+
+    return with_buffers(job, stand_in)

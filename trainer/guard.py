@@ -11,7 +11,8 @@ from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sources import Tensor
 from fusefleet.trainer.plan.builder import Phase, Task
 from fusefleet.trainer.plan.calls import Call
-from fusefleet.trainer.plan.state import Parameters, Statistics
+from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.statistics import Statistics
 
 Kind = Literal["nan", "inf"]
 
@@ -53,22 +54,23 @@ def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: i
                 found = [call.order, call.task.layer, call.task.phase, _name(call.task), kind, max(faults, 1)]
         if fleet and call.task.synchronise is not None:
             fleet.sum(call.task.synchronise)
+    program.alarms[:] = 0
     reports = fleet.all_gather(found) if fleet else [found]
     origins: list[list[Any]] = [[report[0], rank, *report[1:]] for rank, report in enumerate(reports) if report]
     if not origins:
-        raise RuntimeError(f"step {step} made a NaN or an Inf, but not when it was run again: suspect the hardware")
+        raise OSError(f"step {step} made a NaN or an Inf, but not when it was run again: suspect the hardware")
     return BlowUp(step, *min(origins)[1:])
 
 
-def check_update(parameters: Parameters, step: int) -> None:
+def check_update(model: Model, step: int) -> None:
     """All ranks hold the same bits, so they all find the same fault."""
-    for flat, suffix in ((parameters.gradient, ".grad"), (parameters.weights, "")):
-        for name, slot in reversed(parameters.slots.items()):
+    parameters, averages = model.parameters, {f".{kind}": flat for kind, flat in model.solver.averages.items()}
+    for suffix, flat in {".grad": parameters.gradient, "": parameters.weights, **averages}.items():
+        for name, slot in reversed(parameters.learning.items()):
             kind, count = _faults(flat[slot.span])
             if count:
-                raise BlowUp(
-                    step, 0, name.rpartition(".")[0], "reduce" if suffix else "update", name + suffix, kind, count
-                )
+                phase: Literal["reduce", "update"] = "reduce" if suffix == ".grad" else "update"
+                raise BlowUp(step, 0, slot.node.name, phase, name + suffix, kind, count)
 
 
 def check_statistics(statistics: Statistics, step: int) -> None:
@@ -86,7 +88,8 @@ def _result(program: Program, task: Task, count: int) -> np.ndarray:
     buffer = result.buffer if isinstance(result, Tensor) else result
     values = program.memory(buffer).view(_DTYPES[buffer.dtype])
     if isinstance(result, Tensor):
-        values = values[: count * result.height * result.width * result.channels]
+        values = values.reshape(-1, result.pitch)[: count * result.height * result.width]
+        values = values[:, result.first : result.first + result.channels]
     return (values.astype(np.uint32) << 16).view(np.float32) if buffer.dtype == "bf16" else values
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.codegen.values import round_up
-from fusefleet.kernels.conv.passes import BothGradients, Forward, Pass
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, Pass
 from fusefleet.kernels.peak import Peak, measure_peak
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.engine import Engine
@@ -81,7 +81,7 @@ def _flops(call: Call) -> float:
     if not isinstance(work, Pass) or call.choice is None:
         return 0
     shape, m = work.layer.shape, call.choice.winograd
-    flops = shape.flops * (2 if isinstance(work, BothGradients) else 1)
+    flops = shape.flops * (call.choice.bundle or 1) * (2 if isinstance(work, BothGradients) else 1)
     if not m:
         return flops
     height, width = shape.output if isinstance(work, Forward) else shape.size

@@ -1,22 +1,54 @@
 """What an engine needs to know of its job and its place in the fleet."""
 
-import math
+from __future__ import annotations
 
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fusefleet.configs.sections.train import AdamW, Sgd
 from fusefleet.configs.topology import MIN_SAMPLES_PER_RANK, Placement
-from fusefleet.trainer.engine import Settings
-from fusefleet.trainer.job import Job
+
+if TYPE_CHECKING:
+    from fusefleet.kernels.codegen.target import Target
+    from fusefleet.trainer.job import Job
+
+
+@dataclass(frozen=True)
+class Settings:
+    capacity: int  # the most samples that a rank takes at a time
+    threads: int = 1
+    cpus: tuple[int, ...] = ()  # one to pin each thread to, or none
+    precision: str = "fp32"  # or bf16, or auto
+    training: bool = True  # false: it can only evaluate, and has no gradients and no solver state
+    sync_bn: bool = False  # for the layers that say `auto`
+    reproducible: bool = False  # choose by fixed rule, not by timing
+    seed: int = 0
+    optimizer: Sgd | AdamW = field(default_factory=Sgd)
+    clip_norm: float | None = None
+    label_smoothing: float = 0
+    class_weights: Sequence[float] | None = field(default=None, repr=False)
+    mixup: bool = False
+    guard: bool = True  # off only to measure what it costs
+    target: Target | None = None  # by default, this CPU
+    # An earlier engine's, which is followed if it was made for the same circumstances.
+    plan: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
 def settings_for(job: Job, ranks: int, placement: Placement) -> Settings:
-    spec, sync = job.spec, job.spec.model.batch_norm.sync
+    spec, train, sync = job.spec, job.spec.train, job.spec.model.batch_norm.sync
     return Settings(
-        capacity=math.ceil(min(spec.train.batch_size, len(job.data.train)) / ranks),
+        capacity=math.ceil(min(train.batch_size, len(job.data.train)) / (train.accumulate * ranks)),
         threads=placement.threads,
         cpus=placement.cpus,
-        precision=spec.train.precision,
-        sync_bn=spec.train.batch_size // ranks < MIN_SAMPLES_PER_RANK if sync == "auto" else sync,
-        reproducible=spec.train.reproducible,
-        momentum=spec.train.optimizer.momentum,
-        nesterov=spec.train.optimizer.nesterov,
-        weight_decay=spec.train.optimizer.weight_decay,
+        precision=train.precision,
+        sync_bn=train.batch_size // (train.accumulate * ranks) < MIN_SAMPLES_PER_RANK if sync == "auto" else sync,
+        reproducible=train.reproducible,
+        seed=spec.seed,
+        optimizer=train.optimizer,
+        clip_norm=train.clip_norm,
+        label_smoothing=train.label_smoothing,
+        class_weights=train.class_weights,
+        mixup="mixup" in [str(step.name) for step in spec.data.augment],
     )

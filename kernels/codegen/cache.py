@@ -6,15 +6,18 @@ import functools
 import hashlib
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import overload
+from typing import TypeVar, overload
 
 import filelock
 import llvmlite
 import platformdirs
 
 from fusefleet.kernels.codegen.target import Target
+
+Item = TypeVar("Item")
+Made = TypeVar("Made")
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -66,6 +69,18 @@ class Cache:
         except OSError:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def sharing_work(items: Sequence[Item], get: Callable[[Item, bool], Made | None]) -> Iterator[tuple[Item, Made]]:
+    """`get(item, wait)` of each. It waits only in a second round, so processes with one cache divide the making."""
+    for wait in (False, True):
+        taken = []
+        for item in items:
+            if (made := get(item, wait)) is None:
+                taken.append(item)
+            else:
+                yield item, made
+        items = taken
 
 
 def digest(text: str) -> str:

@@ -1,13 +1,12 @@
 """Turns kernels into machine code in this process, through the cache."""
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from llvmlite import binding
 
-from fusefleet.kernels.codegen.cache import Cache, digest
+from fusefleet.kernels.codegen.cache import Cache, digest, sharing_work
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Kernel, describe
 from fusefleet.kernels.codegen.target import Target
@@ -38,14 +37,14 @@ class Compiler:
         """Processes that load the same kernels at once divide the compiling among themselves."""
         names = [self._name(kernel) for kernel in kernels]
         missing = {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in self._loaded}
-        total = len(missing)
-        for wait in (False, True):
-            for name, kernel in list(missing.items()):
-                if (found := self.cache.get(name, functools.partial(self._object, kernel), wait)) is not None:
-                    self._link(name, found)
-                    del missing[name]
-                    if progress:
-                        progress(total - len(missing), total)
+
+        def get(name: str, wait: bool) -> bytes | None:
+            return self.cache.get(name, lambda: self._object(missing[name]), wait)
+
+        for done, (name, code) in enumerate(sharing_work(list(missing), get), 1):
+            self._link(name, code)
+            if progress:
+                progress(done, len(missing))
         return [self._loaded[name] for name in names]
 
     def assembly(self, kernel: Kernel) -> str:

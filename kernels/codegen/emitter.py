@@ -6,11 +6,12 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from llvmlite import ir
 
+from fusefleet.kernels.codegen.bounds import BoundsChecks
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.codegen.values import (
@@ -32,6 +33,7 @@ from fusefleet.kernels.codegen.values import (
 )
 
 _POLL_NANOSECONDS = 200_000  # a poll takes a few microseconds
+NOT_FINITE, OUT_OF_BOUNDS = 1, 2  # the bits of a call's alarm
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64, PTR])
 
 
@@ -66,21 +68,33 @@ class Emitter:
         self.thread = Value(self.builder, function.args[2])
         self.threads, self.batch = (self.scalar(self.context + word) for word in (Context.THREADS, Context.BATCH))
         self._scratch, self._scratch_bytes = Pointer(self.builder, function.args[3], "u8"), 0
-        # Argument 0 is the address of the call's alarm.
-        self._pointers = {b: self.pointer(self.arguments + i, b.dtype) for i, b in enumerate(buffers, 1)}
+        # The arguments are the address of the call's alarm, then each buffer's address, then each one's bytes.
+        self._pointers = {
+            b: self._bounded(
+                self.pointer(self.arguments + i, b.dtype), self.scalar(self.arguments + (len(buffers) + i))
+            )
+            for i, b in enumerate(buffers, 1)
+        }
         self._probe: Variable | None = None
+        self._bounds = BoundsChecks(self) if target.bounds else None
+        self.bundle: Index = 0  # of a grouped conv's channels; see `bundles`
 
     def finish(self) -> ir.Module:
         """Ends the function, and exports `NAME_scratch`: the bytes that each thread needs."""
         if self._probe is not None:
             probe = self._probe.value
-            with self.when(~self.reduce("and", probe.equals(probe))):
-                self.store(self.pointer(self.arguments, "i32"), self.constant(1, I32))
+            self._alarm(~self.reduce("and", probe.equals(probe)), NOT_FINITE)
+        if self._bounds:
+            self._alarm(self._bounds.broken.value, OUT_OF_BOUNDS)
         self.builder.ret_void()
         self._prologue.branch(self._body)
         size = ir.GlobalVariable(self.module, I64, f"{self.module.name}_scratch")
         size.initializer, size.global_constant = I64(self._scratch_bytes), True
         return self.module
+
+    def _alarm(self, flag: Value, bit: int) -> None:
+        with self.when(flag):
+            self.builder.atomic_rmw("or", self.pointer(self.arguments, "i32").raw, I32(bit), "monotonic")
 
     # Values
 
@@ -134,6 +148,13 @@ class Emitter:
     def __getitem__(self, buffer: Buffer) -> Pointer:
         return self._pointers[buffer]
 
+    def _bounded(self, at: Pointer, size: Index) -> Pointer:
+        return replace(at, extent=(at.address, self.constant(size))) if self.target.bounds else at
+
+    def _access(self, at: Pointer, count: Value | int) -> ir.Value:
+        """The address for `count` elements, or for those of a mask."""
+        return self._bounds.guard(at, count) if at.extent and self._bounds else at.raw
+
     def pointer(self, at: Pointer, dtype: str) -> Pointer:
         """The address that is stored at `at`."""
         return Pointer(self.builder, self.builder.load(at.raw, typ=PTR), dtype)
@@ -141,13 +162,13 @@ class Emitter:
     def settled(self, at: Pointer) -> Pointer:
         """The same address in one register. LLVM would else index each access near it, and x86 then splits an FMA."""
         raw = self.builder.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [at.raw], side_effect=False)
-        return Pointer(self.builder, raw, at.dtype)
+        return replace(at, raw=raw)
 
     def scratch(self, elements: int, dtype: str = "f32") -> Pointer:
         """Memory private to the thread, holding whatever the last kernel left."""
         start = self._scratch_bytes
         self._scratch_bytes += round_up(elements * ITEM_BYTES[dtype], LINE)
-        return (self._scratch + start).view(dtype)
+        return self._bounded((self._scratch + start).view(dtype), self._scratch_bytes - start)
 
     def stack(self, kind: ir.Type) -> ir.Value:
         return ir.FormattedConstant(PTR, self._prologue.alloca(kind).get_reference())
@@ -156,26 +177,29 @@ class Emitter:
         kind = ir.ArrayType(I64, len(numbers))
         table = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("table"))
         table.initializer, table.global_constant, table.linkage = kind(list(numbers)), True, "private"
-        return Pointer(self.builder, ir.FormattedConstant(PTR, table.get_reference()), "i64")
+        start = Pointer(self.builder, ir.FormattedConstant(PTR, table.get_reference()), "i64")
+        return self._bounded(start, 8 * len(numbers))
 
     def scalar(self, at: Pointer) -> Value:
-        return Value(self.builder, self.builder.load(at.raw, typ=STORED[at.dtype]))
+        return Value(self.builder, self.builder.load(self._access(at, 1), typ=STORED[at.dtype]))
 
     def load(self, at: Pointer, mask: Value | None = None) -> Value:
         """A vector. bf16 widens to float32."""
         kind = ir.VectorType(STORED[at.dtype], self.lanes)
         if mask is None:
-            value = Value(self.builder, self.builder.load(at.raw, typ=kind, align=1))
+            value = Value(self.builder, self.builder.load(self._access(at, self.lanes), typ=kind, align=1))
         else:
-            value = self.call("llvm.masked.load", kind, at.raw, mask.raw, kind(None))
+            value = self.call("llvm.masked.load", kind, self._access(at, mask), mask.raw, kind(None))
         return (value.to(I32) << 16).bits(F32) if at.dtype == "bf16" else value
 
     def store(self, at: Pointer, value: Value, mask: Value | None = None) -> None:
         value = (bf16_bits(value) >> 16).to(I16) if at.dtype == "bf16" else value.to(STORED[at.dtype])
         if mask is None:
-            self.builder.store(value.raw, at.raw, align=1)
+            self.builder.store(value.raw, self._access(at, value.lanes or 1), align=1)
         else:
-            self.call("llvm.masked.store", ir.VoidType(), value.raw, at.raw, mask.raw)
+            if ITEM_BYTES[at.dtype] < 4:  # given a constant mask of one lane, LLVM stores it without narrowing it
+                mask &= self.threads > 0
+            self.call("llvm.masked.store", ir.VoidType(), value.raw, self._access(at, mask), mask.raw)
 
     def clear(self, at: Pointer, elements: int) -> None:
         """Writes zeros in whole vectors, so up to one vector past `elements`."""
@@ -247,6 +271,15 @@ class Emitter:
         yield
         self.builder.branch(end)
         self.builder.position_at_end(end)
+
+    def bundles(self, count: int, strides: Sequence[tuple[Buffer, int]]) -> Iterator[None]:
+        """Loops over `self.bundle`, with each of these buffers moved on by its stride at each turn."""
+        starts = dict(self._pointers)
+        for bundle in self.range(count):
+            self.bundle = bundle
+            self._pointers = starts | {buffer: starts[buffer] + bundle * stride for buffer, stride in strides}
+            yield
+        self.bundle, self._pointers = 0, starts
 
     def span(self, count: Index) -> tuple[Value, Value]:
         """This thread's part of `range(count)`. It is always the same part, so sums repeat bit for bit."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from fusefleet.kernels.codegen.values import ITEM_BYTES
 
 if TYPE_CHECKING:
     from fusefleet.kernels.codegen.emitter import Emitter
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,3 +62,16 @@ def describe(kernel: object) -> tuple[str, list[Buffer]]:
         raise TypeError(f"a kernel cannot hold a {type(part).__name__}")
 
     return text(kernel), list(buffers)
+
+
+def with_buffers(part: T, swap: Callable[[Buffer], Buffer]) -> T:
+    """The same kernel, or part of one, on other buffers."""
+    result: object = part
+    if isinstance(part, Buffer):
+        result = swap(part)
+    elif isinstance(part, tuple):
+        result = tuple(with_buffers(item, swap) for item in part)
+    elif dataclasses.is_dataclass(part) and not isinstance(part, type):
+        fields = {field.name: with_buffers(getattr(part, field.name), swap) for field in dataclasses.fields(part)}
+        result = dataclasses.replace(part, **fields)
+    return result  # type: ignore[return-value]

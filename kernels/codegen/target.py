@@ -45,7 +45,7 @@ class Target:
     cpu: str
     features: str
     guard: bool = True  # off only to measure what the guard costs
-    bounds: bool = False  # for tests: trap on any access outside its buffer
+    bounds: bool = False  # for tests: an access outside its buffer is an error
 
     def has(self, needs: tuple[str, ...]) -> bool:
         return set(self.features.split(",")).issuperset(f"+{name}" for name in needs)

@@ -5,7 +5,7 @@ No instruction carries fast-math flags, so LLVM neither reorders sums nor assume
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from llvmlite import ir
@@ -128,6 +128,9 @@ class Value:
     def __or__(self, other: Index) -> Value:
         return self._apply("or_", "", other)
 
+    def __xor__(self, other: Index) -> Value:
+        return self._apply("xor", "", other)
+
     def __invert__(self) -> Value:
         return self._apply("xor", "", -1)
 
@@ -193,15 +196,20 @@ class Pointer:
     builder: ir.IRBuilder
     raw: ir.Value
     dtype: str
+    extent: tuple[Value, Value] | None = None  # with bounds checks: the address and the bytes of what it points into
 
     def __add__(self, elements: Index) -> Pointer:
         if elements == 0:
             return self
         offset = elements.raw if isinstance(elements, Value) else I64(elements)
-        return Pointer(self.builder, self.builder.gep(self.raw, [offset], source_etype=STORED[self.dtype]), self.dtype)
+        return replace(self, raw=self.builder.gep(self.raw, [offset], source_etype=STORED[self.dtype]))
+
+    @property
+    def address(self) -> Value:
+        return Value(self.builder, self.builder.ptrtoint(self.raw, I64))
 
     def view(self, dtype: str) -> Pointer:
-        return Pointer(self.builder, self.raw, dtype)
+        return replace(self, dtype=dtype)
 
 
 class Variable:

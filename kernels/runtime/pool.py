@@ -18,7 +18,7 @@ _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int6
 
 class Pool:
     def __init__(self, compiler: Compiler, threads: int, cpus: Sequence[int] = ()) -> None:
-        self.compiler, self.threads, self._cpus = compiler, threads, cpus
+        self.compiler, self.threads, self.cpus = compiler, threads, cpus
         self._announce, self._walk = (_KERNEL(code.address) for code in compiler.load([Announce(), Walk()]))
         self._control = allocate(Control.SEATS + SEAT * threads, np.int64)
         self._seats = self._control[Control.SEATS :].reshape(threads, SEAT)
@@ -76,8 +76,8 @@ class Pool:
             self._wake.notify_all()
 
     def _pin(self, thread: int) -> None:
-        if self._cpus:
-            os.sched_setaffinity(0, {self._cpus[thread]})
+        if self.cpus:
+            os.sched_setaffinity(0, {self.cpus[thread]})
 
     def _serve(self, thread: int) -> None:
         self._pin(thread)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fusefleet.kernels.codegen.compiler import Progress
+from fusefleet.kernels.codegen.emitter import OUT_OF_BOUNDS
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.runtime.memory import allocate, place
 from fusefleet.kernels.runtime.pool import Pool
@@ -27,10 +28,10 @@ class Program:
         self.arena = arena if arena is not None and arena.size >= size else allocate(size, np.uint8)
         self.alarms = np.zeros(len(kernels), np.int32)  # a call sets its own when it makes a NaN or an Inf
         codes = pool.compiler.load(kernels, progress)
-        self._scratch_bytes = max(code.scratch_bytes for code in codes)
+        self._scratch_bytes = max((code.scratch_bytes for code in codes), default=0)
         self._arguments = [
-            np.array([self.alarms[index:].ctypes.data, *(self.memory(b).ctypes.data for b in buffers)], np.int64)
-            for index, buffers in enumerate(self._uses)
+            np.array([alarm.ctypes.data, *(self.memory(b).ctypes.data for b in uses), *(b.nbytes for b in uses)])
+            for alarm, uses in zip(self.alarms[:, None], self._uses, strict=True)
         ]
         self._calls = np.array([(c.address, a.ctypes.data) for c, a in zip(codes, self._arguments, strict=True)])
 
@@ -40,11 +41,17 @@ class Program:
             return buffer.array.reshape(-1).view(np.uint8)
         return self.arena[self._offsets[buffer] :][: buffer.nbytes]
 
+    def bound(self, buffer: Buffer) -> Buffer:
+        """The same memory, for another program's kernels."""
+        return Buffer(buffer.size, buffer.dtype, self.memory(buffer)) if buffer in self._offsets else buffer
+
     def run(self, batch: int, start: int = 0, stop: int | None = None) -> None:
         """Runs the calls `start:stop` on the first `batch` samples."""
         calls = self._calls[start:stop]
         self._pool.reserve(self._scratch_bytes)
         self._pool.run(calls.ctypes.data, len(calls), batch)
+        if self._pool.compiler.target.bounds and (stray := np.flatnonzero(self.alarms & OUT_OF_BOUNDS)).size:
+            raise IndexError(f"call {stray[0]} went out of bounds")
 
     def seconds(self, batch: int, start: int = 0, stop: int | None = None) -> float:
         """Runs as `run` does, and gives the time that it took."""

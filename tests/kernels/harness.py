@@ -10,7 +10,7 @@ import numpy as np
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS, host
-from fusefleet.kernels.conv.choices import Machine
+from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sources import Tensor
@@ -21,8 +21,8 @@ FENCE = 256
 
 
 @functools.cache
-def compiler(isa, l2_bytes):
-    return Compiler(dataclasses.replace(host(), isa=ISAS[isa], l2_bytes=l2_bytes))
+def compiler(isa, l2_bytes, bounds):
+    return Compiler(dataclasses.replace(host(), isa=ISAS[isa], l2_bytes=l2_bytes, bounds=bounds))
 
 
 class Rig:
@@ -61,8 +61,8 @@ class Rig:
 
 
 @contextlib.contextmanager
-def rig(isa="avx512", threads=1, l2_bytes=1 << 20):
-    with Pool(compiler(isa, l2_bytes), threads) as pool:
+def rig(isa="avx512", threads=1, l2_bytes=1 << 20, bounds=False):
+    with Pool(compiler(isa, l2_bytes, bounds), threads) as pool:
         yield Rig(pool)
 
 

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from fusefleet.kernels import reference
-from fusefleet.kernels.batch_norm import Factor, InputFactors, Merge, Normalise, ParameterGradients
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.conv.passes import Forward, Layer
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.passes import Forward, Layer
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
+from fusefleet.kernels.normalisation import Factor, InputFactors, Merge, Normalise, ParameterGradients
 from fusefleet.kernels.sinks import Product, Sink
 from fusefleet.kernels.sources import Affine, Rectified, Sum, padded
 from tests.kernels.harness import WIDTHS, error, rig

@@ -2,15 +2,17 @@ import numpy as np
 import pytest
 
 from fusefleet.kernels import reference
-from fusefleet.kernels.conv.passes import BothGradients, Forward, InputGradient, Layer, WeightGradient
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sinks import Sink
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
 
-def square(size, channels, filters, kernel, stride=1, padding=0, dilation=1):
+def square(size, channels, filters, kernel, stride=1, padding=0, dilation=1, groups=1):
     size = size if isinstance(size, tuple) else (size, size)
-    return ConvShape(size, channels, filters, (kernel,) * 2, (stride,) * 2, ((padding,) * 2,) * 2, (dilation,) * 2)
+    return ConvShape(
+        size, channels, filters, (kernel,) * 2, (stride,) * 2, ((padding,) * 2,) * 2, (dilation,) * 2, groups
+    )
 
 
 def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda choices: choices[:1]):
@@ -18,7 +20,7 @@ def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda cho
     rng, capacity, dtype = np.random.default_rng(0), capacity or batch, BF16 if bf16 else np.float32
     x = rng.standard_normal((capacity, *shape.size, shape.channels)).astype(dtype)
     dy = rng.standard_normal((capacity, *shape.output, shape.filters)).astype(dtype)
-    weights = rng.standard_normal((*shape.kernel, shape.channels, shape.filters)).astype(np.float32)
+    weights = rng.standard_normal((*shape.kernel, shape.channels // shape.groups, shape.filters)).astype(np.float32)
     x[batch:] = dy[batch:] = np.nan
     used = weights.astype(dtype).astype(np.float64)
     right_y = reference.conv(shape, x[:batch], used)
@@ -106,6 +108,26 @@ def test_bf16_products_are_exact(isa, shape):
         check(r, shape, 3, "direct", capacity=4, bf16=True)
 
 
+GROUPED = [
+    ("avx512", square((13, 5), 65, 65, 3, padding=1, groups=65), "depthwise"),
+    ("avx2", square((7, 8), 17, 17, 3, stride=2, padding=1, groups=17), "depthwise"),
+    ("neon", square(1, 3, 3, 5, padding=2, groups=3), "depthwise"),
+    ("avx512", square(7, 128, 128, 3, padding=1, groups=32), "winograd4"),
+    ("avx2", square(7, 75, 51, 3, stride=2, padding=1, groups=3), "direct"),
+    ("neon", square((6, 5), 6, 18, 2, groups=6), "direct"),
+]
+
+
+@pytest.mark.parametrize(("isa", "shape", "algorithm"), GROUPED, ids=str)
+def test_groups(isa, shape, algorithm):
+    def first(choices):
+        assert not choices or choices[0].algorithm.startswith(algorithm)
+        return choices[:1]
+
+    with rig(isa, threads=3) as r:
+        check(r, shape, 3, "auto", capacity=4, pick=first)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes(seed):
     rng = np.random.default_rng(seed)
@@ -116,13 +138,15 @@ def test_random_shapes(seed):
     winograd = seed % 3 == 0
     while True:
         kernel, stride, dilation = ((3, 3), (1, 1), (1, 1)) if winograd else (pair(1, 5), pair(1, 3), pair(1, 2))
-        shape = ConvShape(pair(1, 14), *pair(1, 70), kernel, stride, (pair(0, 3), pair(0, 3)), dilation)
+        groups = (1, 1, int(rng.integers(2, 7)), int(rng.integers(2, 70)))[seed % 4]
+        channels, filters = (groups * n for n in pair(1, 1 if seed % 4 == 3 else 90 // groups))
+        shape = ConvShape(pair(1, 14), channels, filters, kernel, stride, (pair(0, 3), pair(0, 3)), dilation, groups)
         if min(shape.output) > 0:
             break
     isa, capacity = str(rng.choice([*WIDTHS, "avx512-bf16"])), int(rng.integers(1, 7))
     # A small cache makes small layers split as large ones do.
-    with rig(isa, int(rng.choice([1, 2, 3, 7])), 1 << int(rng.integers(14, 21))) as r:
-        batch, algorithm = int(rng.integers(1, capacity + 1)), "winograd" if winograd else "direct"
+    with rig(isa, int(rng.choice([1, 2, 3, 7])), 1 << int(rng.integers(14, 21)), bounds=True) as r:
+        batch, algorithm = int(rng.integers(1, capacity + 1)), "winograd" if winograd and seed % 4 != 3 else "direct"
         check(r, shape, batch, algorithm, capacity, "bf16" in isa, lambda c: c and [c[rng.integers(len(c))]])
 
 

@@ -16,9 +16,9 @@ from fusefleet.kernels.codegen import cache
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS, Target, host
-from fusefleet.kernels.conv.choices import Machine
-from fusefleet.kernels.conv.passes import Forward, InputGradient, Layer, WeightGradient
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.choices import Machine
+from fusefleet.kernels.convolution.passes import Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.runtime.memory import place
 from fusefleet.kernels.runtime.pool import Pool

@@ -1,17 +1,18 @@
-"""Pooling, the loss, the solver and the guard's checks."""
+"""Pooling, resampling, dropout, the loss, the solver and the guard's checks."""
 
 import numpy as np
 import pytest
 
 from fusefleet.kernels import reference
-from fusefleet.kernels.conv.passes import Forward, Layer
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.passes import Forward, Layer
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
-from fusefleet.kernels.loss import CrossEntropy
+from fusefleet.kernels.loss import CrossEntropy, Learning
 from fusefleet.kernels.pooling import PoolBackward, PoolForward, Window
+from fusefleet.kernels.resampling import Resample
 from fusefleet.kernels.sinks import Sink
-from fusefleet.kernels.solver import Sgd
-from fusefleet.kernels.sources import Rectified, Sum, Tensor
+from fusefleet.kernels.solver import Squares, Update
+from fusefleet.kernels.sources import Dropped, Rectified, Sum, Tensor
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
 POOLS = [
@@ -28,7 +29,7 @@ def test_pooling(isa, case, kind):
     x = rng.integers(-99, -90, shape).astype(np.float32)  # many ties, and all below the padding's zeros
     right = reference.pool(window, kind, x)
     dy = rng.standard_normal(right.shape, np.float32)
-    with rig(isa, threads=3) as r:
+    with rig(isa, threads=3, bounds=True) as r:
         y, dx = r.empty(*right.shape), r.empty(*shape)
         winners = Tensor.new(*right.shape, window.winner_dtype) if kind == "max" else None
         forward = PoolForward(window, r.tensor(x), Sink(y), winners)
@@ -37,46 +38,126 @@ def test_pooling(isa, case, kind):
     assert error(dx, reference.pool_backward(window, kind, x, dy)) < 1e-5
 
 
-def cross_entropy(r, logits, labels):
-    count = len(labels)
-    losses, predictions = r.buffer(np.zeros(count)), r.buffer(np.zeros(count), np.int32)
-    gradient, logits = r.empty(count, 1, 1, logits.shape[1]), r.tensor(logits[:, None, None])
-    kernel = CrossEntropy(logits, r.buffer(labels, np.int32), losses, predictions, gradient, r.buffer([0.25]))
-    return r.run([kernel], count).any(), losses, predictions.array, gradient
-
-
-@pytest.mark.parametrize(("classes", "scale"), [(2, 1), (17, 300), (1000, 5)])
-def test_cross_entropy(classes, scale):
-    rng = np.random.default_rng(0)
-    logits, labels = scale * rng.standard_normal((5, classes), np.float32), rng.integers(0, classes, 5)
-    with rig(threads=3) as r:
-        alarm, losses, predictions, gradient = cross_entropy(r, logits, labels)
-    right_losses, right_gradient = reference.cross_entropy(logits, labels)
-    assert not alarm
-    assert error(losses, right_losses) < 1e-5
-    assert error(gradient, right_gradient / 4) < 1e-5
-    assert predictions.tolist() == logits.argmax(1).tolist()
-
-
-@pytest.mark.parametrize("label", [-1, 3, 2**31 - 1])
-def test_a_label_out_of_range_raises_the_alarm(label):
+@pytest.mark.parametrize("dtype", [np.uint8, BF16])
+def test_a_lone_last_channel_is_stored_in_its_own_width(dtype):
     with rig() as r:
-        assert cross_entropy(r, np.zeros((1, 3), np.float32), [label])[0]
+        x, y = r.tensor(np.arange(4 * 17).reshape(1, 2, 2, 17)), r.empty(1, 1, 1, 17, dtype=BF16)
+        winners = r.tensor(np.zeros((1, 1, 1, 17)), np.uint8) if dtype == np.uint8 else None
+        r.run([PoolForward(Window((2, 2), (2, 2), (0, 0)), x, Sink(y), winners)], 1)  # it checks the fences
+    assert y.buffer.array[0, 0, 0, -1] == (67 if winners else 41.5)
 
 
-@pytest.mark.parametrize("nesterov", [False, True])
-def test_sgd_gives_the_same_bits_at_every_width(nesterov):
-    start = np.random.default_rng(0).standard_normal((3, 1003), np.float32)
-    right_weights, right_velocity = reference.sgd(*start, 0.1, 0.9, 0.01, nesterov)
+@pytest.mark.parametrize(
+    ("isa", "mode", "factors", "shape", "size"),
+    [
+        ("avx512", "bilinear", (2, 3), (2, 5, 1, 17), (10, 3)),
+        ("avx2", "bilinear", (4, 1), (1, 3, 4, 3), (12, 4)),
+        ("neon", "nearest", (3, 2), (2, 3, 4, 5), (9, 8)),
+        ("avx512", "frame", (2, 3), (2, 7, 8, 65), (3, 2)),
+        ("avx2", "frame", (1, 1), (2, 5, 6, 3), (8, 4)),
+    ],
+)
+def test_resampling(isa, mode, factors, shape, size):
+    rng = np.random.default_rng(0)
+    x, dy = rng.standard_normal(shape, np.float32), rng.standard_normal((shape[0], *size, shape[3]), np.float32)
+    down, across = (reference.resampling(mode, factors[a], shape[1 + a], size[a]) for a in (0, 1))
+    with rig(isa, threads=3, bounds=True) as r:
+        y, dx = r.empty(*dy.shape), r.empty(*shape)
+        kernels = [Resample(mode, factors, r.tensor(x), Sink(y)), Resample(mode, factors, r.tensor(dy), Sink(dx), True)]
+        assert not r.run(kernels, shape[0]).any()
+    assert error(y, np.einsum("ih,jw,nhwc->nijc", down, across, x)) < 1e-6
+    assert error(dx, np.einsum("ih,jw,nijc->nhwc", down, across, dy)) < 1e-6
+
+
+def test_dropout_is_independent_and_the_same_at_every_width():
+    masks = []
+    for isa in WIDTHS:
+        with rig(isa, threads=2, bounds=True) as r:
+            ones, keys = r.tensor(np.ones((3, 40, 50, 17))), r.buffer([1, 2, 1], np.int32)
+            first, other = r.empty(3, 40, 50, 17), r.empty(3, 40, 50, 17)
+            r.run([Copy(Dropped(ones, keys, salt, 0.2), Sink(y)) for salt, y in ((7, first), (2**32 - 1, other))], 3)
+        masks.append(first.buffer.array)
+    assert all(np.array_equal(mask, masks[0]) for mask in masks)
+    assert np.unique(masks[0]).tolist() == [0, 1.25]
+    kept = masks[0] > 0
+    assert np.array_equal(kept[0], kept[2])
+    assert kept.mean() == pytest.approx(0.8, abs=0.01)
+    for partner in (kept[1], np.roll(kept[0], 1), np.roll(kept[0], 1, axis=1), other.buffer.array[0] > 0):
+        assert (kept[0] & partner).mean() == pytest.approx(0.64, abs=0.01)
+
+
+def cross_entropy(r, logits, labels, weights, smoothing=0, mixing=()):
+    losses, masses = r.buffer(np.zeros(labels.shape)), r.buffer(np.zeros(labels.shape))
+    predictions, gradient = r.buffer(np.zeros(labels.shape), np.int32), r.empty(*logits.shape)
+    learning = Learning(gradient, r.buffer([0.25]), masses, r.buffer(weights), smoothing, *mixing)
+    kernel = CrossEntropy(r.tensor(logits), r.buffer(labels, np.int32), losses, predictions, learning)
+    return r.run([kernel], len(labels)).any(), losses, masses, predictions.array, gradient
+
+
+@pytest.mark.parametrize(
+    ("isa", "shape", "scale", "smoothing"),
+    [("avx512", (5, 7, 3, 2), 1, 0.1), ("avx2", (5, 1, 1, 17), 300, 0), ("neon", (5, 1, 1, 1000), 5, 0.2)],
+)
+def test_cross_entropy(isa, shape, scale, smoothing):
+    rng = np.random.default_rng(0)
+    logits, weights = scale * rng.standard_normal(shape, np.float32), rng.uniform(0.5, 2, shape[3])
+    labels, shares = rng.integers(-1, shape[3], (2, *shape[:3])), rng.uniform(size=(5, 1, 1))
+    with rig(isa, threads=3, bounds=True) as r:
+        mixing = r.buffer(labels[1], np.int32), r.buffer(shares)
+        alarm, losses, masses, predictions, gradient = cross_entropy(r, logits, labels[0], weights, smoothing, mixing)
+    shares = np.stack([1 - shares, shares])
+    right_losses, right_gradient = reference.cross_entropy(logits, labels, weights, smoothing)
+    assert not alarm
+    assert error(losses, (shares * right_losses).sum(0)) < 1e-6
+    assert error(masses, (shares * weights[labels] * (labels >= 0)).sum(0)) < 1e-6
+    assert error(gradient, (shares[..., None] * right_gradient).sum(0) / 4) < 2e-6
+    assert predictions.tolist() == logits.argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("label", [-2, 3, 2**31 - 1])
+def test_a_label_out_of_range_raises_the_alarm(label):
+    with rig(bounds=True) as r:
+        assert cross_entropy(r, np.zeros((1, 1, 1, 3), np.float32), np.array([label]), np.ones(3))[0]
+
+
+@pytest.mark.parametrize("rule", ["sgd", "nesterov", "adamw"])
+def test_an_update_gives_the_same_bits_at_every_width(rule):
+    start = np.random.default_rng(0).standard_normal((4, 1003), np.float32)
+    start[3] **= 2
+    settings = [1, 0.05, 0.5, 0.1, 0.9, 0.999, 0.1, 0.001, 1 / (1 - 0.9**3), (1 - 0.999**3) ** -0.5, 1e-8]
+    if rule == "adamw":
+        right = reference.adamw(start[0], start[1] / 2, *start[2:], 0.1, 0.01, 3)
+    else:
+        right = reference.sgd(start[0], start[1] / 2, start[2], 0.1, 0.9, 0.01, rule == "nesterov")
     results = set()
     for threads, isa in enumerate(WIDTHS, 1):
-        with rig(isa, threads) as r:
-            weights, gradient, velocity = map(r.buffer, start)
-            r.run([Sgd(1003, weights, gradient, velocity, r.buffer([1, 0.1, 0.9, 0.01]), nesterov)], 0)
-        assert error(weights, right_weights) < 1e-6
-        assert error(velocity, right_velocity) < 1e-6
-        results.add(weights.array.tobytes() + velocity.array.tobytes())
+        with rig(isa, threads, bounds=True) as r:
+            weights, gradient, *averages = map(r.buffer, start[: 1 + len(right)])
+            own = r.buffer(settings), r.buffer([1003], np.int64), r.buffer([2, 0.1])
+            r.run([Update(rule, *own, weights, gradient, *averages)], 0)
+        for got, expected in zip((weights, *averages), right, strict=True):
+            assert error(got, expected) < 1e-6
+        results.add(b"".join(buffer.array.tobytes() for buffer in (weights, *averages)))
     assert len(results) == 1
+
+
+def test_a_norm_has_the_same_bits_at_every_width():
+    values, results = 1e30 * np.random.default_rng(0).standard_normal(2 * Squares.BLOCK + 48, np.float32), set()
+    for threads, isa in enumerate(WIDTHS, 1):
+        with rig(isa, threads, bounds=True) as r:
+            sums = r.buffer(np.zeros(48), np.float64)
+            r.run([Squares(values.size, r.buffer(values), sums)], 0)
+        assert sums.array.sum() == pytest.approx(np.square(values, dtype=np.float64).sum(), rel=1e-12)
+        results.add(sums.array.tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("short", ["source", "target"])
+def test_bounds_checks_notice_one_value_too_many(short):
+    with rig(bounds=True) as r:
+        source, target = (Tensor(r.buffer(np.ones(34 - (n == short))), 1, 2, 17) for n in ("source", "target"))
+        with pytest.raises(IndexError, match="call 0"):
+            r.run([Copy(source, Sink(target))], 1)
 
 
 def test_bf16_rounds_to_nearest_with_ties_to_even():

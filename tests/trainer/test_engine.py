@@ -1,33 +1,17 @@
 """The planner's fusions, against the same graph run layer by layer in float64."""
 
-import dataclasses
-import json
-
 import numpy as np
 import pytest
 
 from fusefleet.configs import graph as nodes
-from fusefleet.configs.layers import build_graph
-from fusefleet.configs.spec import parse_spec
+from fusefleet.configs.sections.train import Sgd
 from fusefleet.kernels import reference
-from fusefleet.kernels.codegen.target import ISAS, host
-from fusefleet.kernels.conv.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
-from fusefleet.kernels.pooling import Window
 from fusefleet.trainer.engine import Engine, Settings
 from tests.kernels.harness import error
 from tests.trainer.fleets import momentum
+from tests.trainer.plain import HEAD, conv, fill, joined, layer, make_graph, plain_step, random_state, settings
 
-
-def conv(name, op="conv", **keys):
-    return {"name": name, "op": op, "filters": 17, "kernel": 3, "padding": 1, **keys}
-
-
-def layer(name, op, *inputs, **keys):
-    return {"name": name, "op": op, **({"inputs": list(inputs)} if inputs else {}), **keys}
-
-
-HEAD = [layer("gap", "global_avg_pool"), layer("fc", "linear", features="classes")]
 MODELS = {
     "residual": [
         conv("stem", "conv_bn", relu=True),
@@ -62,83 +46,27 @@ MODELS = {
         layer("gap", "global_avg_pool"),
         layer("n", "batch_norm"),
     ],
+    "mobile": [
+        conv("wide", "conv_bn", kernel=1, padding=0, filters=36),
+        layer("r1", "relu6"),
+        conv("depthwise", "conv_bn", filters=36, groups=36, stride=2, debias=True),
+        layer("r2", "relu6"),
+        conv("grouped", "conv_bn", filters=96, groups=3, relu=True, fix_gamma=True),
+        conv("next", "conv_bn", filters=96, groups=12, bn_stride=2, use_global_stats=True, lr_mult=[0.5, 2]),
+        *HEAD,
+    ],
+    "segmenting": [
+        layer("pad", "pad", multiple=2),
+        conv("skip", "conv_bn", relu=True),
+        layer("pool", "max_pool", kernel=2),
+        conv("up", "conv_transpose", kernel=2, stride=2, padding=0, filters=6, decay_mult=[3, 0]),
+        layer("smooth", "upsample", "pool", scale=2, mode="bilinear"),
+        conv("wide", "conv_transpose", inputs=["pool"], stride=2, dilation=2, padding=2, output_padding=1, filters=3),
+        layer("joined", "concat", "skip", "up", "smooth", "wide"),
+        conv("head", filters="classes", kernel=1, padding=0),
+        layer("crop", "crop", like="input"),
+    ],
 }
-
-
-def make_graph(model, shape=(3, 9, 11)):
-    return build_graph(parse_spec(json.dumps({"model": model, "data": {"builtin": "synthetic"}})).model, shape, 5)
-
-
-def random_state(graph, rng):
-    def values(name, shape):
-        if len(shape) > 1:
-            return rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
-        return rng.uniform(0.5, 1.5, shape) if name.endswith(("weight", "var")) else rng.normal(0, 0.2, shape)
-
-    return {name: np.float32(values(name, shape)) for name, shape in nodes.tensor_shapes(graph).items() if shape}
-
-
-def plain_layer(node, state, inputs, training):
-    """Its output, and the function from dy to (input gradients, parameter gradients)."""
-    x, weight, bias = inputs[0], state.get(f"{node.name}.weight"), state.get(f"{node.name}.bias", 0)
-    match node:
-        case nodes.Relu():
-            return np.maximum(x, 0), lambda dy: ([dy * (x > 0)], {})
-        case nodes.Add():
-            return sum(inputs), lambda dy: ([dy] * len(inputs), {})
-        case nodes.Pool():
-            pool = Window(node.kernel, node.stride, node.padding), node.kind, x
-            return reference.pool(*pool), lambda dy: ([reference.pool_backward(*pool, dy)], {})
-        case nodes.BatchNorm() if not training:
-            mean, variance = state[f"{node.name}.running_mean"], state[f"{node.name}.running_var"]
-            return (x - mean) / np.sqrt(variance + node.eps) * weight + bias, None
-        case nodes.BatchNorm():
-
-            def back(dy):
-                dx, dgamma, dbeta = reference.batch_norm_backward(x, weight, node.eps, dy)
-                return [dx], {"weight": dgamma, "bias": dbeta}
-
-            return reference.batch_norm(x, weight, bias, node.eps), back
-    geometry = (node.kernel, node.stride, node.padding, node.dilation) if weight.ndim == 4 else (x.shape[1:3],)
-    shape = ConvShape(x.shape[1:3], x.shape[3], len(weight), *geometry)
-    inside = weight.reshape(len(weight), x.shape[3], *shape.kernel).transpose(2, 3, 1, 0)
-
-    def back(dy):
-        dx, dweight = reference.conv_backward(shape, x, inside, dy)
-        biases = {"bias": dy.sum((0, 1, 2))} if node.bias else {}
-        return [dx], {"weight": dweight.transpose(3, 2, 0, 1).reshape(weight.shape), **biases}
-
-    return reference.conv(shape, x, inside) + bias, back
-
-
-def plain_step(graph, state, images, labels, training=True):
-    """(mean loss, gradients, every layer's output)"""
-    values, backs = {"input": images.astype(np.float64)}, {}
-    for node in graph.nodes[1:]:
-        values[node.name], backs[node.name] = plain_layer(node, state, [values[n] for n in node.inputs], training)
-    losses, dlogits = reference.cross_entropy(values[graph.nodes[-1].name][:, 0, 0], labels)
-    flowing, gradients = {graph.nodes[-1].name: dlogits[:, None, None] / len(labels)}, {}
-    for node in reversed(graph.nodes[1:] if training else ()):
-        onward, own = backs[node.name](flowing[node.name])
-        gradients |= {f"{node.name}.{kind}": value for kind, value in own.items()}
-        for name, value in zip(node.inputs, onward, strict=True):
-            flowing[name] = flowing.get(name, 0) + value
-    return losses.mean(), gradients, values
-
-
-def fill(engine, rng, count):
-    engine.images[:], engine.labels[:] = np.nan, -1
-    engine.images[:count] = rng.standard_normal(engine.images[:count].shape)
-    engine.labels[:count] = rng.integers(0, 5, count)
-    return engine.images[:count], engine.labels[:count]
-
-
-def joined(tensors, names):
-    return np.concatenate([np.ravel(tensors[name]) for name in names])
-
-
-def settings(isa="avx512", **keys):
-    return Settings(**{"capacity": 7, "reproducible": True, **keys}, target=dataclasses.replace(host(), isa=ISAS[isa]))
 
 
 @pytest.mark.parametrize(
@@ -149,25 +77,33 @@ def settings(isa="avx512", **keys):
         ("residual", "neon", 32),
         ("tangled", "avx512", 3),
         ("convolutional_head", "avx2", 1),
+        ("mobile", "avx512", 3),
+        ("segmenting", "avx512", 2),
     ],
 )
 def test_steps_equal_the_unfused_graph(model, isa, threads):
-    rng, graph = np.random.default_rng(1), make_graph({"layers": MODELS[model]})
+    rng, graph = np.random.default_rng(1), make_graph({"layers": MODELS[model]}, per_pixel=model == "segmenting")
     state, velocity = random_state(graph, rng), {}
-    with Engine(graph, settings(isa, threads=threads, nesterov=True, weight_decay=0.01)) as engine:
+    if model == "mobile":  # so that the ceilings bite
+        state["wide.bn.weight"] *= 4
+        state["depthwise.bn.weight"] *= 4
+        state["grouped.bn.weight"][:] = 1
+    with Engine(graph, settings(isa, threads=threads, optimizer=Sgd(nesterov=True, weight_decay=0.01))) as engine:
         engine.load(state)
         for step, count in enumerate([7, 4, 7], 1):
             loss, gradients, values = plain_step(graph, state, *fill(engine, rng, count))
             assert engine.step(step, count, count, 0.02).loss == pytest.approx(loss, rel=1e-5)
             for name, gradient in gradients.items():
+                node, is_vector = graph[name.rpartition(".")[0]], gradient.ndim == 1
+                rate, decay = 0.02 * node.lr_mult[is_vector], 0.01 * node.decay_mult[is_vector]
                 state[name], velocity[name] = reference.sgd(
-                    state[name], gradient, velocity.get(name, 0 * gradient), 0.02, 0.9, 0.01, True
+                    state[name], gradient, velocity.get(name, 0 * gradient), rate, 0.9, decay, True
                 )
             for node in graph.nodes:
-                if isinstance(node, nodes.BatchNorm):
-                    y = values[node.inputs[0]]
+                if isinstance(node, nodes.BatchNorm) and not node.use_global_stats:
+                    y, share = values[node.inputs[0]], 0.1 / (1 - 0.9**step) if node.debias else 0.1
                     for name, value in {"mean": y.mean((0, 1, 2)), "var": y.var((0, 1, 2), ddof=1)}.items():
-                        state[f"{node.name}.running_{name}"] = 0.9 * state[f"{node.name}.running_{name}"] + 0.1 * value
+                        state[f"{node.name}.running_{name}"] += share * (value - state[f"{node.name}.running_{name}"])
         engine.settle()
         assert error(joined(momentum(engine), velocity), joined(velocity, velocity)) < 2e-5
         got = engine.state()
@@ -176,8 +112,10 @@ def test_steps_equal_the_unfused_graph(model, isa, threads):
 
         images, labels = fill(engine, rng, 5)
         loss, _, values = plain_step(graph, state, images, labels, training=False)
-        right = (values[graph.nodes[-1].name][:, 0, 0].argmax(1) == labels).sum()
-        assert engine.evaluate(5) == (pytest.approx(loss * 5, rel=1e-5), right)
+        scores, logits = engine.evaluate(5), values[graph.nodes[-1].name]
+        assert scores.losses.sum() / np.count_nonzero(labels >= 0) == pytest.approx(loss, rel=1e-5)
+        assert error(scores.logits, logits) < 2e-5
+        assert scores.predictions.ravel().tolist() == logits.argmax(3).ravel().tolist()
 
 
 @pytest.mark.parametrize("isa", ["avx512-bf16", "avx2"])

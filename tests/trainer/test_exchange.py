@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fusefleet.trainer.engine import Engine, Settings
-from tests.trainer.test_engine import HEAD, conv, fill, make_graph, random_state
+from tests.trainer.plain import HEAD, conv, fill, make_graph, random_state
 
 
 class Recorder:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fusefleet.configs.sections.train import Sgd
 from tests.trainer.fleets import SMALL, Run, assert_same_bits, random_run, scalars, train_on
 
 FC = {"name": "fc", "op": "linear", "features": "classes", "bias": False}
@@ -25,8 +26,8 @@ def alone(run):
 
 def small_runs(ranks):
     return {
-        "own": random_run(SMALL, 8, UNEVEN[ranks], weight_decay=0.1),
-        "sync": random_run(SMALL, 8, UNEVEN[ranks], weight_decay=0.1, sync_bn=True),
+        "own": random_run(SMALL, 8, UNEVEN[ranks], optimizer=Sgd(weight_decay=0.1)),
+        "sync": random_run(SMALL, 8, UNEVEN[ranks], optimizer=Sgd(weight_decay=0.1), sync_bn=True),
         "one busy rank": random_run(SMALL, 8, [(0,) * (ranks - 1) + (4,)] * 2),
     }
 

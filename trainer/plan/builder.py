@@ -5,19 +5,21 @@ Backward, the last kernel that contributes to a gradient also adds the other con
 and takes the sums that the BNs behind it need.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from fusefleet.configs.graph import Add, BatchNorm, Graph, Input, Node, Relu
+from fusefleet.configs.graph import Add, BatchNorm, Concat, Node, Relu, Shape
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel
-from fusefleet.kernels.conv.passes import Pass
+from fusefleet.kernels.convolution.passes import Pass
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.sinks import MOMENT_ROWS, Product, Sink
 from fusefleet.kernels.sources import Rectified, Source, Sum, Tensor, padded
-from fusefleet.trainer.plan.state import Parameters, Statistics
+from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.model import Model
 
 Phase = Literal["forward", "backward", "weight_gradient", "update"]
 
@@ -38,13 +40,12 @@ class Task:
 
 @dataclass(frozen=True)
 class Setup:
-    graph: Graph
-    parameters: Parameters
-    statistics: Statistics
+    model: Model
+    batch: Batch
     capacity: int
     threads: int
     bf16: bool
-    sync_bn: bool
+    sync_bn: bool | None  # for the layers that say `auto`; None for a rank that is alone
     training: bool
 
 
@@ -59,23 +60,23 @@ class GradientSums:
 
 class Builder:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.graph, self.parameters = setup, setup.graph, setup.parameters
+        self.setup, self.parameters, self.flow = setup, setup.model.parameters, setup.model.flow
+        self.updates = setup.model.solver.updates if setup.training else {}
         self.tasks: list[Task] = []
         self.in_place: dict[Buffer, Buffer] = {}
         self.values: dict[str, Source] = {}
+        self.outputs: dict[str, tuple[int, Source]] = {}  # each layer's value as it was after so many tasks
         self.moments: dict[str, Buffer] = {}
         self.saved: dict[str, Tensor] = {}  # by layer: what its forward keeps for its backward
         self.norms: dict[str, Product] = {}  # by BN: its input and its factors
         self.gradient_sums: dict[str, GradientSums] = {}
-        self._nodes = {node.name: node for node in self.graph.nodes}
+        self._nodes = {node.name: node for node in setup.model.graph.nodes}
         self._readers: dict[str, list[Node]] = defaultdict(list)
-        self._learning: set[str] = set()
-        for node in self.graph.nodes:
+        for node in self._nodes.values():
             for name in node.inputs:
                 self._readers[name].append(node)
-            if f"{node.name}.weight" in self.parameters.slots or self._learning.intersection(node.inputs):
-                self._learning.add(node.name)
-        self._owed = Counter({name: len(readers) for name, readers in self._readers.items()})
+        self._joined: dict[str, Tensor] = {}
+        self._owed = self.flow.owed.copy()
         self._contributions: dict[str, list[Source]] = defaultdict(list)
         self._gated: set[str] = set()
 
@@ -90,17 +91,38 @@ class Builder:
 
     def update(self, node: Node, kind: str) -> Buffer:
         """A parameter's values, with the solver's pending update applied."""
-        solver = self.parameters[name := f"{node.name}.{kind}"]
-        if self.setup.training:
-            self.tasks.append(Task(solver, node.name, "update", updates=name))
-        return solver.weights
+        name = f"{node.name}.{kind}"
+        if update := self.updates.get(name):
+            self.tasks.append(Task(update, node.name, "update", updates=name))
+        return self.parameters.buffers[name]
+
+    def shape(self, name: str) -> Shape:
+        return self._nodes[name].shape
+
+    def measures(self, node: Node) -> bool:
+        """Whether it is a BN that takes the batch's own statistics."""
+        return self.setup.training and isinstance(node, BatchNorm) and not node.use_global_stats
+
+    def joined(self, node: Concat) -> Tensor:
+        return self._joined.setdefault(node.name, self.tensor(node.name))
+
+    def slices(self, node: Concat, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
+        first = 0
+        for name in node.inputs:
+            yield name, whole.slice(first, self.shape(name)[0])
+            first += self.shape(name)[0]
 
     # Forward
 
     def output(self, name: str) -> Sink:
         """Stores a layer's value, and takes its moments on the way if a BN will want them."""
-        self.values[name] = tensor = self.tensor(name)
-        if self.setup.training and any(isinstance(reader, BatchNorm) for reader in self._readers[name]):
+        match readers := self._readers[name]:
+            case [Concat() as reader] if self._readers[reader.name]:
+                tensor = dict(self.slices(reader, self.joined(reader)))[name]
+            case _:
+                tensor = self.tensor(name)
+        self.values[name] = tensor
+        if any(map(self.measures, readers)):
             self.moments[name] = self.partials(MOMENT_ROWS, tensor.channels)
         return Sink(tensor, moments=self.moments.get(name))
 
@@ -113,12 +135,12 @@ class Builder:
 
     def stored(self, name: str) -> Tensor:
         value = self.values[name]
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and (value.buffer.dtype == "f32" or self._readers[name]):
             return value
         sink = self.output(name)
         value = replace(value, checked=True) if isinstance(value, Rectified) else value
         self.tasks.append(Task(Copy(value, sink), name, "forward", sink.target))
-        if not self.setup.training:
+        if not sink.target.others and not any(tensor.others for tensor in value.tensors):
             self.in_place[sink.target.buffer] = value.tensors[0].buffer
         return sink.target
 
@@ -134,12 +156,9 @@ class Builder:
 
     # Backward
 
-    def wants_gradient(self, name: str) -> bool:
-        return name in self._learning and not isinstance(self._nodes[name], Input)
-
     def contribute(self, name: str, source: Source) -> None:
         """Adds an expression to a layer's gradient."""
-        if self.wants_gradient(name):
+        if name in self.flow.wanted:
             self._owed[name] -= 1
             self._contributions[name].append(source)
 
@@ -148,7 +167,7 @@ class Builder:
         self._owed[name] -= 1
         addend = _sum(self._contributions.pop(name, []))
         sink = Sink(self.tensor(name), addend=addend)
-        if isinstance(addend, Tensor) and addend not in made_from.tensors:
+        if isinstance(addend, Tensor) and all(tensor.buffer is not addend.buffer for tensor in made_from.tensors):
             self.in_place[sink.target.buffer] = addend.buffer
         self._contributions[name] = [sink.target]
         return sink if self._owed[name] > 0 else self._finishing(name, sink)
@@ -158,7 +177,7 @@ class Builder:
         total = _sum(self._contributions.pop(node.name))
         assert total is not None
         ungated = isinstance(node, Relu) and node.name not in self._gated
-        unsummed = isinstance(node, BatchNorm) and node.name not in self.gradient_sums
+        unsummed = self.needs_sums(node) and node.name not in self.gradient_sums
         if ungated or unsummed or len(total.tensors) > 2:
             kept = isinstance(total, Tensor) and not ungated
             sink = self._finishing(
@@ -168,12 +187,17 @@ class Builder:
             return sink.target
         return total
 
+    def needs_sums(self, node: Node) -> bool:
+        """Whether it is a BN whose own gradients, or whose input's, are made of sums over its output's."""
+        learns = isinstance(node, BatchNorm) and self.flow.learns(node, "bias")
+        return learns or (self.measures(node) and node.name in self.flow.wanted)
+
     def _finishing(self, name: str, sink: Sink) -> Sink:
         node = self._nodes[name]
         if isinstance(node, Relu):
             self._gated.add(name)
             value = self.values[name]
-            sink = replace(sink, gate=value.inner if isinstance(value, Rectified) else value)
+            sink = replace(sink, gate=value.inner if isinstance(value, Rectified) else value, ceiling=node.ceiling)
         norms = [norm for norm in self._norms_behind(node) if norm not in self.gradient_sums]
         if not norms:
             return sink
@@ -184,11 +208,11 @@ class Builder:
 
     def _norms_behind(self, node: Node) -> list[str]:
         """The BNs whose gradient is exactly this layer's."""
-        if isinstance(node, BatchNorm):
+        if self.needs_sums(node):
             return [node.name]
         if not isinstance(node, Relu | Add):
             return []
-        alone = (self._nodes[name] for name in node.inputs if len(self._readers[name]) == 1)
+        alone = (self._nodes[name] for name in self.flow.onward(node) if self.flow.owed[name] == 1)
         return [norm for before in alone if not isinstance(before, Relu) for norm in self._norms_behind(before)]
 
 

@@ -3,34 +3,20 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-import numpy as np
-
+from fusefleet.kernels.codegen.cache import sharing_work
 from fusefleet.kernels.codegen.compiler import Progress
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
-from fusefleet.kernels.conv.choices import Machine
-from fusefleet.kernels.conv.passes import BothGradients, Forward, InputGradient, Pass
-from fusefleet.kernels.conv.shape import Choice
+from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.convolution.choices import Machine
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
+from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.elementwise import Check
-from fusefleet.kernels.loss import CrossEntropy
-from fusefleet.kernels.runtime.memory import allocate
+from fusefleet.kernels.loss import CrossEntropy, Learning
 from fusefleet.kernels.sources import Tensor
 from fusefleet.kernels.tuner import Tuner
 from fusefleet.trainer.plan.builder import Builder, Setup, Task
 from fusefleet.trainer.plan.layers import LAYERS
 
 Choices = Mapping[str, Choice]  # by "LAYER/pass"
-
-
-class Batch:
-    """What goes into a step, and what comes out for each sample."""
-
-    def __init__(self, capacity: int, shape: tuple[int, int, int]) -> None:
-        channels, height, width = shape
-        self.images = allocate(capacity * height * width * channels).reshape(capacity, height, width, channels)
-        self.labels, self.predictions = allocate(capacity, np.int32), allocate(capacity, np.int32)
-        self.samples = allocate(capacity, np.int64)  # their numbers in the data set, which dropout draws from
-        self.losses = allocate(capacity)
-        self.weight = allocate(1)  # of one sample in the global batch
 
 
 @dataclass(frozen=True)
@@ -41,41 +27,42 @@ class Call:
     choice: Choice | None = None
 
 
-def plan_tasks(setup: Setup, batch: Batch) -> Builder:
-    b = Builder(setup)
-    first, *nodes = setup.graph.nodes
-    b.values[first.name] = images = Tensor(Buffer.over(batch.images), *batch.images.shape[1:])
+def plan_tasks(setup: Setup) -> Builder:
+    b, images = Builder(setup), setup.batch.images
+    first, *nodes = setup.model.graph.nodes
+    b.values[first.name] = tensor = Tensor(Buffer.over(images), *images.shape[1:])
     if setup.training:
-        b.tasks.append(Task(Check(images), first.name, "forward", images))
-    for node in nodes:
-        LAYERS[type(node)][0](b, node)
-
-    last = nodes[-1].name
-    labels, losses, predictions = map(Buffer.over, (batch.labels, batch.losses, batch.predictions))
-    loss = CrossEntropy(b.stored(last), labels, losses, predictions)
-    if not setup.training:
-        b.tasks.append(Task(loss, "loss", "forward"))
-        return b
-    gradient = b.tensor(last)
-    b.tasks.append(Task(replace(loss, gradient=gradient, weight=Buffer.over(batch.weight)), "loss", "forward", losses))
-    b.contribute(last, gradient)
+        b.tasks.append(Task(Check(tensor), first.name, "forward", tensor))
+    for node in (first, *nodes):
+        if node is not first:
+            LAYERS[type(node)][0](b, node)
+        b.outputs[node.name] = len(b.tasks), b.values[node.name]
+    _plan_loss(b, nodes[-1].name)
     for node in reversed(nodes):
-        if b.wants_gradient(node.name):
+        if setup.training and node.name in b.flow.wanted:
             LAYERS[type(node)][1](b, node)
     return b
 
 
+def _plan_loss(b: Builder, last: str) -> None:
+    batch, learning = b.setup.batch, None
+    if b.setup.training:
+        mixing = (batch.mixed_labels, batch.mixed_shares) if batch.mixup else ()
+        scale, weights, class_weights = map(Buffer.over, (batch.scale, batch.weights, batch.class_weights))
+        learning = Learning(b.tensor(last), scale, weights, class_weights, batch.smoothing, *map(Buffer.over, mixing))
+        b.contribute(last, learning.gradient)
+    labels, losses, predictions = map(Buffer.over, (batch.labels, batch.losses, batch.predictions))
+    kernel = CrossEntropy(b.stored(last), labels, losses, predictions, learning)
+    b.tasks.append(Task(kernel, "loss", "forward", Tensor(losses, batch.pixels, 1, 1)))
+
+
 def choose(tasks: list[Task], tuner: Tuner, progress: Progress) -> dict[str, Choice]:
-    """Ranks with one cache divide the timing among themselves, as each skips what another has begun."""
     passes = [(task.layer, task.work) for task in tasks if isinstance(task.work, Pass)]
     choices: dict[str, Choice] = {}
-    waiting = list(passes)
-    for wait in (False, True):
-        for layer, work in list(waiting):
-            if (chosen := tuner.choose(work, wait)) is not None:
-                choices |= {_key(layer, part): choice for part, choice in chosen}
-                waiting.remove((layer, work))
-                progress(len(passes) - len(waiting), len(passes))
+    chosen = sharing_work(passes, lambda named, wait: tuner.choose(named[1], wait))
+    for done, ((layer, _), way) in enumerate(chosen, 1):
+        choices |= {_key(layer, part): choice for part, choice in way}
+        progress(done, len(passes))
     return choices
 
 
@@ -95,18 +82,20 @@ def _conv_calls(task: Task, work: Pass, order: int, choices: Choices, machine: M
             yield from _conv_calls(task, half, order, choices, machine)
         return
     choice = choices[_key(task.layer, work)]
-    kernels = work.kernels(choice, machine)
-    backward = Task(work, task.layer, "backward")
-    if isinstance(work, Forward):  # pack and update, multiply
-        roles = [replace(task, phase="update", result=None), replace(task, updates=None)]
-    elif isinstance(work, InputGradient):  # pack, multiply
-        roles = [backward, replace(backward, result=work.sink.target)]
-    elif isinstance(work, BothGradients):  # pack, multiply twice, collect
-        roles = [backward, replace(backward, result=work.inputs.sink.target), replace(task, work=work)]
-    else:  # multiply, collect
-        roles = [Task(work, task.layer, "weight_gradient"), replace(task, work=work)]
-    for kernel, role in zip(kernels, roles, strict=True):
-        yield Call(kernel, role, order, choice)
+    for kernel in work.kernels(choice, machine):
+        yield Call(kernel, _role(task, work, describe(kernel)[1]), order, choice)
+
+
+def _role(task: Task, work: Pass, uses: list[Buffer]) -> Task:
+    """What one of a pass's kernels does of its task, going by the buffers that it uses."""
+    if isinstance(work, WeightGradient | BothGradients) and work.gradient in uses:
+        return replace(task, work=work)
+    if isinstance(work, Forward) and work.update and work.update.gradient in uses:
+        return replace(task, phase="update", result=None)
+    if not isinstance(work, Forward | InputGradient | BothGradients):
+        return Task(work, task.layer, "weight_gradient")
+    result = work.sink.target if work.sink.target.buffer in uses else None
+    return Task(work, task.layer, "forward" if task.phase == "forward" else "backward", result)
 
 
 def _key(layer: str, work: Pass) -> str:

@@ -3,8 +3,8 @@
 import math
 
 from fusefleet.configs.graph import Linear
-from fusefleet.kernels.conv.passes import Layer
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.passes import Layer
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor
 from fusefleet.trainer.plan.builder import Builder
@@ -19,8 +19,9 @@ def forward(b: Builder, node: Linear) -> None:
 def backward(b: Builder, node: Linear) -> None:
     dy, (before,) = b.gradient(node), node.inputs
     x, dx = _flat(b.stored(before)), b.tensor(before)
-    conv.differentiate(b, node, _layer(b, node, x), x, dy, Sink(_flat(dx)) if b.wants_gradient(before) else None)
-    b.contribute(before, dx)
+    conv.differentiate(b, node, _layer(b, node, x), x, dy, Sink(_flat(dx)) if b.flow.onward(node) else None)
+    if b.flow.onward(node):
+        b.contribute(before, dx)
 
 
 def _flat(tensor: Tensor) -> Tensor:

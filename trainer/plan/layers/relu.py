@@ -4,7 +4,7 @@ from fusefleet.trainer.plan.builder import Builder
 
 
 def forward(b: Builder, node: Relu) -> None:
-    b.define(node, Rectified(b.values[node.inputs[0]]))
+    b.define(node, Rectified(b.values[node.inputs[0]], ceiling=node.ceiling))
 
 
 def backward(b: Builder, node: Relu) -> None:

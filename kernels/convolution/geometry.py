@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import Value, ceil_div, minimum
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.shape import ConvShape
 
 
 @dataclass(frozen=True)

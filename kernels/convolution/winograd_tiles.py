@@ -6,8 +6,8 @@ import numpy as np
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import F32, I32, Index, Pointer, Value, ceil_div, round_up
-from fusefleet.kernels.conv.staging import pitch_for
-from fusefleet.kernels.conv.transforms import from_points, matrices, to_points
+from fusefleet.kernels.convolution.staging import pitch_for
+from fusefleet.kernels.convolution.transforms import from_points, matrices, to_points
 from fusefleet.kernels.prefetch import Region, pixels_of
 from fusefleet.kernels.sinks import Writer
 from fusefleet.kernels.sources import Source, Tensor
@@ -113,7 +113,7 @@ class Tiling:
                     transform([k.load(planes.at(i * (m + 2) + j, tile, channel)) for i in range(m + 2)])
                     for j in range(m + 2)
                 ]
-                with writer.columns(k.channels(channels[0] + channel, 1, writer.sink.target.channels)) as (column,):
+                with writer.columns(k.channels(channels[0] + channel, 1, writer.sink.shape[2])) as (column,):
                     for i, line in enumerate(zip(*columns, strict=True)):
                         with k.when(i <= (self.height - 1) % m or top + i < self.height):
                             for j, value in enumerate(transform(line)):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import ceil_div, minimum
-from fusefleet.kernels.conv.accumulators import Accumulators
-from fusefleet.kernels.conv.geometry import Axis, Blocks, Gather, Phase
-from fusefleet.kernels.conv.staging import Stage, pitch_for
+from fusefleet.kernels.convolution.accumulators import Accumulators
+from fusefleet.kernels.convolution.geometry import Axis, Blocks, Gather, Phase
+from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.prefetch import Region, spread
 from fusefleet.kernels.sources import Paired, Source
 from fusefleet.kernels.tile import Depth, multiply, put

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, Pointer, Value, bf16_bits, bf16_pair, ceil_div, minimum, round_up
-from fusefleet.kernels.conv.geometry import Gather
-from fusefleet.kernels.conv.shape import Choice, ConvShape
-from fusefleet.kernels.conv.transforms import matrices, to_points
-from fusefleet.kernels.solver import Sgd
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.shape import Choice, ConvShape
+from fusefleet.kernels.convolution.transforms import matrices, to_points
+from fusefleet.kernels.solver import Update
 
 _CHANNELS = 4  # in a work item of the forward packing
 
@@ -38,7 +38,7 @@ class Pack:
     weights: Buffer
     packed: Buffer
     to_bf16: bool = False
-    update: Sgd | None = None
+    update: Update | None = None
 
     @property
     def gather(self) -> Gather:

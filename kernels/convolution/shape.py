@@ -31,9 +31,17 @@ class ConvShape:
         return self.kernel[0] * self.kernel[1]
 
     @property
+    def weights(self) -> int:
+        return self.taps * self.channels // self.groups * self.filters
+
+    @property
     def flops(self) -> int:
         """Of one pass over one sample, by the direct algorithm."""
-        return 2 * self.output[0] * self.output[1] * self.taps * self.channels * self.filters
+        return 2 * self.output[0] * self.output[1] * self.weights
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.channels == self.filters
 
     @property
     def suits_winograd(self) -> bool:
@@ -57,8 +65,12 @@ class Choice:
     tiles: int = 0  # Winograd: tiles in a block
     splits: int = 1  # weight gradient: pieces of the batch that are summed apart
     paired: bool = False  # use the bf16 dot product
+    bundle: int = 0  # a grouped conv: the groups that run together as one dense conv
+    depthwise: bool = False
 
     @property
     def algorithm(self) -> str:
+        if self.depthwise:
+            return "depthwise"
         name = f"winograd{self.winograd}" if self.winograd else "direct-bf16" if self.paired else "direct"
         return f"{name} {self.rows}×{self.vectors}"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, minimum
-from fusefleet.kernels.conv.shape import Choice, ConvShape
-from fusefleet.kernels.conv.transforms import from_points, matrices
+from fusefleet.kernels.convolution.shape import Choice, ConvShape
+from fusefleet.kernels.convolution.transforms import from_points, matrices
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.target import Isa
 from fusefleet.kernels.codegen.values import ceil_div, even_share, round_up
-from fusefleet.kernels.conv.accumulators import Accumulators
-from fusefleet.kernels.conv.geometry import Gather
-from fusefleet.kernels.conv.shape import Choice, ConvShape
+from fusefleet.kernels.convolution.accumulators import Accumulators
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.tile import most_rows, tile_vectors
 
 _STAGE = 5  # cycles to stage a vector
@@ -82,6 +82,29 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired:
 
     options = itertools.product(_blocks(down.points, machine.batch), _shares(panels))
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
+
+
+def depthwise_choices(gather: Gather, machine: Machine) -> list[Choice]:
+    """The largest blocks whose stage and targets fit a share of L2, and that leave each thread some."""
+    down, across = gather.down, gather.across
+
+    def vectors(images: int, band: int) -> int:
+        staged = down.staged(band) * across.staged(across.points)
+        return images * (staged + band * across.points * len(gather.phases))
+
+    def within(budget: int) -> Choice:
+        most = max(16, machine.l2_bytes // 3 // (4 * vectors(1, 1)) // 16 * 16)
+        chunk = gather.depth if gather.depth <= most else round_up(even_share(gather.depth, most), 16)
+        fitting = [
+            (images, band)
+            for images, band in _blocks(down.points, machine.batch)
+            if 4 * chunk * vectors(images, band) <= budget
+            and images * band * across.points <= 1024  # float32 sums stay short
+            and ceil_div(machine.batch, images) * ceil_div(down.points, band) >= 4 * machine.threads
+        ]
+        return Choice(0, 1, 1, chunk, 1, *(fitting[-1] if fitting else (1, 1)), depthwise=True)
+
+    return list(dict.fromkeys(within(machine.l2_bytes // share) for share in (4, 8)))
 
 
 def winograd_choices(gather: Gather, m: int, machine: Machine, whole: bool = False) -> list[Choice]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share, minimum, round_up
-from fusefleet.kernels.conv.geometry import Block, Blocks, Gather, Phase
-from fusefleet.kernels.conv.shape import Choice
-from fusefleet.kernels.conv.staging import Stage, pitch_for
+from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phase
+from fusefleet.kernels.convolution.shape import Choice
+from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.prefetch import Region, pixels_of, spread
 from fusefleet.kernels.sinks import Sink, Writer
 from fusefleet.kernels.sources import Source

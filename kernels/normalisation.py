@@ -99,7 +99,7 @@ class Normalise:
 
 @dataclass(frozen=True)
 class Fold:
-    """The scale and shift of evaluation, from the running statistics."""
+    """The factors from given statistics, which then pass no gradient on."""
 
     channels: int
     eps: float
@@ -111,8 +111,9 @@ class Fold:
 
     def emit(self, k: Emitter) -> None:
         for rows in _each_vector(k, self.channels):
-            scale = (rows.get(self.gamma) / k.math("sqrt", rows.get(self.variance) + self.eps)).to(F32).to(F64)
-            rows.set(self.factors, scale, rows.get(self.beta) - rows.get(self.mean) * scale)
+            mean, inv_std = rows.get(self.mean), 1 / k.math("sqrt", rows.get(self.variance) + self.eps)
+            scale, zero = (rows.get(self.gamma) * inv_std).to(F32).to(F64), k.vector(0, F64)
+            rows.set(self.factors, scale, rows.get(self.beta) - mean * scale, mean, zero, inv_std, zero)
 
 
 def _gradient_sums(rows: _Rows, totals: Buffer, factors: Buffer) -> tuple[Value, Value]:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Value, ceil_div, minimum, round_up
-from fusefleet.kernels.conv.accumulators import Accumulators
-from fusefleet.kernels.conv.packing import plane_gap
-from fusefleet.kernels.conv.shape import Choice
-from fusefleet.kernels.conv.transforms import matrices
-from fusefleet.kernels.conv.winograd_tiles import Planes, Tiling
+from fusefleet.kernels.convolution.accumulators import Accumulators
+from fusefleet.kernels.convolution.packing import plane_gap
+from fusefleet.kernels.convolution.shape import Choice
+from fusefleet.kernels.convolution.transforms import matrices
+from fusefleet.kernels.convolution.winograd_tiles import Planes, Tiling
 from fusefleet.kernels.prefetch import Region, spread
 from fusefleet.kernels.sinks import Sink, Writer
 from fusefleet.kernels.sources import Source
@@ -83,7 +83,7 @@ class Winograd:
     correlation: Correlation | None = None
 
     def emit(self, k: Emitter) -> None:
-        choice, correlation, target = self.choice, self.correlation, self.sink.target
+        choice, correlation, target = self.choice, self.correlation, self.sink.tensors[0]
         depth, width = self.source.shape[2], choice.vectors * k.lanes
         tiling = Tiling(k, choice.winograd, target.height, target.width)
         parts = ceil_div(ceil_div(target.channels, width), choice.part)
@@ -137,7 +137,7 @@ class Winograd:
     ) -> None:
         choice, depth, width = self.choice, self.source.shape[2], self.choice.vectors * k.lanes
         points, tiles = (choice.winograd + 2) ** 2, ceil_div(choice.tiles, choice.rows)
-        plane = round_up(self.sink.target.channels, width) * depth + plane_gap(choice)
+        plane = round_up(self.sink.shape[2], width) * depth + plane_gap(choice)
         turns = choice.part * tiles
         for panel in k.range(ceil_div(channels[1], width)):
             b = k[self.weights] + point * plane + (channels[0] + panel * width) * depth

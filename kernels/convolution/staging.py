@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div, maximum, round_up
-from fusefleet.kernels.conv.geometry import Axis, Block
+from fusefleet.kernels.convolution.geometry import Axis, Block
 from fusefleet.kernels.prefetch import Region, pixels_of
 from fusefleet.kernels.sources import Source
 

@@ -1,0 +1,34 @@
+"""The extremes and the sums of a source, for layer statistics."""
+
+import math
+from dataclasses import dataclass
+
+from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import F64, maximum, minimum
+from fusefleet.kernels.sources import Source
+
+
+@dataclass(frozen=True)
+class Summary:
+    source: Source
+    results: Buffer  # float64 [threads][min, max, Σ v, Σ v²]
+
+    def emit(self, k: Emitter) -> None:
+        height, width, channels = self.source.shape
+        low, high = k.variable(k.vector(math.inf)), k.variable(k.vector(-math.inf))
+        total, squares = k.variable(k.vector(0, F64)), k.variable(k.vector(0, F64))
+        for pixel in k.range(*k.span(k.batch * (height * width))):
+            for channel in k.range(0, channels, k.lanes):
+                lanes = k.channels(channel, 1, channels)[0]
+                value = self.source.reader(k, lanes)(pixel)
+                exists = k.constant(1).equals(1).splat(k.lanes) if lanes.mask is None else lanes.mask
+                low.value = exists.choose(minimum(low.value, value), low.value)
+                high.value = exists.choose(maximum(high.value, value), high.value)
+                wide = exists.choose(value, 0).to(F64)
+                total.value += wide
+                squares.value = k.fma(wide, wide, squares.value)
+        for index, (how, vector) in enumerate(
+            zip(("fmin", "fmax", "fadd", "fadd"), (low, high, total, squares), strict=True)
+        ):
+            k.store(k[self.results] + k.thread * 4 + index, k.reduce(how, vector.value))

@@ -1,0 +1,20 @@
+"""The memory that a rank will need, without compiling or touching any."""
+
+from fusefleet.configs.graph import Graph
+from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.kernels.codegen.kernel import describe
+from fusefleet.kernels.runtime.memory import place
+from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.builder import Setup
+from fusefleet.trainer.plan.calls import plan_tasks
+from fusefleet.trainer.plan.model import Model
+
+
+def footprint(graph: Graph, capacity: int, precision: str, optimizer: Sgd | AdamW | None = None) -> int:
+    """Bytes of activations, weights, gradients and solver state, and of the largest layer's packed weights."""
+    model, sample = Model(graph, optimizer or Sgd()), Batch(graph, 1)
+    builder = plan_tasks(Setup(model, sample, capacity, 1, precision == "bf16", sync_bn=None, training=True))
+    arena = place([describe(task.work)[1] for task in builder.tasks], builder.in_place)[1]
+    packed = 4 * max(buffer.nbytes for buffer in model.parameters.buffers.values())  # as Winograd's are
+    state = sum(array.nbytes for array in model.arrays) + model.parameters.gradient.nbytes
+    return arena + packed + state + capacity * (sample.images.nbytes + 4 * sample.labels.nbytes)

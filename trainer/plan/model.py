@@ -1,0 +1,29 @@
+"""All that lasts from one step to the next."""
+
+import numpy as np
+
+from fusefleet.configs.graph import Graph
+from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.trainer.plan.flow import Flow
+from fusefleet.trainer.plan.parameters import Parameters
+from fusefleet.trainer.plan.solver import Solver
+from fusefleet.trainer.plan.statistics import Statistics
+
+
+class Model:
+    def __init__(self, graph: Graph, optimizer: Sgd | AdamW, training: bool = True) -> None:
+        """Unless `training`, nothing learns, so there is no gradient and no solver state."""
+        self.graph, self.flow = graph, Flow(graph, training)
+        self.parameters, self.statistics = Parameters(graph, self.flow), Statistics(graph)
+        self.solver = Solver(self.parameters, optimizer)
+
+    @property
+    def arrays(self) -> list[np.ndarray]:
+        solver, statistics = self.solver, self.statistics
+        return [
+            self.parameters.weights,
+            *solver.averages.values(),
+            solver.count,
+            statistics.running,
+            statistics.batches,
+        ]

@@ -1,0 +1,64 @@
+"""The solver's state, and the update that a step leaves pending."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.runtime.memory import allocate
+from fusefleet.kernels.solver import Rule, Setting, Update
+from fusefleet.trainer.plan.parameters import Parameters, Slot, copies
+
+
+class Solver:
+    def __init__(self, parameters: Parameters, spec: Sgd | AdamW) -> None:
+        self._parameters, self._spec = parameters, spec
+        self._settings = settings = allocate(len(Setting))
+        settings[Setting.DECAY] = spec.weight_decay
+        kinds = ("momentum", "variance") if isinstance(spec, AdamW) else ("momentum",)
+        self.averages = {kind: allocate(parameters.gradient.size) for kind in kinds}
+        self.count = np.zeros(1, np.int64)  # of updates, so without the skipped steps
+        if isinstance(spec, AdamW):
+            rule: Rule = "adamw"
+            settings[[Setting.MOMENTUM, Setting.BETA2, Setting.EPS]] = *spec.betas, spec.eps
+            settings[[Setting.NEW1, Setting.NEW2]] = [1 - beta for beta in spec.betas]
+        else:
+            rule, settings[Setting.MOMENTUM] = "nesterov" if spec.nesterov else "sgd", spec.momentum
+        self.updates = {name: self._update(rule, name, slot) for name, slot in parameters.learning.items()}
+
+    def _update(self, rule: Rule, name: str, slot: Slot) -> Update:
+        weights, is_vector = self._parameters.buffers[name], len(slot.outside) == 1
+        multipliers = np.array([slot.node.lr_mult[is_vector], slot.node.decay_mult[is_vector]], np.float32)
+        settings, size, own = map(Buffer.over, (self._settings, np.array([weights.size], np.int64), multipliers))
+        averages = (Buffer.over(flat[slot.span]) for flat in self.averages.values())
+        return Update(rule, settings, size, own, weights, self._parameters.gradients[name], *averages)
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._settings[Setting.DUE])
+
+    def make_due(self, rate: float, scale: float) -> None:
+        """The next kernels that hold an update will apply it, with the gradient times `scale`."""
+        self.count += 1
+        with np.errstate(over="ignore"):  # the guard reports it
+            self._settings[[Setting.DUE, Setting.RATE, Setting.SCALE]] = 1, rate, scale
+        if isinstance(self._spec, AdamW):
+            first, second = (1 - beta ** int(self.count[0]) for beta in self._spec.betas)
+            self._settings[[Setting.DEBIAS1, Setting.DEBIAS2]] = 1 / first, 1 / math.sqrt(second)
+
+    def mark_done(self) -> None:
+        self._settings[Setting.DUE] = 0
+
+    def write(self, tensors: Mapping[str, np.ndarray]) -> None:
+        """With no tensors, it starts afresh."""
+        self.count[0] = tensors.get("updates", 0)
+        for kind, flat in self.averages.items():
+            for name, slot in self._parameters.learning.items():
+                slot.view(flat)[...] = np.reshape(tensors[f"{kind}/{name}"], slot.grid) if tensors else 0
+
+    def read(self) -> dict[str, np.ndarray]:
+        averages = {kind: copies(self._parameters.learning, flat) for kind, flat in self.averages.items()}
+        tensors = {f"{kind}/{name}": tensor for kind, named in averages.items() for name, tensor in named.items()}
+        return tensors | {"updates": np.array(self.count[0])}

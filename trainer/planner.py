@@ -1,0 +1,96 @@
+"""Makes a rank's programs: chooses the precision and each pass's algorithm, or follows an earlier plan."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fusefleet.comms.fleet import Fleet
+from fusefleet.kernels.codegen.cache import digest, source_digest
+from fusefleet.kernels.convolution.shape import Choice
+from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.program import Program
+from fusefleet.kernels.tuner import Tuner
+from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.builder import Builder, Setup
+from fusefleet.trainer.plan.calls import Call, choose, expand, plan_tasks
+from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.settings import Settings
+
+Progress = Callable[[str, int, int], None]  # (phase, done, total)
+
+
+@dataclass(frozen=True)
+class Planned:
+    builder: Builder
+    choices: dict[str, Choice]
+    calls: list[Call]
+    program: Program
+
+
+class Planner:
+    def __init__(
+        self, pool: Pool, model: Model, batch: Batch, settings: Settings, fleet: Fleet | None, progress: Progress
+    ) -> None:
+        self._pool, self._model, self._batch, self._settings = pool, model, batch, settings
+        self._fleet, self._progress = fleet, progress
+        self._tuner = Tuner(pool, settings.capacity, timed=not settings.reproducible)
+        target, earlier = pool.compiler.target, settings.plan or {}
+        self._circumstances = {  # what a plan's choices hold for
+            "cpu": target.cpu,
+            "isa": target.isa.name,
+            "l2_bytes": target.l2_bytes,
+            "threads": pool.threads,
+            "capacity": settings.capacity,
+            "generator": source_digest(),
+        }
+        self.precision = earlier.get("precision", "auto") if settings.precision == "auto" else settings.precision
+        if self.precision == "auto":
+            self.precision = self._faster_precision()
+        same = self._circumstances | {"precision": self.precision}
+        self.follows_plan = all(earlier.get(key) == value for key, value in same.items())
+        choices = {key: Choice(**fields) for key, fields in earlier["choices"].items()} if self.follows_plan else None
+        self.main = self._plan(self.precision, settings.training, choices)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """All that was chosen, as JSON."""
+        choices = {key: dataclasses.asdict(choice) for key, choice in self.main.choices.items()}
+        return self._circumstances | {"precision": self.precision, "choices": choices}
+
+    def evaluation(self) -> Planned:
+        """Beside training, it takes the same choices and the same arena."""
+        return self._plan(self.precision, False, self.main.choices, self.main) if self._settings.training else self.main
+
+    def _plan(
+        self, precision: str, training: bool, choices: dict[str, Choice] | None = None, beside: Planned | None = None
+    ) -> Planned:
+        settings = self._settings
+        sync_bn = settings.sync_bn if self._fleet else None
+        builder = plan_tasks(
+            Setup(self._model, self._batch, settings.capacity, settings.threads, precision == "bf16", sync_bn, training)
+        )
+        if choices is None:
+            choices = choose(builder.tasks, self._tuner, partial(self._progress, "tuning"))
+            self._pool.release()
+        calls = expand(builder.tasks, choices, self._tuner.machine)
+        kernels, arena = [call.kernel for call in calls], beside.program.arena if beside else None
+        program = Program(self._pool, kernels, builder.in_place, arena, partial(self._progress, "compiling"))
+        return Planned(builder, choices, calls, program)
+
+    def _faster_precision(self) -> str:
+        """Rank 0's, from a few steps in each; by fixed rule, bf16 where the CPU has its dot product."""
+        settings, machine = self._settings, self._tuner.machine
+
+        def seconds(precision: str) -> float:
+            program = self._plan(precision, settings.training).program
+            return min(program.seconds(settings.capacity) for _ in range(3))
+
+        if settings.reproducible:
+            precision = "bf16" if machine.isa.bf16_dot else "fp32"
+        else:
+            name = "precision_" + digest(f"{self._model.graph} {machine} {settings.training}")
+            precision = self._pool.compiler.cache.get(name, lambda: min("fp32", "bf16", key=seconds).encode()).decode()
+        first = self._fleet.all_gather(precision)[0] if self._fleet else precision
+        return first if first in ("fp32", "bf16") else precision  # rank 0 may be saying that it has been stopped
