@@ -23,7 +23,7 @@ def with_events(record: Record, run: RunFolder) -> Record:
         for event in events:
             kind = event["type"]
             metrics.update({name: event[field] for name, field in _METRICS.get(kind, {}).items() if field in event})
-            if kind in ("resumed", "step", "eval", "checkpoint") or (kind == "finished" and event["step"]):
+            if kind in ("resumed", "step", "eval") or (kind == "finished" and event["step"]):
                 step = event["step"]
             if kind == "started":
                 state, last_word = State.RUNNING, None

@@ -26,13 +26,13 @@ def judge(record: Record, failure: Failure | None, silent_death: Cause, max_rest
     if ending in _STOPS or (stopping and not failure):
         return record.stopped(STATE_AFTER[stopping] if stopping else _STOPS[str(ending)])
 
-    if failure:
+    if failure and not (failure.code == "mpi_error" and silent_death.signal):  # that is the echo of a killed rank
         message = failure.message.encode(errors="replace").decode()
         cause = Cause(_CODES.get(failure.code, failure.code), message, failure.rank, repeats=failure.repeats)
     elif ending == "terminated":
         cause = Cause("terminated", "the fleet was stopped by SIGTERM (signal 15)", signal="SIGTERM")
     else:
-        cause = Cause("exception", word.message) if word else silent_death
+        cause = Cause("exception", word.message) if word and not failure else silent_death
     restarts = record.job.restarts - record.restarts_forgiven
     restart = not (cause.repeats or stopping) and restarts < max_restarts
     record = _with_crash(record, cause, restarted=restart)

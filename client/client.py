@@ -46,13 +46,14 @@ class Client:
         token = (token or os.environ.get("FUSEFLEET_TOKEN", "")).strip()
         if not (token.isascii() and token.isprintable()):  # httpx's own complaint would quote the token
             raise ValueError("the token must be printable ASCII")
+        ca_file = ca_file or (os.environ.get("SSL_CERT_FILE") if url.scheme == "https" else None)
         self._http = httpx.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=timeout,
-            verify=True if ca_file is None else ssl.create_default_context(cafile=os.fspath(ca_file)),
+            verify=_trusting(ca_file) if ca_file else True,
             # A site's HTTP_PROXY cannot reach this machine's loopback, and has no business with the token.
-            trust_env=not (url.scheme == "http" and url.host in ("127.0.0.1", "::1", "localhost")),
+            trust_env=url.host not in ("127.0.0.1", "::1", "localhost"),
         )
         self._patient = httpx.Timeout(timeout, read=None)
 
@@ -194,6 +195,13 @@ def _parse_server(server: str) -> httpx.URL:
     if url.scheme not in ("http", "https") or not url.host:
         raise ValueError(f"{server!r} is not a coordinator's address, which looks like {DEFAULT_SERVER}")
     return url
+
+
+def _trusting(ca_file: str | os.PathLike[str]) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=os.fspath(ca_file))
+    except OSError as error:
+        raise ValueError(f"cannot read certificates from {ca_file}: {error.strerror}") from None
 
 
 def _route(*parts: str) -> str:

@@ -1,6 +1,6 @@
 """YAML 1.2 to plain values, within fixed limits.
 
-libyaml only splits the text into events, and so a limit is met within milliseconds. The values are built here, since
+libyaml only splits the text into events, many times faster than Python could. The values are built here, since
 PyYAML's loaders follow YAML 1.1, take repeated keys, and leave aliases to be expanded without bound by whoever is next.
 """
 

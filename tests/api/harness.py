@@ -150,6 +150,12 @@ def service(folder: Path, limits: dict[str, Any] | None = None, **settings: Any)
         end_processes_under(home)
 
 
+def hold_the_queue(monkeypatch: Any) -> None:
+    """As if other programs had taken the machine's memory."""
+    full = psutil.virtual_memory()._replace(available=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
+
+
 def environment(**variables: str) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != "FUSEFLEET_TOKEN"} | variables
 

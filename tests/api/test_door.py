@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,7 +29,7 @@ def refusal(server, spec):
 def test_every_route_under_v1_needs_the_token(server, header):
     paths = server.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods if path != "/healthz"]
-    assert len(routes) >= 9
+    assert len(routes) >= 13
     for method, path in routes:
         response = server.http.request(method, path.format(job_id="x", name="best"), headers={"Authorization": header})
         assert TOKEN not in problem(response, 401)
@@ -125,3 +127,31 @@ def test_the_openapi_document_describes_problems_and_the_token(server):
     submit = document["paths"]["/v1/jobs"]["post"]
     assert "application/problem+json" in json.dumps(submit["responses"])
     assert submit["security"] == [{"HTTPBearer": []}]
+
+
+@pytest.mark.parametrize("host", ["evil.example", "localhost.evil.example", "127.0.0.1@evil.example", "10.0.0.1", ""])
+def test_a_request_for_another_host_is_refused_even_with_the_token(server, host):
+    for route in ("/v1/jobs", "/healthz"):
+        assert "--allow-host" in problem(server.http.get(route, headers={"Host": host}), 400)
+
+
+@pytest.mark.parametrize("host", ["localhost", "LocalHost.:8470", "[::1]:1"])
+def test_loopback_has_many_names(server, host):
+    assert server.http.get("/v1/jobs", headers={"Host": host}).status_code == 200
+
+
+def test_the_operator_can_forbid_downloads(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with service(tmp_path, limits={"hub_weights": False}) as server:
+        assert "downloads no weights" in refusal(server, tiny_spec(model={"layers": LAYERS, "weights": "hf:a/b"}))
+
+
+def test_nothing_unpickles():
+    root, loads = (
+        Path(__file__).parents[2],
+        re.compile(r"\b(import|from) (pickle|dill|marshal|shelve)\b|allow_pickle=True"),
+    )
+    folders = ("api", "checkpoints", "cli", "client", "comms", "configs", "kernels", "trainer")
+    sources = [path for folder in folders for path in (root / folder).rglob("*.py")]
+    assert len(sources) > 100
+    assert [path for path in sources if loads.search(path.read_text())] == []

@@ -1,14 +1,18 @@
+import shutil
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
 from fusefleet.api import store
-from fusefleet.api.models import Job
+from fusefleet.api.home import Home
+from fusefleet.api.models import Job, State
 from fusefleet.api.record import Record
 from fusefleet.api.store import Store
 from fusefleet.configs.errors import InputError
+from tests.api.harness import service, stopped
 
 
 def record(job_id):
@@ -47,3 +51,46 @@ def test_a_newer_or_damaged_store_is_refused(tmp_path):
     (tmp_path / "damaged").write_text("not a database" * 100)
     with pytest.raises(InputError, match="damaged"):
         Store(tmp_path / "damaged")
+
+
+def test_a_version_1_store_is_taken_over(tmp_path):
+    """The fixture is never rewritten. It has a job in each of four states, the running one being cancelled."""
+    (tmp_path / "home").mkdir()
+    shutil.copy(Path(__file__).parent / "fixtures" / "jobs-v1.sqlite", tmp_path / "home" / "jobs.sqlite")
+    with service(tmp_path) as server:
+        queued, running, failed, succeeded = server.client.jobs()
+        assert (succeeded.state, succeeded.metrics["accuracy"], succeeded.crashes) == ("succeeded", 0.125, [])
+        assert (failed.state, failed.error.message) == ("failed", "NaN at step 2")
+        assert running.state == "cancelled"
+        assert (stopped(server.client, queued).state, server.client.job(queued.id).step) == ("succeeded", 2)
+
+
+def test_a_full_store_refuses_promises_and_remembers_facts(tmp_path):
+    large = {"spec": {"filler": "x" * 100_000}}
+    with closing(Store(tmp_path / "db")) as jobs:
+        for job_id in "abc":
+            jobs.add(record(job_id))
+        jobs._db.execute("PRAGMA max_page_count = 1")  # it cannot grow, and says so as a full disk does
+        with pytest.raises(store.CannotStoreError, match="full"):
+            jobs.add(record("d").with_job(**large))
+        with pytest.raises(store.CannotStoreError):
+            jobs.save(record("c").with_job(**large))
+        ended = record("a").with_job(**large).stopped(State.CANCELLED)
+        jobs.put(ended)
+        jobs.delete("b")
+        assert (jobs.is_behind, jobs.get("a"), jobs.get("b"), jobs.next_queued().job.id) == (True, ended, None, "c")
+        assert [(job.id, bool(job.spec)) for job in jobs.page(None, 9)[0]] == [("c", False), ("a", True)]
+        jobs._db.execute("PRAGMA max_page_count = 1000000")
+        assert jobs.flush()
+    with closing(Store(tmp_path / "db")) as jobs:
+        assert (jobs.get("a"), jobs.get("b"), jobs.get("d")) == (ended, None, None)
+
+
+def test_a_delete_that_was_cut_short_is_finished(tmp_path):
+    home = Home(tmp_path / "home")
+    home.job("a").out.mkdir(parents=True)
+    with closing(Store(home.database)) as jobs:
+        jobs.add(record("a").stopped(State.FAILED))
+    home.condemn("a")
+    with service(tmp_path) as server:
+        assert (list(server.client.jobs()), list((home.path / "jobs").iterdir())) == ([], [])

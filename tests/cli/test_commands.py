@@ -1,12 +1,26 @@
 """`--help`, `serve` and `worker`."""
 
+import ssl
 import stat
 import subprocess
 
+import httpx
+import pytest
+import trustme
+
 from fusefleet.api.fleet import find_mpiexec
 from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.client import Client
-from tests.api.harness import FUSEFLEET, PATIENCE_S, environment, run_command, serve_command, write_job
+from fusefleet.client import ApiError, Client, ClientError
+from tests.api.harness import (
+    FUSEFLEET,
+    PATIENCE_S,
+    TOKEN,
+    environment,
+    run_command,
+    serve_command,
+    tiny_spec,
+    write_job,
+)
 
 
 def test_help_lists_the_commands_and_imports_nothing_heavy():
@@ -38,16 +52,46 @@ def test_serve_makes_a_private_token_keeps_it_and_never_prints_it(tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
-def test_serve_refuses_a_taken_home_a_taken_port_and_a_missing_root(tmp_path):
+def test_serve_refuses_a_taken_home_a_taken_port_and_bad_files(tmp_path):
+    (tmp_path / "config.yaml").write_text("limits: {max_rank: 2}")
     with serve_command(tmp_path) as (_, url):
         for flags, named in (
             (("--home", tmp_path / "home", "--port", 0), "another coordinator"),
             (("--home", tmp_path / "other", "--port", url.rpartition(":")[2]), "already in use"),
             (("--home", tmp_path / "other", "--port", 0, "--data-root", tmp_path / "absent"), "absent is not a folder"),
+            (("--home", tmp_path / "other", "--config", tmp_path / "config.yaml"), "limits.max_rank: unknown key"),
+            (("--home", tmp_path / "other", "--tls-cert", tmp_path / "config.yaml"), "must be a PEM certificate"),
         ):
             result = run_command("serve", *flags)
             assert (result.returncode, named in result.stderr, "Traceback" in result.stderr) == (2, True, False)
     assert not (tmp_path / "other").exists()
+
+
+def test_serve_behind_a_proxy_with_tls_and_limits(tmp_path):
+    authority, cert, ca = trustme.CA(), tmp_path / "cert.pem", tmp_path / "ca.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(cert)
+    authority.cert_pem.write_to_path(ca)
+    (tmp_path / "config.yaml").write_text("limits: {max_ranks: 5, memory: 64GiB}")
+    flags = (
+        "--tls-cert",
+        cert,
+        "--root-path",
+        "ml/",
+        "--allow-host",
+        "*.example.org",
+        "--config",
+        tmp_path / "config.yaml",
+    )
+    with serve_command(tmp_path, *flags, env=environment(FUSEFLEET_TOKEN=TOKEN)) as (_, url):
+        assert url.startswith("https://")
+        for address in (url, f"{url}/ml"):  # whether or not the proxy strips the prefix
+            with Client(address, TOKEN, ca_file=ca) as client, pytest.raises(ApiError, match="the limit is 5"):
+                client.validate(tiny_spec(ranks=6))
+        with Client(url, TOKEN) as client, pytest.raises(ClientError, match="CERTIFICATE_VERIFY_FAILED"):
+            list(client.jobs())
+        with httpx.Client(base_url=url, verify=ssl.create_default_context(cafile=ca), trust_env=False) as http:
+            assert "/ml/openapi.json" in http.get("/docs", headers={"Host": "train.example.org"}).text
+            assert http.get("/docs", headers={"Host": "example.com"}).status_code == 400
 
 
 def test_worker_runs_under_mpiexec_with_no_coordinator(tmp_path):

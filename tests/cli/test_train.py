@@ -60,7 +60,7 @@ def test_two_ranks_on_one_core_with_nothing_on_the_path(tmp_path):
     assert load_spec(out / "spec.yaml") == load_spec(tmp_path / "job" / "spec.yaml")
 
 
-def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_a_checkpoint(tmp_path):
+def test_a_terminal_gets_a_bar_and_ctrl_c_pauses_until_resume(tmp_path):
     spec = write_job(tmp_path, steps=ENDLESS, ranks=2, name=MARKUP)
     ours, theirs = pty.openpty()
     options = {"stdout": theirs, "env": environment(TERM="xterm", COLUMNS="120"), "start_new_session": True}
@@ -80,6 +80,17 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_a_checkpoint(tmp_path):
     assert step_of(tmp_path / "out" / "model.h5") == step > 0
     assert processes_under(tmp_path) == []
 
+    command = ("train", spec, "--out", tmp_path / "out")
+    write_job(tmp_path, steps=step + 3, ranks=1, name=MARKUP, seed=1)
+    for flags, named in (((), "with --resume"), (("--resume",), "seed: a job cannot be resumed")):
+        refused = run_command(*command, *flags)
+        assert (refused.returncode, named in refused.stderr) == (2, True)
+    write_job(tmp_path, steps=step + 3, ranks=1, name=MARKUP)
+    result = run_command(*command, "--resume")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert f"Going on from step {step}\n" in result.stdout
+    assert step_of(tmp_path / "out" / "model.h5") == load_spec(tmp_path / "out" / "spec.yaml").train.steps == step + 3
+
 
 @pytest.mark.parametrize("how", ["killed", "interrupted twice"])
 def test_no_rank_outlives_the_command(tmp_path, how):
@@ -97,6 +108,10 @@ def test_no_rank_outlives_the_command(tmp_path, how):
             read_until(process, "Stopped at once")
             assert process.wait() == 1
     until(lambda: not processes_under(tmp_path))
+    if how == "killed":  # the store still has it running
+        step = max(int(path.stem.removeprefix("step-")) for path in tmp_path.rglob("step-*.h5")) + 1
+        result = run_command("train", write_job(tmp_path, steps=step), "--out", tmp_path / "out", "--resume")
+        assert (result.returncode, step_of(tmp_path / "out" / "model.h5")) == (0, step), result.stderr
 
 
 def test_ctrl_c_during_the_check_leaves_nothing(tmp_path):
@@ -159,5 +174,8 @@ def test_with_a_server_that_has_the_data(tmp_path):
 
         result = run_command(*command, env=environment(FUSEFLEET_TOKEN=TOKEN))
         assert result.returncode == 0, result.stderr
-        assert [job.state for job in server.client.jobs()] == ["succeeded"]
+        write_job(tmp_path / "job", steps=41).with_name("tiny.npz").unlink()
+        result = run_command(*command, "--resume", env=environment(FUSEFLEET_TOKEN=TOKEN))
+        assert result.returncode == 0, result.stderr
+        assert [(job.state, job.step) for job in server.client.jobs()] == [("succeeded", 41)]
     assert sorted(os.listdir(tmp_path / "out")) == ["best.h5", "model.h5", "spec.yaml"]

@@ -1,0 +1,102 @@
+"""Fleets that die, and what their jobs then say. The soak has stalls, killed launchers and full disks."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from fusefleet.api import autopsy
+from tests.api.harness import ENDLESS, processes_under, service, stopped, tiny_spec, training, until
+
+# Python imports this as it starts, so it reaches ranks that the coordinator launches.
+FAULTY_RANK = """
+import os
+if os.environ.get("PMI_RANK") == "1":
+    import fusefleet.trainer.stepper
+    def step(*_):
+        raise RuntimeError("the wires are crossed")
+    fusefleet.trainer.stepper.Stepper.step = lambda *arguments, **options: step()
+"""
+
+
+@pytest.fixture
+def server(tmp_path):
+    with service(tmp_path) as running:
+        yield running
+
+
+def restarted(client, job):
+    until(lambda: (now := client.job(job.id)).restarts > job.restarts or now.stopped)
+    return training(client, job)
+
+
+def test_crashes_are_restarted_a_bounded_number_of_times_and_each_is_explained(server, tmp_path, monkeypatch):
+    vmstat, client = tmp_path / "vmstat", server.client
+    vmstat.write_text("oom_kill 7\n")
+    monkeypatch.setattr(autopsy, "VMSTAT", vmstat)
+    job = training(client, client.submit(tiny_spec(steps=ENDLESS, ranks=2, restarts=1)))
+    until(lambda: client.checkpoints(job.id)[-1].step)
+
+    os.kill(job.ranks[1].pid, signal.SIGSEGV)
+    job = restarted(client, job)
+    (crash,) = job.crashes
+    assert (job.restarts, crash.code, crash.rank, crash.signal, crash.restarted) == (1, "killed", 1, "SIGSEGV", True)
+    (resumed,) = until(lambda: [event for event in client.events(job.id) if event["type"] == "resumed"])
+    assert resumed["reason"] == crash.message == "rank 1 was ended by SIGSEGV (signal 11)"
+    assert resumed["step"] > 0
+
+    vmstat.write_text("oom_kill 8\n")  # what the kernel does: count, then kill
+    os.kill(job.ranks[0].pid, signal.SIGKILL)
+    job = stopped(client, job)
+    assert (job.state, job.error.code, job.restarts) == ("failed", "out_of_memory", 1)
+    assert "rank 0 was ended by SIGKILL (signal 9): the kernel ran out of memory" in job.error.message
+    assert "fleet.max_restarts" in job.error.message
+    events = client.events(job.id)
+    assert (events[-1]["type"], events[-1]["message"]) == ("failed", job.error.message)
+    assert [(event["ranks"], event["threads"]) for event in events if event["type"] == "started"] == [(2, 1)] * 2
+    assert processes_under(server.home) == []
+
+    # A resume brings new restarts, and here another fleet. SIGTERM costs one, and no step.
+    job = training(client, client.resume(job.id, {"fleet": {"ranks": 1}}))
+    assert (len(job.ranks), job.error) == (1, None)
+    psutil.Process(job.ranks[0].pid).terminate()
+    until(lambda: client.job(job.id).restarts == 2)
+    client.cancel(job.id)
+    job = stopped(client, job)
+    assert [crash.code for crash in job.crashes] == ["killed", "out_of_memory", "terminated"]
+    assert (job.state, job.crashes[-1].step) == ("cancelled", client.checkpoints(job.id)[-1].step)
+
+
+def test_an_exception_on_one_rank_is_shown_and_not_retried(server, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_RANK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    job = stopped(server.client, server.client.submit(tiny_spec(ranks=2)))
+    assert (job.state, job.error.code, job.restarts, job.crashes[0].rank) == ("failed", "exception", 0, 1)
+    assert "RuntimeError: the wires are crossed" in job.error.message
+    assert processes_under(server.home) == []
+
+
+def test_another_mpis_library_is_refused_and_not_retried(server, monkeypatch):
+    monkeypatch.setenv("MPI4PY_MPIABI", "openmpi")
+    job = stopped(server.client, server.client.submit(tiny_spec()))
+    assert (job.state, job.error.code, job.restarts) == ("failed", "invalid_input", 0)
+    assert "another MPI's library" in job.error.message
+
+
+@pytest.mark.parametrize(
+    ("statuses", "before", "code", "rank", "said"),
+    [
+        ("0,9,0", 3, "killed", 1, "not by the kernel"),
+        ("0,9,0", None, "killed", 1, "when memory runs out"),
+        ("9,9,9", 2, "out_of_memory", None, "a rank was ended by SIGKILL"),  # before MPI had started
+        ("9,9,134", 2, "killed", 2, "SIGABRT"),  # with a core dump
+        ("9,256", 2, "fleet_lost", None, "gave no reason"),
+    ],
+)
+def test_the_launchers_own_kills_are_not_blamed(tmp_path, monkeypatch, statuses, before, code, rank, said):
+    (tmp_path / "vmstat").write_text("oom_kill 3\n")
+    monkeypatch.setattr(autopsy, "VMSTAT", tmp_path / "vmstat")
+    (tmp_path / "log").write_text(f"[mpiexec@node] Exit codes: [localhost] {statuses}\n")
+    cause = autopsy.examine(tmp_path / "log", 9, before)
+    assert (cause.code, cause.rank, said in cause.message) == (code, rank, True)

@@ -1,0 +1,132 @@
+"""Whatever is sent, the answer is a clear refusal or a success, and never a crash."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from ruamel.yaml import YAML
+
+from fusefleet.configs.document import parse_document
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.layers import build_graph
+from fusefleet.configs.spec import dump_spec, parse_spec, validate_spec
+from tests.api.harness import PATIENCE_S, TOKEN, hold_the_queue, service, stopped, tiny_spec
+from tests.configs.capped import run_capped
+
+fuzzing = settings(
+    max_examples=250, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+TEXT = dump_spec(validate_spec(tiny_spec()))
+PIECES = st.sampled_from(
+    [
+        *"[]{},:-?#|>'\"\\%@`\t\n\r \0\x85\ufeff\u2028\ud800é",
+        *(": ", "- ", "&a ", "*a ", "<<: ", "---\n", "...\n", "%YAML 1.1\n", "%TAG ! x\n", "! ", "!x ", "!%ff "),
+        *(
+            f"!!{tag} "
+            for tag in ("int", "float", "bool", "null", "str", "map", "seq", "set", "binary", "python/object")
+        ),
+        *("0x", "0o", "_", "1e999", ".nan", "-.inf", "~", "2024-13-45", "9" * 5000, "0x" + "f" * 5000, '"\\U99999999"'),
+    ]
+)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=6)
+WORDS = st.sampled_from(sorted({word.strip("{}[],:") for word in TEXT.split()}))
+VALUES = st.recursive(
+    SCALARS | WORDS | st.integers(-1, 4) | st.just(10**400),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=5,
+)
+# Requests go to jobs that exist, to get past the 404. The log of a queued job could be followed for ever.
+SCHEMATHESIS = """
+parameters = {{ job_id = "{finished}", follow = false }}
+[[operations]]
+include-method = "DELETE"
+parameters = {{ job_id = "{doomed}" }}
+"""
+
+
+def read(text):
+    try:
+        spec = parse_spec(text)
+        assert parse_spec(dump_spec(spec)) == spec
+        build_graph(spec.model, (1, 8, 8), 2)
+    except InputError as error:
+        assert 0 < len(str(error).encode()) < 20_000
+
+
+def places(value):
+    for key in list(value) if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+@fuzzing
+@given(st.lists(st.tuples(st.integers(0, len(TEXT)), st.integers(0, 6), PIECES), min_size=1, max_size=4))
+def test_a_spec_with_damaged_text(edits):
+    text = TEXT
+    for start, length, piece in edits:
+        text = text[:start] + piece + text[start + length :]
+    read(text)
+    read(text.encode(errors="surrogatepass"))
+
+
+@fuzzing
+@given(st.binary(max_size=40) | st.lists(PIECES | WORDS, max_size=10).map("".join))
+def test_a_spec_of_noise(text):
+    read(text)
+
+
+@fuzzing
+@given(st.data())
+def test_a_spec_with_any_value_anywhere(data):
+    document = validate_spec(tiny_spec()).model_dump(mode="json")
+    slots = list(places(document))
+    holder, key = slots[data.draw(st.integers(0, len(slots) - 1))]
+    holder[key] = data.draw(VALUES)
+    read(json.dumps(document))
+
+
+@pytest.mark.parametrize(
+    "text", ["007", "1e3", "-.5", "1.", "+7", "0o17", "0xfF", "1_000", "no", "TRUE", "~", "-.inf", "1:30", "'1'"]
+)
+def test_scalars_are_read_as_a_yaml_1_2_library_reads_them(text):
+    assert repr(parse_document(f"a: {text}")) == repr(YAML(typ="safe", pure=True).load(f"a: {text}"))
+
+
+def test_floods_are_refused_under_a_cap_on_memory_and_time():
+    code = r"""
+        from fusefleet.configs.spec import InputError, parse_spec
+        floods = [
+            "{" * 500_000, "- " * 500_000, "? " * 500_000, "".join(f"{' ' * n}a:\n" for n in range(1400)),
+            "- a\n" * 250_000, "[" + "[]," * 300_000 + "1]", "[" * 500 + "]" * 500, "---\na\n" * 150_000,
+            "- &a " + "x" * 500_000 + "\n" + "- *a\n" * 40_000,
+        ]
+        for text in floods:
+            try:
+                parse_spec(text)
+            except InputError as error:
+                print(error)
+    """
+    refusals = run_capped(code).splitlines()
+    assert [refusal.startswith("a spec may") for refusal in refusals] == [True] * 9, refusals
+
+
+def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
+    with service(tmp_path) as server:
+        finished = stopped(server.client, server.client.submit(tiny_spec(steps=2)))
+        hold_the_queue(monkeypatch)
+        doomed = server.client.submit(tiny_spec())
+        (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS.format(finished=finished.id, doomed=doomed.id))
+        command = [
+            *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
+            *("--header", f"Authorization: Bearer {TOKEN}", "--phases", "coverage,fuzzing"),
+            *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
+            *("--max-examples", "15", "--seed", "0", "--generation-database", "none"),
+        ]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3 * PATIENCE_S)
+        assert result.returncode == 0, result.stdout + result.stderr
+        assert doomed.id not in [job.id for job in server.client.jobs()]  # so it did get past the door

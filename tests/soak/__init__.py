@@ -1,0 +1,1 @@
+"""Seeded faults during real jobs. `make soak` runs it whole, and the tests run each kind of fault once."""

@@ -1,0 +1,28 @@
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from tests.soak.rig import why_no_small_disk
+from tests.soak.run import FAULTS, soak
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description="Seeded faults during real jobs.")
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--kinds", nargs="+", choices=list(FAULTS), default=list(FAULTS))
+    options = parser.parse_args()
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory(prefix="fusefleet-soak-") as folder:
+        if "full_disk" in options.kinds and (reason := why_no_small_disk(Path(folder))):
+            print(f"Leaving out full_disk: {reason}")
+            options.kinds.remove("full_disk")
+        outcome = soak(Path(folder).resolve(), options.kinds, options.faults, options.seed)
+    print(
+        f"\n{outcome.struck.total()} faults in {time.monotonic() - start:.0f} s: {dict(outcome.struck)}\n"
+        f"All {outcome.jobs} jobs ended with the bits of an undisturbed run, and no process is left."
+    )
+
+
+main()
