@@ -83,7 +83,8 @@ class Recovery:
 
     def _advice(self, blowup: BlowUp) -> str:
         if blowup.layer == "input":
-            return "mend or remove the images that hold NaN or Inf"
+            skip = "`guard: {on_blowup: recover}` and a higher `guard.max_skips`"
+            return f"mend or remove the images that hold NaN or Inf and start a new run, or resume with {skip}"
         if blowup.step <= 1 and blowup.skippable:
             return "nothing had been learned yet, so check the scale of the data and of the starting weights"
         exact = ", or `train.precision: fp32`" if self._engine.precision != "fp32" else ""

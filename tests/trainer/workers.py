@@ -18,6 +18,7 @@ from fusefleet.checkpoints.run_folder import RunFolder
 from tests.comms.ranks import MPIEXEC, ROOT, launch, on_ranks
 from tests.trainer.fleets import SMALL
 
+TOKEN = "a-secret-that-no-file-may-hold"
 LINEAR = {"layers": [{"name": "fc", "op": "linear", "features": "classes", "bias": False}]}
 SPEC = {  # 17 samples to train on: each epoch ends with a batch of one
     "model": SMALL,
@@ -105,12 +106,12 @@ class CopyOf:
 
 def take_turns(ranks, folder, turns):
     """Each turn's exit status, on which the ranks must agree. Every turn has `--resume`."""
-    first, *others = on_ranks(ranks, _take_turns, folder, turns)
+    first, *others = on_ranks(ranks, in_turn, folder, turns)
     assert others == [first] * len(others)
     return first
 
 
-def _take_turns(fleet, folder, turns):
+def in_turn(fleet, folder, turns):
     from fusefleet.trainer import loop, worker
 
     learning_rate, statuses = loop.learning_rate, []
@@ -150,7 +151,14 @@ def running(ranks, folder, **changes):
     spec, run = write_spec(folder, **changes), RunFolder(folder / "run")
     command = [MPIEXEC, "-n", str(ranks), sys.executable, "-m", "fusefleet.cli", "worker", spec, "--out", run.path]
     with (folder / "output").open("w") as output:
-        launcher = psutil.Popen(command, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        launcher = psutil.Popen(
+            command,
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=os.environ | {"FUSEFLEET_TOKEN": TOKEN},
+        )
     family = [launcher]
     try:
 

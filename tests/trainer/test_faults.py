@@ -1,0 +1,222 @@
+"""What the machine can do to a fleet with no coordinator: it always ends, and says why."""
+
+import os
+import resource
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from fusefleet.checkpoints.run_folder import RunFolder
+from tests.comms.ranks import MPIEXEC, ROOT, call
+from tests.trainer.workers import (
+    TOKEN,
+    Turn,
+    bits,
+    checkpoint,
+    events,
+    in_turn,
+    is_gone,
+    kept,
+    log,
+    running,
+    saved,
+    take_turns,
+    wait_until,
+    work,
+    write_spec,
+)
+
+STALL_S = 4
+ENDLESS = {"train": {"steps": 10**9, "log_every": 1000}, "checkpoint": {"keep_last": 1}}
+LONG_EPOCHS = {"data": {"builtin": "synthetic", "samples": 20_000, "val_fraction": 0, "image_size": 8, "classes": 5}}
+
+
+def test_suspension_is_no_stall_but_a_stopped_rank_is_and_a_folder_takes_one_fleet(tmp_path):
+    with running(2, tmp_path, **ENDLESS, **LONG_EPOCHS, guard={"stall_seconds": STALL_S}) as (launcher, ranks, run):
+        for rank in ranks:
+            rank.suspend()
+        since, step = time.monotonic(), run.read_statuses()[0].step
+        second, _ = work(None, tmp_path, "--resume")
+        assert second.returncode == 2
+        assert "another fleet is running" in second.stderr
+        time.sleep(max(0, since + 1.5 * STALL_S - time.monotonic()))
+        for rank in ranks:
+            rank.resume()
+        beat = run.read_statuses()[0].beat
+        wait_until(lambda: run.read_failure() or run.read_statuses()[0].beat > beat + 4)
+        assert (run.read_failure(), run.read_statuses()[0].step > step) == (None, True)
+
+        ranks[1].suspend()
+        assert launcher.wait(120) != 0
+        wait_until(lambda: all(map(is_gone, ranks)), 60)
+    failure = run.read_failure()
+    assert (failure.code, failure.rank, failure.repeats) == ("stall", 1, False)
+    assert f"rank 1 (process {ranks[1].pid}" in failure.message
+    assert [event["message"] for event in events(run, "failed")] == [failure.message]
+
+
+def test_sigterm_to_the_launcher_saves_a_checkpoint_and_no_file_holds_the_token(tmp_path):
+    with running(2, tmp_path, **ENDLESS, **LONG_EPOCHS) as (launcher, _, run):
+        launcher.terminate()
+        assert launcher.wait(120) == 0
+    last = run.read_events()[-1]
+    assert (last["type"], last["message"], last["step"]) == ("finished", "terminated", checkpoint(run).step)
+    assert [path for path in run.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()] == []
+
+
+def test_ranks_that_lose_their_launcher_do_not_run_on_unseen(tmp_path):
+    with running(2, tmp_path, **ENDLESS, **LONG_EPOCHS) as (launcher, ranks, run):
+        ranks[0].parent().kill()  # the launcher's agent on this host, which would otherwise end them
+        launcher.kill()
+        wait_until(lambda: all(map(is_gone, ranks)), 60)
+    assert (run.read_failure().code, run.read_events()[-1]["type"]) == ("launcher_lost", "failed")
+
+
+def hang(run):
+    time.sleep(400)
+
+
+def test_a_stuck_rank_is_named_and_logs_where_it_is(tmp_path):
+    process, _ = call(2, in_turn, tmp_path, [Turn("stuck", {"guard": {"stall_seconds": STALL_S}}, {2: hang})])
+    run = RunFolder(tmp_path / "stuck" / "run")
+    assert process.returncode != 0
+    assert (run.read_failure().code, run.read_failure().rank) == ("stall", 1)
+    assert "made no progress" in process.stderr
+    assert len(events(run, "failed")) == 1
+    assert " in hang" in log(run, 1)
+
+
+def burn(run):
+    raise RuntimeError("the disk is on fire")
+
+
+def test_an_exception_on_one_rank_ends_the_fleet_and_is_recorded(tmp_path):
+    process, statuses = call(2, in_turn, tmp_path, [Turn("burnt", at={2: burn})])
+    run = RunFolder(tmp_path / "burnt" / "run")
+    assert (process.returncode, statuses) == (1, [])
+    failure = run.read_failure()
+    assert (failure.rank, failure.message, failure.repeats) == (1, "rank 1: RuntimeError: the disk is on fire", True)
+    assert [event["message"] for event in events(run, "failed")] == [failure.message]
+    assert "Traceback" in log(run, 1)
+
+
+FILL_THE_DISK = """
+disk=$1; shift
+mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs -o size=16m tmpfs "$disk" || exit 77
+"$@" & fleet=$!
+until grep -qs '"type": "step"' "$disk/run/events.jsonl" || ! kill -0 $fleet; do sleep 0.1; done
+cat /dev/zero > "$disk/filler"
+wait $fleet; status=$?
+cp -r "$disk/run" "$disk/../run"
+exit $status
+"""
+
+
+def test_a_disk_without_a_free_byte_is_reported_and_a_small_dev_shm_will_do(tmp_path):
+    private = ["unshare", "--map-root-user", "--mount"]
+    if sys.platform != "linux" or subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs Linux's user namespaces")
+    (tmp_path / "disk").mkdir()
+    spec = write_spec(tmp_path, train=ENDLESS["train"], checkpoint={"keep_last": 10**6})  # nothing makes room
+    worker = [MPIEXEC, "-n", "2", sys.executable, "-m", "fusefleet.cli", "worker", spec, "--out", tmp_path / "disk/run"]
+    command = [*private, "sh", "-c", FILL_THE_DISK, "sh", tmp_path / "disk", "timeout", "-s", "KILL", "300", *worker]
+    process = subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if process.returncode == 77:
+        pytest.skip("this container may not mount a tmpfs")
+    run = RunFolder(tmp_path / "run")
+    assert process.returncode == 1, process.stderr
+    assert "the disk is full" in process.stderr
+    assert run.load_checkpoint(run.stored_steps()[-1]).step >= kept(run)[-1]
+    assert list(run.path.glob("checkpoints/.*")) == []
+    assert (run.read_failure().code, len(events(run, "failed"))) == ("disk_full", 1)
+
+
+# One process takes all the turns below.
+
+_disk_is_free = threading.Event()
+
+
+def hold_the_disk(run):
+    save = RunFolder.save_checkpoint
+
+    def held(*arguments):
+        RunFolder.save_checkpoint = save
+        assert _disk_is_free.wait(100)
+        return save(*arguments)
+
+    RunFolder.save_checkpoint = held
+
+
+def free_the_disk(run):
+    assert saved(run) == [0]
+    _disk_is_free.set()
+
+
+def limit_files(run):
+    room = run.find_checkpoint("latest").size - 1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
+
+
+def lift_the_limit(run):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+
+def ask_for_too_much(run):
+    np.empty(1 << 60, np.uint8)
+
+
+def bind_to_one_core(run):
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+
+
+def numba_has_no_threads(run):
+    import numba
+
+    with pytest.raises(ValueError, match="not initialized"):
+        numba.threading_layer()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("faults")
+    turns = [
+        Turn("slow", at={2: hold_the_disk, 6: free_the_disk}),
+        Turn("full", at={2: limit_files}),
+        Turn("memory", at={2: ask_for_too_much}, before=lift_the_limit),
+        Turn("full, then mended", at={5: limit_files}),
+        Turn("full, then mended", before=lift_the_limit),
+        Turn("bound", {"fleet": {"threads": "auto"}}, {7: numba_has_no_threads}, before=bind_to_one_core),
+    ]
+    statuses = take_turns(None, folder, turns)
+    return {
+        turn.name: (status, RunFolder(folder / turn.name / "run")) for turn, status in zip(turns, statuses, strict=True)
+    }
+
+
+def test_training_goes_on_while_a_snapshot_is_written(alone):
+    status, run = alone["slow"]
+    assert (status, saved(run)) == (0, [0, 3, 6, 7])
+    assert checkpoint(run, "step-3").model["b1.num_batches_tracked"] == 3
+
+
+@pytest.mark.parametrize(("name", "code"), [("full", "disk_full"), ("memory", "out_of_memory")])
+def test_a_lack_of_room_is_named_and_worth_a_restart(alone, name, code):
+    status, run = alone[name]
+    assert (status, run.read_failure().code, run.read_failure().repeats) == (1, code, False)
+    assert run.read_events()[-1]["type"] == "failed"
+    assert ([path.name for path in run.path.glob("checkpoints/*")], saved(run)) == (["step-0.h5"], [0])
+
+
+def test_once_there_is_room_the_run_ends_with_the_same_bits(alone):
+    status, run = alone["full, then mended"]
+    assert (status, len(events(run, "failed")), run.read_failure()) == (0, 1, None)
+    assert bits(run) == bits(alone["slow"][1])
+
+
+def test_threads_follow_the_affinity_mask_and_none_is_numbas(alone):
+    status, run = alone["bound"]
+    assert (status, events(run, "started")[0]["threads"]) == (0, 1)
