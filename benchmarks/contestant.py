@@ -25,7 +25,11 @@ class Case:
 
     @property
     def classes(self) -> int:
-        return 10 if self.model == "resnet20" else 1000
+        return {"resnet20": 10, "unet": 21}.get(self.model, 1000)
+
+    @property
+    def per_pixel(self) -> bool:
+        return self.model == "unet"
 
     def __str__(self) -> str:
         return f"{self.model} {self.size}×{self.size}, batch {self.batch}"

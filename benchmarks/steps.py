@@ -17,7 +17,7 @@ from benchmarks.contestant import Case
 from benchmarks.contests import CONTESTS, Row, Rules
 from fusefleet.configs.topology import read_topology
 
-DEFAULT_MODELS = ("resnet20", "resnet18", "resnet50")
+DEFAULT_MODELS = ("resnet20", "resnet18", "resnet50", "resnext50_32x4d", "mobilenet_v2", "unet")
 
 
 def main() -> None:
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse_case(text: str) -> Case:
     model, *given = text.split(":")
-    usual = (32, 128) if model == "resnet20" else (224, 32)
+    usual = {"resnet20": (32, 128), "unet": (128, 8)}.get(model, (224, 32))
     size, batch = *map(int, given), *usual[len(given) :]
     return Case(model, size, batch)
 

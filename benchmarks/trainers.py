@@ -68,7 +68,7 @@ def pytorch(case: Case, entry: Entry) -> Iterator[Trainer]:
     model = build(case.model, 3, case.classes).to(memory_format=torch.channels_last)
     solver = torch.optim.SGD(model.parameters(), **SGD, fused=True)
     pixels = torch.randint(256, (BATCHES, case.batch, case.size, case.size, 3), dtype=torch.uint8)
-    labels = torch.randint(case.classes, (BATCHES, case.batch))
+    labels = torch.randint(case.classes, (BATCHES, case.batch, *(case.size,) * (2 * case.per_pixel)))
     images, turns = torch.empty(pixels.shape[1:]), count()
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
