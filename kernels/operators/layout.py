@@ -1,0 +1,84 @@
+"""Moves arrays between the caller's layouts and the kernels'. Every result is a new array."""
+
+import math
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import LINE
+from fusefleet.kernels.operators.runtime import Runtime
+from fusefleet.kernels.sources import Tensor, padded
+from fusefleet.kernels.transpose import Transpose
+
+Array = np.ndarray
+
+_WORTH_A_KERNEL = 1 << 15  # elements; numpy transposes fewer in the time that it takes to wake the threads
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Starts on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + LINE, np.uint8)
+    return memory[-memory.ctypes.data % LINE :][:size].view(dtype).reshape(shape)
+
+
+def copied(array: Array) -> Array:
+    result = empty(array.shape, array.dtype)
+    result[...] = array
+    return result
+
+
+def to_last(rt: Runtime, array: Array, axis: int = 1) -> Array:
+    """With `axis` moved to the end."""
+    moved = np.moveaxis(array, axis, -1)
+    result = empty(moved.shape, array.dtype)
+    if not _transposes(rt, array, result, array.shape[axis], math.prod(array.shape[axis + 1 :])):
+        result[...] = moved
+    return result
+
+
+def from_last(rt: Runtime, array: Array, axis: int = 1) -> Array:
+    """With the last axis moved to `axis`. The result is for the caller: dense, and the owner of its memory."""
+    moved = np.moveaxis(array, -1, axis)
+    result = np.empty(moved.shape, array.dtype)
+    if not _transposes(rt, array, result, math.prod(array.shape[axis:-1]), array.shape[-1]):
+        result[...] = moved
+    return result
+
+
+def _transposes(rt: Runtime, source: Array, target: Array, rows: int, columns: int) -> bool:
+    """Does it with the kernel, unless that is a job for numpy."""
+    if source.size < _WORTH_A_KERNEL or 1 in (rows, columns) or not source.flags.c_contiguous:
+        return False
+    sizes = np.array([rows, columns], np.int64)
+    rt.run(Transpose(*map(Buffer.over, (sizes, source, target))), source.size // (rows * columns))
+    return True
+
+
+def tensor(array: Array, size: tuple[int, int] = (1, 1)) -> Tensor:
+    """Over a dense channels-last array, as maps of `size`. By default each pixel is a sample: all sizes share code."""
+    return Tensor(Buffer.over(array), *size, array.shape[-1])
+
+
+def pixels(array: Array) -> int:
+    return math.prod(array.shape[:-1])
+
+
+def channel_rows(*rows: Array) -> Buffer:
+    """Numbers for each channel, as sources and sinks read them."""
+    table = np.zeros((len(rows), padded(len(rows[0]))), np.float32)
+    table[:, : len(rows[0])] = rows
+    return Buffer.over(table)
+
+
+class ChannelSums:
+    """Where each thread's sink leaves its float64 sums."""
+
+    def __init__(self, rt: Runtime, rows: int, channels: int) -> None:
+        self._partials, self._channels = np.zeros((rt.threads, rows, padded(channels))), channels
+        self.buffer = Buffer.over(self._partials)
+
+    def totals(self) -> Array:
+        """[rows, channels]"""
+        return self._partials.sum(0)[:, : self._channels]

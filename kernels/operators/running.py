@@ -1,0 +1,79 @@
+"""A batch norm's running statistics, and the rules by which they follow the batches'."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusefleet.kernels.operators import arguments
+from fusefleet.kernels.operators.arguments import Array
+
+
+@dataclass(frozen=True)
+class Running:
+    mean: Array
+    var: Array
+    count: Array | None
+    momentum: float | None
+    unbiased: bool
+    debias: bool
+    frozen: bool  # they normalise, and are left alone
+
+    def follow(self, mean: Array, var: Array, values: int) -> None:
+        """Takes in a batch's mean and biased variance, of so many values for each channel."""
+        if self.frozen or not values:
+            return
+        if self.count is not None:
+            self.count[...] += 1
+        factor = self._factor()
+        self.mean[...] = (1 - factor) * self.mean.astype(np.float64) + factor * mean
+        if values > 1 or not self.unbiased:  # one value has no unbiased variance
+            var = var * values / (values - 1) if self.unbiased else var
+            self.var[...] = (1 - factor) * self.var.astype(np.float64) + factor * var
+
+    def _factor(self) -> float:
+        if self.momentum is not None and not self.debias:
+            return self.momentum
+        assert self.count is not None
+        if not self.momentum:  # the cumulative average, which is also the debiased one's limit
+            return 1 / int(self.count)
+        return float(self.momentum / -np.expm1(int(self.count) * np.log1p(-self.momentum)))
+
+
+def running_statistics(
+    channels: int,
+    running_mean: Array,
+    running_var: Array,
+    count: Array | None,
+    *,
+    momentum: float | None,
+    unbiased: bool,
+    debias: bool,
+    training: bool,
+    use_global_stats: bool,
+) -> Running:
+    running = Running(
+        arguments.per_channel("running_mean", running_mean, channels),
+        arguments.per_channel("running_var", running_var, channels),
+        None if count is None else arguments.array_of("count", count, np.int64, (), " (as np.zeros((), np.int64))"),
+        None if momentum is None else arguments.real("momentum", momentum, most=1),
+        arguments.flag("unbiased", unbiased),
+        arguments.flag("debias", debias),
+        is_frozen(training, use_global_stats),
+    )
+    if running.frozen:
+        return running
+    if count is None and (momentum is None or debias):
+        rule = "momentum=None" if momentum is None else "debias=True"
+        raise ValueError(f"count: with {rule}, expected a 0-d int64 array such as np.zeros((), np.int64), got None")
+    if count is not None and count < 0:
+        raise ValueError(f"count: expected the number of batches so far, got {count}")
+    for name, array in (("running_mean", running_mean), ("running_var", running_var), ("count", count)):
+        if array is not None and not array.flags.writeable:
+            raise ValueError(f"{name}: expected an array that training can update in place, got a read-only one")
+    if np.shares_memory(running_mean, running_var):
+        raise ValueError("running_var: expected an array of its own, got one that shares memory with running_mean")
+    return running
+
+
+def is_frozen(training: bool, use_global_stats: bool) -> bool:
+    return arguments.flag("use_global_stats", use_global_stats) | (not arguments.flag("training", training))
