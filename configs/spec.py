@@ -1,7 +1,7 @@
 """The job spec: every key that a user can set, with its default."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -13,7 +13,7 @@ from fusefleet.configs.fields import (
 )
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
-from fusefleet.configs.sections.model import ModelSpec
+from fusefleet.configs.sections.model import ModelSpec, is_reference
 from fusefleet.configs.sections.safety import CheckpointSpec, GuardSpec
 from fusefleet.configs.sections.train import AdamW, Cosine, TrainSpec
 
@@ -33,12 +33,32 @@ class JobSpec(Section):
     def _fine_tune_gently(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        model, train = given.get("model"), given.get("train", {})
-        weights = model.get("weights") if isinstance(model, dict) else getattr(model, "weights", None)
-        if weights and isinstance(train, dict) and "optimizer" not in train:
+        train = given.get("train", {})
+        if _key(given, "model", "weights") and isinstance(train, dict) and "optimizer" not in train:
             defaults = {"optimizer": AdamW(), "schedule": Cosine(warmup_steps="auto")}
             return {**given, "train": defaults | train}
         return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _judge_masks_by_overlap(cls, given: Any) -> Any:
+        if isinstance(given, dict) and _key(given, "data", "task") == "segmentation":
+            checkpoint = given.get("checkpoint", {})
+            if isinstance(checkpoint, dict):
+                return {**given, "checkpoint": {"best_by": "mean_iou"} | checkpoint}
+        return given
+
+    @model_validator(mode="after")
+    def _best_by_is_measured(self) -> Self:
+        if self.checkpoint.best_by == "mean_iou" and not self.data.per_pixel:
+            raise ValueError("`checkpoint.best_by: mean_iou` needs `data.task: segmentation`; use accuracy or loss")
+        return self
+
+
+def _key(given: dict[str, Any], section: str, key: str) -> Any:
+    """From a section that is not yet checked."""
+    found = given.get(section)
+    return found.get(key) if isinstance(found, dict) else getattr(found, key, None)
 
 
 def validate_spec(document: object) -> JobSpec:
@@ -66,7 +86,10 @@ def load_spec(path: str | Path) -> JobSpec:
             return None
         return str(Path.home() / given[2:] if given.startswith("~/") else Path(path).absolute().parent / given)
 
-    return with_paths(spec, data=resolve(spec.data.path), weights=resolve(spec.model.weights))
+    weights = spec.model.weights
+    return with_paths(
+        spec, data=resolve(spec.data.path), weights=weights if is_reference(weights) else resolve(weights)
+    )
 
 
 def with_paths(spec: JobSpec, *, data: str | None, weights: str | None) -> JobSpec:

@@ -1,13 +1,13 @@
 """The `model` section: the network and its starting weights."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
     Flag,
     Fraction,
-    LocalPath,
     NameAlone,
     OneOrMore,
     Positive,
@@ -20,6 +20,23 @@ MAX_LAYERS = 2000
 
 Arch = Literal["resnet20", "resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet"]
 Patterns = Annotated[tuple[Annotated[Text, Field(max_length=200)], ...], Field(max_length=MAX_LAYERS), OneOrMore]
+
+
+_HUB = re.compile(r"hf:\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
+_JOB = re.compile(r"job:[\w-]+/(best|latest|step-\d+)", re.ASCII)
+
+
+def is_reference(weights: str | None) -> bool:
+    """Whether `model.weights` names a model on the Hugging Face Hub or a job's checkpoint, and not a file."""
+    return weights is not None and weights.startswith(("hf:", "job:"))
+
+
+def _file_or_reference(weights: str) -> str:
+    if re.match(r"\w+://", weights):
+        raise ValueError("a URL will not do; download the file first, or write `hf:OWNER/NAME` for a model on the Hub")
+    if is_reference(weights) and not (_HUB.fullmatch(weights) or _JOB.fullmatch(weights)):
+        raise ValueError("write `hf:OWNER/NAME`, with `@REVISION` if need be, or `job:ID/` and best, latest or step-N")
+    return weights
 
 
 class BatchNormSpec(Section):
@@ -43,7 +60,7 @@ class Multiplier(Section):
 class ModelSpec(Section):
     arch: Arch | None = None
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)] | None = None
-    weights: LocalPath | None = None
+    weights: Annotated[Text, AfterValidator(_file_or_reference)] | None = None
     init: Annotated[Init, NameAlone] | None = None  # for every conv and linear layer without its own
     zero_gamma: Flag = False
     freeze: Patterns = ()

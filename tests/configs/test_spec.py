@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.train import AdamW, Cosine, OneCycle
 from fusefleet.configs.spec import JobSpec, dump_spec, load_spec, parse_spec
 from tests.configs.capped import run_capped
@@ -132,6 +133,10 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (SHORTEST + "guard: {on_blowup: ignore}", "guard.on_blowup"),
         (SHORTEST + "comms: {overlap: false}", "comms: unknown key"),
         (DATA + "model: {arch: resnet-18}", "did you mean `resnet18`?"),
+        (DATA + "model: {arch: unet, weights: 'https://example.invalid/w'}", "model.weights: a URL will not do"),
+        (DATA + "model: {arch: unet, weights: 'hf:../x'}", "model.weights: write `hf:OWNER/NAME`"),
+        (DATA + "model: {arch: unet, weights: 'job:a1/final'}", "best, latest or step-N"),
+        (SHORTEST + "checkpoint: {best_by: mean_iou}", "needs `data.task: segmentation`"),
         (DATA + "model: {layers: []}", "model: give either `arch`"),
         (DATA + "model: {layers: [{name: a}]}", "model.layers[0]: the key `op` is required"),
         (DATA + "model: {layers: [{name: a/b, op: relu}]}", "model.layers[0].name: should be a name"),
@@ -163,14 +168,28 @@ def test_paths_start_from_the_specs_folder(tmp_path, monkeypatch):
         load_spec("b.yaml")
 
 
+@pytest.mark.parametrize("weights", ["hf:timm/resnet18.a1_in1k", "hf:a/b@v1.0", "job:0a-1/step-20"])
+def test_references_to_weights_are_not_paths(tmp_path, weights):
+    (tmp_path / "a.yaml").write_text(f"model: {{arch: resnet18, weights: '{weights}'}}\n{DATA}")
+    assert load_spec(tmp_path / "a.yaml").model.weights == weights
+
+
+def test_segmentation_is_judged_by_mean_iou_unless_told_otherwise():
+    masks = "model: {arch: unet}\ndata: {builtin: synthetic, task: segmentation}\n"
+    assert parse_spec(SHORTEST).checkpoint.best_by == "accuracy"
+    assert parse_spec(masks + "checkpoint: {keep_last: 1}").checkpoint.best_by == "mean_iou"
+    assert parse_spec(masks + "checkpoint: {best_by: accuracy}").checkpoint.best_by == "accuracy"
+
+
 @pytest.mark.parametrize("name", ["demo", "fashion-mnist"])
 def test_recipes_load(name):
     assert load_spec(str(files("fusefleet.configs") / "recipes" / f"{name}.yaml")).name == name
 
 
 def test_the_manuals_examples_are_valid_specs():
-    examples = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/spec.md").read_text(), re.DOTALL)
-    assert [parse_spec(example).data for example in examples]
+    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "models"))
+    specs = [parse_spec(example) for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)]
+    assert [build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel) for spec in specs]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,9 @@ def assert_close(got, expected, tolerance=2e-5, dtype=np.float32, floor=0.0):
 def _taps(kernel, small, stride, dilation):
     """Each tap, and the pixels of the larger (padded) map that it joins to those of the smaller."""
     for tap in np.ndindex(*kernel):
-        spans = (slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in zip(tap, small, stride, dilation, strict=True))
+        spans = (
+            slice(t * d, t * d + (n - 1) * s + 1, s) for t, n, s, d in zip(tap, small, stride, dilation, strict=True)
+        )
         yield (..., *tap), (..., *spans)
 
 
@@ -59,7 +61,11 @@ def conv(x, weight, bias, stride, padding, dilation, groups):
             dx[pixels] += np.einsum("gfc,ngf...->ngc...", w[tap], g)
             dw[tap] = _outer(g, padded[pixels])
         inside = (slice(low, low + n) for (low, _), n in zip(padding, x.shape[2:], strict=True))
-        return {"x": dx[..., *inside].reshape(x.shape), "weight": dw.reshape(weight.shape), "bias": _per_channel_sum(dy)}
+        return {
+            "x": dx[..., *inside].reshape(x.shape),
+            "weight": dw.reshape(weight.shape),
+            "bias": _per_channel_sum(dy),
+        }
 
     return _plus(y, bias), backward
 

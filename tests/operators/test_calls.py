@@ -174,9 +174,23 @@ def test_threads_follow_the_affinity_mask_and_leave_it_alone():
     [
         ({}, 8),
         ({f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}, 4),
-        ({"proc/self/cgroup": "0::/a/b", "sys/fs/cgroup/a/b/cpu.max": "max 100", "sys/fs/cgroup/a/cpu.max": "350 100"}, 3),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "sys/fs/cgroup/a/b/cpu.max": "max 100",
+                "sys/fs/cgroup/a/cpu.max": "350 100",
+            },
+            3,
+        ),
         ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "50 100"}, 1),
-        ({"proc/self/cgroup": "2:cpu:/job", "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200", "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100"}, 2),
+        (
+            {
+                "proc/self/cgroup": "2:cpu:/job",
+                "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "200",
+                "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100",
+            },
+            2,
+        ),
     ],
 )
 def test_threads_follow_cores_and_quotas(tmp_path, files, threads):

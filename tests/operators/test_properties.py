@@ -149,14 +149,23 @@ def test_conv_bn(width, case):
     print(x_shape, weight_shape, conv_options, options, stride, dtype)
 
     y, statistics, backward = reference.batch_norm(z, *used, **common, residual=residual)
-    result = kernels.conv_bn(x, weight, *tensors, bias=bias, bn_stride=stride, residual=residual, **conv_options, **options)
+    result = kernels.conv_bn(
+        x, weight, *tensors, bias=bias, bn_stride=stride, residual=residual, **conv_options, **options
+    )
     assert_close(result.y, y, tolerance, dtype, floor=1)
     check_statistics(result, tensors, before, statistics, options, mode, values, tolerance)
 
     dy = normal(rng, *y.shape, dtype=dtype)
     expected, got = backward(dy, result.y), result.backward(dy)
     expected |= conv_backward(expected["x"]) | {"gamma": expected["gamma"] * (not options["fix_gamma"])}
-    for name, given in {"x": x, "weight": weight, "bias": bias, "gamma": tensors[0], "beta": tensors[1], "residual": residual}.items():
+    for name, given in {
+        "x": x,
+        "weight": weight,
+        "bias": bias,
+        "gamma": tensors[0],
+        "beta": tensors[1],
+        "residual": residual,
+    }.items():
         if given is None:
             assert getattr(got, name) is None
         else:
@@ -168,7 +177,11 @@ def test_large_arrays_change_layout_in_a_kernel(width, dtype):
     """BN with these statistics is the identity, so any pixel out of place shows."""
     rng = np.random.default_rng(0)
     for shape, axis in [((3, 17, 33, 21), 1), ((5, 3, 2999), 1), ((40, 65, 13), 1), ((17, 2048), 0)]:
-        x, ones, zeros = normal(rng, *shape, dtype=dtype), np.ones(shape[axis], np.float32), np.zeros(shape[axis], np.float32)
+        x, ones, zeros = (
+            normal(rng, *shape, dtype=dtype),
+            np.ones(shape[axis], np.float32),
+            np.zeros(shape[axis], np.float32),
+        )
         scale = (2.0 ** (np.arange(shape[axis]) % 7)).astype(np.float32)
         y = kernels.batch_norm(x, scale, zeros, zeros, ones, axis=axis, eps=0, training=False).y
         assert np.array_equal(np.moveaxis(y, axis, -1), np.moveaxis(x, axis, -1) * scale)

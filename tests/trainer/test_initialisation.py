@@ -62,7 +62,15 @@ def test_a_conv_that_gives_the_logits_starts_as_small_as_a_linear_layer():
     [
         ({"arch": "resnet20"}, {f"layer{stage}.{block}.bn2" for stage in (1, 2, 3) for block in range(3)}),
         ({"arch": "mobilenet_v2"}, {f"features.{n}.conv.3" for n in (3, 5, 6, 8, 9, 10, 12, 13, 15, 16)}),
-        ({"layers": [CONV | {"op": "conv_bn", "filters": 32, "padding": 3, "bn_stride": 2, "residual": "input"}, HEAD]}, {"c.bn"}),
+        (
+            {
+                "layers": [
+                    CONV | {"op": "conv_bn", "filters": 32, "padding": 3, "bn_stride": 2, "residual": "input"},
+                    HEAD,
+                ]
+            },
+            {"c.bn"},
+        ),
     ],
 )
 def test_zero_gamma_silences_the_main_branch_of_each_block(model, silent):
