@@ -105,11 +105,9 @@ def _conv(name: str, layer: ops.ConvKeys, x: Node, classes: int, *, bias: bool) 
     else:
         rows, columns = (_margins(layer, axis, x.shape[1 + axis], reach[axis]) for axis in (0, 1))
         height, width = _slide(x, reach, layer.stride, (rows, columns))
-    plain = layer.stride == layer.dilation == (1, 1) and layer.groups == 1
+    plain = layer.stride == layer.dilation == (1, 1)
     if layer.algorithm == "winograd" and not (plain and layer.kernel == (3, 3) and max(*rows, *columns) <= 2):
-        raise InputError(
-            "winograd needs a 3×3 kernel, stride 1, dilation 1, one group and padding of at most 2; use `auto`"
-        )
+        raise InputError("winograd needs a 3×3 kernel, stride 1, dilation 1 and padding of at most 2; use `auto`")
     return (ConvTranspose if isinstance(layer, ops.ConvTransposeLayer) else Conv)(
         name=name,
         inputs=(x.name,),

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusefleet.kernels.conv.passes import Layer
-from fusefleet.kernels.conv.shape import ConvShape
+from fusefleet.kernels.convolution.passes import Layer
+from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array, Padding, PerAxis
 
@@ -161,10 +161,9 @@ def _checked(geometry: Geometry) -> Geometry:
     if geometry.algorithm not in ("auto", "direct", "winograd"):
         raise ValueError(f'algorithm: expected "auto", "direct" or "winograd", got {geometry.algorithm!r}')
     plane = geometry.plane
-    if geometry.algorithm == "winograd" and not (plane.suits_winograd and plane.groups == 1):
+    if geometry.algorithm == "winograd" and not plane.suits_winograd:
         raise ValueError(
-            'algorithm: for "winograd", expected a 3×3 kernel with stride 1 and dilation 1 on the last two axes and '
-            f"groups=1, got kernel {plane.kernel}, stride {plane.stride}, dilation {plane.dilation} and "
-            f'groups={plane.groups}; use "auto"'
+            'algorithm: for "winograd", expected a 3×3 kernel with stride 1 and dilation 1 on the last two axes, '
+            f'got kernel {plane.kernel}, stride {plane.stride} and dilation {plane.dilation}; use "auto"'
         )
     return geometry

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.conv.passes import BothGradients, Forward, InputGradient, WeightGradient
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.operators.geometry import Axis, Geometry
 from fusefleet.kernels.operators.layout import (

@@ -13,7 +13,7 @@ import numpy as np
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.codegen.target import Target, host
-from fusefleet.kernels.conv.passes import Pass
+from fusefleet.kernels.convolution.passes import Pass
 from fusefleet.kernels.operators.cpus import affinity, thread_count
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program

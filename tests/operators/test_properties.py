@@ -67,6 +67,8 @@ def test_convs(width, name, case):
     print(x_shape, weight_shape, options, dtype)
 
     y, backward = getattr(reference, name)(x, weight.astype(dtype), bias, **options)
+    suits_winograd = weight_shape[2:][-2:] == (3, 3) and options["stride"][-2:] == options["dilation"][-2:] == [1, 1]
+    options["algorithm"] = pick(rng, "auto", "direct", "winograd") if suits_winograd else "auto"
     result = getattr(kernels, name)(scattered(rng, x), scattered(rng, weight), bias, **options)
     assert_close(result.y, y, dtype=dtype, floor=1)
 
