@@ -2,8 +2,10 @@
 
 import faulthandler
 import os
+import signal
 import threading
 import time
+from contextlib import suppress
 from typing import NoReturn, Self
 
 from fusefleet.checkpoints.run_folder import Failure
@@ -14,6 +16,7 @@ from fusefleet.trainer.reporter import Reporter
 
 BEAT_S = 0.25
 LAST_WORDS_S = 10.0
+ORPHAN_S = 30.0
 
 
 class Heartbeat:
@@ -53,9 +56,20 @@ class Heartbeat:
             if is_last:
                 return
             if fleet.size > 1 and os.getppid() != self._parent:
-                message = f"rank {fleet.rank} has lost its launcher, so nothing could stop it any more"
-                self._abandon(Failure(rank=fleet.rank, code="launcher_lost", message=message))
+                self._parent = os.getppid()
+                self._wind_down()
             self._ending.wait(self._interval)
+
+    def _wind_down(self) -> None:
+        """Without its launcher the fleet would run on unseen. It may still be able to save a checkpoint."""
+        message = f"rank {self._fleet.rank} has lost its launcher"
+        failure = Failure(rank=self._fleet.rank, code="launcher_lost", message=message)
+        deadline = threading.Timer(ORPHAN_S, self._abandon, [failure])
+        deadline.daemon = True
+        deadline.start()
+        os.kill(os.getpid(), signal.SIGTERM)
+        with suppress(OSError):
+            self._report.log(message)
 
     def _abandon(self, failure: Failure) -> NoReturn:
         """Only the main thread may call MPI, so just leave: the launcher then kills the other ranks."""

@@ -90,6 +90,10 @@ class Loop:
             metrics = evaluate(self._engine, data, data.val, self._fleet, report.progress)
             epoch = -(-step // steps_per_epoch(job.spec.train, len(data.train)))
             report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
+            if not np.isfinite(metrics["loss"]):
+                report.warn(
+                    "the validation loss is not finite: the weights are too large, or a sample holds NaN or Inf"
+                )
             if self._course.epoch:
                 self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
         self._saver.save(step, self._course, metrics)

@@ -62,7 +62,7 @@ def fleet_plan(started: Started, engine: Engine, fleet: Fleet) -> Plan:
     """Collective. Everything that decides the run's bits, apart from its spec and data."""
     plans = fleet.all_gather(engine.plan)
     own = {str(rank): plan for rank, plan in enumerate(plans) if plan != plans[0]}
-    around = {"release": version("fusefleet"), "mpi": getattr(fleet, "library", "")}
+    around = {"release": version("fusefleet"), "mpi": fleet.library}
     return asdict(started) | around | plans[0] | {_OWN: own}
 
 

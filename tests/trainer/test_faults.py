@@ -68,12 +68,13 @@ def test_sigterm_to_the_launcher_saves_a_checkpoint_and_no_file_holds_the_token(
     assert [path for path in run.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()] == []
 
 
-def test_ranks_that_lose_their_launcher_do_not_run_on_unseen(tmp_path):
+def test_ranks_that_lose_their_launcher_save_and_stop(tmp_path):
     with running(2, tmp_path, **ENDLESS, **LONG_EPOCHS) as (launcher, ranks, run):
         ranks[0].parent().kill()  # the launcher's agent on this host, which would otherwise end them
         launcher.kill()
         wait_until(lambda: all(map(is_gone, ranks)), 60)
-    assert (run.read_failure().code, run.read_events()[-1]["type"]) == ("launcher_lost", "failed")
+    assert (run.read_events()[-1]["message"], run.read_failure()) == ("terminated", None)
+    assert "has lost its launcher" in log(run) + log(run, 1)
 
 
 def hang(run):

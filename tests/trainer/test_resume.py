@@ -29,6 +29,7 @@ from tests.trainer.workers import (
 )
 
 AUGMENTED = {"data": SPEC["data"] | {"augment": ["flip", {"name": "pad_crop", "padding": 1}]}}
+ADAMW = {"train": {"optimizer": {"name": "adamw"}, "schedule": "cosine"}}
 STOPS = {  # how, before which step, and the message; steps 3 and 6 end an epoch
     "pause": ("pause", 2, "paused"),
     "cancel": ("cancel", 3, "cancelled"),
@@ -117,6 +118,7 @@ def turns(folder):
             Turn("patience", moved),
             Turn("more patience", moved | {"train": moved["train"] | {"steps": 30}}, before=CopyOf("patience")),
         ],
+        "adamw": [Turn("adamw", ADAMW), Turn("adamw, paused", ADAMW, {4: "pause"}), Turn("adamw, paused", ADAMW)],
         "killed": [Turn("killed", AUGMENTED)],
         "half": [Turn("half", AUGMENTED, {4: "pause"})],
     }
@@ -158,6 +160,11 @@ def test_resume_gives_the_same_bits_and_the_same_evaluations(runs):
     assert told[0] == told[1]
     assert log(runs("stops")).count("following the stored plan") == 5
     assert log(runs("stops")).count("tuning") == 1
+
+
+def test_so_does_adamw_with_its_counter_and_a_schedule(runs):
+    assert bits(runs("adamw, paused")) == bits(runs("adamw"))
+    assert checkpoint(runs("adamw")).solver["updates"].dtype == np.int64
 
 
 def test_so_does_a_resume_after_a_rank_was_killed(runs):
