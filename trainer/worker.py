@@ -15,6 +15,7 @@ from fusefleet.checkpoints.lock import locked
 from fusefleet.checkpoints.run_folder import Failure, RunFolder
 from fusefleet.comms.fleet import Fleet, join
 from fusefleet.comms.launcher import LaunchError
+from fusefleet.comms.shared_memory import check_shared_memory
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, load_spec
 from fusefleet.trainer.agreement import Refused, all_or_none
@@ -39,6 +40,7 @@ def run_worker(spec_path: Path, out: Path, *, resume: bool = False, reason: str 
         faulthandler.dump_traceback_later(JOIN_S, exit=True)  # needs no Python, which MPI's start-up shuts out
         held.callback(faulthandler.cancel_dump_traceback_later)
         try:
+            check_shared_memory(os.environ)
             fleet = join()
         except LaunchError as error:
             print(f"error: {error}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -105,9 +106,28 @@ def test_an_exception_on_one_rank_ends_the_fleet_and_is_recorded(tmp_path):
     assert "Traceback" in log(run, 1)
 
 
+def in_a_container(tmp_path, script, **changes):
+    """A shell script with mounts of its own. It gets a folder for a disk, and then a fleet's command."""
+    private = ["unshare", "--map-root-user", "--mount"]
+    probe = [*private, "mount", "-t", "tmpfs", "tmpfs", tmp_path]
+    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs Linux's user namespaces")
+    disk, spec = tmp_path / "disk", write_spec(tmp_path, **changes)
+    disk.mkdir()
+    fleet = [MPIEXEC, "-n", "2", sys.executable, "-m", "fusefleet.cli", "worker", spec, "--out", disk / "run"]
+    command = [*private, "sh", "-c", f"disk=$1; shift; {script}", "sh", disk, "timeout", "-s", "KILL", "300", *fleet]
+    return subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+
+def test_too_small_a_dev_shm_is_named(tmp_path):
+    process = in_a_container(tmp_path, 'mount -t tmpfs -o size=2m tmpfs /dev/shm && "$@"')
+    assert process.returncode == 2
+    assert "need 11 MiB of /dev/shm, which has 2 MiB" in process.stderr
+    assert "--shm-size" in process.stderr
+
+
 FILL_THE_DISK = """
-disk=$1; shift
-mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs -o size=16m tmpfs "$disk" || exit 77
+mount -t tmpfs -o size=64m tmpfs /dev/shm && mount -t tmpfs -o size=16m tmpfs "$disk" || exit
 "$@" & fleet=$!
 until grep -qs '"type": "step"' "$disk/run/events.jsonl" || ! kill -0 $fleet; do sleep 0.1; done
 cat /dev/zero > "$disk/filler"
@@ -117,17 +137,9 @@ exit $status
 """
 
 
-def test_a_disk_without_a_free_byte_is_reported_and_a_small_dev_shm_will_do(tmp_path):
-    private = ["unshare", "--map-root-user", "--mount"]
-    if sys.platform != "linux" or subprocess.run([*private, "true"], capture_output=True).returncode:
-        pytest.skip("mounting a small disk needs Linux's user namespaces")
-    (tmp_path / "disk").mkdir()
-    spec = write_spec(tmp_path, train=ENDLESS["train"], checkpoint={"keep_last": 10**6})  # nothing makes room
-    worker = [MPIEXEC, "-n", "2", sys.executable, "-m", "fusefleet.cli", "worker", spec, "--out", tmp_path / "disk/run"]
-    command = [*private, "sh", "-c", FILL_THE_DISK, "sh", tmp_path / "disk", "timeout", "-s", "KILL", "300", *worker]
-    process = subprocess.run(command, cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    if process.returncode == 77:
-        pytest.skip("this container may not mount a tmpfs")
+def test_a_disk_without_a_free_byte_is_reported_and_64_mib_of_dev_shm_will_do(tmp_path):
+    keep_all = {"keep_last": 10**6}  # so that nothing makes room
+    process = in_a_container(tmp_path, FILL_THE_DISK, train=ENDLESS["train"], checkpoint=keep_all)
     run = RunFolder(tmp_path / "run")
     assert process.returncode == 1, process.stderr
     assert "the disk is full" in process.stderr

@@ -1,0 +1,24 @@
+"""MPICH's ranks talk through /dev/shm. Where it is too small, as in a container, they crash without a word."""
+
+import math
+import os
+from collections.abc import Mapping
+
+from fusefleet.comms.launcher import LaunchError
+
+MIB_PER_RANK = 5.25  # MPICH 5.0 takes 5.15
+
+
+def check_shared_memory(environ: Mapping[str, str]) -> None:
+    """By the size, not the free space, which the host's other ranks are taking at this very moment."""
+    ranks = int(environ.get("MPI_LOCALNRANKS", 1))
+    try:
+        disk = os.statvfs("/dev/shm")
+    except OSError:
+        return
+    size, needed = disk.f_blocks * disk.f_frsize / 2**20, math.ceil(ranks * MIB_PER_RANK)
+    if ranks > 1 and 0 < size < needed:  # a size of 0 means no limit
+        raise LaunchError(
+            f"{ranks} ranks on this host need {needed} MiB of /dev/shm, which has {size:.0f} MiB. Enlarge it "
+            "(in Docker, `--shm-size=1g`), or use fewer ranks with more threads each."
+        )
