@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import h5py
 import numpy as np
@@ -31,6 +31,11 @@ class Preprocessing:
     scale: float
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    # An image of another size is stretched (`whole`); or resized to cover the input size divided by `crop_fraction`,
+    # and its middle taken (`crop`); or left at its own scale (`none`), to take its middle or its tiles.
+    resize: Literal["whole", "crop", "none"] = "whole"
+    crop_fraction: float = 1.0
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,3 +30,9 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} cannot be read as a safetensors file: {error}") from None
     return tensors
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Of a file that `read_safetensors` has accepted."""
+    with safe_open(path, framework="numpy") as file:
+        return file.metadata() or {}

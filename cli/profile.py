@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fusefleet.cli.printing import progress_line
+
 if TYPE_CHECKING:
     from fusefleet.trainer.profile import Profile
 
@@ -20,15 +22,12 @@ def profile(
 
     Example: fusefleet profile spec.yaml
     """
-    from rich.console import Console
-
     from fusefleet.configs.spec import load_spec
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.profile import profile_job
 
-    job = open_job(load_spec(spec))
-    with Console(stderr=True).status("planning") as status:
-        result = profile_job(job, steps, lambda phase, done, total: status.update(f"{phase} {done}/{total}"))
+    with progress_line() as progress:
+        result = profile_job(open_job(load_spec(spec), progress=progress), steps, progress)
     fields = dataclasses.asdict(result, dict_factory=lambda pairs: {name.rstrip("_"): value for name, value in pairs})
     print(json.dumps(fields) if as_json else _table(result))
 

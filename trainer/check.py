@@ -1,11 +1,8 @@
 """What can be known about a job without running it. It starts no MPI and compiles nothing."""
 
 import math
-import mmap
 from collections import Counter
 from typing import Any
-
-import numpy as np
 
 from fusefleet.configs.graph import Graph, Node, Pool, tensor_shapes
 from fusefleet.configs.spec import JobSpec
@@ -19,7 +16,11 @@ THREAD_BYTES = 4 << 20  # scratch
 
 def check_job(spec: JobSpec) -> dict[str, Any]:
     """Facts about a job that can start, as JSON values. Any other is an InputError."""
-    job = open_job(spec)
+    return facts_of(open_job(spec))
+
+
+def facts_of(job: Job) -> dict[str, Any]:
+    spec = job.spec
     ranks, threads = resolve_fleet(spec.fleet.ranks, spec.fleet.threads, spec.train.batch_size)
     parameters = _parameters(job.graph)
     return {
@@ -58,15 +59,4 @@ def _memory(job: Job, ranks: int, threads: int) -> int:
     weights = 4 * _parameters(job.graph).total()
     network = 4 * capacity * sum(math.prod(node.shape) for node in job.graph.nodes) + 4 * weights
     checkpoint = 3 * weights  # rank 0's copy of the weights and the solver's state, while it is written
-    return ranks * (RANK_BYTES + threads * THREAD_BYTES + network + _data_bytes(job)) + checkpoint
-
-
-def _data_bytes(job: Job) -> int:
-    """What each rank holds. A mapped file does not count, since the kernel can drop its pages."""
-    splits = (split for split in (job.data.train, job.data.val) if split is not None)
-    owners = (_owner(array) for split in splits for array in vars(split).values() if isinstance(array, np.ndarray))
-    return sum({id(owner): owner.nbytes for owner in owners if not isinstance(owner.base, mmap.mmap)}.values())
-
-
-def _owner(array: np.ndarray) -> np.ndarray:
-    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+    return ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes) + checkpoint

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import Dataset, open_dataset
 from fusefleet.trainer.data.sampling import total_steps
-from fusefleet.trainer.weights import initial_state
+from fusefleet.trainer.data.source import Progress
+from fusefleet.trainer.pretrained import read_pretrained
+from fusefleet.trainer.weights import fit
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,23 @@ class Job:
     data: Dataset
     graph: Graph
     total_steps: int
+    notes: tuple[str, ...] = ()  # for the user: files that were left out, and which weights were loaded
 
 
-def open_job(spec: JobSpec, *, check_weights: bool = True) -> Job:
-    """Whatever is wrong with the data, the model or the starting weights is an InputError here, before any run."""
-    data = open_dataset(spec)
+def open_job(
+    spec: JobSpec, *, check_weights: bool = True, progress: Progress | None = None, resumed: Preprocessing | None = None
+) -> Job:
+    """Whatever is wrong with the data, the model or the starting weights is an InputError here, before any run.
+
+    Without `progress` this is a quick look, which decodes only a few image files: a run must give it.
+    A job that is `resumed` takes its checkpoint's preprocessing, and so no longer needs its starting weights.
+    """
+    source = read_pretrained(spec.model.weights) if spec.model.weights and not resumed else None
+    data = open_dataset(spec, source.rule if source else resumed, progress)
     graph = build_graph(spec.model, data.input_shape, len(data.classes), per_pixel=spec.data.per_pixel)
     if (weights := spec.train.class_weights) is not None and len(weights) != len(data.classes):
         raise InputError(
             f"train.class_weights: give one number for each of the {len(data.classes)} classes, not {len(weights)}"
         )
-    if check_weights and spec.model.weights is not None:
-        initial_state(graph, spec)
-    return Job(spec, data, graph, total_steps(spec.train, len(data.train)))
+    notes = fit(graph, spec, source, data.classes)[1] if source and check_weights else ()
+    return Job(spec, data, graph, total_steps(spec.train, len(data.train)), (*data.notes, *notes))

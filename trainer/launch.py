@@ -9,6 +9,7 @@ from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.checkpoints.resuming import changes, find_resume_point
 from fusefleet.comms.fleet import Fleet
+from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Finished, Resumed, Started
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import place_rank, read_topology
@@ -70,9 +71,13 @@ class Launch:
         report.step = start.step if start else 0
         with all_or_none(fleet):
             self._progress("loading", 0, 0)
-            job = open_job(spec, check_weights=fleet.rank == 0 and start is None)
+            resumed = start.preprocessing if start else None
+            job = open_job(spec, check_weights=fleet.rank == 0, progress=self._progress, resumed=resumed)
             if self._checkpoint:
                 refuse_other_data(self._checkpoint, job)
+        for note in job.notes:
+            report.say(note)
+        _refuse_unlike_data(job, fleet)
         report.total_steps = job.total_steps
         if fleet.rank == 0:
             folder.go_on_from(start.step if start else None, spec.checkpoint)
@@ -85,7 +90,7 @@ class Launch:
         if checkpoint:
             engine.load(checkpoint.model, checkpoint.solver)
         else:
-            engine.load(initial_state(job.graph, job.spec) if self._fleet.rank == 0 else None)
+            engine.load(initial_state(job.graph, job.spec, job.data.classes) if self._fleet.rank == 0 else None)
 
     def _announce(self, engine: Engine, settings: Settings, start: Position | None) -> Plan:
         report = self._report
@@ -110,6 +115,16 @@ class Launch:
         else:
             self._report.preparing(phase, done, total)
             self._stops.check()
+
+
+def _refuse_unlike_data(job: Job, fleet: Fleet) -> None:
+    """Each host reads the data for itself, and a file can be missing or unreadable on just one."""
+    data = job.data
+    mine = f"{len(data.train)} + {len(data.val or ())} samples of {data.input_shape} in {len(data.classes)} classes"
+    first, *others = fleet.all_gather(mine)
+    for rank, found in enumerate(others, start=1):
+        if found != first:
+            raise InputError(f"rank {rank} finds {found}, but rank 0 finds {first}; give all hosts the same data")
 
 
 def engine_settings(job: Job, fleet: Fleet, plan: Plan | None = None) -> Settings:

@@ -33,12 +33,13 @@ class Loop:
 
     def train(self, start: Position) -> Finished:
         """Until the end, or a request to stop. Blow-ups past the guard's limits raise `GaveUp` on all ranks."""
-        while True:
-            try:
-                return self._train_from(start)
-            except BlowUp as blowup:
-                self._saver.wait()
-                start = self._recovery.roll_back(blowup, self._course)
+        with self._stepper:
+            while True:
+                try:
+                    return self._train_from(start)
+                except BlowUp as blowup:
+                    self._saver.wait()
+                    start = self._recovery.roll_back(blowup, self._course)
 
     def _train_from(self, start: Position) -> Finished:
         job, step, stop, self._course = self._job, start.step, None, start.course
@@ -84,10 +85,11 @@ class Loop:
         return stop, save_due
 
     def _checkpoint(self, step: int, *, evaluating: bool) -> None:
-        job, data, report, metrics = self._job, self._job.data, self._report, {}
+        job, data, report, metrics, details = self._job, self._job.data, self._report, {}, None
         self._engine.settle()
         if data.val and evaluating:
-            metrics = evaluate(self._engine, data, data.val, self._fleet, report.progress)
+            result = evaluate(self._engine, data, data.val, self._fleet, report.progress)
+            metrics, details = result.metrics, result.details
             epoch = -(-step // steps_per_epoch(job.spec.train, len(data.train)))
             report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
             if not np.isfinite(metrics["loss"]):
@@ -96,7 +98,7 @@ class Loop:
                 )
             if self._course.epoch:
                 self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
-        self._saver.save(step, self._course, metrics)
+        self._saver.save(step, self._course, metrics, details)
 
     def _pooled(self, signals: Sequence[bool]) -> list[bool]:
         counts = np.array(signals, np.int64)

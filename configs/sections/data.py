@@ -2,28 +2,41 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
     Count,
     Flag,
+    Fraction,
     LocalPath,
     Margin,
     NameAlone,
     Number,
     OneOrMore,
+    Pixels,
     Positive,
     Section,
     Size,
+    expect,
 )
 
 MAX_CLASSES = 100_000
 
 
-class Flip(Section):
-    """Mirror left to right, half of the time."""
+def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("give the smaller number first")
+    return bounds
 
-    name: Literal["flip"] = "flip"
+
+_Area = Annotated[float, Field(strict=True, gt=0, le=1)]
+_Ratio = Annotated[float, Field(strict=True, ge=0.01, le=100)]
+
+
+class Flip(Section):
+    """Mirror left to right (`flip`) or top to bottom (`vflip`), half of the time."""
+
+    name: Literal["flip", "vflip"] = "flip"
 
 
 class PadCrop(Section):
@@ -33,7 +46,49 @@ class PadCrop(Section):
     padding: Margin = 4
 
 
-Augmentation = Annotated[Flip | PadCrop, Field(discriminator="name"), NameAlone]
+class RandomCrop(Section):
+    """Take a patch of `image_size` from a random place, at the image's full resolution."""
+
+    name: Literal["random_crop"] = "random_crop"
+
+
+class RandomResizedCrop(Section):
+    """Take a box of random area and shape, and resize it to `image_size`."""
+
+    name: Literal["random_resized_crop"] = "random_resized_crop"
+    scale: Annotated[tuple[_Area, _Area], AfterValidator(_rising)] = (0.08, 1.0)
+    ratio: Annotated[tuple[_Ratio, _Ratio], AfterValidator(_rising)] = (3 / 4, 4 / 3)
+
+
+class ColorJitter(Section):
+    """Scale the first three by factors within 1 ± their value, and turn the hue by up to ± that part of a circle."""
+
+    name: Literal["color_jitter"] = "color_jitter"
+    brightness: Fraction = 0.4
+    contrast: Fraction = 0.4
+    saturation: Fraction = 0.4
+    hue: Annotated[float, Field(strict=True, ge=0, le=0.5)] = 0.0
+
+
+class Cutout(Section):
+    """Blank a square around a random pixel."""
+
+    name: Literal["cutout"] = "cutout"
+    size: Pixels | None = None  # by default, half of the shorter side
+
+
+class Mixup(Section):
+    """Blend with another sample, labels too, by a share drawn from Beta(alpha, alpha)."""
+
+    name: Literal["mixup"] = "mixup"
+    alpha: Annotated[float, Field(strict=True, ge=0.01, le=100)] = 0.2
+
+
+Augmentation = Annotated[
+    Flip | PadCrop | RandomCrop | RandomResizedCrop | ColorJitter | Cutout | Mixup,
+    Field(discriminator="name"),
+    NameAlone,
+]
 
 
 class DataSpec(Section):
@@ -45,6 +100,7 @@ class DataSpec(Section):
     task: Literal["classification", "segmentation"] = "classification"
     ignore_label: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)] = 255  # in masks
     image_size: Size | None = None
+    channels: Annotated[Literal[1, 3], expect("1 (grey) or 3 (colour)")] | None = None  # of image files
     classes: Annotated[int, Field(strict=True, ge=1, le=MAX_CLASSES)] | None = None
     val_fraction: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.1
     shuffle: Flag = True
@@ -55,6 +111,9 @@ class DataSpec(Section):
     @property
     def per_pixel(self) -> bool:
         return self.task == "segmentation"
+
+    def augments(self, name: str) -> bool:
+        return any(step.name == name for step in self.augment)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

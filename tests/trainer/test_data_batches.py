@@ -23,13 +23,13 @@ def job(seed=0, train=None, **data):
     return validate_spec({"seed": seed, "model": {"arch": "resnet20"}, "data": data, "train": train or {}})
 
 
-def dataset_of(folder, pixels):
+def dataset_of(folder, pixels, **data):
     np.savez(folder / "d.npz", **{"train/images": pixels, "train/labels": np.arange(len(pixels)) % 3})
-    return open_dataset(job(path=str(folder / "d.npz"), val_fraction=0))
+    return open_dataset(job(path=str(folder / "d.npz"), val_fraction=0, **data))
 
 
 def filled(dataset, samples, **options):
-    images = np.full((len(samples) + 1, *dataset.train.images.shape[1:]), np.nan, np.float32)
+    images = np.full((len(samples) + 1, *np.roll(dataset.input_shape, -1)), np.nan, np.float32)
     labels = np.full(len(samples) + 1, -1, np.int32)
     fill(dataset, dataset.train, np.array(samples, np.int64), images, labels, **options)
     assert np.isnan(images[-1]).all() and labels[-1] == -1
@@ -144,5 +144,5 @@ def test_the_loader_works_with_nowhere_to_cache(tmp_path):
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserWideCacheLocator",  # as if the package were read-only
         "XDG_CACHE_HOME": str(tmp_path / "file"),
     }
-    code = "from fusefleet.trainer.data.loader import _gather; print(_gather.stats.cache_path)"
+    code = "from fusefleet.trainer.data.pixels import blend; print(blend.stats.cache_path)"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "None\n"

@@ -25,7 +25,7 @@ def segmentation(folder, masks=MASKS, **data):
     return spec_of(path=str(folder / "d.npz"), **{"task": "segmentation"} | data)
 
 
-@pytest.mark.parametrize("augment", [[], ["flip", {"name": "pad_crop", "padding": 3}]])
+@pytest.mark.parametrize("augment", [[], ["flip", "vflip", {"name": "pad_crop", "padding": 3}], ["cutout"]])
 def test_masks_follow_their_images_and_padding_is_ignored(tmp_path, augment):
     spec = segmentation(tmp_path, augment=augment)
     data = open_dataset(spec)
@@ -36,11 +36,30 @@ def test_masks_follow_their_images_and_padding_is_ignored(tmp_path, augment):
     assert (images == 0).any() == bool(augment)
 
 
+@pytest.mark.parametrize("augment", [[], ["random_crop"], ["random_resized_crop", "flip", "pad_crop"]])
+@pytest.mark.parametrize("size", [(16, 12), (50, 30)])
+def test_masks_follow_through_resizing_and_cropping(tmp_path, augment, size):
+    """Each pixel holds its own place, and each label names that place."""
+    places = np.broadcast_to(np.indices((40, 50), np.float32).transpose(1, 2, 0) + 1, (20, 40, 50, 2))
+    masks = (places @ (100, 1)).astype(np.int16)
+    np.savez(tmp_path / "d.npz", **{"train/images": places, "train/labels": masks})
+    spec = spec_of(path=str(tmp_path / "d.npz"), task="segmentation", image_size=size, augment=augment)
+    data, images, labels = open_dataset(spec), np.empty((20, *size, 2), np.float32), np.empty((20, *size), np.int32)
+    fill(data, data.train, np.arange(20), images, labels, epoch=1, augment=spec.data.augment)
+    np.testing.assert_array_equal(labels == -1, images[..., 0] == 0)
+    assert np.abs(np.stack(np.divmod(labels, 100), -1) - images)[labels >= 0].max() < 0.75
+    if augment == ["random_crop"]:  # at full resolution, wherever it lies
+        assert (labels >= 0).sum() == 20 * min(size[0], 40) * size[1]
+        assert (np.diff(labels)[labels[..., 1:] >= 0] == 1).all()
+        assert len(np.unique(labels.max(axis=(1, 2)))) > 10
+
+
 @pytest.mark.parametrize(
     ("masks", "data", "message"),
     [
         (MASKS, {"classes": 4, "ignore_label": 9}, "sample 0 has the label 255 at row 2, column 3"),
         (MASKS.astype(np.int8), {}, "sample 0 has the label -1 at row 2, column 3"),
+        (MASKS // 255 * 255, {}, "the masks hold only class 0 and `data.ignore_label`"),
         (MASKS[:, 1:], {}, "has the shape (6, 6, 9), not (6, 7, 9)"),
         (MASKS, {"task": "classification"}, "for masks, set `data.task: segmentation`"),
     ],
@@ -57,8 +76,8 @@ def test_the_fingerprint_sees_the_masks(tmp_path):
 
 def test_synthetic_masks_can_be_told_from_the_colours():
     train = open_dataset(spec_of(builtin="synthetic", task="segmentation", samples=8, classes=2)).train
-    np.testing.assert_array_equal(train.masks, train.images[..., 2] >= 128)
-    assert train.masks[1].mean() == 0.25
+    np.testing.assert_array_equal(train.masks.array, train.images.array[..., 2:] >= 128)
+    assert train.masks.array[1].mean() == 0.25
 
 
 def test_class_weights_must_match_the_classes():

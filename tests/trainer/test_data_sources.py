@@ -69,7 +69,7 @@ def test_every_format_gives_the_same_data(tmp_path, tmp_path_factory, write, dty
     arrays = {key: array.astype(dtype) if "images" in key else array for key, array in ARRAYS.items()}
     dataset = opened(write(tmp_path, arrays))
     for name, split in {"train": dataset.train, "val": dataset.val}.items():
-        np.testing.assert_array_equal(split.images[split.rows], arrays[f"{name}/images"], strict=True)
+        np.testing.assert_array_equal(split.images.array[split.rows], arrays[f"{name}/images"], strict=True)
         np.testing.assert_array_equal(split.labels, arrays[f"{name}/labels"].astype(np.int32), strict=True)
     assert (dataset.input_shape, dataset.classes) == ((3, 5, 7), ("0", "1", "2", "3"))
     assert dataset.fingerprint == opened(npz(tmp_path_factory.mktemp("plain"), arrays)).fingerprint
@@ -109,8 +109,8 @@ def test_the_fingerprint_sees_one_changed_value(tmp_path, key):
         ({"train/labels": np.arange(12) << 32}, {}, "sample 1 has the label 4294967296"),
         ({"val/labels": np.array([0, 1, 4, 2])}, {}, "val/labels: sample 2 has the label 4"),
         ({}, {"classes": 3}, "train/labels: sample 3 has the label 3, but classes run from 0 to 2"),
-        ({"val/images": PIXELS[12:, 1:]}, {}, "val/images are 4×7×3 uint8, but train/images are 5×7×3 uint8"),
-        ({}, {"image_size": 5}, "are 5×7, which is not `data.image_size`"),
+        ({"val/images": PIXELS[12:, ..., 0]}, {}, "val/images are 1-channel uint8, but train/images are 3-channel"),
+        ({}, {"channels": 1}, "data.channels: these arrays have 3"),
         ({}, {"mean": [0.5, 0.5]}, "data.mean: give one number, or one for each of the 3 channels"),
         ({"train/images": PIXELS[:12] / 1, "val/images": PIXELS[12:] / 1}, {"std": 1}, "data.std: float images"),
         ({}, {"augment": [{"name": "pad_crop", "padding": 6}]}, "a `padding` of 6"),
@@ -125,7 +125,7 @@ def test_a_wrong_path_is_named(tmp_path):
     with pytest.raises(InputError, match=r"none\.h5: no such file"):
         opened(tmp_path / "none.h5")
     with pytest.raises(InputError, match="has no file `train-images-idx"):
-        opened(tmp_path)
+        opened(idx(tmp_path, {"train/labels": LABELS}))
     with pytest.raises(InputError, match=r"has no array `train/images`; it holds set/x"):
         opened(hdf5(tmp_path, {"set/x": PIXELS}))
     with h5py.File(tmp_path / "d.h5", "w") as file:
@@ -172,8 +172,8 @@ def test_synthetic_data_is_seeded_small_and_learnable():
     dataset = opened(builtin="synthetic", samples=100_000, image_size=224, val_fraction=0)
     train = dataset.train
     assert (len(train), dataset.input_shape, len(dataset.classes)) == (100_000, (3, 224, 224), 10)
-    assert train.images.nbytes <= 8 << 20
-    colours = train.images[:, ::8, ::8].mean((1, 2))[train.rows[:200]]
+    assert train.images.array.nbytes <= 8 << 20
+    colours = train.images.array[:, ::8, ::8].mean((1, 2))[train.rows[:200]]
     nearest = np.linalg.norm(colours[:, None] - colours[:10], axis=2).argmin(1)
     np.testing.assert_array_equal(train.labels[nearest], train.labels[:200])
     prints = [opened(builtin="synthetic", samples=8, seed=seed, val_fraction=0).fingerprint for seed in (0, 0, 1)]
@@ -183,10 +183,10 @@ def test_synthetic_data_is_seeded_small_and_learnable():
 OPEN = """
     import sys
     from fusefleet.configs.spec import InputError, validate_spec
-    from fusefleet.trainer.data import open_dataset
+    from fusefleet.trainer.job import open_job
     try:
-        dataset = open_dataset(validate_spec({"model": {"arch": "resnet20"}, "data": {"path": sys.argv[1]}}))
-        print(len(dataset.train), "numba" in sys.modules)
+        dataset = open_job(validate_spec({"model": {"arch": "resnet20"}, "data": {"path": sys.argv[1]}})).data
+        print(len(dataset.train), dataset.private_bytes, {"numba", "PIL", "onnx", "huggingface_hub"} & set(sys.modules))
     except InputError as error:
         print(error)
 """
@@ -197,7 +197,7 @@ def test_data_larger_than_memory_opens_without_the_compiler(tmp_path):
     with (tmp_path / "train-images-idx3-ubyte").open("wb") as file:
         file.write(struct.pack(">HBB3I", 0, 8, 3, 4000, 1000, 1000))
         file.truncate(16 + 4000 * 1000 * 1000)  # sparse
-    assert run_capped(OPEN, tmp_path) == "3600 False\n"
+    assert run_capped(OPEN, tmp_path) == "3600 0 set()\n"
 
 
 def test_a_small_file_cannot_ask_for_all_the_memory(tmp_path):
@@ -207,7 +207,7 @@ def test_a_small_file_cannot_ask_for_all_the_memory(tmp_path):
     assert "GiB of memory" in run_capped(OPEN, tmp_path / "d.h5")
 
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(struct.pack(">HBB3I", 0, 8, 3, *shape)))
-    assert "GiB of memory" in run_capped(OPEN, tmp_path)
+    assert "GiB of memory" in run_capped(OPEN, idx(tmp_path, {"train/labels": LABELS}))
 
     path = npz(tmp_path, {"train/labels": LABELS})
     with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive, archive.open("train/images.npy", "w") as member:

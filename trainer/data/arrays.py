@@ -10,6 +10,8 @@ import math
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -20,44 +22,52 @@ from numpy.lib import format as npy
 from fusefleet.checkpoints.hdf5 import open_hdf5
 from fusefleet.configs.errors import InputError
 
-KEYS = ("train/images", "train/labels", "val/images", "val/labels")
-Arrays = dict[str, np.ndarray]  # under those of KEYS that the source has
+Arrays = dict[str, np.ndarray]  # under keys such as `train/images` and `val/labels`
+_Choose = Callable[[list[str]], list[str]]  # the keys to read, of those that a source has
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_IDX_PREFIXES = {"train": ("train",), "val": ("val", "t10k", "test")}
+_IDX_PREFIXES = {"train": ("train",), "val": ("val", "t10k", "test"), "test": ("t10k", "test")}
 _READ_BYTES = 1 << 20
 
 
-def read_arrays(path: Path) -> Arrays:
+def read_arrays(path: Path, splits: Sequence[str] = ("train", "val"), *, only_first: bool = False) -> Arrays:
+    """The first of `splits` and any of the others; or else `only_first` of them that the source has."""
+    choose = partial(_choose, path, splits, only_first)
     try:
         if path.is_dir():
-            return _read_idx_folder(path)
+            return _read_idx_folder(path, choose)
         if not path.is_file():
             raise InputError(f"{path}: no such file or folder; check `data.path`")
         with path.open("rb") as file:
             is_zip = file.read(2) == b"PK"
         if is_zip:
-            return _read_npz(path)
+            return _read_npz(path, choose)
         if h5py.is_hdf5(path):
-            return _read_hdf5(path)
+            return _read_hdf5(path, choose)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    raise InputError(f"{path} is not an HDF5 file, an NPZ file or a folder of IDX files")
+    raise InputError(f"{path} is not an HDF5 or NPZ file, a folder, or a manifest that ends in .csv")
 
 
-def _require_training_arrays(path: Path, present: list[str]) -> None:
-    for key in KEYS[:2]:
+def _choose(path: Path, splits: Sequence[str], only_first: bool, present: list[str]) -> list[str]:
+    if only_first:
+        splits = [split for split in splits if f"{split}/images" in present][:1] or splits
+    keys = [f"{split}/{kind}" for split in splits for kind in ("images", "labels")]
+    for key in keys[:2]:
+        if key not in present and path.is_dir():
+            raise InputError(f"{path} has no file `{key.replace('/', '-')}-idx*`; name IDX files as MNIST's are named")
         if key not in present:
             raise InputError(f"{path} has no array `{key}`; it holds {', '.join(map(str, present[:10])) or 'nothing'}")
+    return [key for key in keys if key in present]
 
 
-def _read_hdf5(path: Path) -> Arrays:
+def _read_hdf5(path: Path, choose: _Choose) -> Arrays:
     with open_hdf5(path) as file:
-        present = [key for key in KEYS if isinstance(file.get(key), h5py.Dataset)]
+        keys = (f"{split}/{kind}" for split in _IDX_PREFIXES for kind in ("images", "labels"))
+        present = [key for key in keys if isinstance(file.get(key), h5py.Dataset)]
         if not present:
             file.visititems(lambda name, item: present.append(name) if isinstance(item, h5py.Dataset) else None)
-        _require_training_arrays(path, present)
-        return {key: _read_hdf5_array(file[key], path, f"{path}: {key}") for key in present}
+        return {key: _read_hdf5_array(file[key], path, f"{path}: {key}") for key in choose(present)}
 
 
 def _read_hdf5_array(dataset: h5py.Dataset, path: Path, where: str) -> np.ndarray:
@@ -71,12 +81,11 @@ def _read_hdf5_array(dataset: h5py.Dataset, path: Path, where: str) -> np.ndarra
     return array
 
 
-def _read_npz(path: Path) -> Arrays:
+def _read_npz(path: Path, choose: _Choose) -> Arrays:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            _require_training_arrays(path, list(members))
-            return {key: _read_npy(archive, members[key], path, f"{path}: {key}") for key in KEYS if key in members}
+            return {key: _read_npy(archive, members[key], path, f"{path}: {key}") for key in choose(list(members))}
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error) as error:
         raise InputError(f"{path} is damaged or is not an NPZ file: {error}") from None
 
@@ -104,19 +113,14 @@ def _member_offset(path: Path, member: zipfile.ZipInfo) -> int:
         return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
-def _read_idx_folder(folder: Path) -> Arrays:
+def _read_idx_folder(folder: Path, choose: _Choose) -> Arrays:
     names = sorted(entry.name for entry in folder.iterdir() if "idx" in entry.name and entry.is_file())
-    arrays = {}
-    for key in KEYS:
-        split, kind = key.split("/")
-        starts = [f"{prefix}-{kind}" for prefix in _IDX_PREFIXES[split]]
-        if name := next((name for start in starts for name in names if name.startswith(start)), None):
-            arrays[key] = _read_idx(folder / name)
-        elif split == "train":
-            raise InputError(
-                f"{folder} has no file `train-{kind}-idx*`; a folder must hold IDX files that are named as MNIST's are"
-            )
-    return arrays
+    files = {}
+    for split, prefixes in _IDX_PREFIXES.items():
+        for kind in ("images", "labels"):
+            if found := [name for prefix in prefixes for name in names if name.startswith(f"{prefix}-{kind}")]:
+                files[f"{split}/{kind}"] = folder / found[0]
+    return {key: _read_idx(files[key]) for key in choose(list(files))}
 
 
 def _read_idx(path: Path) -> np.ndarray:

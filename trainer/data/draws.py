@@ -17,5 +17,10 @@ def draw(seed: int, purpose: str, epoch: int, samples: np.ndarray) -> np.ndarray
     return x ^ (x >> np.uint64(31))
 
 
+def uniform(seed: int, purpose: str, epoch: int, samples: np.ndarray, count: int) -> np.ndarray:
+    """float64 [count, N]: that many numbers in [0, 1) for each sample."""
+    return (draw(seed, purpose, epoch, samples * count + np.arange(count)[:, None]) >> np.uint64(11)) * 2.0**-53
+
+
 def permutation(seed: int, purpose: str, epoch: int, count: int) -> np.ndarray:
     return np.argsort(draw(seed, purpose, epoch, np.arange(count)))

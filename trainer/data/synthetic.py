@@ -10,6 +10,7 @@ from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.arrays import allocate
 from fusefleet.trainer.data.dataset import Split
 from fusefleet.trainer.data.draws import draw
+from fusefleet.trainer.data.source import ArraySource
 
 DEFAULT_SAMPLES = 1024
 DEFAULT_CLASSES = 10
@@ -38,7 +39,9 @@ def synthesize(spec: JobSpec) -> tuple[Split, int]:
         tint = np.tile(tints[label], width) if masks is None else tints[masks[row]].reshape(height, -1)
         images[row] = (noise.reshape(height, -1) + tint).reshape(height, width, 3)
     rows = np.arange(samples) % distinct
-    return Split(images, rows, labels[rows] if masks is None else np.zeros(samples, np.int32), masks), classes
+    if masks is None:
+        return Split(ArraySource(images), rows, labels[rows]), classes
+    return Split(ArraySource(images), rows, np.zeros(samples, np.int32), ArraySource(masks[..., None])), classes
 
 
 def _rectangles(seed: int, labels: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -1,0 +1,68 @@
+"""An evaluation's metrics and details, on answers that are known."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fusefleet.trainer.data import Split
+from fusefleet.trainer.data.source import ArraySource
+from fusefleet.trainer.tally import Tally, conclude
+
+
+def evaluated(labels, logits, ranks=1, losses=None):
+    """`logits` is [samples, height, width, classes]."""
+    labels, count, classes = np.array(labels), len(labels), logits.shape[-1]
+    source, losses = ArraySource(np.zeros((count, 1, 1, 1))), np.arange(count) + 1.0 if losses is None else losses
+    summaries = []
+    for mine in np.array_split(np.arange(count), ranks):
+        tally = Tally(classes)
+        if len(mine):
+            predictions = logits[mine].argmax(-1).reshape(labels[mine].shape)
+            tally.add(
+                mine, labels[mine], SimpleNamespace(losses=losses[mine], predictions=predictions, logits=logits[mine])
+            )
+        summaries.append(json.loads(json.dumps(tally.summary())))
+    split = Split(source, np.arange(count), labels, source if labels.ndim > 1 else None)
+    result = conclude(summaries, [f"c{number}" for number in range(classes)], split)
+    json.dumps(result.details, allow_nan=False)
+    return result
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 7])
+def test_classification(ranks):
+    logits = -np.abs(np.arange(7) - np.array([0, 0, 1, 1, 0])[:, None, None, None]) * np.log(2)
+    result = evaluated([0, 1, 1, 1, 5], logits, ranks)
+    assert result.metrics == {"loss": 3, "accuracy": 0.6, "top5": 0.8}
+    assert [tuple(one.values()) for one in result.details["classes"]] == [
+        ("c0", 0, 1, 1 / 3, 1),
+        ("c1", 1, 3, 1, 2 / 3),
+        ("c5", 5, 1, None, 0),
+    ]
+    assert [row[:2] for row in result.details["confusion_matrix"]] == [[1, 0], [1, 2], *[[0, 0]] * 3, [1, 0], [0, 0]]
+    first, second = result.details["worst"]
+    assert first == {"sample": "4", "loss": 5, "label": "c5", "predicted": "c0", "probability": pytest.approx(64 / 127)}
+    assert second["sample"] == "1"
+
+
+def test_segmentation_counts_pixels_and_only_the_classes_that_occur():
+    result = evaluated([[[0, 0, 1, -1]], [[1, 1, -1, -1]]], np.eye(4)[np.array([[[0, 1, 1, 3]], [[1, 1, 0, 0]]])], 2)
+    assert result.metrics == pytest.approx(
+        {"loss": 3 / 5, "accuracy": 4 / 5, "mean_iou": (1 / 2 + 3 / 4) / 2, "dice": (2 / 3 + 6 / 7) / 2}
+    )
+    assert result.details["worst"] == [{"sample": "0", "loss": 1 / 3, "accuracy": 2 / 3}]
+    assert set(evaluated([[[-1]]], np.zeros((1, 1, 1, 2)), losses=np.zeros(1)).metrics.values()) == {0}
+
+
+def test_a_model_that_gives_nan_or_ties_earns_nothing():
+    for value in (np.nan, 0.0):
+        result = evaluated([8], np.full((1, 1, 1, 9), value), losses=np.array([value]))
+        assert result.metrics["accuracy"] == result.metrics["top5"] == 0
+
+
+def test_the_details_stay_small_with_100_000_classes():
+    logits = np.zeros((120, 1, 1, 100_000), np.float32)
+    details = evaluated(99_999 - np.arange(120), logits).details
+    assert (details["confusion_matrix"], len(details["confusions"]), len(details["worst"])) == (None, 100, 25)
+    assert len(json.dumps(details)) < 30_000

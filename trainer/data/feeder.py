@@ -1,0 +1,85 @@
+"""Loads the next batch during a step, on as many threads as the step has."""
+
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from fusefleet.configs.sections.data import Augmentation
+from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.data.sampling import share
+from fusefleet.trainer.data.source import ArraySource
+
+_PIECE_VALUES = 1 << 18  # a smaller piece is not worth a thread's while
+_MOVES = ("flip", "vflip", "pad_crop")
+
+
+def threads_on(count: int, cpus: Sequence[int]) -> ThreadPoolExecutor:
+    """Left alone, a new thread would inherit the one core that its maker is pinned to."""
+    return ThreadPoolExecutor(count, "loader", lambda: os.sched_setaffinity(0, cpus) if cpus else None)
+
+
+class Feeder:
+    """Fills `targets`, which are the arrays that `fill` takes."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        split: Split,
+        targets: Sequence[np.ndarray],
+        augment: Sequence[Augmentation] = (),
+        threads: int = 1,
+        cpus: Sequence[int] = (),
+    ) -> None:
+        self._data, self._split, self._targets, self._augment, self._threads = data, split, targets, augment, threads
+        data.preprocessing  # noqa: B018  (measured now, so that no two threads do it)
+        # Loading an array that needs no more than moving costs what copying it from a spare buffer would.
+        self._is_direct = (
+            isinstance(split.images, ArraySource)
+            and split.images.array.shape[1:3] == data.input_shape[1:]
+            and all(step.name in _MOVES for step in augment)
+        )
+        self._workers = threads_on(threads, cpus)
+        self._expected: tuple[int, bytes] | None = None
+        self._pieces: list[Future[None]] = []
+
+    def expect(self, samples: np.ndarray, epoch: int = 0) -> None:
+        """Begin on what `load` will probably be asked for next."""
+        if self._is_direct or self._expected == (epoch, samples.tobytes()):
+            return
+        wait(self._pieces)
+        count = min(self._threads, math.ceil(len(samples) * self._targets[0][0].size / _PIECE_VALUES), len(samples))
+        self._expected, self._pieces = (epoch, samples.tobytes()), []
+        for places in (share(np.arange(len(samples)), piece, count) for piece in range(count)):
+            spares = [spare[places[0] :] for spare in self._spares]
+            self._pieces.append(self._workers.submit(self._fill, samples[places], epoch, spares))
+
+    def load(self, samples: np.ndarray, epoch: int = 0) -> None:
+        if self._is_direct:
+            return self._fill(samples, epoch, self._targets)
+        self.expect(samples, epoch)
+        for piece in self._pieces:
+            piece.result()
+        for target, spare in zip(self._targets, self._spares, strict=True):
+            target[: len(samples)] = spare[: len(samples)]
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @cached_property
+    def _spares(self) -> list[np.ndarray]:
+        return [np.empty_like(target) for target in self._targets]
+
+    def _fill(self, samples: np.ndarray, epoch: int, arrays: Sequence[np.ndarray]) -> None:
+        fill(self._data, self._split, samples, *arrays, epoch=epoch, augment=self._augment)

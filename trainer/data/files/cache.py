@@ -1,0 +1,186 @@
+"""The folder of decoded images that ranks and jobs share. No failure here is an error: it only costs decoding.
+
+KEY.pixels   a shard's images, one after another      KEY.index   what is known of them, and a checksum
+KEY.lock     held by whoever is decoding the shard    ID.lease    the keys that a living process uses
+"""
+
+import fcntl
+import hashlib
+import math
+import os
+import re
+import secrets
+import shutil
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import filelock
+import platformdirs
+
+from fusefleet.checkpoints.atomic import replacing
+from fusefleet.configs.errors import InputError
+
+DEFAULT_GB = 50
+_SPARE_BYTES = 2 << 30  # of the disk, for checkpoints and for everyone else
+_OPEN_FILES = 64
+_OURS = re.compile(r"\.?([0-9a-f]{32})\.(pixels|index|lock|lease)")  # the folder may hold a user's files too
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet")
+    return Path(os.environ.get("FUSEFLEET_IMAGE_CACHE") or Path(root, "images"))
+
+
+def _limit_bytes() -> float:
+    given = os.environ.get("FUSEFLEET_IMAGE_CACHE_GB") or str(DEFAULT_GB)
+    with suppress(ValueError):
+        if 0 <= float(given) < math.inf:
+            return float(given) * 1e9
+    raise InputError(f"FUSEFLEET_IMAGE_CACHE_GB is `{given}`; give a number of gigabytes, or 0 to keep nothing")
+
+
+class Cache:
+    """One user's view. While it lives, no process evicts its `keys`."""
+
+    def __init__(self, keys: Sequence[str]) -> None:
+        self.folder, self._limit = cache_folder(), _limit_bytes()
+        self._is_full = False
+        self._open: dict[str, BinaryIO] = {}
+        self._held = ExitStack()
+        weakref.finalize(self, self._held.close)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._exclusively():
+                path = self.folder / f"{secrets.token_hex(16)}.lease"
+                lease = self._held.enter_context(path.open("xb", buffering=0))
+                self._held.callback(path.unlink, missing_ok=True)
+                _try_lock(lease)
+                lease.write(" ".join(keys).encode())
+        except OSError:
+            self._is_full = True
+
+    def index(self, key: str) -> bytes | None:
+        try:
+            stored = (self.folder / f"{key}.index").read_bytes()
+        except OSError:
+            return None
+        return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+    def write_index(self, key: str, content: bytes) -> None:
+        if self._limit:
+            with suppress(OSError), replacing(self.folder / f"{key}.index", durable=False) as file:
+                file.write(hashlib.sha256(content).digest() + content)
+
+    def holds(self, key: str, size: int) -> bool:
+        """Whether the shard's pixels are all there. It also marks them as used just now."""
+        path = self.folder / f"{key}.pixels"
+        with suppress(OSError):
+            os.utime(path)
+        with suppress(OSError):
+            return path.stat().st_size == size
+        return False
+
+    def read(self, key: str, offset: int, size: int) -> bytes | None:
+        """Any thread may call this. Unlike a mapping, it takes from the disk only what is asked for."""
+        try:
+            with ExitStack() as opened:
+                if (file := self._open.get(key)) is None:
+                    keeper = self._held if len(self._open) < _OPEN_FILES else opened
+                    file = keeper.enter_context((self.folder / f"{key}.pixels").open("rb", buffering=0))
+                    if keeper is self._held:
+                        self._open[key] = file
+                content = os.pread(file.fileno(), size, offset)
+        except OSError:
+            return None
+        return content if len(content) == size else None
+
+    @contextmanager
+    def claim(self, key: str) -> Iterator[bool]:
+        """False while another process has claimed the shard."""
+        with ExitStack() as held:
+            is_mine = True
+            if self._limit:
+                with suppress(OSError):
+                    is_mine = _try_lock(held.enter_context((self.folder / f"{key}.lock").open("ab")))
+            yield is_mine
+
+    @contextmanager
+    def writing(self, key: str) -> Iterator[Callable[[memoryview], None]]:
+        """Takes a shard's pixels piece by piece, and keeps them if they all fit."""
+        partial, written = self.folder / f".{key}.pixels.{secrets.token_hex(4)}.partial", 0
+
+        def write(piece: memoryview) -> None:
+            nonlocal written
+            written += piece.nbytes
+            self._is_full |= written > self._limit
+            if file and not self._is_full:
+                try:
+                    self._is_full = file.write(piece) != piece.nbytes
+                except OSError:
+                    self._is_full = True
+
+        with ExitStack() as held:
+            file = None
+            if not self._is_full:
+                with suppress(OSError):
+                    file = held.enter_context(partial.open("xb", buffering=0))
+                    held.callback(partial.unlink, missing_ok=True)
+            yield write
+            self._is_full |= file is None
+            if file and self.make_room(0):  # the partial file counts already
+                with suppress(OSError):
+                    os.fsync(file.fileno())
+                    partial.replace(self.folder / f"{key}.pixels")
+
+    def make_room(self, size: int) -> bool:
+        """Evicts what was used longest ago, but nothing in use. After one refusal, this user asks for no more."""
+        if not self._is_full:
+            self._is_full = True
+            with suppress(OSError), self._exclusively():
+                self._is_full = not self._evict(size)
+        return not self._is_full
+
+    def _evict(self, size: int) -> bool:
+        leased: set[str] = set()
+        files: dict[str, list[tuple[float, int, str]]] = {}
+        for entry in os.scandir(self.folder):
+            with suppress(FileNotFoundError):
+                if (match := _OURS.match(entry.name)) and match[2] == "lease":
+                    leased.update(_leased_keys(Path(entry)))
+                elif match:
+                    files.setdefault(match[1], []).append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+        sizes = {key: sum(file[1] for file in group) for key, group in files.items()}
+        excess = size + max(sum(sizes.values()) - self._limit, _SPARE_BYTES - shutil.disk_usage(self.folder).free)
+        idle = sorted(files.keys() - leased, key=lambda key: max(files[key]))
+        if excess > sum(sizes[key] for key in idle):
+            return False
+        for key in idle:
+            if excess <= 0:
+                break
+            for _, _, path in files[key]:
+                Path(path).unlink(missing_ok=True)
+            excess -= sizes[key]
+        return True
+
+    def _exclusively(self) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.folder / "cache.lock", timeout=20)  # its Timeout is an OSError
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    """On a file system without locks, everyone gets one."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+def _leased_keys(path: Path) -> list[str]:
+    with path.open("r+b") as lease:
+        if not _try_lock(lease):
+            return lease.read().decode(errors="replace").split()
+    path.unlink()  # its process is gone
+    return []

@@ -1,0 +1,83 @@
+"""Image files as a `Source`: read from the cache, or decoded again where it had no room for them."""
+
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from fusefleet.configs.errors import InputError
+from fusefleet.trainer.data.files.decoding import Form, UnreadableError, convert, decode
+from fusefleet.trainer.data.files.listing import shown
+from fusefleet.trainer.data.files.survey import Survey, survey
+from fusefleet.trainer.data.source import Progress, quietly
+
+
+class Pictures:
+    """Each file keeps its own channels and type in the cache, and takes `channels` and `dtype` as it is read."""
+
+    kind, private_bytes = "files", 0
+
+    def __init__(self, folder: Path, paths: Sequence[str], form: Form, progress: Progress = quietly) -> None:
+        self.folder, self.form, self._progress = folder, form, progress
+        self._paths = np.array([os.fsencode(path) for path in paths])  # far smaller than a list
+        self.channels = 1
+        self.dtype: np.dtype = np.dtype(np.uint8)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return survey(self.folder, self._paths, self.form, self._progress)
+
+    def sizes(self, rows: np.ndarray) -> np.ndarray:
+        return self.survey.records["size"][rows].astype(np.int64)
+
+    def own_sizes(self, rows: np.ndarray) -> np.ndarray:
+        return self.survey.records["own_size"][rows].astype(np.int64)
+
+    def names(self, rows: np.ndarray) -> list[str]:
+        return [shown(path) for path in self._paths[rows]]
+
+    def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        cache, keys, records = self.survey.cache, self.survey.keys, self.survey.records[rows]
+        line_bytes = records["bytes"] // np.maximum(records["size"][:, 0], 1)
+        offsets, lengths = records["offset"] + bands[:, 0] * line_bytes, (bands[:, 1] - bands[:, 0]) * line_bytes
+        is_alike = (records["channels"] == self.channels) & (records["type"] == self.dtype.char.encode())
+        pieces, decoded = [], (-1, np.empty(0))  # the tiles of one image come together
+        places = zip(records["shard"].tolist(), offsets.tolist(), lengths.tolist(), is_alike.tolist(), strict=True)
+        for n, (shard, offset, length, alike) in enumerate(places):
+            if not (piece := cache.read(keys[shard], offset, length)):
+                if decoded[0] != rows[n]:
+                    decoded = rows[n], self._decode_again(rows[n])
+                piece = decoded[1][bands[n, 0] : bands[n, 1]].tobytes()
+            if not alike:
+                pixels = np.frombuffer(piece, records["type"][n].decode())
+                pixels = pixels.reshape(-1, records["size"][n, 1], records["channels"][n])
+                pixels = pixels.astype(self.dtype) if self.form.is_mask else convert(pixels, self.channels, self.dtype)
+                piece = pixels.tobytes()
+            pieces.append(piece)
+        counts = np.array([len(piece) for piece in pieces], np.int64) // self.dtype.itemsize
+        return np.frombuffer(b"".join(pieces), self.dtype), np.cumsum(counts) - counts
+
+    def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
+        records = self.survey.records
+        weights = records["size"][rows].prod(axis=1, dtype=np.float64)
+        means, variances = (records[name][rows, : self.channels].astype(np.float64) for name in ("mean", "variance"))
+        mean = np.average(means, 0, weights)
+        return mean, np.sqrt(np.average(variances + (means - mean) ** 2, 0, weights))
+
+    def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
+        """Of the files, not of their pixels, which another release of Pillow may round differently."""
+        yield self.survey.records["file_crc"][rows]
+
+    def _decode_again(self, row: int) -> np.ndarray:
+        path, record = self.folder / os.fsdecode(self._paths[row]), self.survey.records[row]
+        try:
+            pixels = decode(path, self.form).pixels
+        except UnreadableError as error:
+            raise InputError(f"{path} cannot be read: {error}") from None
+        found = zlib.crc32(pixels.data), pixels.nbytes, *pixels.shape
+        if found != (record["pixel_crc"], record["bytes"], *record["size"], record["channels"]):
+            raise InputError(f"{path} has changed since the job began; put it back and resume, or start a new job")
+        return pixels
