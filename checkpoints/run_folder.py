@@ -71,7 +71,7 @@ class RunFolder(Shelf):
 
     def discard(self, *, keep_folder: bool) -> None:
         """Take back what was made for a run that then did not start."""
-        for path in (*self.path.glob("logs/rank-*.log"), *self.path.glob("ranks/*"), self.path / "lock"):
+        for path in (*self.path.glob("logs/rank-*.log"), *self._rank_files(), self.path / "lock"):
             path.unlink()
         for name in _FOLDERS:
             (self.path / name).rmdir()
@@ -102,7 +102,7 @@ class RunFolder(Shelf):
     def clear_for_launch(self, *, keep_requests: bool = False) -> None:
         """Forget the last fleet's requests, failures and heartbeats. Call it only while no fleet runs here."""
         requests = [] if keep_requests else [self.path / how for how in _STOPS]
-        for path in (*requests, *self.path.glob("ranks/*")):
+        for path in (*requests, *self._rank_files()):
             path.unlink(missing_ok=True)
 
     # From each rank to the coordinator, and to the other ranks
@@ -139,6 +139,10 @@ class RunFolder(Shelf):
     def read_failure(self) -> Failure | None:
         """The earliest, since the other ranks' failures tend to follow from it."""
         return min(self._from_ranks("failure", Failure), key=lambda failure: (failure.time, failure.rank), default=None)
+
+    def _rank_files(self) -> list[Path]:
+        patterns = ("status-*.json", "failure-*.json", "reserve", ".*.partial")
+        return [path for pattern in patterns for path in (self.path / "ranks").glob(pattern)]
 
     def _from_ranks(self, name: str, kind: type[_Report]) -> list[_Report]:
         return [kind(**entry) for path in self.path.glob(f"ranks/{name}-*.json") if (entry := read_json(path))]

@@ -166,7 +166,11 @@ def hold_the_disk(run):
 
 def free_the_disk(run):
     assert saved(run) == [0]
-    _disk_is_free.set()
+    threading.Timer(0.5, _disk_is_free.set).start()
+
+
+def no_second_snapshot_was_queued(run):
+    assert 3 in saved(run)
 
 
 def limit_files(run):
@@ -197,7 +201,7 @@ def numba_has_no_threads(run):
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     turns = [
-        Turn("slow", at={2: hold_the_disk, 6: free_the_disk}),
+        Turn("slow", at={2: hold_the_disk, 6: free_the_disk, 7: no_second_snapshot_was_queued}),
         Turn("full", at={2: limit_files}),
         Turn("memory", at={2: ask_for_too_much}, before=lift_the_limit),
         Turn("full, then mended", at={5: limit_files}),
@@ -210,7 +214,7 @@ def alone(tmp_path_factory):
     }
 
 
-def test_training_goes_on_while_a_snapshot_is_written(alone):
+def test_training_goes_on_while_one_snapshot_is_written_and_waits_before_it_takes_another(alone):
     status, run = alone["slow"]
     assert (status, saved(run)) == (0, [0, 3, 6, 7])
     assert checkpoint(run, "step-3").model["b1.num_batches_tracked"] == 3
