@@ -6,16 +6,16 @@ one that it is waiting for when they share a core. Call them from the main threa
 
 from __future__ import annotations
 
-import atexit
 import ctypes
 import functools
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 
@@ -28,6 +28,21 @@ MAX_MESSAGE_BYTES = 1 << 28  # before MPI 4 a count is a C int
 EAGER_S = 0.02  # a wait within a step is shorter than this, and only yields; a longer one sleeps between polls
 NAP_S = 0.0002
 POLLS_PER_NAP = 32  # one poll moves little, so a large message would crawl at one poll for each nap
+IDLE_POLL_S, LONGEST_POLLING_S = 20e-6, 0.002
+
+
+class Span(NamedTuple):
+    """A stretch of a rank's timeline, in `time.perf_counter` seconds."""
+
+    kind: str  # compute, wait or message
+    name: str
+    start: float
+    end: float
+
+
+class UnderWay(Protocol):
+    def advance(self) -> bool:
+        """Move messages along, and say whether there is nothing more to move."""
 
 
 class Pending:
@@ -36,27 +51,15 @@ class Pending:
     def __init__(self, fleet: Fleet, requests: list[MPI.Request]) -> None:
         self._fleet = fleet
         self._requests = requests
-        fleet.under_way.add(self)
+        fleet.under_way[self] = None
 
-    def done(self) -> bool:
-        """Move messages along, and say whether this one has arrived."""
+    def advance(self) -> bool:
         while self._requests and self._requests[0].Test():
             del self._requests[0]
-        if not self._requests:
-            self._fleet.under_way.discard(self)
         return not self._requests
 
     def wait(self) -> None:
-        start, polls = time.perf_counter(), 0
-        self._fleet.is_waiting = True
-        while not self.done():
-            polls += 1
-            if polls % POLLS_PER_NAP == 0 and time.perf_counter() - start > EAGER_S:
-                time.sleep(NAP_S)
-            else:
-                os.sched_yield()
-        self._fleet.is_waiting = False
-        self._fleet.waited_s += time.perf_counter() - start
+        self._fleet.wait_until(lambda: not self._requests)
 
 
 class Fleet:
@@ -77,9 +80,13 @@ class Fleet:
         self.library = f"{vendor} {'.'.join(map(str, version))}"
         self.waited_s = 0.0
         self.is_waiting = False  # for the other ranks; so in a stall, this one is not the cause
-        self.under_way: set[Pending] = set()  # keeps their arrays alive, even if whoever began them is gone
-        # (f, a, b, c): compiled code on the main thread calls the C function f(a, b, c) to keep messages moving.
-        self.progress = self._make_progress() if self.size > 1 else None
+        # Holding them also keeps their arrays alive, even if whoever began them is gone.
+        self.under_way: dict[UnderWay, None] = {}
+        self.timeline: list[Span] | None = None  # while one is being recorded
+        self._error: BaseException | None = None
+        self._hook = ctypes.CFUNCTYPE(None)(self._poll_from_kernel)
+        # The address of a C function, which compiled code on the main thread calls to keep messages moving.
+        self.progress = ctypes.cast(self._hook, ctypes.c_void_p).value or 0
 
     def broadcast(self, array: np.ndarray) -> None:
         """Overwrite `array` with rank 0's."""
@@ -94,9 +101,54 @@ class Fleet:
     def sum(self, array: np.ndarray) -> None:
         self.start_sum(array).wait()
 
+    def gather(self, array: np.ndarray) -> np.ndarray | None:
+        """On rank 0: every rank's array, one to a row."""
+        rows = np.empty((self.size, *array.shape), array.dtype) if self.rank == 0 else None
+        for rank in range(self.size):
+            if rank == 0 and rows is not None:
+                rows[0] = array
+            elif rows is not None:
+                Pending(self, [self._world.Irecv(piece, rank) for piece in _pieces(rows[rank])]).wait()
+            elif rank == self.rank:
+                Pending(self, [self._world.Isend(piece, 0) for piece in _pieces(array)]).wait()
+        return rows
+
+    def scatter(self, rows: np.ndarray | None, array: np.ndarray) -> None:
+        """Overwrite `array` with this rank's row of rank 0's `rows`."""
+        if rows is None:
+            Pending(self, [self._world.Irecv(piece, 0) for piece in _pieces(array)]).wait()
+            return
+        array[...] = rows[0]
+        for rank in range(1, self.size):
+            Pending(self, [self._world.Isend(piece, rank) for piece in _pieces(rows[rank])]).wait()
+
+    def poll(self) -> None:
+        for messages in list(self.under_way):
+            if messages.advance():
+                del self.under_way[messages]
+
+    def wait_until(self, is_over: Callable[[], bool]) -> None:
+        """All that is under way moves meanwhile, since another rank may need it before it can answer."""
+        start, polls = time.perf_counter(), 0
+        self.is_waiting = True
+        while self._error is None:
+            self.poll()
+            if is_over():
+                break
+            polls += 1
+            if polls % POLLS_PER_NAP == 0 and time.perf_counter() - start > EAGER_S:
+                time.sleep(NAP_S)
+            else:
+                os.sched_yield()
+        self.is_waiting, end = False, time.perf_counter()
+        self.waited_s += end - start
+        if self.timeline is not None and polls:
+            self.timeline.append(Span("wait", "wait", start, end))
+        if self._error:
+            raise self._error
+
     def wait_for_all(self) -> None:
-        for pending in list(self.under_way):
-            pending.wait()
+        self.wait_until(lambda: not self.under_way)
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, in rank order. Values travel as JSON, since unpickling would run a peer's code."""
@@ -116,20 +168,17 @@ class Fleet:
         self._world.Abort(code)
         os._exit(code)  # MPICH's abort can return before the launcher's signal comes
 
-    def _make_progress(self) -> tuple[int, int, int, int]:
-        """MPI_Test on a receive that nothing will match: each call turns the library's whole progress engine."""
-        mpi = self._mpi
-        self._idle = self._world.Dup().Irecv(bytearray(1), source=(self.rank + 1) % self.size)
-        self._flag, self._status = ctypes.c_int(), mpi.Status()
-        atexit.register(self._drop_progress)
-        # Looked up through mpi4py's extension, so that it is the very library which mpi4py loaded.
-        test = ctypes.c_void_p.from_buffer(ctypes.CDLL(mpi.__file__).MPI_Test).value
-        assert test is not None
-        return test, mpi._addressof(self._idle), ctypes.addressof(self._flag), mpi._addressof(self._status)
-
-    def _drop_progress(self) -> None:
-        self._idle.Cancel()
-        self._idle.Wait()
+    def _poll_from_kernel(self) -> None:
+        """A poll moves only a few packets. One that took long has found some, so there may be more."""
+        try:
+            start = now = time.perf_counter()
+            while self._error is None:
+                self.poll()
+                before, now = now, time.perf_counter()
+                if now - before < IDLE_POLL_S or now - start > LONGEST_POLLING_S:
+                    break
+        except BaseException as error:  # it cannot pass through compiled code, so the next wait raises it
+            self._error = error
 
 
 @functools.cache

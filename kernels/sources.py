@@ -90,11 +90,12 @@ class Affine(Source):
     shifted: bool = True
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        *scales, shift = (per_channel(k, self.factors, r, self.shape[2], lanes) for r in range(len(self.terms) + 1))
+        rows = [per_channel(k, self.factors, r, self.shape[2], lanes) for r in range(len(self.terms) + self.shifted)]
+        *scales, shift = rows if self.shifted else [*rows, k.vector()]
         terms = [term.reader(k, lanes) for term in self.terms]
 
         def read(pixel: Index) -> Value:
-            total = shift if self.shifted else k.vector()
+            total = shift
             for scale, term in zip(scales, terms, strict=True):
                 total = k.fma(scale, term(pixel), total)
             return total

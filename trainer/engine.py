@@ -1,10 +1,9 @@
 """One rank's model: planned once, then trained and evaluated over buffers that already exist."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -13,15 +12,14 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Event
 from fusefleet.configs.graph import Dropout, Graph
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import host
-from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.runtime.pool import Pool
-from fusefleet.kernels.runtime.program import Program
-from fusefleet.kernels.solver import Squares
 from fusefleet.trainer import guard
 from fusefleet.trainer.data.draws import draw
-from fusefleet.trainer.exchange import Action, Exchange
+from fusefleet.trainer.exchange import timeline
+from fusefleet.trainer.exchange.gradients import Gradients, SummedGradients
+from fusefleet.trainer.exchange.sharding import ShardedGradients
+from fusefleet.trainer.exchange.step import Action, Exchange
 from fusefleet.trainer.guard import BlowUp
 from fusefleet.trainer.layer_statistics import LayerStatistics
 from fusefleet.trainer.plan.batch import Batch
@@ -52,7 +50,7 @@ class Scores:
         return np.array([self.losses.sum(), np.count_nonzero(self.predictions == self.labels)])
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Parts:
     """What the parts of one step's batch have come to."""
 
@@ -67,7 +65,7 @@ class Engine:
     def __init__(
         self, graph: Graph, settings: Settings, fleet: Fleet | None = None, progress: Progress | None = None
     ) -> None:
-        self._settings, self._progress = settings, progress or (lambda phase, done, total: None)
+        self._settings, progress = settings, progress or (lambda phase, done, total: None)
         self._fleet = fleet if fleet and fleet.size > 1 else None
         self.model = Model(graph, settings.optimizer, settings.training)
         batch = Batch(graph, settings.capacity, settings.class_weights, settings.label_smoothing, settings.mixup)
@@ -76,18 +74,21 @@ class Engine:
         self.samples = np.zeros(settings.capacity, np.int64)
         self._has_dropout = any(isinstance(node, Dropout) for node in graph.nodes)
         self._parts: _Parts | None = None
-        self._last_step = 0
 
         target = dataclasses.replace(settings.target or host(), guard=settings.guard)
         self.pool = Pool(Compiler(target), settings.threads, settings.cpus)
         try:
-            self._planner = planner = Planner(self.pool, self.model, batch, settings, self._fleet, self._progress)
+            self._gradients = Gradients(self.model, self.pool)
+            if self._fleet and settings.training:
+                kind = ShardedGradients if settings.comms.shard_update else SummedGradients
+                self._gradients = kind(self.model, self.pool, self._fleet, settings)
+            self._planner = planner = Planner(self.pool, self.model, batch, settings, self._fleet, progress)
         except BaseException:
             self.close()
             raise
         self.isa, self.precision, self.follows_plan = target.isa.name, planner.precision, planner.follows_plan
         self.calls, self.program = planner.main.calls, planner.main.program
-        self._exchange = Exchange(self._fleet, self.pool, self.calls, self.model)
+        self._exchange = Exchange(self._fleet, self.pool, self.calls, self.program, self.model, self._gradients)
         self._updates = np.array([call.task.phase == "update" for call in self.calls])
         self._backward = 1 + max(i for i, call in enumerate(self.calls) if call.task.phase == "forward")
 
@@ -110,12 +111,15 @@ class Engine:
         scale = total * self._batch.pixels / parts.weight if parts.weight else 0.0
         reports: tuple[Event, ...] = ()
         if statistics:
-            self._exchange.await_all()
+            self._gradients.await_whole()
             reports = self._statistics.report(step, count, scale, self._fleet)
         if self._settings.clip_norm is not None:
-            scale *= min(self._settings.clip_norm / (self._gradient_norm(step) * scale + 1e-6), 1)
-        self.model.solver.make_due(lr, scale)
-        self._last_step = step
+            scale *= min(self._settings.clip_norm / (self._gradients.norm(step) * scale + 1e-6), 1)
+        if self._fleet and step % self._settings.comms.check_every == 0:
+            guard.check_agreement(self.model, self._fleet, step)
+        self._gradients.accept(step, lr, scale)
+        if not self._gradients.overlaps:
+            self._gradients.await_all()
         return Outcome(parts.loss / parts.weight if parts.weight else 0.0, raised, reports)
 
     def _take_part(
@@ -128,43 +132,40 @@ class Engine:
         probes: Sequence[tuple[int, Action]] = (),
     ) -> tuple[_Parts, tuple[bool, ...]]:
         program, batch, exchange, statistics = self.program, self._batch, self._exchange, self.model.statistics
+        gradients = self._gradients
         parts, self._parts = self._parts or _Parts((statistics.running.copy(), statistics.batches.copy())), None
         batch.scale[0] = 1 / (total * batch.pixels)
         if self._has_dropout:
             batch.keys[:count] = draw(self._settings.seed, "dropout", step, self.samples[:count]).astype(np.int32)
 
-        exchange.run(program, count, 0, self._backward, probes=probes)
-        self.model.solver.mark_done()
+        exchange.run(count, 0, self._backward, probes)
         if program.alarms[self._updates].any():
-            guard.check_update(self.model, self._last_step)
-        exchange.run(program, count, self._backward, len(self.calls), is_last)
+            gradients.check_update()
+        gradients.begin(is_last)
+        exchange.run(count, self._backward, len(self.calls))
 
         sums = (values[:count].sum(dtype=np.float64) for values in (batch.losses, batch.weights))
-        verdict = np.array([program.alarms.any(), *sums, *signals])
+        verdict = np.array([gradients.has_fault, program.alarms.any(), *sums, *signals])
         if self._fleet:
             self._fleet.sum(verdict)
-        if verdict[0]:
-            exchange.drop()
+        exchange.await_moments()
+        has_fault, alarm, loss, weight, *raised = verdict.tolist()
+        if has_fault:
+            gradients.await_all()
+            gradients.check_update()
+        if alarm:
+            gradients.drop()
             statistics.running[:], statistics.batches[:] = parts.running
             raise guard.replay(program, self.calls, self._fleet, step, count)
 
-        exchange.await_moments()
         statistics.update()
         guard.check_statistics(statistics, step)
-        parts.loss += float(verdict[1])
-        parts.weight += float(verdict[2])
-        self._parts = parts
-        return parts, tuple(bool(signal) for signal in verdict[3:])
+        self._parts = _Parts(parts.running, parts.loss + loss, parts.weight + weight)
+        return self._parts, tuple(map(bool, raised))
 
     def settle(self) -> None:
         """Applies the pending update now. All ranks call it before they evaluate or read the state."""
-        self._exchange.await_all()
-        if self.model.solver.is_due:
-            self._update.alarms[:] = 0
-            self._update.run(0)
-            self.model.solver.mark_done()
-            if self._update.alarms.any():
-                guard.check_update(self.model, self._last_step)
+        self._gradients.settle()
 
     def evaluate(self, count: int) -> Scores:
         planned, batch = self._evaluation, self._batch
@@ -177,7 +178,8 @@ class Engine:
     def load(self, state: Mapping[str, np.ndarray] | None, solver: Mapping[str, np.ndarray] | None = None) -> None:
         """Takes rank 0's PyTorch state dict and `solver_state` on every rank, and forgets all that went before."""
         model = self.model
-        self._exchange.drop()
+        self._exchange.await_moments()
+        self._gradients.drop()
         self._parts, self.program.alarms[:] = None, 0
         model.solver.mark_done()
         if state is not None:
@@ -187,17 +189,31 @@ class Engine:
         if self._fleet:
             for array in model.arrays:
                 self._fleet.broadcast(array)
+        self._gradients.write(solver)
 
     def state(self) -> dict[str, np.ndarray]:
         return self.model.parameters.read() | self.model.statistics.read()
 
     def solver_state(self) -> dict[str, np.ndarray]:
         """Float32 tensors and int64 counters, by names such as `momentum/fc.weight`."""
-        return self.model.solver.read()
+        return self.model.solver.read() | self._gradients.read()
 
     @property
     def plan(self) -> dict[str, Any]:
-        return self._planner.record
+        return self._planner.record | self._gradients.plan
+
+    def start_timeline(self) -> None:
+        self._exchange.timeline = []
+        if self._fleet:
+            self._fleet.timeline = self._exchange.timeline
+
+    def end_timeline(self) -> dict[str, Any]:
+        """Every rank's steps since `start_timeline`, as a trace. All ranks call it together."""
+        self._gradients.await_all()
+        spans, self._exchange.timeline = self._exchange.timeline, None
+        if self._fleet:
+            self._fleet.timeline = None
+        return timeline.trace(spans or [], self._fleet)
 
     def close(self) -> None:
         self.pool.close()
@@ -208,28 +224,9 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _gradient_norm(self, step: int) -> float:
-        program, sums = self._squares
-        self._exchange.await_all()
-        program.run(0)
-        if not np.isfinite(sums).all():
-            guard.check_update(self.model, step)
-        return math.sqrt(math.fsum(sums))
-
-    @cached_property
-    def _squares(self) -> tuple[Program, np.ndarray]:
-        gradient = self.model.parameters.gradient
-        sums = np.zeros(16 * ceil_div(gradient.size, Squares.BLOCK))
-        return Program(self.pool, [Squares(gradient.size, Buffer.over(gradient), Buffer.over(sums))]), sums
-
     @cached_property
     def _evaluation(self) -> Planned:
         return self._planner.evaluation()
-
-    @cached_property
-    def _update(self) -> Program:
-        updates = list(self.model.solver.updates.values())
-        return Program(self.pool, updates, progress=partial(self._progress, "compiling"))
 
     @cached_property
     def _statistics(self) -> LayerStatistics:

@@ -1,5 +1,7 @@
 """Finds where a NaN or an Inf began, once a kernel has raised its alarm."""
 
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -64,13 +66,27 @@ def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: i
 
 def check_update(model: Model, step: int) -> None:
     """All ranks hold the same bits, so they all find the same fault."""
+    if fault := find_bad_update(model, step, slice(0, model.parameters.gradient.size)):
+        raise fault
+
+
+def find_bad_update(model: Model, step: int, span: slice) -> BlowUp | None:
     parameters, averages = model.parameters, {f".{kind}": flat for kind, flat in model.solver.averages.items()}
     for suffix, flat in {".grad": parameters.gradient, "": parameters.weights, **averages}.items():
         for name, slot in reversed(parameters.learning.items()):
-            kind, count = _faults(flat[slot.span])
+            kind, count = _faults(flat[slot.within(span)])
             if count:
                 phase: Literal["reduce", "update"] = "reduce" if suffix == ".grad" else "update"
-                raise BlowUp(step, 0, slot.node.name, phase, name + suffix, kind, count)
+                return BlowUp(step, 0, slot.node.name, phase, name + suffix, kind, count)
+    return None
+
+
+def check_agreement(model: Model, fleet: Fleet, step: int) -> None:
+    """Ranks drift apart only through a fault in the hardware or the MPI library, which a restart may not meet again."""
+    sums = fleet.all_gather(zlib.crc32(model.parameters.weights.data, zlib.crc32(model.statistics.running.tobytes())))
+    usual = Counter(sums).most_common(1)[0][0]
+    if odd := [str(rank) for rank, own in enumerate(sums) if own != usual]:
+        raise OSError(f"at step {step} the weights of rank {', '.join(odd)} differ from the rest: suspect the hardware")
 
 
 def check_statistics(statistics: Statistics, step: int) -> None:

@@ -67,10 +67,9 @@ class Planner:
         self, precision: str, training: bool, choices: dict[str, Choice] | None = None, beside: Planned | None = None
     ) -> Planned:
         settings = self._settings
-        sync_bn = settings.sync_bn if self._fleet else None
-        builder = plan_tasks(
-            Setup(self._model, self._batch, settings.capacity, settings.threads, precision == "bf16", sync_bn, training)
-        )
+        sync_bn, updating = settings.sync_bn if self._fleet else None, not (self._fleet and settings.comms.shard_update)
+        sizes = settings.capacity, settings.threads
+        builder = plan_tasks(Setup(self._model, self._batch, *sizes, precision == "bf16", sync_bn, training, updating))
         if choices is None:
             choices = choose(builder.tasks, self._tuner, partial(self._progress, "tuning"))
             self._pool.release()

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.train import AdamW, Sgd
 from fusefleet.configs.topology import MIN_SAMPLES_PER_RANK, Placement
 
@@ -30,6 +31,7 @@ class Settings:
     label_smoothing: float = 0
     class_weights: Sequence[float] | None = field(default=None, repr=False)
     mixup: bool = False
+    comms: CommsSpec = field(default_factory=CommsSpec)
     guard: bool = True  # off only to measure what it costs
     target: Target | None = None  # by default, this CPU
     # An earlier engine's, which is followed if it was made for the same circumstances.

@@ -32,7 +32,7 @@ from fusefleet.kernels.codegen.values import (
     round_up,
 )
 
-_POLL_NANOSECONDS = 200_000  # a poll takes a few microseconds
+_POLL_NANOSECONDS = 500_000  # an idle poll takes a few microseconds
 NOT_FINITE, OUT_OF_BOUNDS = 1, 2  # the bits of a call's alarm
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64, PTR])
 
@@ -43,7 +43,7 @@ class Context(IntEnum):
     THREADS = 0
     BATCH = 1
     NEXT_POLL = 2  # on the monotonic clock, in nanoseconds
-    POLL = 3  # a C function that keeps messages moving, or 0; its three pointer arguments follow
+    POLL = 3  # a C function that keeps messages moving, or 0
 
 
 @dataclass(frozen=True)
@@ -300,7 +300,7 @@ class Emitter:
             now = self.scalar(clock) * 10**9 + self.scalar(clock + 1)
             with self.when(now >= self.scalar(due)):
                 self.store(due, now + _POLL_NANOSECONDS)
-                self.call_address(self.scalar(hook), *(self.scalar(hook + i).raw for i in (1, 2, 3)))
+                self.call_address(self.scalar(hook))
 
     def call_address(self, address: Value, *arguments: ir.Value) -> None:
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])

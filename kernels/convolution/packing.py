@@ -14,6 +14,7 @@ from fusefleet.kernels.convolution.geometry import Gather
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.convolution.transforms import matrices, to_points
 from fusefleet.kernels.solver import Update
+from fusefleet.kernels.transpose import transposed
 
 _CHANNELS = 4  # in a work item of the forward packing
 
@@ -73,7 +74,7 @@ class Pack:
                     for slot in k.range(len(taps)):
                         tap = taps[0] + slot
                         rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
-                        for i, row in enumerate(_transpose(rows)):
+                        for i, row in enumerate(transposed(rows)):
                             k.store(squares + (slot * k.lanes + i) * k.lanes, row)
                     for line in k.range(0, minimum(self._depth - first, k.lanes), together):
                         values = [
@@ -142,17 +143,3 @@ class Pack:
         for i, row in enumerate(zip(*columns, strict=True)):
             for j, value in enumerate(transform(row)):
                 k.store(at + (i * len(columns[0]) + j) * plane, value)
-
-
-def _transpose(rows: list[Value]) -> list[Value]:
-    """Swaps the off-diagonal halves, then quarters, and so on."""
-    size, half = len(rows), len(rows) // 2
-    while half:
-        low = [size + i - half if i & half else i for i in range(size)]
-        high = [size + i if i & half else i + half for i in range(size)]
-        rows = [
-            rows[i - half].shuffle(rows[i], high) if i & half else rows[i].shuffle(rows[i + half], low)
-            for i in range(size)
-        ]
-        half //= 2
-    return rows

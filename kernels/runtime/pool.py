@@ -22,7 +22,7 @@ class Pool:
         self._announce, self._walk = (_KERNEL(code.address) for code in compiler.load([Announce(), Walk()]))
         self._control = allocate(Control.SEATS + SEAT * threads, np.int64)
         self._seats = self._control[Control.SEATS :].reshape(threads, SEAT)
-        self._context = allocate(Context.POLL + 4, np.int64)
+        self._context = allocate(len(Context), np.int64)
         self._addresses = self._control.ctypes.data, self._context.ctypes.data
         self._context[Context.THREADS] = threads
         self._control[Control.SPINS] = 2000 if cpus else 50  # an unpinned thread may be keeping another off its core
@@ -44,9 +44,9 @@ class Pool:
         """Gives the scratch memory back."""
         self._scratch = []
 
-    def poll_with(self, hook: Sequence[int] | None) -> None:
-        """Has the first thread call a C function between tiles: its address, and three pointers to pass."""
-        self._context[Context.POLL :] = hook or 0
+    def poll_with(self, function: int) -> None:
+        """Has the first thread call the C function at this address between tiles; or none, given 0."""
+        self._context[Context.POLL] = function
 
     def run(self, calls: int, count: int, batch: int) -> None:
         """Runs `count` (function, arguments) pairs from the address `calls`."""

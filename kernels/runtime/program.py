@@ -1,5 +1,6 @@
 """A list of kernels, compiled and bound to memory, which a pool runs with no Python between them."""
 
+import functools
 import time
 from collections.abc import Mapping, Sequence
 
@@ -40,6 +41,11 @@ class Program:
         if buffer.array is not None:
             return buffer.array.reshape(-1).view(np.uint8)
         return self.arena[self._offsets[buffer] :][: buffer.nbytes]
+
+    @functools.cached_property
+    def first_uses(self) -> dict[Buffer, int]:
+        """The first call that names each buffer."""
+        return {buffer: index for index, uses in reversed(list(enumerate(self._uses))) for buffer in uses}
 
     def bound(self, buffer: Buffer) -> Buffer:
         """The same memory, for another program's kernels."""

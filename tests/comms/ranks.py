@@ -35,9 +35,9 @@ def call(ranks, function, *arguments, environment=None):
         return process, [pickle.loads(path.read_bytes()) for path in sorted(Path(folder).glob("rank-*"))]
 
 
-def on_ranks(ranks, function, *arguments):
+def on_ranks(ranks, function, *arguments, environment=None):
     """What `function(fleet, *arguments)` returns on each rank, where all must succeed."""
-    process, results = call(ranks, function, *arguments)
+    process, results = call(ranks, function, *arguments, environment=environment)
     assert process.returncode == 0, process.stdout + process.stderr
     assert len(results) == (ranks or 1)
     return results

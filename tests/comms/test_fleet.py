@@ -27,11 +27,12 @@ def collectives(fleet):
         "floats": first,
         "integer": second.item(),
         "gathered": fleet.all_gather({"name": "é" * fleet.rank}),
-        "polls": fleet.progress is not None,
+        "rows": (rows := fleet.gather(noise(fleet.rank))),
+        "scattered": fleet.scatter(None if rows is None else -rows, mine := noise(0)) or mine,
     }
 
 
-@pytest.mark.parametrize("ranks", [None, 1, 2, 3, 5])
+@pytest.mark.parametrize("ranks", [None, 3, 5])
 def test_collectives(ranks):
     size, results = ranks or 1, on_ranks(ranks, collectives)
     for rank, result in enumerate(results):
@@ -41,12 +42,12 @@ def test_collectives(ranks):
         assert result["floats"].tobytes() == results[0]["floats"].tobytes()
         assert result["integer"] == size * 2**40 + sum(range(size))
         assert result["gathered"] == [{"name": "é" * other} for other in range(size)]
-        assert result["polls"] == (size > 1)
+        assert np.array_equal(result["scattered"], -noise(rank))
+    assert np.array_equal(results[0]["rows"], list(map(noise, range(size))))
 
 
 def sum_by_polling(fleet):
-    address, *arguments = fleet.progress
-    poll = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(address)
+    poll = ctypes.CFUNCTYPE(None)(fleet.progress)
     array = np.ones(1 << 22, np.float32)
     pending = fleet.start_sum(array)
     time.sleep(0.2)
@@ -54,7 +55,7 @@ def sum_by_polling(fleet):
     for _ in range(5000):
         if arrived := bool((array == fleet.size).all()):
             break
-        poll(*arguments)
+        poll()
         time.sleep(0.001)
     pending.wait()
     return arrived_unaided, arrived

@@ -7,6 +7,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -84,17 +85,17 @@ def test_threads_are_pinned_wake_from_sleep_and_let_go():
 def test_the_first_thread_polls_inside_a_kernel():
     seen = []
 
-    @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
-    def hook(*arguments):
-        seen.append(arguments)
+    @ctypes.CFUNCTYPE(None)
+    def hook():
+        seen.append(threading.get_ident())
         time.sleep(0.002)  # so that the next poll is due
 
-    with rig() as r:
+    with rig(threads=2) as r:
         x = r.tensor(np.ones((8, 16, 16, 16)))
-        r.pool.poll_with([ctypes.cast(hook, ctypes.c_void_p).value, 1, 2, 3])
+        r.pool.poll_with(ctypes.cast(hook, ctypes.c_void_p).value)
         r.run([Copy(x, Sink(x))], 8)
     assert len(seen) > 1
-    assert set(seen) == {(1, 2, 3)}
+    assert set(seen) == {threading.get_ident()}
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):

@@ -78,9 +78,9 @@ def random_run(model, size, shares, lr=0.1, classes=5, **settings):
     return Run(model, classes, state, steps, settings)
 
 
-def train_on(ranks, runs):
+def train_on(ranks, runs, environment=None):
     """For each named run, each rank's Result. One fleet does them all, since starting it takes longest."""
-    by_rank = on_ranks(ranks, _train_all, runs)
+    by_rank = on_ranks(ranks, _train_all, runs, environment=environment)
     return {name: [results[name] for results in by_rank] for name in runs}
 
 

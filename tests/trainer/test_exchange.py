@@ -1,80 +1,239 @@
-"""When a step's allreduces start and when they are awaited, among its calls."""
+"""Every way of exchanging gradients gives one process's result, on real fleets."""
 
-import ctypes
-from types import SimpleNamespace
+import json
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
-from fusefleet.trainer.engine import Engine, Settings
-from tests.trainer.plain import HEAD, conv, fill, make_graph, random_state
+from fusefleet.configs.sections.comms import CommsSpec
+from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.trainer.engine import BlowUp, Engine, Settings
+from fusefleet.trainer.plan.buckets import sending_order
+from tests.comms.ranks import on_ranks
+from tests.kernels.harness import error
+from tests.trainer.plain import HEAD, conv, joined, make_graph, random_state
+
+GRAPH = make_graph({"layers": [*(conv(name, "conv_bn", filters=16, relu=True) for name in "abc"), *HEAD]}, (3, 4, 4))
+STATE = random_state(GRAPH, np.random.default_rng(0))
+MESSAGES = {"messages": {"bucket": 1024, "chunk": 4096}}  # so that this small network has many
+BATCHES = [7, 2, 6, 7]  # the second leaves some ranks empty
+FANCY = {"optimizer": AdamW(eps=1e-3), "clip_norm": 0.5, "class_weights": [1, 2, 3, 4, 5]}
+WAYS = {
+    "plain": {},
+    "in turn": {"overlap": False},
+    "sharded": {"shard_update": True},
+    "bf16": {"compression": "bf16"},
+    "int8": {"compression": "int8"},
+    "sharded int8": {"shard_update": True, "compression": "int8"},
+}
 
 
-class Recorder:
-    """Stands where a fleet of two would, with a partner whose sums are all zero."""
+def open_engine(fleet, way, **keys):
+    keys = {"optimizer": Sgd(weight_decay=0.01), "sync_bn": True, "comms": CommsSpec(**WAYS[way], check_every=1)} | keys
+    engine = Engine(GRAPH, Settings(7, reproducible=True, plan=MESSAGES, **keys), fleet)
+    engine.load(STATE)
+    return engine
 
-    size = 2
 
-    def __init__(self):
-        self.log, self.polls = [], 0
-        self._hook = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(self._poll)
-        self.progress = ctypes.cast(self._hook, ctypes.c_void_p).value, 0, 0, 0
+def take(engine, fleet, step, parts=1, lr=0.05, spoiled=False, batch=None, **keys):
+    rng, (rank, ranks) = np.random.default_rng(batch or step), (fleet.rank, fleet.size) if fleet else (0, 1)
+    total = BATCHES[(batch or step) - 1]
+    images, labels = rng.standard_normal((total, 4, 4, 3)), rng.integers(5, size=total)
+    images[-1, 0, 0, 0] += np.inf if spoiled else 0
+    for number, part in enumerate(np.array_split(np.arange(total), parts), 1):
+        mine = np.array_split(part, ranks)[rank]
+        engine.images[: len(mine)], engine.labels[: len(mine)] = images[mine], labels[mine]
+        if number == parts:
+            return engine.step(step, len(mine), total, lr, **keys)
+        engine.accumulate(step, len(mine), total)
 
-    def _poll(self, *_):
-        self.polls += 1
 
-    def broadcast(self, array):
-        pass
+def saved(engine):
+    engine.settle()
+    return engine.state(), engine.solver_state()
 
-    def sum(self, array):
-        self.log.append(("verdict", None))
 
-    def start_sum(self, array):
-        kind = "moments" if array.dtype == np.float64 else "gradient"
-        self.log.append((f"start {kind}", (array, array.copy())))
-        return SimpleNamespace(wait=lambda: self.log.append((f"await {kind}", array)))
+def train(fleet, way, parts=1, **keys):
+    with open_engine(fleet, way, **keys) as engine:
+        outcomes = [take(engine, fleet, step, parts, statistics=parts > 1) for step in (1, 2, 3, 4)]
+        return [outcome.loss for outcome in outcomes], *saved(engine), outcomes[-1].reports
+
+
+def interrupted(fleet, way):
+    """Saves after two steps, goes on, comes back, meets a bad batch, and ends."""
+    with open_engine(fleet, way) as engine:
+        for step in (1, 2):
+            take(engine, fleet, step)
+        checkpoint = saved(engine)
+        take(engine, fleet, 4)
+        engine.load(*(checkpoint if fleet.rank == 0 else [None]))
+        take(engine, fleet, 3)
+        with pytest.raises(BlowUp):
+            take(engine, fleet, 4, spoiled=True)
+        take(engine, fleet, 4)
+        return saved(engine)
+
+
+def mean_gradient(fleet, way):
+    """Of 30 steps on one batch with unchanging weights; and the last step's alone."""
+    with open_engine(fleet, way, optimizer=Sgd(momentum=0)) as engine:
+        gradients = []
+        for step in range(1, 31):
+            take(engine, fleet, step, lr=0, batch=1)
+            gradients.append(saved(engine)[1]["momentum/b.conv.weight"])
+        return np.mean(gradients, 0, np.float64), gradients[-1]
+
+
+def drift(fleet):
+    with open_engine(fleet, "plain") as engine, pytest.raises(OSError, match="differ") as caught:
+        engine.model.parameters.weights[0] += 1e-6 * (fleet.rank == 1)
+        take(engine, fleet, 1)
+    fleet.wait_for_all()
+    return str(caught.value)
+
+
+def timeline(fleet, way):
+    with open_engine(fleet, way, sync_bn=False) as engine:
+        engine.start_timeline()
+        for step in (1, 3):
+            take(engine, fleet, step)
+        return engine.end_timeline()
+
+
+def everything(fleet):
+    results = {way: train(fleet, way) for way in WAYS}
+    results |= {f"{way}, fancy": train(fleet, way, parts=2, **FANCY) for way in ("plain", "sharded")}
+    results |= {f"{way}, interrupted": interrupted(fleet, way) for way in ("plain", "sharded", "int8", "sharded int8")}
+    if fleet.size == 3:
+        results |= {f"{way}, mean": mean_gradient(fleet, way) for way in ("plain", "bf16", "int8")}
+        results |= {f"{way}, timeline": timeline(fleet, way) for way in ("plain", "in turn")} | {"drift": drift(fleet)}
+    return results | {"host": fleet.host}
 
 
 @pytest.fixture(scope="module")
-def second_step():
-    graph = make_graph({"layers": [*(conv(name, "conv_bn", filters=32, relu=True) for name in "abcd"), *HEAD]})
-    rng, fleet = np.random.default_rng(0), Recorder()
-    with Engine(graph, Settings(4, reproducible=True), fleet) as engine:
-        run = engine.program.run
-
-        def recorded(count, start, stop):
-            fleet.log += [(call.task.phase, call.task.layer) for call in engine.calls[start:stop]]
-            run(count, start, stop)
-
-        engine.program.run = recorded
-        engine.load(random_state(graph, rng))
-        for step in (1, 2):
-            fleet.log = []
-            fill(engine, rng, 4)
-            engine.step(step, 4, 4, 0.1)
-    return fleet
+def alone():
+    return {"plain": train(None, "plain"), "fancy": train(None, "plain", parts=2, **FANCY)}
 
 
-def places(fleet, what):
-    return [index for index, (kind, _) in enumerate(fleet.log) if kind == what]
+@pytest.fixture(scope="module")
+def fleets():
+    """MPICH can treat one machine as several hosts: here, one of three ranks and one of two."""
+    return {3: on_ranks(3, everything), 5: on_ranks(5, everything, environment={"MPIR_CVAR_NUM_CLIQUES": "2"})}
 
 
-def test_buckets_start_during_the_pass_that_makes_them(second_step):
-    gradients = places(second_step, "start gradient")
-    assert len(gradients) > 2
-    assert gradients[1] < places(second_step, "backward")[-1]
-    assert places(second_step, "start moments")[0] < places(second_step, "forward")[-1]
-    assert second_step.polls
+def bits(tensors):
+    return {name: tensor.tobytes() for name, tensor in tensors.items()}
 
 
-def test_a_bucket_is_whole_when_it_starts(second_step):
-    for index in places(second_step, "start gradient") + places(second_step, "start moments"):
-        now, then = second_step.log[index][1]
-        np.testing.assert_array_equal(now, then)
+def distance(state, other):
+    """Beside the distance that training has moved the weights."""
+    start = joined(STATE, STATE)
+    return error(joined(state, STATE) - start, joined(other, STATE) - start)
 
 
-def test_a_gradient_is_awaited_only_when_the_next_forward_pass_needs_it(second_step):
-    awaited, forward = places(second_step, "await gradient"), places(second_step, "forward")
-    assert len(awaited) == len(places(second_step, "start gradient"))
-    assert awaited[0] < places(second_step, "update")[0]
-    assert second_step.log.index(("forward", "b.conv")) < awaited[-1] < forward[-1]
+def test_the_five_ranks_are_on_two_hosts(fleets):
+    assert len({results["host"] for results in fleets[5]}) == 2
+
+
+@pytest.mark.parametrize("ranks", [3, 5])
+@pytest.mark.parametrize("way", WAYS)
+def test_all_ranks_get_one_process_s_result(fleets, alone, ranks, way):
+    losses, state, *_ = fleets[ranks][0][way]
+    assert all(bits(other[way][1]) == bits(state) for other in fleets[ranks])
+    low, high = (1e-5, 0.02) if "compression" in WAYS[way] else (0, 1e-5)
+    assert low <= distance(state, alone["plain"][1]) < high
+    assert losses == pytest.approx(alone["plain"][0], rel=high)
+
+
+@pytest.mark.parametrize("ranks", [3, 5])
+@pytest.mark.parametrize("way", ["plain", "sharded"])
+def test_parts_clipping_class_weights_and_statistics_span_the_fleet(fleets, alone, ranks, way):
+    losses, state, solver, reports = fleets[ranks][0][f"{way}, fancy"]
+    right_losses, right_state, right_solver, right_reports = alone["fancy"]
+    assert losses == pytest.approx(right_losses, rel=1e-4)
+    assert distance(state, right_state) < 1e-4
+    assert error(joined(solver, right_solver), joined(right_solver, right_solver)) < 1e-4
+    for report, right in zip(reports, right_reports, strict=True):
+        for name, figures in right.tensors.items():
+            assert report.tensors[name] == pytest.approx(figures, rel=1e-3, abs=1e-5), (report.layer, name)
+
+
+@pytest.mark.parametrize("ranks", [3, 5])
+@pytest.mark.parametrize("way", ["plain", "sharded", "int8", "sharded int8"])
+def test_a_resume_and_a_skipped_step_change_no_bit(fleets, ranks, way):
+    results = fleets[ranks][0]
+    assert list(map(bits, results[f"{way}, interrupted"])) == list(map(bits, results[way][1:3]))
+    assert ("residual/fc.weight" in results[way][2]) == ("int8" in way)
+
+
+@pytest.mark.parametrize("way", ["bf16", "int8"])
+def test_what_compression_takes_from_one_step_is_given_to_later_ones(fleets, way):
+    (right, _), (mean, last) = (fleets[3][0][f"{name}, mean"] for name in ("plain", way))
+    assert error(mean, right) < error(last, right) / 10
+
+
+def test_a_rank_whose_weights_differ_is_named(fleets):
+    assert {"weights of rank 1 differ" in results["drift"] for results in fleets[3]} == {True}
+
+
+def spans(trace, rank=0):
+    """By name: (start, end) of each."""
+    found, begun = defaultdict(list), {}
+    for event in json.loads(json.dumps(trace))["traceEvents"]:
+        if event["pid"] == rank and event["ph"] == "X":
+            found[event["name"]].append((event["ts"], event["ts"] + event["dur"]))
+        elif event["pid"] == rank and event["ph"] == "b":
+            begun[event["id2"]["local"]] = event["ts"]
+        elif event["pid"] == rank and event["ph"] == "e":
+            found[event["name"]].append((begun[event["id2"]["local"]], event["ts"]))
+    return found
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_messages_start_during_backward_only_with_overlap(fleets, rank):
+    overlapped, in_turn = (spans(fleets[3][0][f"{way}, timeline"], rank) for way in ("plain", "in turn"))
+    assert overlapped["gradient 0"][0][0] < overlapped["b.conv weight_gradient"][0][0]
+    messages = [own[0] for name, own in in_turn.items() if name.startswith("gradient")]
+    assert len(messages) > 5
+    assert in_turn["a.conv weight_gradient"][0][1] <= min(messages)[0]
+    assert max(end for _, end in messages) <= in_turn["input forward"][1][0]
+
+
+def test_the_first_layers_chunks_go_ahead_only_while_the_link_is_behind():
+    chunks, ready = [[0, 1, 2], [3], [4, 5]], [0, 1, 2]
+    assert sending_order(chunks, ready, [0.1] * 6) == [0, 1, 2, 3, 4, 5]
+    assert sending_order(chunks, ready, [0.8] * 6) == [0, 1, 3, 4, 5, 2]
+    assert sending_order(chunks, ready, [9] * 6) == [0, 4, 5, 3, 1, 2]
+
+
+def awaits(fleet):
+    """What rank 0 does in its second step, while the first one's messages may still be under way."""
+    with open_engine(fleet, "plain", sync_bn=False) as engine:
+        log, run = [], engine.program.run
+        for actions in engine._exchange._before.values():
+            for i, action in enumerate(actions):
+                if action.func == engine._gradients.await_bucket:
+                    members = engine._gradients.buckets[action.args[0]].members
+                    actions[i] = lambda action=action, members=members: (log.append(members), action())
+        take(engine, fleet, 1)
+        log.clear()
+        engine.program.run = lambda n, a, b: (log.extend(call.task.layer for call in engine.calls[a:b]), run(n, a, b))
+        take(engine, fleet, 3)
+        engine.settle()
+        return log
+
+
+def sixteen(fleet):
+    return {way: train(fleet, way)[1] for way in ("plain", "sharded")} | {"awaits": awaits(fleet)}
+
+
+def test_sixteen_ranks_on_four_hosts_await_each_bucket_just_before_its_layer(alone):
+    first, *others = on_ranks(16, sixteen, environment={"MPIR_CVAR_NUM_CLIQUES": "4"})
+    for way in ("plain", "sharded"):
+        assert distance(first[way], alone["plain"][1]) < 1e-5
+        assert all(bits(other[way]) == bits(first[way]) for other in others)
+    log = first["awaits"]
+    awaited = [(members, log[i + 1]) for i, members in enumerate(log) if isinstance(members, tuple)]
+    assert len(awaited) >= 3
+    assert all(members[-1].rpartition(".")[0] == following for members, following in awaited)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fusefleet.configs.sections.comms import CommsSpec
 from tests.trainer.fleets import SMALL, Run, random_run, scalars, train_on
 
 ONE_BY_ONE = {"op": "conv", "filters": 1, "kernel": 1, "bias": False}
@@ -66,6 +67,10 @@ def cases(ranks):
     }
     # Each rank's gradient is 2.5e38.
     in_the_sum = {"reduce": (chain(ranks, 1e30, a=1e-30, b=1, fc=2.5e8 * ranks, others=1e30), 0, "a", "reduce")}
+    for name in ("backward", "update", "last update", "reduce"):
+        run, *origin = (on_any_fleet | in_the_sum)[name]
+        for way, comms in {"sharded": CommsSpec(shard_update=True), "int8": CommsSpec(compression="int8")}.items():
+            in_the_sum[f"{name}, {way}"] = replace(run, settings={"comms": comms}), *origin
     return on_any_fleet | (in_the_sum if ranks > 1 else {})
 
 

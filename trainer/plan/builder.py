@@ -32,7 +32,6 @@ class Task:
     layer: str
     phase: Phase
     result: Tensor | Buffer | None = None  # where the guard looks after an alarm
-    updates: str | None = None  # the parameter whose gradient must have arrived before it runs
     finishes: tuple[str, ...] = ()  # the parameters whose gradients it completes
     moments: str | None = None  # the BN whose moments the other ranks may have, after it
     synchronise: np.ndarray | None = None  # summed over the ranks after it, before anything else runs
@@ -47,6 +46,7 @@ class Setup:
     bf16: bool
     sync_bn: bool | None  # for the layers that say `auto`; None for a rank that is alone
     training: bool
+    updating: bool = True  # each layer applies its pending update before it uses its weights
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class GradientSums:
 class Builder:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.parameters, self.flow = setup, setup.model.parameters, setup.model.flow
-        self.updates = setup.model.solver.updates if setup.training else {}
+        self.updates = setup.model.solver.updates if setup.training and setup.updating else {}
         self.tasks: list[Task] = []
         self.in_place: dict[Buffer, Buffer] = {}
         self.values: dict[str, Source] = {}
@@ -93,7 +93,7 @@ class Builder:
         """A parameter's values, with the solver's pending update applied."""
         name = f"{node.name}.{kind}"
         if update := self.updates.get(name):
-            self.tasks.append(Task(update, node.name, "update", updates=name))
+            self.tasks.append(Task(update, node.name, "update"))
         return self.parameters.buffers[name]
 
     def shape(self, name: str) -> Shape:

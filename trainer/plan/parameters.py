@@ -20,6 +20,9 @@ class Slot:
     outside: tuple[int, ...]  # PyTorch's shape
     grid: tuple[int, ...]  # the same values as [filters, channels, height, width], or a vector
 
+    def within(self, span: slice) -> slice:
+        return slice(max(span.start, self.span.start), min(span.stop, self.span.stop))
+
     def view(self, flat: np.ndarray) -> np.ndarray:
         """Weights lie as [height, width, channels, filters]; this is them in PyTorch's order."""
         if len(self.grid) == 1:

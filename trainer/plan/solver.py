@@ -26,14 +26,23 @@ class Solver:
             settings[[Setting.NEW1, Setting.NEW2]] = [1 - beta for beta in spec.betas]
         else:
             rule, settings[Setting.MOMENTUM] = "nesterov" if spec.nesterov else "sgd", spec.momentum
-        self.updates = {name: self._update(rule, name, slot) for name, slot in parameters.learning.items()}
+        self._rule = rule
+        self.updates = {
+            name: self._update(slot, slot.span, parameters.buffers[name]) for name, slot in parameters.learning.items()
+        }
 
-    def _update(self, rule: Rule, name: str, slot: Slot) -> Update:
-        weights, is_vector = self._parameters.buffers[name], len(slot.outside) == 1
+    def updates_within(self, span: slice) -> list[Update]:
+        """Of each tensor's part in a span of the flat arrays."""
+        weights = self._parameters.weights
+        parts = ((slot, slot.within(span)) for slot in self._parameters.learning.values())
+        return [self._update(slot, part, Buffer.over(weights[part])) for slot, part in parts if part.start < part.stop]
+
+    def _update(self, slot: Slot, span: slice, weights: Buffer) -> Update:
+        is_vector = len(slot.outside) == 1
         multipliers = np.array([slot.node.lr_mult[is_vector], slot.node.decay_mult[is_vector]], np.float32)
         settings, size, own = map(Buffer.over, (self._settings, np.array([weights.size], np.int64), multipliers))
-        averages = (Buffer.over(flat[slot.span]) for flat in self.averages.values())
-        return Update(rule, settings, size, own, weights, self._parameters.gradients[name], *averages)
+        rest = (Buffer.over(flat[span]) for flat in (self._parameters.gradient, *self.averages.values()))
+        return Update(self._rule, settings, size, own, weights, *rest)
 
     @property
     def is_due(self) -> bool:

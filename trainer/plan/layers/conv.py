@@ -27,9 +27,9 @@ def layer_of(b: Builder, node: Convolving, x: Shape, y: Shape) -> Layer:
 
 def apply(b: Builder, node: Conv | Linear, layer: Layer, x: Source) -> None:
     sink = replace(b.output(node.name), bias=b.update(node, "bias") if node.bias else None)
-    update = b.updates.get(name := f"{node.name}.weight")
-    work = Forward(layer, x, b.parameters.buffers[name], sink, update)
-    b.tasks.append(Task(work, node.name, "forward", sink.target, updates=name if update else None))
+    name = f"{node.name}.weight"
+    work = Forward(layer, x, b.parameters.buffers[name], sink, b.updates.get(name))
+    b.tasks.append(Task(work, node.name, "forward", sink.target))
 
 
 def differentiate(b: Builder, node: Conv | Linear, layer: Layer, x: Source, dy: Source, dx: Sink | None) -> None:

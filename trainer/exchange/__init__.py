@@ -1,0 +1,1 @@
+"""What the ranks send each other during a step."""

@@ -1,0 +1,234 @@
+"""A step's gradient, from the backward pass that makes it to the update that uses it.
+
+`Gradients` serves a lone rank. `SummedGradients` adds up the ranks', and `sharding.py` also divides the update.
+"""
+
+import math
+import time
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from fusefleet.comms.fleet import Fleet
+from fusefleet.comms.link import Link, measure_link
+from fusefleet.comms.pipeline import Pipeline
+from fusefleet.comms.reduction import Reduction
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import ceil_div
+from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.program import Program
+from fusefleet.kernels.solver import Squares
+from fusefleet.trainer import guard
+from fusefleet.trainer.plan.buckets import cut, sending_order
+from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.parameters import copies
+from fusefleet.trainer.settings import Settings
+
+_USUAL_LINK = Link(latency=5e-5, bandwidth=3e8)  # sets the sizes of messages where timing may not
+
+
+class Gradients:
+    """Where a step's batch comes in parts, their gradients are added up on each rank before any is sent."""
+
+    overlaps = False
+    updates_in_forward = True  # each layer applies its own pending update
+
+    def __init__(self, model: Model, pool: Pool, bucket_bytes: int = 1 << 22) -> None:
+        self._model, self._pool, self.bucket_bytes = model, pool, bucket_bytes
+        self.buckets = cut({name: slot.span for name, slot in model.parameters.learning.items()}, bucket_bytes // 4)
+        self._held: dict[int, np.ndarray] = {}  # by bucket: the earlier parts' gradient
+        self._is_last = True
+        self._step = 0  # whose update is pending, or was the last
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        return {}
+
+    def begin(self, is_last: bool) -> None:
+        """Between a forward pass, which has applied the pending update, and its backward pass."""
+        self._is_last = is_last
+        self._model.solver.mark_done()
+
+    def finish(self, bucket: int) -> None:
+        """Backward has made this bucket."""
+        values = self._model.parameters.gradient[self.buckets[bucket].span]
+        with np.errstate(over="ignore", invalid="ignore"):  # the guard reports it
+            if bucket in self._held:
+                np.add(values, self._held[bucket], out=values if self._is_last else self._held[bucket])
+            elif not self._is_last:
+                self._held[bucket] = values.copy()
+        if self._is_last:
+            self._held.pop(bucket, None)
+
+    def accept(self, step: int, lr: float, scale: float) -> None:
+        """Leaves the update pending, with the gradient times `scale`."""
+        self._model.solver.make_due(lr, scale)
+        self._step = step
+
+    def drop(self) -> None:
+        """Gives up the step that is under way."""
+        self.await_all()
+        self._held.clear()
+
+    def await_bucket(self, bucket: int) -> None:
+        pass
+
+    def await_all(self) -> None:
+        pass
+
+    def await_whole(self) -> None:
+        """Until this rank has the sum of all of the gradient."""
+        self.await_all()
+
+    def norm(self, step: int) -> float:
+        self.await_all()
+        squares = self._sum_of_squares()
+        if not math.isfinite(squares):
+            self.await_whole()
+            guard.check_update(self._model, step)
+        return math.sqrt(squares)
+
+    @property
+    def has_fault(self) -> bool:
+        """Whether an update outside the forward pass went wrong on this rank, which the others do not yet know."""
+        return False
+
+    def check_update(self) -> None:
+        """Raises the `BlowUp` of the last update, if it has one. All ranks call it together."""
+        guard.check_update(self._model, self._step)
+
+    def settle(self) -> None:
+        """Applies the pending update now, and gathers on rank 0 what `read` gives."""
+        self.await_all()
+        if self._model.solver.is_due:
+            self._update.alarms[:] = 0
+            self._update.run(0)
+            self._model.solver.mark_done()
+            if self._update.alarms.any():
+                self.check_update()
+
+    def read(self) -> dict[str, np.ndarray]:
+        """What an exact resume needs beside the solver's own state."""
+        return {}
+
+    def write(self, tensors: Mapping[str, np.ndarray] | None) -> None:
+        """Takes what `read` gave, from rank 0."""
+
+    def _sum_of_squares(self) -> float:
+        program, sums = self._squares
+        program.run(0)
+        return math.fsum(sums) if np.isfinite(sums).all() else math.inf
+
+    @cached_property
+    def _squares(self) -> tuple[Program, np.ndarray]:
+        gradient = self._model.parameters.gradient
+        sums = np.zeros(16 * ceil_div(gradient.size, Squares.BLOCK))
+        return Program(self._pool, [Squares(gradient.size, Buffer.over(gradient), Buffer.over(sums))]), sums
+
+    @cached_property
+    def _update(self) -> Program:
+        return Program(self._pool, list(self._model.solver.updates.values()))
+
+
+class SummedGradients(Gradients):
+    """Buckets go in chunks, with the first layers' ahead. Their order follows the measured pace and changes no bit."""
+
+    def __init__(self, model: Model, pool: Pool, fleet: Fleet, settings: Settings) -> None:
+        self._fleet, self._link, comms = fleet, measure_link(fleet), settings.comms
+        link = _USUAL_LINK if settings.reproducible else self._link
+        sizes = (settings.plan or {}).get("messages", {"bucket": link.bucket_bytes, "chunk": link.chunk_bytes})
+        self._sizes = fleet.all_gather(sizes)[0]
+        super().__init__(model, pool, self._sizes["bucket"])
+        self.overlaps = comms.overlap
+        self._spans: list[slice] = []
+        self._chunks: list[range] = []  # of each bucket
+        for bucket in self.buckets:
+            spans = bucket.chunks(self._sizes["chunk"] // 4)
+            self._chunks.append(range(len(self._spans), len(self._spans) + len(spans)))
+            self._spans += spans
+        gradient, is_sharded = model.parameters.gradient, not self.updates_in_forward
+        self._reduction = Reduction(fleet, gradient, self._spans, comms.compression, is_sharded)
+        self._made: set[int] = set()
+        self._summing = Pipeline(fleet, "gradient", self._reduction.stages, self._made.__contains__)
+        self._order = list(range(len(self._spans)))
+        self._made_at, self._begun, self._turns = [0.0] * len(self.buckets), 0.0, 0
+        self._is_accepted = False
+        self._residuals: np.ndarray | None = None
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        return {"messages": self._sizes}
+
+    def begin(self, is_last: bool) -> None:
+        super().begin(is_last)
+        self._take_residual()
+        if is_last:
+            if self._turns.bit_count() == 1:  # after 1, 2, 4... steps
+                self._reorder()
+            self._turns, self._begun = self._turns + 1, time.perf_counter()
+            self._made.clear()
+            self._summing.send(self._order)
+
+    def finish(self, bucket: int) -> None:
+        super().finish(bucket)
+        if self._is_last:
+            self._made_at[bucket] = time.perf_counter() - self._begun
+            self._made.update(self._chunks[bucket])
+            self._summing.wake()
+
+    def accept(self, step: int, lr: float, scale: float) -> None:
+        super().accept(step, lr, scale)
+        self._is_accepted = True
+
+    def drop(self) -> None:
+        super().drop()
+        self._model.parameters.gradient[:] = 0  # int8 spreads a NaN to the padding, which backward does not write
+
+    def await_bucket(self, bucket: int) -> None:
+        self._await(self._summing, self._chunks[bucket])
+
+    def await_all(self) -> None:
+        self._await(self._summing, range(len(self._spans)))
+
+    def settle(self) -> None:
+        super().settle()
+        self._take_residual()
+        if self._reduction.residual.size:
+            self._residuals = self._fleet.gather(self._reduction.residual)
+
+    def read(self) -> dict[str, np.ndarray]:
+        """Each rank's residual, as [ranks, ...] for each tensor."""
+        if self._residuals is None:
+            return {}
+        by_rank = [copies(self._model.parameters.learning, row) for row in self._residuals]
+        return {f"residual/{name}": np.stack([own[name] for own in by_rank]) for name in by_rank[0]}
+
+    def write(self, tensors: Mapping[str, np.ndarray] | None) -> None:
+        """Residuals of another number of ranks are dropped: they are a fraction of one step's gradient."""
+        self._is_accepted, self._residuals, rows = False, None, None
+        if not self._reduction.residual.size:
+            return
+        if self._fleet.rank == 0:
+            rows = np.zeros((self._fleet.size, self._reduction.residual.size), np.float32)
+            for name, slot in self._model.parameters.learning.items():
+                if len(stored := (tensors or {}).get(f"residual/{name}", ())) == len(rows):
+                    for row, own in zip(rows, stored, strict=True):
+                        slot.view(row)[...] = np.reshape(own, slot.grid)
+        self._fleet.scatter(rows, self._reduction.residual)
+
+    def _await(self, pipeline: Pipeline, chunks: range) -> None:
+        if not pipeline.unfinished.isdisjoint(chunks):
+            self._fleet.wait_until(partial(pipeline.unfinished.isdisjoint, chunks))
+
+    def _take_residual(self) -> None:
+        if self._is_accepted:
+            self._reduction.accept()
+        self._is_accepted = False
+
+    def _reorder(self) -> None:
+        ready = np.array(self._made_at)
+        self._fleet.sum(ready)
+        seconds = [4 * (span.stop - span.start) * self._reduction.cost / self._link.bandwidth for span in self._spans]
+        self._order = sending_order(self._chunks, (ready / self._fleet.size).tolist(), seconds)
