@@ -54,16 +54,16 @@ class Reduction:
 
     def stages(self, chunk: int) -> Stages:
         groups, values = self._groups, self._gradient[self._chunks[chunk]]
-        buffers = (self._in_place, values) if groups.leads(chunk) else (values, None)
-        yield groups.within[0].Ireduce(*buffers, root=groups.leader(chunk)) if groups.within else None
+        given, total = (self._in_place, values) if groups.leads(chunk) else (values, None)
+        yield groups.within[0].Ireduce(given, total, root=groups.leader(chunk)) if groups.within else None
         if groups.across is None or not groups.leads(chunk):
             yield from (None, None)
         elif self._compression != "none":
             yield from self._compressed(chunk, *groups.across)
         elif self._sharded:
             mine, counts = self._gradient[self.share(chunk)], np.diff(self._edges(chunk, groups.across[0].size))
-            yield groups.across[0].Ireduce_scatter(values, total := np.empty_like(mine), counts.tolist())
-            mine[:] = total
+            yield groups.across[0].Ireduce_scatter(values, own := np.empty_like(mine), counts.tolist())
+            mine[:] = own
             yield None
         else:
             yield groups.across[0].Iallreduce(self._in_place, values)

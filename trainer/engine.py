@@ -44,10 +44,6 @@ class Scores:
     losses: np.ndarray  # for each sample: plain cross-entropy, summed over its counted pixels
     predictions: np.ndarray  # shaped as the labels
     logits: np.ndarray  # [samples, height, width, classes]
-    labels: np.ndarray
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array([self.losses.sum(), np.count_nonzero(self.predictions == self.labels)])
 
 
 @dataclass(frozen=True)
@@ -173,7 +169,7 @@ class Engine:
         logits = planned.builder.stored(self.model.graph.nodes[-1].name)
         losses = batch.losses[:count].reshape(count, batch.pixels).sum(1, dtype=np.float64)
         values = planned.program.memory(logits.buffer).view(np.float32).reshape(-1, *logits.shape)
-        return Scores(losses, batch.predictions[:count], values[:count], batch.labels[:count])
+        return Scores(losses, batch.predictions[:count], values[:count])
 
     def load(self, state: Mapping[str, np.ndarray] | None, solver: Mapping[str, np.ndarray] | None = None) -> None:
         """Takes rank 0's PyTorch state dict and `solver_state` on every rank, and forgets all that went before."""
