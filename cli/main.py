@@ -5,13 +5,17 @@ from typing import Annotated
 
 import typer
 
-from fusefleet.cli import model, profile, serve, train, worker
+from fusefleet.cli import check, evaluate, export, model, predict, profile, serve, train, worker
 from fusefleet.configs.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(train.train)
 app.command()(serve.serve)
 app.command()(worker.worker)
+app.command()(check.check)
+app.command()(evaluate.evaluate)
+app.command()(predict.predict)
+app.command()(export.export)
 app.command()(profile.profile)
 app.command()(model.model)
 app.command("_check", hidden=True)(worker.check_for_coordinator)

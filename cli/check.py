@@ -1,0 +1,77 @@
+"""`fusefleet check`: all that can be known of a job before it runs."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusefleet.cli.printing import printable, progress_line, table
+from fusefleet.configs.errors import InputError
+
+_MAX_CLASSES = 100  # in the table
+
+
+def check(
+    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
+    sheet: Annotated[Path | None, typer.Option(metavar="PNG", help="Save a sheet of augmented samples.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Validate a spec, its starting weights and every file of its data, and describe them.
+
+    The decoded images stay in the cache, so training then starts at once.
+
+    Example: fusefleet check spec.yaml --sheet samples.png
+    """
+    from fusefleet.configs.spec import load_spec
+    from fusefleet.trainer.check import facts_of
+    from fusefleet.trainer.data.census import census
+    from fusefleet.trainer.job import open_job
+
+    if sheet:
+        from fusefleet.trainer.data.files.drawing import require_replaceable, write_sheet
+
+        if sheet.suffix.lower() != ".png":
+            raise InputError(f"--sheet: {sheet} must end in .png")
+        require_replaceable(sheet)
+    with progress_line() as progress:
+        job = open_job(load_spec(spec), progress=progress)
+        facts = facts_of(job) | census(job.data, progress)
+        facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes}
+        if sheet:
+            write_sheet(sheet, job.data, job.spec.data.augment)
+    print(json.dumps(facts) if as_json else "\n\n".join(_paragraphs(facts, job.spec.data.per_pixel)))
+
+
+def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
+    layers = [(one["name"], one["op"], _shape(one["shape"]), f"{one['parameters']:,}") for one in facts["layers"]]
+    counts, unit = facts["class_counts"], " pixels" if per_pixel else ""
+    splits = [name for name in ("train", "val") if name in counts[0]]
+    classes = [(one["name"], *(f"{one[name]:,}" for name in splits)) for one in counts[:_MAX_CLASSES]]
+    more = f"\nand {len(counts) - _MAX_CLASSES:,} more; --json lists all" if len(counts) > _MAX_CLASSES else ""
+    sizes, rule = facts["image_sizes"], facts["preprocessing"]
+    spread = _shape(sizes["commonest"])
+    if sizes["different"] > 1:
+        spread = f"{_shape(sizes['smallest'])} to {_shape(sizes['largest'])}, most often {spread}"
+    resizing = {"whole": "resized whole", "crop": "resized and cropped", "none": "kept at their own scale"}
+    mean, std = (", ".join(f"{value:.3g}" for value in rule[key]) for key in ("mean", "std"))
+    summary = [
+        f"Data: {facts['train_samples']:,} samples to train on and {facts['val_samples']:,} to validate on, "
+        f"of {facts['classes']:,} classes.",
+        f"Images: {spread} (height × width), {facts['pixel_type']}; {resizing[rule['resize']]} "
+        f"for an input of {_shape(facts['input_shape'])}; mean {mean}, deviation {std}.",
+        f"Model: {facts['parameters']:,} parameters.",
+        f"Run: {facts['total_steps']:,} steps, {facts['steps_per_epoch']:,} an epoch, on {facts['ranks']} rank(s) of "
+        f"{facts['threads']} thread(s), in about {facts['memory_bytes'] / 2**20:,.0f} MiB.",
+        *(f"Note: {printable(note)}" for note in facts["notes"]),
+    ]
+    return [
+        table(("layer", "op", "output", "parameters"), layers, left=2),
+        table(("class", *(name + unit for name in splits)), classes) + more,
+        "\n".join(summary),
+    ]
+
+
+def _shape(sizes: list[int]) -> str:
+    return "×".join(map(str, sizes))

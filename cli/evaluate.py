@@ -1,0 +1,75 @@
+"""`fusefleet evaluate`: a checkpoint's results on a test set."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusefleet.cli.printing import find_checkpoint, progress_line, table, warn
+
+_MAX_CLASSES, _MAX_MATRIX_CLASSES, _MAX_LISTED = 100, 12, 10  # in the tables
+
+
+class SplitName(StrEnum):
+    test = "test"
+    val = "val"
+    train = "train"
+
+
+def evaluate(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a `train` folder.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A folder, a manifest or arrays, as `data.path` is.")],
+    split: Annotated[SplitName | None, typer.Option(help="By default the first of these that DATA has.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Measure a model on labelled data: accuracy, each class's precision and recall, and the worst mistakes.
+
+    Example: fusefleet evaluate run/best.h5 photos/test
+    """
+    from fusefleet.checkpoints.format import read_checkpoint
+    from fusefleet.checkpoints.strict_json import to_json
+    from fusefleet.trainer import evaluation
+    from fusefleet.trainer.data.opening import open_test_set
+    from fusefleet.trainer.inference import inference_engine
+
+    model = read_checkpoint(find_checkpoint(checkpoint))
+    with progress_line() as progress:
+        dataset = open_test_set(data, tuple(map(str, [split] if split else SplitName)), model, progress)
+        assert dataset.val
+        with inference_engine(model, len(dataset.val), progress) as engine:
+            result = evaluation.evaluate(engine, dataset, dataset.val, None, progress)
+    for note in dataset.notes:
+        warn(note)
+    if as_json:
+        place = {"step": model.step, "epoch": model.course.epoch, "samples": len(dataset.val)}
+        print(to_json(place | result.metrics | result.details))
+    else:
+        summary = ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items())
+        print(*_tables(result.details, model.classes), f"{len(dataset.val):,} samples: {summary}", sep="\n\n")
+
+
+def _tables(details: dict[str, Any], names: tuple[str, ...]) -> list[str]:
+    def of(rows: list[dict[str, Any]], left: int) -> list[str]:
+        keys = [key for key in rows[0] if key != "index"] if rows else []
+        keys.sort(key=lambda key: not isinstance(rows[0][key], str))
+        return [table(keys, [[_cell(row[key]) for key in keys] for row in rows], left)] if rows else []
+
+    classes, worst = details["classes"], details["worst"][:_MAX_LISTED]
+    if len(classes) > _MAX_CLASSES:
+        classes = sorted(classes, key=lambda one: 2 if one["recall"] is None else one["recall"])[:_MAX_CLASSES]
+    confusion = of(details["confusions"][:_MAX_LISTED], 2)
+    if len(names) <= _MAX_MATRIX_CLASSES:
+        rows = [[name, *map(_cell, counts)] for name, counts in zip(names, details["confusion_matrix"], strict=True)]
+        confusion = [table(["label \\ predicted", *names], rows)]
+    return [
+        *of(classes, 1),
+        *confusion,
+        *(f"Worst mistakes:\n{text}" for text in of(worst, 3 if worst and "label" in worst[0] else 1)),
+    ]
+
+
+def _cell(value: str | int | float | None) -> str:
+    if value is None:
+        return "-"
+    return value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else f"{value:.4f}"

@@ -1,0 +1,123 @@
+"""`fusefleet predict`: a checkpoint's answers for image files."""
+
+import csv
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusefleet.cli.printing import find_checkpoint, printable, progress_line, warn
+from fusefleet.configs.errors import InputError
+
+Line = dict[str, Any]  # `path`, `label` and `scores`, and for segmentation `mask`
+_TABLE_SCORES = 3
+
+
+def predict(
+    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a `train` folder.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each image.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: path, label and probability.")] = False,
+    top: Annotated[int | None, typer.Option(min=1, metavar="K", help="Give only the K highest scores.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For masks; by default, predictions/.")] = None,
+) -> None:
+    """Classify images, or write their masks. Unreadable files are named, and make the exit status 2.
+
+    Example: fusefleet predict run/best.h5 new-photos/ --csv > labels.csv
+    """
+    import numpy as np
+
+    from fusefleet.checkpoints.format import read_checkpoint
+    from fusefleet.trainer.data.files.drawing import write_mask
+    from fusefleet.trainer.data.files.listing import shown
+    from fusefleet.trainer.inference import Predictor, inference_engine
+
+    if as_json and as_csv:
+        raise InputError("give --json or --csv, not both")
+    model = read_checkpoint(find_checkpoint(checkpoint))
+    classes, per_pixel = model.classes, model.spec.data.per_pixel
+    if out and not per_pixel:
+        raise InputError("--out is the folder for masks, and this model classifies; redirect the output to a file")
+    images = _images(paths, skipping=(out or Path("predictions")) if per_pixel else None)
+    masks = _mask_paths(images, out or Path("predictions")) if per_pixel else {}
+    with progress_line() as progress:
+        engine = inference_engine(model, len(images), progress)
+    width = min(max(len(str(path)) for path in images), 60)
+    emit = _print_json if as_json else _csv_printer(per_pixel) if as_csv else lambda line: _print_row(line, width)
+    unreadable = 0
+    with engine:
+        predictor = Predictor(model, engine)
+        results = (predictor.segment if per_pixel else predictor.classify)(list(images))
+        for path, result in zip(images, results, strict=True):
+            if not isinstance(result, np.ndarray) or not np.isfinite(result).all():
+                warn(f"{path}: {'its scores are not finite' if isinstance(result, np.ndarray) else result}")
+                unreadable += 1
+                continue
+            if per_pixel:
+                write_mask(masks[path], result, len(classes))
+            scores = np.bincount(result.ravel(), minlength=len(classes)) / result.size if per_pixel else result
+            best = np.argsort(-scores, kind="stable")[: top or (None if as_json else _TABLE_SCORES)]
+            line = {
+                "path": shown(path),
+                "label": classes[best[0]],
+                "scores": {classes[c]: float(scores[c]) for c in best},
+            }
+            emit(line | ({"mask": shown(masks[path])} if per_pixel else {}))
+    if unreadable:
+        raise InputError(f"{unreadable:,} of the {len(images):,} images have no prediction; see the warnings above")
+
+
+def _images(paths: list[Path], skipping: Path | None) -> dict[Path, Path]:
+    """Each image file, and its path from the folder that it was found in."""
+    from fusefleet.trainer.data.files.listing import images_below
+
+    images = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path}: no such file or folder")
+        if not path.is_dir():
+            images[path] = Path(path.name)
+            continue
+        found = {path / name: Path(name) for name in images_below(path)}
+        if skipping and not path.resolve().is_relative_to(masks := skipping.resolve()):  # an earlier run's
+            found = {file: name for file, name in found.items() if not file.resolve().is_relative_to(masks)}
+        if not found:
+            raise InputError(f"{path} holds no JPEG, PNG, TIFF, BMP or WebP images")
+        images |= found
+    return images
+
+
+def _mask_paths(images: dict[Path, Path], out: Path) -> dict[Path, Path]:
+    from fusefleet.trainer.data.files.drawing import require_replaceable
+
+    owners: dict[Path, Path] = {}
+    for image, name in images.items():
+        if (other := owners.setdefault(mask := out / name.with_suffix(".png"), image)) != image:
+            raise InputError(f"{other} and {image} would both have the mask {mask}; predict them into two folders")
+        require_replaceable(mask)
+    return {image: mask for mask, image in owners.items()}
+
+
+def _print_json(line: Line) -> None:
+    print(json.dumps(line))
+
+
+def _print_row(line: Line, width: int) -> None:
+    scores = "   ".join(f"{name} {score:.1%}" for name, score in line["scores"].items())
+    print(printable(f"{line['path']:{width}}  {scores}" + (f"   -> {line['mask']}" if "mask" in line else "")))
+
+
+def _csv_printer(per_pixel: bool) -> Callable[[Line], None]:
+    writer = csv.writer(sys.stdout)
+    writer.writerow(("path", "label", "share", "mask") if per_pixel else ("path", "label", "probability"))
+
+    def emit(line: Line) -> None:
+        texts = (line[key] for key in ("path", "label", "mask") if key in line)
+        # A spreadsheet would run a cell that starts so as a formula.
+        path, label, *mask = ("'" + text if text.startswith(tuple("=+-@\t\r")) else text for text in texts)
+        writer.writerow((path, label, f"{line['scores'][line['label']]:.6f}", *mask))
+
+    return emit

@@ -1,0 +1,89 @@
+"""Images that we write: predicted masks, and sheets of samples to look at."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, PngImagePlugin
+
+from fusefleet.checkpoints.atomic import replacing
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.sections.data import Augmentation
+from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.draws import permutation
+from fusefleet.trainer.data.loader import fill
+
+_SOFTWARE = "fusefleet"
+_SAMPLES, _COLUMNS, _CELL, _CAPTION, _GAP = 32, 8, 160, 16, 4
+
+
+def _palette() -> np.ndarray:
+    """uint8 [256, 3]: PASCAL VOC's colours, which deal a label's bits out to the channels from the top down."""
+    bits = np.arange(256)[:, None, None] >> (3 * np.arange(3) + np.arange(3)[:, None]) & 1  # [label, channel, place]
+    return (bits << (7 - np.arange(3))).sum(axis=2).astype(np.uint8)
+
+
+def write_mask(path: Path, mask: np.ndarray, classes: int) -> None:
+    """A PNG whose values are the classes' numbers: with a palette to show them, or in 16 bits past 256 classes."""
+    if classes > 2**16:
+        raise InputError(f"a PNG cannot hold the numbers of {classes:,} classes; export the model and run it yourself")
+    image = Image.fromarray(mask.astype(np.uint8 if classes <= 256 else np.uint16))
+    if classes <= 256:
+        image.putpalette(_palette().tobytes())
+    _save(image, path)
+
+
+def require_replaceable(path: Path) -> None:
+    """Only a PNG of our own making may be written over: never a photograph, or a mask that someone drew."""
+    if not path.exists():
+        return
+    if path.is_file():
+        with suppress(OSError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
+            if image.info.get("Software") == _SOFTWARE:
+                return
+    raise InputError(f"{path} exists, and fusefleet did not write it; choose another place")
+
+
+def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> None:
+    """Training samples as the first epoch shows them to the model, with their classes or beside their masks."""
+    rule, split, (channels, height, width) = data.preprocessing, data.train, data.input_shape
+    samples = permutation(data.seed, "order", 1, len(split))[: _SAMPLES // (2 if split.masks else 1)]
+    images, shares = np.empty((len(samples), height, width, channels), np.float32), np.zeros(len(samples), np.float32)
+    labels, others = np.zeros((2, len(samples), *((height, width) if split.masks else ())), np.int32)
+    fill(data, split, samples, images, labels, others, shares, epoch=1, augment=augment)
+    images = np.nan_to_num(images * rule.std + rule.mean, posinf=0, neginf=0)[..., : 3 if channels >= 3 else 1]
+    if split.images.dtype != np.uint8:  # 12 bits of 16 would look black
+        images = (images - images.min()) / (np.ptp(images) or 1)
+    images = np.broadcast_to(np.rint(images.clip(0, 1) * 255).astype(np.uint8), (len(samples), height, width, 3))
+
+    cells = []
+    for image, name, label, other, share in zip(images, split.names(samples), labels, others, shares, strict=True):
+        if split.masks:
+            colours = np.where(label[..., None] < 0, np.uint8(255), _palette()[label % 256])
+            cells += [(image, name.rpartition("/")[2]), (colours, "mask; white is ignored")]
+        else:
+            cells.append(
+                (image, data.classes[label] + (f" + {share:.0%} {data.classes[other]}" if share >= 0.005 else ""))
+            )
+    size = [max(round(side * _CELL / max(height, width)), 1) for side in (width, height)]
+    across, down = _CELL + _GAP, size[1] + _CAPTION + _GAP
+    sheet = Image.new("RGB", (_COLUMNS * across, math.ceil(len(cells) / _COLUMNS) * down), (224, 224, 224))
+    for number, (pixels, caption) in enumerate(cells):
+        cell = Image.new("RGB", (_CELL, size[1] + _CAPTION), (224, 224, 224))
+        cell.paste(Image.fromarray(np.ascontiguousarray(pixels)).resize((size[0], size[1]), Image.Resampling.BOX))
+        ImageDraw.Draw(cell).text((1, size[1] + 1), " ".join(caption.split()), "black")
+        sheet.paste(cell, (number % _COLUMNS * across + _GAP // 2, number // _COLUMNS * down + _GAP // 2))
+    _save(sheet, path)
+
+
+def _save(image: Image.Image, path: Path) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", _SOFTWARE)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, durable=False) as file:
+            image.save(file, "PNG", pnginfo=text)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
