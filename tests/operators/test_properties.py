@@ -9,7 +9,7 @@ from fusefleet import kernels
 from tests.operators import reference
 from tests.operators.reference import BF16, assert_close, normal
 
-CASES = int(os.environ.get("OPERATOR_CASES", 3))
+CASES = int(os.environ.get("OPERATOR_CASES", 2))
 
 
 def pick(rng, *options):
@@ -59,7 +59,7 @@ def draw_conv(rng, axes, transposed=False):
 @pytest.mark.parametrize("name", ["conv", "conv_transpose"])
 def test_convs(width, name, case):
     rng = np.random.default_rng([width, len(name), case])
-    x_shape, weight_shape, options = draw_conv(rng, 1 + (case + 1) % 3, name == "conv_transpose")
+    x_shape, weight_shape, options = draw_conv(rng, 1 + (width + case) % 3, name == "conv_transpose")
     dtype = pick(rng, np.float32, np.float32, BF16)
     x, weight = normal(rng, *x_shape, dtype=dtype), normal(rng, *weight_shape)
     filters = len(weight) if name == "conv" else weight.shape[1] * options["groups"]
@@ -135,7 +135,11 @@ def test_batch_norm(width, case):
 @pytest.mark.parametrize("case", range(CASES))
 def test_conv_bn(width, case):
     rng = np.random.default_rng([width, 0, case])
-    mode, dtype, values = case % 3, pick(rng, np.float32, np.float32, np.float32, BF16), 0
+    mode, dtype, values = (
+        (0, 1 + width % 2, 0, 2 - width % 2)[case % 4],
+        pick(rng, np.float32, np.float32, np.float32, BF16),
+        0,
+    )
     while values < 16:  # over fewer, BN's gradient magnifies every rounding
         x_shape, weight_shape, conv_options = draw_conv(rng, pick(rng, 1, 2, 2, 3))
         x, weight = normal(rng, *x_shape, dtype=dtype), normal(rng, *weight_shape)

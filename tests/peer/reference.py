@@ -27,8 +27,7 @@ class Small(nn.Module):
 def train(run):
     model = (build(run.model["arch"], 3, run.classes) if "arch" in run.model else Small(run.classes)).double()
     model.load_state_dict({name: torch.tensor(tensor) for name, tensor in run.state.items()})
-    options = {key: run.settings[key] for key in ("momentum", "nesterov", "weight_decay") if key in run.settings}
-    solver, losses = torch.optim.SGD(model.parameters(), **{"momentum": 0.9} | options), []
+    solver, losses = torch.optim.SGD(model.parameters(), **run.settings["optimizer"].model_dump(exclude={"name"})), []
     for step in run.steps:
         images = torch.tensor(step.images).double().permute(0, 3, 1, 2)
         whole = len(step.shares) == 1 or run.settings.get("sync_bn")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
+from fusefleet.configs.sections.train import Sgd
 from tests.trainer.fleets import SMALL, assert_same_bits, random_run, train_on
 
 pytestmark = pytest.mark.peer
@@ -25,19 +26,20 @@ EXACT = Tolerance(loss=1e-5, statistics=1e-4, weights=1e-4)
 ONE_DEEP_STEP = Tolerance(loss=2e-5, statistics=2e-4, weights=0.05)
 DEEP_STEPS = Tolerance(loss=2e-4, statistics=1e-3, weights=0.1)
 
+SGD, NESTEROV = Sgd(weight_decay=0.1), Sgd(momentum=0.8, nesterov=True)
 SHARES = {1: [(8,), (8,), (5,)], 2: [(4, 4), (4, 0), (3, 2)], 3: [(4, 4, 3), (2, 2, 0), (0, 4, 2)]}
 
 
 def cases(ranks):
     shares, resnet20 = SHARES[ranks], {"arch": "resnet20"}
-    deep = {"resnet20": random_run(resnet20, 32, shares, lr=0.001, weight_decay=0.1)}
+    deep = {"resnet20": random_run(resnet20, 32, shares, lr=0.001, optimizer=SGD)}
     if ranks == 1:
-        deep["resnet18"] = random_run({"arch": "resnet18"}, 64, shares, lr=0.0002, weight_decay=0.1, threads=2)
+        deep["resnet18"] = random_run({"arch": "resnet18"}, 64, shares, lr=0.0002, optimizer=SGD, threads=2)
     else:
-        deep["resnet20, sync"] = random_run(resnet20, 32, shares, lr=0.001, weight_decay=0.1, sync_bn=True)
+        deep["resnet20, sync"] = random_run(resnet20, 32, shares, lr=0.001, optimizer=SGD, sync_bn=True)
     return {
-        "small": (random_run(SMALL, 8, shares, weight_decay=0.1), EXACT),
-        "small, sync, nesterov": (random_run(SMALL, 8, shares, momentum=0.8, nesterov=True, sync_bn=True), EXACT),
+        "small": (random_run(SMALL, 8, shares, optimizer=SGD), EXACT),
+        "small, sync, nesterov": (random_run(SMALL, 8, shares, optimizer=NESTEROV, sync_bn=True), EXACT),
         **{name: (run, DEEP_STEPS) for name, run in deep.items()},
         **{f"{name}, one step": (replace(run, steps=run.steps[:1]), ONE_DEEP_STEP) for name, run in deep.items()},
     }
@@ -80,7 +82,12 @@ def test_losses_weights_and_statistics_match(trained):
     assert found == {name: {} for name in named}
 
 
-@pytest.mark.parametrize("fault", [{"weight_decay": 0.0}, {"momentum": 0.5}, {"nesterov": True}, {"sync_bn": True}])
+SOLVER_FAULTS = [{"weight_decay": 0.0}, {"momentum": 0.5}, {"nesterov": True}]
+
+
+@pytest.mark.parametrize(
+    "fault", [*({"optimizer": SGD.model_copy(update=keys)} for keys in SOLVER_FAULTS), {"sync_bn": True}]
+)
 def test_the_loosest_tolerance_notices_a_fault(fault):
     from tests.peer import reference
 
