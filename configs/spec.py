@@ -11,6 +11,7 @@ from fusefleet.configs.fields import (
     Section,
     Text,
 )
+from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.model import ModelSpec, is_reference
@@ -25,6 +26,7 @@ class JobSpec(Section):
     data: DataSpec
     train: TrainSpec = TrainSpec.model_validate({})
     fleet: FleetSpec = FleetSpec()
+    comms: CommsSpec = CommsSpec()
     guard: GuardSpec = GuardSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
 

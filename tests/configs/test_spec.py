@@ -40,6 +40,7 @@ def test_the_shortest_spec_gets_the_documented_defaults():
     }
     assert spec["data"].items() >= {"val_fraction": 0.1, "shuffle": True, "augment": []}.items()
     assert spec["fleet"].items() >= {"launcher": "mpirun", "ranks": "auto", "threads": "auto"}.items()
+    assert spec["comms"].items() >= {"overlap": True, "compression": "none", "shard_update": False}.items()
     assert spec["checkpoint"].items() >= {"every_minutes": 15, "keep_last": 3}.items()
 
 
@@ -131,7 +132,7 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (SHORTEST + "train: {optimizer: {nesterov: true, momentum: 0}}", "`nesterov` needs"),
         (SHORTEST + "fleet: {ranks: 0}", "fleet.ranks: should be a whole number from 1, or `auto`, not 0"),
         (SHORTEST + "guard: {on_blowup: ignore}", "guard.on_blowup"),
-        (SHORTEST + "comms: {overlap: false}", "comms: unknown key"),
+        (SHORTEST + "comms: {compression: fp16}", "did you mean `bf16`?"),
         (DATA + "model: {arch: resnet-18}", "did you mean `resnet18`?"),
         (DATA + "model: {arch: unet, weights: 'https://example.invalid/w'}", "model.weights: a URL will not do"),
         (DATA + "model: {arch: unet, weights: 'hf:../x'}", "model.weights: write `hf:OWNER/NAME`"),
