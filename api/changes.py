@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from fusefleet.api.roots import confine
 from fusefleet.configs.errors import InputError
@@ -29,10 +29,8 @@ def changed_spec(old: JobSpec, changes: Any, roots: Sequence[Path], needs_weight
             del stored["train"]["schedule"]  # each kind has keys of its own
     new = confine(validate_spec(_merged(stored, changes)), roots, needs_weights=needs_weights)
     # Files that have moved may be named anew. The workers still refuse other samples than before.
-    paths = {"data.path": old.data.path, "model.weights": old.model.weights}
-    moved = [key for key, path in paths.items() if path and os.path.isabs(path) and not os.path.exists(path)]
-    if (new.model.weights or "/").startswith(("hf:", "job:")):
-        moved = [key for key in moved if key != "model.weights"]
+    paths = {"data.path": (old.data.path, new.data.path), "model.weights": (old.model.weights, new.model.weights)}
+    moved = [key for key, (was, now) in paths.items() if _is_file(was) and _is_file(now) and not os.path.exists(was)]
     allowed = tuple(f"{key}." for key in (*CHANGEABLE, *moved))
     if fixed := [key for key in _differences(old.model_dump(), new.model_dump()) if not f"{key}.".startswith(allowed)]:
         raise InputError(
@@ -40,6 +38,11 @@ def changed_spec(old: JobSpec, changes: Any, roots: Sequence[Path], needs_weight
             "For anything else, start a new job from this one's checkpoint with `model.weights`."
         )
     return new
+
+
+def _is_file(path: str | None) -> TypeGuard[str]:
+    """As opposed to built-in data, or to `hf:` and `job:` weights."""
+    return path is not None and os.path.isabs(path)
 
 
 def _merged(old: Any, patch: Any) -> Any:

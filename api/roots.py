@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fusefleet.api.home import JobFolder
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.sections.model import is_reference
 from fusefleet.configs.spec import JobSpec, with_paths
 
 
@@ -14,7 +15,7 @@ def confine(spec: JobSpec, roots: Sequence[Path], *, needs_weights: bool = True)
     """`spec` with absolute paths that hold no links. A relative path is taken from the first root that has it."""
     roots = [real_path(root) for root in roots]
     data, weights = spec.data.path, spec.model.weights
-    if weights and not weights.startswith(("hf:", "job:")):
+    if weights and not is_reference(weights):
         weights = _resolve("model.weights", weights, roots, must_exist=needs_weights)
     return with_paths(spec, data=data and _resolve("data.path", data, roots, must_exist=True), weights=weights)
 

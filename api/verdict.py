@@ -30,7 +30,7 @@ def judge(record: Record, failure: Failure | None, silent_death: Cause, max_rest
         message = failure.message.encode(errors="replace").decode()
         cause = Cause(_CODES.get(failure.code, failure.code), message, failure.rank, repeats=failure.repeats)
     elif ending == "terminated":
-        cause = Cause("terminated", "the fleet was stopped by SIGTERM (signal 15)", signal="SIGTERM")
+        cause = Cause("terminated", "the fleet saved a checkpoint and stopped, on SIGTERM, SIGUSR1 or a lost launcher")
     else:
         cause = Cause("exception", word.message) if word and not failure else silent_death
     restarts = record.job.restarts - record.restarts_forgiven

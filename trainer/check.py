@@ -6,9 +6,11 @@ from typing import Any
 
 from fusefleet.configs.graph import Graph, Node, Pool, tensor_shapes
 from fusefleet.configs.spec import JobSpec
-from fusefleet.configs.topology import resolve_fleet
+from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.job import Job, open_job
+from fusefleet.trainer.plan.footprint import footprint
+from fusefleet.trainer.settings import settings_for
 
 RANK_BYTES = 256 << 20  # the interpreter, the compilers and MPI
 THREAD_BYTES = 4 << 20  # scratch
@@ -55,8 +57,10 @@ def _op(node: Node) -> str:
 
 
 def _memory(job: Job, ranks: int, threads: int) -> int:
-    capacity = math.ceil(min(job.spec.train.batch_size, len(job.data.train)) / ranks)
-    weights = 4 * _parameters(job.graph).total()
-    network = 4 * capacity * sum(math.prod(node.shape) for node in job.graph.nodes) + 4 * weights
-    checkpoint = 3 * weights  # rank 0's copy of the weights and the solver's state, while it is written
-    return ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes) + checkpoint
+    train, weights = job.spec.train, 4 * _parameters(job.graph).total()
+    network = 3 * weights  # with their gradients and the least of solvers
+    if network < read_memory():  # else even address space for them might be refused, and this figure will do
+        capacity = settings_for(job, ranks, Placement(threads, ())).capacity
+        network = footprint(job.graph, capacity, train.precision, train.optimizer)
+    snapshot = 3 * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written
+    return ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes) + snapshot

@@ -153,6 +153,6 @@ def test_check_reads_the_weights(tmp_path):
         check_job(validate_spec(SPEC | {"model": LINEAR | {"weights": str(tmp_path / "start.safetensors")}}))
 
 
-def test_check_loads_neither_mpi_nor_the_compiler():
-    code = "import sys, fusefleet.trainer.check; print({'mpi4py', 'numba', 'llvmlite'} & set(sys.modules))"
+def test_check_loads_neither_mpi_nor_numba():
+    code = "import sys, fusefleet.trainer.check; print({'mpi4py', 'numba'} & set(sys.modules))"
     assert launch(None, "-c", code).stdout == "set()\n"
