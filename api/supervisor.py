@@ -1,5 +1,6 @@
 """Looks after one launch of one job: starts or adopts its fleet, follows it, and sees that it ends."""
 
+import errno
 import itertools
 import logging
 import time
@@ -20,6 +21,8 @@ from fusefleet.checkpoints.run_folder import Failure, RankStatus
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Failed
+from fusefleet.configs.sections.fleet import FleetSpec
+from fusefleet.configs.sections.safety import GuardSpec
 from fusefleet.configs.spec import dump_spec, validate_spec
 
 SPARE_BYTES = 1 << 20  # for logs, events and the store, beside the next checkpoint
@@ -35,11 +38,13 @@ class Supervisor:
     def __init__(self, record: Record, settings: Settings, home: Home, store: Store) -> None:
         self._settings, self._home, self._store = settings, home, store
         self._folder, self._run = home.job(record.job.id), home.job(record.job.id).run
-        self._spec = validate_spec(record.job.spec)
         self._log = self._folder.launcher_log(record.launch)
-        self._fleet = fleet.find(self._folder) if self._log.exists() else None
+        found = fleet.find(self._folder)
+        self._fleet = found if self._log.exists() or found.is_running() else None
         self._not_before = time.monotonic() + _delay(record)
-        stall_s = self._spec.guard.stall_seconds
+        # Not through `validate_spec`: a fleet must be followed even if this release would refuse its spec.
+        stall_s = record.job.spec["guard"].get("stall_seconds", GuardSpec().stall_seconds)
+        self._max_restarts = record.job.spec["fleet"].get("max_restarts", FleetSpec().max_restarts)
         self._stalls = StallWatch(stall_s, record.ranks)
         self._stalls_when_pausing = StallWatch(min(stall_s, settings.limits.stop_seconds), record.ranks)
         self._stall: Failure | None = None
@@ -77,15 +82,19 @@ class Supervisor:
         except CannotStoreError:
             pass
         except OSError as error:
-            return record.stopped(State.FAILED, JobError(code="launch_failed", message=f"cannot launch: {error}"))
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                return record.stopped(State.FAILED, JobError(code="launch_failed", message=f"cannot launch: {error}"))
         if self._settings.private:
             return record.stopped(State.FAILED, JobError(code="disk_full", message=_disk_full(self._home).message))
         return record.with_job(waiting_for="disk")
 
     def _launch(self, record: Record) -> Record:
         # The links in the data roots may have changed since the job was checked.
-        spec = confine(self._spec, self._settings.data_roots, needs_weights=not self._run.list_checkpoints())
+        spec = validate_spec(record.job.spec)
+        spec = confine(spec, self._settings.data_roots, needs_weights=not self._run.list_checkpoints())
         spec = with_size(for_workers(spec, self._folder), record.ranks, record.threads)
+        if record.seq and not self._run.read_events(record.seq - 1, 1):  # a power cut took events that we had read
+            record = record.replace(seq=0, blowups=())
         record = with_events(record, self._run).replace(last_word=None, oom_kills=count_oom_kills())
         record = with_statuses(record.with_job(state=State.STARTING, waiting_for=None), [])
         # Stored first: after a crash, a job without its fleet is noticed, and a fleet without its job would not be.
@@ -124,7 +133,7 @@ class Supervisor:
         cause = examine(self._log, ended.exit_status(), record.oom_kills)
         if cause.code == "fleet_lost" and self._home.free_bytes() < SPARE_BYTES:
             cause = _disk_full(self._home)  # which is why it left no word
-        judged = judge(record, self._stall or self._run.read_failure(), cause, self._spec.fleet.max_restarts)
+        judged = judge(record, self._stall or self._run.read_failure(), cause, self._max_restarts)
         if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
             with suppress(OSError):  # the events are to end as the job did
                 self._run.append_event(Failed(step=record.job.step, message=judged.job.error.message))

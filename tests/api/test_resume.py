@@ -57,6 +57,8 @@ def test_a_finished_job_goes_on_longer_at_a_lower_rate(server, story):
     client, job = server.client, story[1]
     with pytest.raises(ApiError, match="has succeeded"):
         client.pause(job.id)
+    events = server.home / "jobs" / job.id / "run" / "events.jsonl"
+    events.write_text(events.read_text().splitlines(keepends=True)[0])  # as after a power cut: they are not synced
     epochs = job.step // 16 + 1
     job = stopped(client, client.resume(job.id, {"train": {"epochs": epochs, "optimizer": {"lr": 0.001}}}))
     assert (job.state, job.step, job.metrics["lr"]) == ("succeeded", 16 * epochs, pytest.approx(0.001))
