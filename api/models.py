@@ -1,5 +1,6 @@
 """What the routes return."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Generic, Literal, TypeVar
@@ -93,6 +94,7 @@ class Facts(BaseModel, frozen=True, extra="allow"):
     val_samples: int
     parameters: int
     layers: list[Layer]
+    notes: list[str] = Field(description="Such as files that are left out, and which weights are loaded.")
     steps_per_epoch: int
     total_steps: int
     ranks: int
@@ -110,3 +112,8 @@ class Checkpoint(BaseModel, frozen=True):
 class Page(BaseModel, Generic[Item]):
     items: list[Item]
     next: str | None = Field(default=None, description="The cursor of the next page, or null on the last.")
+
+
+def page_json(items: Iterable[bytes], cursor: int | None) -> bytes:
+    """A `Page` of items that are JSON already."""
+    return b'{"items":[%b],"next":%b}' % (b",".join(items), b"null" if cursor is None else b'"%d"' % cursor)

@@ -16,7 +16,7 @@ class LastWord(BaseModel, frozen=True):
 
 
 class Record(BaseModel, frozen=True):
-    """It is stored as JSON, so a new field needs a default, and a renamed one a migration."""
+    """Stored as JSON. A new field needs a default, and one of `job` a migration too, as lists show that unread."""
 
     job: Job
     # What it needs. Restarts keep the ranks and the threads, and so give the same bits.

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fusefleet.api.models import Job
 from fusefleet.api.record import Record
 from fusefleet.configs.errors import InputError
 
@@ -31,6 +30,9 @@ MIGRATIONS = (
     DROP INDEX jobs_by_state;
     CREATE INDEX jobs_in_turn ON jobs (state, priority DESC, seq);
     CREATE UNIQUE INDEX jobs_by_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
+    UPDATE jobs SET record = json_insert(
+        record, '$.job.waiting_for', NULL, '$.job.stopping', NULL, '$.job.crashes', json('[]')
+    );
     UPDATE jobs SET record = json_set(
         record, '$.job.stopping', 'cancel', '$.stop_asked_at', json_extract(record, '$.cancelled_at')
     ) WHERE state IN ('starting', 'running') AND json_extract(record, '$.cancelled_at') IS NOT NULL;
@@ -133,14 +135,16 @@ class Store:
         records = self._select("state IN ('starting', 'running')")
         return [record for record in records if record.job.state in ("starting", "running")]
 
-    def page(self, cursor: int | None, limit: int) -> tuple[list[Job], int | None]:
-        """Up to `limit` jobs, newest first, and the cursor of the page after."""
-        before = 2**63 - 1 if cursor is None else cursor
+    def page(self, cursor: int | None, limit: int) -> tuple[list[bytes], int | None]:
+        """Up to `limit` jobs as JSON, newest first, and the cursor of the page after."""
+        sql = "SELECT id, json_extract(record, '$.job'), seq FROM jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?"
         with self._lock:
-            rows = self._rows(
-                "SELECT id, record, seq FROM jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?", before, limit + 1
-            )
-            jobs = [record.job for record in self._newest(rows[:limit])]
+            rows, jobs = self._rows(sql, 2**63 - 1 if cursor is None else cursor, limit + 1), []
+            for job_id, stored, _ in rows[:limit]:
+                if job_id not in self._newer:
+                    jobs.append(stored.encode())
+                elif record := self._newer[job_id]:
+                    jobs.append(record.job.model_dump_json().encode())
         return jobs, rows[limit - 1][2] if len(rows) > limit else None
 
     def _behind_by(self) -> int:

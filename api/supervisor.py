@@ -5,6 +5,7 @@ import itertools
 import logging
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from fusefleet.api import fleet
 from fusefleet.api.autopsy import Cause, count_oom_kills, examine
@@ -46,7 +47,7 @@ class Supervisor:
         stall_s = record.job.spec["guard"].get("stall_seconds", GuardSpec().stall_seconds)
         self._max_restarts = record.job.spec["fleet"].get("max_restarts", FleetSpec().max_restarts)
         self._stalls = StallWatch(stall_s, record.ranks)
-        self._stalls_when_pausing = StallWatch(min(stall_s, settings.limits.stop_seconds), record.ranks)
+        self._silences = StallWatch(settings.limits.stop_seconds, record.ranks)
         self._stall: Failure | None = None
         self._ended_at: float | None = None  # when a rank was first seen to declare the run over
         self._oom_count = (time.monotonic(), record.oom_kills)
@@ -117,8 +118,9 @@ class Supervisor:
         if record.last_word or self._run.read_failure():
             self._ended_at = self._ended_at or time.monotonic()
             return time.monotonic() - self._ended_at > grace_s
-        # A pause is worth waiting for as long as the fleet gets on, however slow its steps.
-        self._stall = self._stall or (self._stalls_when_pausing if job.stopping else self._stalls).look(statuses)
+        self._stall = self._stall or self._stalls.look(statuses)
+        if job.stopping:  # a slow step is worth waiting for, but not a rank that gives no sign of life
+            self._stall = self._stall or self._silences.look([replace(each, work=each.beat) for each in statuses])
         return self._stall is not None
 
     def _with_oom_count(self, record: Record) -> Record:

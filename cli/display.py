@@ -102,6 +102,8 @@ def describe(event: dict[str, Any]) -> str | None:
     match event["type"]:
         case "started":
             return "Training on {ranks} rank(s) of {threads} thread(s), {isa}, {precision}".format_map(event)
+        case "note":
+            return event["message"]
         case "resumed":
             return f"Going on from step {event['step']}"
         case "blowup" if event["action"] != "fail":  # a failure has the last word anyway

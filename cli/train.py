@@ -7,8 +7,15 @@ import typer
 
 
 def train(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the results.")],
+    spec: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="The job's spec, YAML or JSON.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a manifest or arrays.")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(metavar="NAME", help="With --data: a built-in model.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="FILE", help="With --data: starting weights, a file or hf:OWNER/NAME.")
+    ] = None,
     server: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Submit to this coordinator, with the token in FUSEFLEET_TOKEN."),
@@ -24,6 +31,6 @@ def train(
 
     Example: fusefleet train spec.yaml --out runs/first
     """
-    from fusefleet.cli.training import run
+    from fusefleet.cli.training import choose_spec, run
 
-    raise typer.Exit(run(spec, out, server, resume))
+    raise typer.Exit(run(choose_spec(spec, data, arch, weights, remote=server is not None), out, server, resume))

@@ -17,6 +17,7 @@ from fusefleet.cli.display import Display, open_display
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import parse_document, read_document, to_yaml
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.recipes import starter_spec
 from fusefleet.configs.spec import JobSpec, load_spec, validate_spec, with_paths
 from fusefleet.configs.topology import read_topology
 
@@ -27,9 +28,25 @@ POLL_S = 0.2
 SILENCE_S = 300.0  # how long a coordinator may be out of reach
 
 
-def run(spec_path: Path, out: Path, server: str | None, resume: bool) -> int:
+def choose_spec(
+    path: Path | None, data: Path | None, arch: str | None, weights: str | None, *, remote: bool
+) -> JobSpec:
+    if path is not None:
+        if (data, arch, weights) != (None, None, None):
+            raise InputError("--data, --arch and --weights take the place of SPEC; give them or it, not both")
+        spec = load_spec(path)
+        if not remote:
+            return spec
+        written = validate_spec(parse_document(read_document(path)))
+        return _for_server(spec, written.data.path, written.model.weights)
+    if data is None:
+        raise InputError("give a SPEC, or --data with a folder of images")
+    spec = starter_spec(data, arch, weights)
+    return _for_server(spec, str(data), weights) if remote else spec
+
+
+def run(spec: JobSpec, out: Path, server: str | None, resume: bool) -> int:
     """Returns the exit status."""
-    spec = load_spec(spec_path) if server is None else _spec_for_server(spec_path)
     job, is_old = None, resume and os.path.exists(out / (HOME if server is None else SPEC))
 
     def keep() -> bool:
@@ -60,15 +77,13 @@ def run(spec_path: Path, out: Path, server: str | None, resume: bool) -> int:
     return 1
 
 
-def _spec_for_server(path: Path) -> JobSpec:
-    """A path that is not beside the spec goes as it is written, for the server to find in its data roots."""
-    here, written = load_spec(path), validate_spec(parse_document(read_document(path)))
+def _for_server(here: JobSpec, data: str | None, weights: str | None) -> JobSpec:
+    """A path that does not exist here goes as it is written, for the server to find in its data roots."""
 
     def choose(local: str | None, given: str | None) -> str | None:
         return local if local and os.path.exists(local) else given
 
-    data, weights = choose(here.data.path, written.data.path), choose(here.model.weights, written.model.weights)
-    return with_paths(here, data=data, weights=weights)
+    return with_paths(here, data=choose(here.data.path, data), weights=choose(here.model.weights, weights))
 
 
 @contextmanager

@@ -35,6 +35,7 @@ def facts_of(job: Job) -> dict[str, Any]:
             {"name": node.name, "op": _op(node), "shape": list(node.shape), "parameters": parameters[node.name]}
             for node in job.graph.nodes[1:]
         ],
+        "notes": list(job.notes),
         "steps_per_epoch": steps_per_epoch(spec.train, len(job.data.train)),
         "total_steps": job.total_steps,
         "ranks": ranks,

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from fusefleet.api.models import Facts, Job, Page
+from fusefleet.api.models import Facts, Job, Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord
 from fusefleet.api.scheduler import wrong_state
@@ -57,13 +57,12 @@ async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
         return facts
 
 
-@router.get("/jobs")
+@router.get("/jobs", response_model=Page[Job])
 async def list_jobs(
     coordinator: TheCoordinator, cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None, limit: Limit = 100
-) -> Page[Job]:
+) -> Response:
     """Newest first. Pass a page's `next` as `cursor`."""
-    jobs, after = coordinator.store.page(cursor, limit)
-    return Page[Job](items=jobs, next=None if after is None else str(after))
+    return Response(page_json(*coordinator.store.page(cursor, limit)), media_type="application/json")
 
 
 @router.get("/jobs/{job_id}")

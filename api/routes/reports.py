@@ -2,18 +2,22 @@
 
 import asyncio
 import bisect
+import functools
+import json
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.models import Page
+from fusefleet.api.event_pages import event_page
+from fusefleet.api.models import Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.store import Store
+from fusefleet.checkpoints.run_folder import RunFolder
 
 CHUNK_BYTES = 1 << 16
 FOLLOW_S = 0.2
@@ -23,19 +27,26 @@ _After = Annotated[int, Query(ge=0, description="Only events whose `seq` is abov
 router = APIRouter(tags=["reports"])
 
 
-@router.get("/jobs/{job_id}/events")
-def list_events(run: TheRun, after: _After = 0, limit: Limit = 1000) -> Page[dict[str, Any]]:
+@router.get("/jobs/{job_id}/events", response_model=Page[dict[str, Any]])
+def list_events(run: TheRun, after: _After = 0, limit: Limit = 1000) -> Response:
     """The events whose `seq` is above `after`, in order. Pass a page's `next` as `after`."""
-    events = run.read_events(after, limit + 1)
-    return Page(items=events[:limit], next=str(events[limit - 1]["seq"]) if len(events) > limit else None)
+    return Response(event_page(run, after, limit), media_type="application/json")
 
 
-@router.get("/jobs/{job_id}/blowups")
-def list_blowups(record: TheRecord, run: TheRun, after: _After = 0, limit: Limit = 1000) -> Page[dict[str, Any]]:
+@router.get("/jobs/{job_id}/blowups", response_model=Page[dict[str, Any]])
+def list_blowups(record: TheRecord, run: TheRun, after: _After = 0, limit: Limit = 1000) -> Response:
     """The `blowup` events: where each NaN or Inf first appeared, and what was done. Pass a page's `next` as `after`."""
     seqs = record.blowups[bisect.bisect_right(record.blowups, after) :]
-    events = [event for seq in seqs[:limit] for event in run.read_events(seq - 1, 1)]
-    return Page(items=events, next=str(seqs[limit - 1]) if len(seqs) > limit else None)
+    events = (_event(run, seq) for seq in seqs[:limit])
+    return Response(
+        page_json(filter(None, events), seqs[limit - 1] if len(seqs) > limit else None), media_type="application/json"
+    )
+
+
+@functools.lru_cache(maxsize=2000)
+def _event(run: RunFolder, seq: int) -> bytes:
+    """An event never changes, and finding one takes a search."""
+    return b"".join(json.dumps(event).encode() for event in run.read_events(seq - 1, 1))
 
 
 @router.get("/jobs/{job_id}/logs", response_class=PlainTextResponse)

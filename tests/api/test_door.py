@@ -5,8 +5,10 @@ import os
 import re
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import save_file
 
 from tests.api.harness import LAYERS, TOKEN, problem, service, tiny_spec, write_data
@@ -111,6 +113,16 @@ def test_a_link_deep_in_a_folder_cannot_leave_the_roots(server):
     (server.data / "shared" / "back").symlink_to(server.data / "idx")
     (server.data / "shared" / "escape").symlink_to(server.home)
     assert "escape is a link that leaves" in refusal(server, tiny_spec(path="idx"))
+
+
+def test_a_file_in_the_roots_cannot_name_one_outside(server):
+    outside = server.data.parent / "secret.png"
+    Image.new("L", (8, 8)).save(outside)
+    (server.data / "list.csv").write_text(f"path,label\n../secret.png,a\n{outside},b\n")
+    assert "outside" in refusal(server, tiny_spec(path="list.csv"))
+    with h5py.File(server.data / "linked.h5", "w") as file:
+        file["train"] = h5py.ExternalLink(str(outside), "/")
+    assert "external link" in refusal(server, tiny_spec(path="linked.h5"))
 
 
 def test_a_pipe_is_not_data(server):

@@ -54,12 +54,13 @@ def test_a_job_that_is_still_starting_is_cancelled_too(server):
     assert processes_under(server.home) == []
 
 
-def test_a_fleet_that_ignores_cancel_is_killed(tmp_path):
+@pytest.mark.parametrize(("how", "ranks", "state"), [("cancel", 2, "cancelled"), ("pause", 1, "paused")])
+def test_a_fleet_that_cannot_hear_a_request_is_killed(tmp_path, how, ranks, state):
     with service(tmp_path, limits={"stop_seconds": 0.5}) as server:
-        job = training(server.client, server.client.submit(tiny_spec(steps=ENDLESS, ranks=2)))
-        os.kill(job.ranks[1].pid, signal.SIGSTOP)
-        server.client.cancel(job.id)
-        assert stopped(server.client, job).state == "cancelled"
+        job = training(server.client, server.client.submit(tiny_spec(steps=ENDLESS, ranks=ranks)))
+        os.kill(job.ranks[-1].pid, signal.SIGSTOP)
+        getattr(server.client, how)(job.id)
+        assert stopped(server.client, job).state == state
         assert processes_under(server.home) == []
 
 

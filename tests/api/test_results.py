@@ -136,3 +136,15 @@ def test_a_blow_up_fails_the_job_and_names_its_origin(server):
     (blowup,) = server.client.blowups(job.id)
     assert (blowup["step"], blowup["rank"], blowup["layer"], blowup["kind"]) == (2, 1, "input", "nan")
     json.loads(server.http.get(f"/v1/jobs/{job.id}/events").text, parse_constant=pytest.fail)
+
+
+def test_blow_ups_that_were_skipped_are_listed_in_pages(server):
+    write_data(server.data / "nan.npz", poison=True)
+    job = stopped(server.client, server.client.submit(tiny_spec(path="nan.npz")))
+    blowups = server.client.blowups(job.id)
+    assert (job.state, [(each["step"], each["action"]) for each in blowups]) == (
+        "succeeded",
+        [(2, "skip"), (18, "skip"), (34, "skip")],
+    )
+    page = server.http.get(f"/v1/jobs/{job.id}/blowups?after={blowups[0]['seq']}&limit=1").json()
+    assert page == {"items": blowups[1:2], "next": str(blowups[1]["seq"])}

@@ -53,15 +53,18 @@ def test_a_refused_resume_changes_nothing(server, story, body, named):
     assert server.client.job(before.id) == before
 
 
-def test_a_finished_job_goes_on_longer_at_a_lower_rate(server, story):
+def test_a_finished_job_goes_on_longer_at_a_lower_rate_from_its_last_whole_checkpoint(server, story):
     client, job = server.client, story[1]
     with pytest.raises(ApiError, match="has succeeded"):
         client.pause(job.id)
     events = server.home / "jobs" / job.id / "run" / "events.jsonl"
     events.write_text(events.read_text().splitlines(keepends=True)[0])  # as after a power cut: they are not synced
-    epochs = job.step // 16 + 1
+    latest = events.with_name("checkpoints") / f"step-{job.step}.h5"
+    latest.write_bytes(latest.read_bytes()[:-100])
+    epochs, before = job.step // 16 + 1, client.checkpoints(job.id)[-2]
     job = stopped(client, client.resume(job.id, {"train": {"epochs": epochs, "optimizer": {"lr": 0.001}}}))
     assert (job.state, job.step, job.metrics["lr"]) == ("succeeded", 16 * epochs, pytest.approx(0.001))
+    assert [event["step"] for event in client.events(job.id) if event["type"] == "resumed"] == [before.step]
     assert "steps" not in job.spec["train"]
     assert job.spec["train"]["optimizer"]["momentum"] == 0.9
 

@@ -1,3 +1,4 @@
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -26,7 +27,7 @@ def test_pages_hold_still_while_jobs_arrive(tmp_path):
         first, cursor = jobs.page(None, 2)
         jobs.add(record("e"))
         second, end = jobs.page(cursor, 2)
-    assert ([job.id for job in first + second], end) == (list("dcba"), None)
+    assert ([json.loads(job)["id"] for job in first + second], end) == (list("dcba"), None)
 
 
 def test_a_migration_runs_once_and_whole_or_not_at_all(tmp_path, monkeypatch):
@@ -61,6 +62,7 @@ def test_a_version_1_store_is_taken_over(tmp_path):
         queued, running, failed, succeeded = server.client.jobs()
         assert (succeeded.state, succeeded.metrics["accuracy"], succeeded.crashes) == ("succeeded", 0.125, [])
         assert (failed.state, failed.error.message) == ("failed", "NaN at step 2")
+        assert server.http.get("/v1/jobs").json()["items"][-1] == server.http.get(f"/v1/jobs/{succeeded.id}").json()
         assert running.state == "cancelled"
         assert (stopped(server.client, queued).state, server.client.job(queued.id).step) == ("succeeded", 2)
 
@@ -79,7 +81,10 @@ def test_a_full_store_refuses_promises_and_remembers_facts(tmp_path):
         jobs.put(ended)
         jobs.delete("b")
         assert (jobs.is_behind, jobs.get("a"), jobs.get("b"), jobs.next_queued().job.id) == (True, ended, None, "c")
-        assert [(job.id, bool(job.spec)) for job in jobs.page(None, 9)[0]] == [("c", False), ("a", True)]
+        assert [(job["id"], bool(job["spec"])) for job in map(json.loads, jobs.page(None, 9)[0])] == [
+            ("c", False),
+            ("a", True),
+        ]
         jobs._db.execute("PRAGMA max_page_count = 1000000")
         assert jobs.flush()
     with closing(Store(tmp_path / "db")) as jobs:

@@ -8,6 +8,7 @@ import h5py
 import psutil
 import pytest
 
+from fusefleet.cli.training import choose_spec
 from fusefleet.configs.spec import load_spec
 from tests.api.harness import (
     ENDLESS,
@@ -141,6 +142,16 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, options, named):
     assert named in result.stderr
     assert "Traceback" not in result.stderr
     assert os.listdir(tmp_path) == ["job"]
+
+
+def test_flags_can_take_the_place_of_a_spec(tmp_path):
+    spec, out = write_job(tmp_path / "job"), ("--out", tmp_path / "out")
+    for arguments, named in (((), "give a SPEC, or --data"), ((spec, "--arch", "unet"), "not both")):
+        result = run_command("train", *arguments, *out)
+        assert (result.returncode, named in result.stderr) == (2, True)
+    chosen = choose_spec(None, spec.with_name("tiny.npz"), "resnet20", "start.h5", remote=True)
+    assert (chosen.data.path, chosen.model.arch) == (str(spec.with_name("tiny.npz")), "resnet20")
+    assert chosen.model.weights == "start.h5"  # it is not here, so the server is to find it
 
 
 def test_a_folder_that_was_there_stays_as_it_was(tmp_path):
