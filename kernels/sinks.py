@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, F64, Index, Pointer, Value, bf16_bits
-from fusefleet.kernels.sources import Source, Tensor, padded, per_channel
+from fusefleet.kernels.sources import Source, Tensor, padded, per_channel, rectify
 
 MOMENT_ROWS = 3  # count, Σ v, Σ v²
 MEAN_ROW = 2  # of a BN's factors, after its scale and shift
@@ -40,6 +40,8 @@ class Sink:
     products: tuple[Product, ...] = ()
     stored: bool = True  # false: only the sums are wanted, and `target` just gives the shape
     ceiling: float | None = None
+    factors: Buffer | None = None  # inference: a BN's scale and shift, applied before the addend
+    rectified: bool = False  # inference: then a ReLU
     bundle: int = 0  # for a grouped conv: the channels that it takes at a time
 
     @property
@@ -116,6 +118,7 @@ class Column:
         self.k, self.sink, self.lanes, self._cells = k, sink, lanes, cells
         channels = sink.target.channels
         self._bias = per_channel(k, sink.bias, 0, channels, lanes) if sink.bias else None
+        self._factors = [per_channel(k, sink.factors, row, channels, lanes) for row in (0, 1)] if sink.factors else None
         self._addend = sink.addend.reader(k, lanes) if sink.addend else None
         self._gate = sink.gate.reader(k, lanes) if sink.gate else None
         self._products = [
@@ -128,8 +131,12 @@ class Column:
         k, sink = self.k, self.sink
         if self._bias is not None:
             value += self._bias
+        if self._factors:
+            value = k.fma(self._factors[0], value, self._factors[1])
         if self._addend:
             value += self._addend(pixel)
+        if sink.rectified:
+            value = rectify(value, sink.ceiling)
         if sink.target.buffer.dtype == "bf16" and sink.stored:
             value = bf16_bits(value).bits(F32)  # the sums are those of the stored values
         if k.target.guard and not sink.moments:  # moments are non-finite if a term is, and are checked when merged

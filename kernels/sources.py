@@ -143,10 +143,15 @@ class Rectified(_Wrapping):
             value = inner(pixel)
             if self.checked:
                 k.check(value)
-            value = maximum(value, 0)
-            return value if self.ceiling is None else minimum(value.like(self.ceiling), value)
+            return rectify(value, self.ceiling)
 
         return read
+
+
+def rectify(value: Value, ceiling: float | None) -> Value:
+    """Keeps a NaN."""
+    value = maximum(value, 0)
+    return value if ceiling is None else minimum(value.like(ceiling), value)
 
 
 @dataclass(frozen=True)

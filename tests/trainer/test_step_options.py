@@ -6,6 +6,7 @@ import pytest
 from fusefleet.configs.sections.train import AdamW, Sgd
 from fusefleet.kernels import reference
 from fusefleet.kernels.convolution.passes import BothGradients, InputGradient
+from fusefleet.kernels.elementwise import Copy
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.plan.footprint import footprint
 from tests.kernels.harness import error
@@ -152,6 +153,7 @@ def test_inference_alone_has_no_gradient_or_solver_memory():
         assert error(engine.evaluate(6).logits, plain_step(GRAPH, state, *batch, training=False)[2]["fc"]) < 1e-5
         assert [a.size for a in (engine.model.parameters.gradient, *engine.model.solver.averages.values())] == [0] * 3
         assert {call.task.phase for call in engine.calls} == {"forward"}
+        assert not any(isinstance(call.kernel, Copy) for call in engine.calls)  # the residual is added in the conv
         assert engine.program.arena.size < trainer.program.arena.size
 
 

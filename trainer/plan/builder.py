@@ -14,11 +14,12 @@ import numpy as np
 
 from fusefleet.configs.graph import Add, BatchNorm, Concat, Node, Relu, Shape
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel
-from fusefleet.kernels.convolution.passes import Pass
+from fusefleet.kernels.convolution.passes import Forward, Pass
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.sinks import MOMENT_ROWS, Product, Sink
-from fusefleet.kernels.sources import Rectified, Source, Sum, Tensor, padded
+from fusefleet.kernels.sources import Affine, Rectified, Source, Sum, Tensor, padded
 from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.folding import folded, terms_of
 from fusefleet.trainer.plan.model import Model
 
 Phase = Literal["forward", "backward", "weight_gradient", "update"]
@@ -75,6 +76,7 @@ class Builder:
         for node in self._nodes.values():
             for name in node.inputs:
                 self._readers[name].append(node)
+        self._foldable: dict[Source, tuple[Task, Forward]] = {}
         self._joined: dict[str, Tensor] = {}
         self._owed = self.flow.owed.copy()
         self._contributions: dict[str, list[Source]] = defaultdict(list)
@@ -138,11 +140,29 @@ class Builder:
         if isinstance(value, Tensor) and (value.buffer.dtype == "f32" or self._readers[name]):
             return value
         sink = self.output(name)
-        value = replace(value, checked=True) if isinstance(value, Rectified) else value
-        self.tasks.append(Task(Copy(value, sink), name, "forward", sink.target))
-        if not sink.target.others and not any(tensor.others for tensor in value.tensors):
-            self.in_place[sink.target.buffer] = value.tensors[0].buffer
+        norm = next((term for term in reversed(terms_of(value)) if term in self._foldable), None)
+        if isinstance(norm, Affine):
+            task, conv = self._foldable.pop(norm)
+            self.tasks.remove(task)
+            work: Kernel | Pass = folded(conv, norm, value, sink.target)
+            self.tasks.append(Task(work, task.layer, "forward", sink.target))
+            barred = {tensor.buffer for tensor in norm.tensors + conv.x.tensors}
+        else:
+            value, barred = replace(value, checked=True) if isinstance(value, Rectified) else value, set()
+            self.tasks.append(Task(Copy(value, sink), name, "forward", sink.target))
+        spare = [tensor.buffer for tensor in value.tensors if tensor.buffer not in barred]
+        if spare and not any(tensor.others for tensor in (sink.target, *value.tensors)):
+            self.in_place[sink.target.buffer] = spare[0]
         return sink.target
+
+    def offer_to_fold(self, node: BatchNorm, value: Affine) -> None:
+        """If only this BN reads a conv, and only a sum reads the BN, that sum can happen in the conv."""
+        is_chain = len(self._readers[node.name]) == len(self._readers[node.inputs[0]]) == 1
+        if not self.setup.training and is_chain and isinstance(self._readers[node.name][0], Add):
+            for task in reversed(self.tasks):
+                if task.layer == node.inputs[0] and isinstance(task.work, Forward):
+                    self._foldable[value] = task, task.work
+                    return
 
     def measured(self, name: str) -> tuple[Tensor, Buffer]:
         """A layer's stored value, and its moments."""

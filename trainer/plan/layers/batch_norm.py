@@ -25,7 +25,8 @@ def forward(b: Builder, node: BatchNorm) -> None:
         mean, variance = (Buffer.over(row) for row in statistics.running_of(name))
         b.tasks.append(Task(Fold(channels, node.eps, mean, variance, gamma, beta, factors), name, "forward"))
     b.norms[name] = Product(y, factors)
-    b.define(node, Affine((y,), factors))
+    b.offer_to_fold(node, value := Affine((y,), factors))
+    b.define(node, value)
 
 
 def backward(b: Builder, node: BatchNorm) -> None:
