@@ -37,11 +37,14 @@ class Case:
 
 @dataclass(frozen=True)
 class Entry:
-    trainer: str  # fusefleet | eager | compile
+    trainer: str  # a key of `trainers.BY_NAME`
     threads: int
     precision: str = "fp32"
     guard: bool = True
     tuned_malloc: bool = False
+    folder: str | None = None  # of images to train on, in place of synthetic data
+    overlap: bool = True
+    bucket_mib: int | None = None  # for DistributedDataParallel
 
 
 class Contestant:
@@ -94,7 +97,7 @@ def _serve(case: Case, entry: Entry) -> None:
     os.dup2(2, 1)  # a library's chatter must not be taken for a reply
     from benchmarks import trainers
 
-    with (trainers.ours if entry.trainer == "fusefleet" else trainers.pytorch)(case, entry) as (step, facts):
+    with trainers.BY_NAME[entry.trainer](case, entry) as (step, facts, _):
         print(json.dumps(facts), file=replies, flush=True)
         for line in sys.stdin:
             start = time.perf_counter()

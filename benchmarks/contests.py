@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from benchmarks.contestant import Case, Contestant, Entry, started
+from benchmarks.photos import write_jpegs
 
 WARM_UP_STEPS = 3  # the first compiles, and the second is the first with momentum
 
@@ -59,6 +61,22 @@ def guard(case: Case, rules: Rules) -> Row:
     return _compare(runs, "guard on", "guard off")
 
 
+def images(case: Case, rules: Rules) -> Row:
+    """From a folder of JPEGs, augmented and once they are cached, against synthetic data."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_jpegs(
+            Path(folder), 16 * case.batch, (case.size,) * 2 if case.size < 64 else (500, 375), min(case.classes, 10)
+        )
+        runs = _race(case, {"JPEGs": replace(rules.ours, folder=folder), "synthetic": rules.ours}, rules)
+    return _compare(runs, "JPEGs", "synthetic")
+
+
+def inference(case: Case, rules: Rules) -> Row:
+    """Batched inference against onnxruntime."""
+    entries = {"fusefleet": Entry("inference", rules.threads), "onnxruntime": Entry("onnxruntime", rules.threads)}
+    return _compare(_race(case, entries, rules), *entries)
+
+
 def start(case: Case, rules: Rules) -> Row:
     """Seconds from a process's birth to the end of its first step (empty caches), or to its start (warm ones)."""
     with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +89,9 @@ def start(case: Case, rules: Rules) -> Row:
     return row
 
 
-CONTESTS: dict[str, Callable[[Case, Rules], Row]] = {"speed": speed, "threads": threads, "guard": guard, "start": start}
+CONTESTS: dict[str, Callable[[Case, Rules], Row]] = {
+    contest.__name__: contest for contest in (speed, threads, guard, images, inference, start)
+}
 
 
 def _first_step(case: Case, entry: Entry, cache: str) -> tuple[float, float]:

@@ -63,7 +63,7 @@ def _serve(folder: str, case: Case, entry: Entry) -> None:
         import torch
 
         torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    with trainers.BY_NAME[entry.trainer](case, entry) as (step, facts), socket.socket(socket.AF_UNIX) as door:
+    with trainers.BY_NAME[entry.trainer](case, entry) as (step, _, rest), socket.socket(socket.AF_UNIX) as door:
         door.connect(f"{folder}/door")
         with door.makefile("rw") as driver:
             for line in driver:
@@ -72,7 +72,7 @@ def _serve(folder: str, case: Case, entry: Entry) -> None:
                 for _ in range(int(line)):
                     step()
                 seconds = time.perf_counter() - start
-                facts.get("drain", lambda: None)()
+                rest()
                 print(seconds, file=driver, flush=True)
 
 

@@ -1,58 +1,129 @@
-"""The same training step twice: load a batch, forward, backward, SGD with momentum and weight decay.
+"""The contestants. A training step loads a batch, and runs forward, backward, and SGD with momentum and weight decay.
 
 Imports are local, so that neither side's process holds the other's libraries.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.contestant import Case, Entry
 
 SGD = {"lr": 0.005, "momentum": 0.9, "weight_decay": 5e-4}
 BATCHES = 2  # of bytes in memory, used in turn
 
-Trainer = tuple[Callable[[], float], dict[str, Any]]  # takes a step and returns its loss; facts for the record
+
+class Trainer(NamedTuple):
+    step: Callable[[], object]
+    facts: dict[str, Any]  # for the record
+    rest: Callable[[], None] = lambda: None  # finishes what is under way, before another takes its turn
+
+
+def spec_of(case: Case, entry: Entry) -> Any:
+    from fusefleet.configs.spec import validate_spec
+
+    data = {"builtin": "synthetic", "classes": case.classes, "samples": BATCHES * case.batch}
+    if entry.folder:
+        data = {"path": entry.folder, "augment": ["flip", "pad_crop" if case.size < 64 else "random_resized_crop"]}
+    task = "segmentation" if case.per_pixel else "classification"
+    return validate_spec(
+        {
+            "model": {"arch": case.model},
+            "data": data | {"task": task, "image_size": case.size, "val_fraction": 0},
+            "train": {"steps": 10**9, "batch_size": case.batch, "precision": entry.precision, "optimizer": SGD},
+            "fleet": {"threads": entry.threads},
+            "comms": {"overlap": entry.overlap},
+        }
+    )
 
 
 @contextmanager
 def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     """The worker's own path and imports, MPI included."""
-    from fusefleet.trainer.worker import engine_settings  # first, as in a worker, where it precedes numpy
+    import fusefleet.trainer.worker  # first, as in a worker, where it precedes numpy
 
     # isort: split
-    from dataclasses import replace
-
     import fusefleet.cli.main  # noqa: F401
     from fusefleet.comms.fleet import join
-    from fusefleet.configs.spec import validate_spec
-    from fusefleet.trainer.data.loader import fill
     from fusefleet.trainer.data.sampling import train_batches
     from fusefleet.trainer.engine import Engine
+    from fusefleet.trainer.initialisation import random_state
     from fusefleet.trainer.job import open_job
-    from fusefleet.trainer.weights import initial_state
+    from fusefleet.trainer.launch import engine_settings
+    from fusefleet.trainer.stepper import Stepper
 
-    data = {"image_size": case.size, "classes": case.classes, "samples": BATCHES * case.batch, "val_fraction": 0}
-    spec = validate_spec(
-        {
-            "model": {"arch": case.model},
-            "data": {"builtin": "synthetic", **data},
-            "train": {"steps": 10**9, "batch_size": case.batch, "precision": entry.precision, "optimizer": SGD},
-            "fleet": {"threads": entry.threads},
-        }
-    )
-    fleet, job = join(), open_job(spec)
-    batches = train_batches(spec, len(job.data.train))
-    with Engine(job.graph, replace(engine_settings(job, fleet), guard=entry.guard), fleet) as engine:
-        engine.load(initial_state(job.graph, spec))
+    fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
+    batches = train_batches(job.spec, len(job.data.train))
+    settings = replace(engine_settings(job, fleet), guard=entry.guard)
+    with Engine(job.graph, settings, fleet) as engine, Stepper(job, engine, fleet) as stepper:
+        engine.load(random_state(job.graph, job.spec))
+        facts = {"isa": engine.isa, "precision": engine.precision}
+        yield Trainer(lambda: stepper.step(next(batches), SGD["lr"]), facts, fleet.wait_for_all)
 
-        def step() -> float:
-            batch = next(batches)
-            fill(job.data, job.data.train, batch.samples, engine.images, engine.labels)
-            return engine.step(batch.step, case.batch, case.batch, SGD["lr"]).loss
 
-        yield step, {"isa": engine.isa, "precision": engine.precision}
+@contextmanager
+def allreduce(case: Case, entry: Entry) -> Iterator[Trainer]:
+    """Of the model's gradient, in one piece and with nothing else to do."""
+    from fusefleet.comms.fleet import join
+    from fusefleet.trainer.job import open_job
+    from fusefleet.trainer.plan.model import Model
+
+    fleet, job = join(), open_job(spec_of(case, entry))
+    gradient = Model(job.graph, job.spec.train.optimizer).parameters.gradient
+    yield Trainer(lambda: fleet.sum(gradient), {})
+
+
+def _untrained(case: Case, entry: Entry) -> Any:
+    from fusefleet.checkpoints.format import Checkpoint
+    from fusefleet.trainer.initialisation import random_state
+    from fusefleet.trainer.job import open_job
+
+    job = open_job(spec_of(case, entry))
+    known = {"classes": job.data.classes, "preprocessing": job.data.preprocessing, "spec": job.spec}
+    return Checkpoint(step=0, model=random_state(job.graph, job.spec), solver={}, data_fingerprint="", **known)
+
+
+@contextmanager
+def inference(case: Case, entry: Entry) -> Iterator[Trainer]:
+    """From float32 images in 0..1 to logits, as the exported model goes."""
+    import numpy as np
+
+    from fusefleet.checkpoints.export import graph_of
+    from fusefleet.configs.topology import place_rank, read_topology
+    from fusefleet.trainer.engine import Engine, Settings
+
+    checkpoint, topology = _untrained(case, entry), read_topology()
+    place = place_rank(topology, [topology.cpus], 0, entry.threads)
+    with Engine(graph_of(checkpoint), Settings(case.batch, place.threads, place.cpus, training=False)) as engine:
+        engine.load(checkpoint.model)
+        images = np.random.default_rng(0).random(engine.images.shape, np.float32)
+
+        def step() -> None:
+            np.multiply(np.subtract(images, 0.5, out=engine.images), 4, out=engine.images)
+            engine.evaluate(case.batch)
+
+        yield Trainer(step, {"isa": engine.isa})
+
+
+@contextmanager
+def onnxruntime(case: Case, entry: Entry) -> Iterator[Trainer]:
+    """Our export, with all of onnxruntime's optimisations."""
+    import io
+
+    import numpy as np
+    import onnxruntime
+
+    from fusefleet.checkpoints.export import export
+
+    export(_untrained(case, entry), "onnx", model := io.BytesIO())
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = entry.threads
+    options.add_session_config_entry("session.set_denormal_as_zero", "1")
+    session = onnxruntime.InferenceSession(model.getvalue(), options, ["CPUExecutionProvider"])
+    images = np.random.default_rng(0).random((case.batch, 3, case.size, case.size), np.float32)
+    yield Trainer(lambda: session.run(None, {"image": images}), {"version": onnxruntime.__version__})
 
 
 @contextmanager
@@ -66,6 +137,9 @@ def pytorch(case: Case, entry: Entry) -> Iterator[Trainer]:
     torch.set_num_threads(entry.threads)
     torch.set_flush_denormal(True)  # as ours does
     model = build(case.model, 3, case.classes).to(memory_format=torch.channels_last)
+    if entry.bucket_mib:  # each of two ranks takes half of the batch
+        case, wrap = replace(case, batch=case.batch // 2), torch.nn.parallel.DistributedDataParallel
+        model = wrap(model, bucket_cap_mb=entry.bucket_mib, gradient_as_bucket_view=True, static_graph=True)
     solver = torch.optim.SGD(model.parameters(), **SGD, fused=True)
     pixels = torch.randint(256, (BATCHES, case.batch, case.size, case.size, 3), dtype=torch.uint8)
     labels = torch.randint(case.classes, (BATCHES, case.batch, *(case.size,) * (2 * case.per_pixel)))
@@ -86,4 +160,9 @@ def pytorch(case: Case, entry: Entry) -> Iterator[Trainer]:
         solver.step()
         return loss.item()
 
-    yield step, {"version": torch.__version__}
+    yield Trainer(step, {"version": torch.__version__})
+
+
+BY_NAME = {"fusefleet": ours, "eager": pytorch, "compile": pytorch} | {
+    trainer.__name__: trainer for trainer in (allreduce, inference, onnxruntime)
+}

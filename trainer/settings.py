@@ -52,5 +52,6 @@ def settings_for(job: Job, ranks: int, placement: Placement) -> Settings:
         clip_norm=train.clip_norm,
         label_smoothing=train.label_smoothing,
         class_weights=train.class_weights,
-        mixup="mixup" in [str(step.name) for step in spec.data.augment],
+        comms=spec.comms,
+        mixup=spec.data.augments("mixup"),
     )
