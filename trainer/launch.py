@@ -9,11 +9,10 @@ from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.checkpoints.resuming import changes, find_resume_point
 from fusefleet.comms.fleet import Fleet
-from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Finished, Resumed, Started
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import place_rank, read_topology
-from fusefleet.trainer.agreement import all_or_none
+from fusefleet.trainer.agreement import Refused, all_or_none
 from fusefleet.trainer.engine import Engine, Settings
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.loop import Loop, ending, owes_evaluation
@@ -73,6 +72,10 @@ class Launch:
             self._progress("loading", 0, 0)
             resumed = start.preprocessing if start else None
             job = open_job(spec, check_weights=fleet.rank == 0, progress=self._progress, resumed=resumed)
+            # Each of these takes a pass over the data, so make them while a stop is still honoured at once.
+            report.log(f"{job.data.preprocessing}")
+            if fleet.rank == 0:
+                report.log(f"data fingerprint: {job.data.fingerprint}")
             if self._checkpoint:
                 refuse_other_data(self._checkpoint, job)
         for note in job.notes:
@@ -124,7 +127,7 @@ def _refuse_unlike_data(job: Job, fleet: Fleet) -> None:
     first, *others = fleet.all_gather(mine)
     for rank, found in enumerate(others, start=1):
         if found != first:
-            raise InputError(f"rank {rank} finds {found}, but rank 0 finds {first}; give all hosts the same data")
+            raise Refused(f"rank {rank} finds {found}, but rank 0 finds {first}; give all hosts the same data")
 
 
 def engine_settings(job: Job, fleet: Fleet, plan: Plan | None = None) -> Settings:

@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 
 from fusefleet.checkpoints.format import Checkpoint, Preprocessing
 from fusefleet.configs.spec import validate_spec
+
+VERSION_1 = Path(__file__).with_name("version-1.h5")  # every later release must open it; never make it again
 
 
 def checkpoint(step=1, *, policy=None, **changes) -> Checkpoint:

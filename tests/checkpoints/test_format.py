@@ -7,7 +7,7 @@ import pytest
 
 from fusefleet.checkpoints.format import NonFiniteStateError, read_checkpoint, write_checkpoint
 from fusefleet.configs.errors import InputError
-from tests.checkpoints.examples import checkpoint, contents
+from tests.checkpoints.examples import VERSION_1, checkpoint, contents
 from tests.configs.capped import run_capped
 
 
@@ -23,6 +23,19 @@ def test_round_trip_is_exact(path):
     write_checkpoint(path, saved)
     assert contents(read_checkpoint(path)) == contents(saved)
     assert path.stat().st_size < 1.01 * wide["fc.weight"].nbytes
+
+
+def test_a_version_1_checkpoint_still_opens():
+    old = read_checkpoint(VERSION_1)
+    assert old.model["fc.weight"].tolist() == [[0.05459427833557129], [-0.40063801407814026]]
+    assert (old.step, old.classes, old.solver["updates"], old.metrics["accuracy"]) == (2, ("0", "1"), 2, 1)
+    assert (old.spec.model.layers[0].op, old.preprocessing.input_shape, old.course.epoch) == ("linear", (1, 1, 1), 1)
+
+
+def test_counters_keep_their_type_under_any_name(path):
+    solver = {"adam/steps": np.array(2**53 + 1), "updates": np.array(3), "scale": np.array(0.5, np.float32)}
+    write_checkpoint(path, checkpoint(solver=solver))
+    assert sorted(contents(read_checkpoint(path))["solver"]) == sorted(contents(checkpoint(solver=solver))["solver"])
 
 
 def test_h5py_alone_can_read_it(path):

@@ -1,5 +1,6 @@
 """Stopping and going on. One fleet of two ranks takes all these turns."""
 
+import shutil
 import signal
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from fusefleet.checkpoints.run_folder import RunFolder
+from tests.checkpoints.examples import VERSION_1
 from tests.comms.ranks import call
 from tests.trainer.fleets import SMALL
 from tests.trainer.workers import (
@@ -78,6 +80,17 @@ def pause_while_compiling(run):
     Reporter.preparing = interrupted
 
 
+def version_1(folder):
+    """The job that made the fixture, with one step more."""
+    data = scalar_data(folder / "version-1.npz", [1, -2, 3, -4, 5, 6, 7, 8])
+    return {"model": LINEAR, "data": data, "train": {"steps": 3, "batch_size": 4}}
+
+
+def plant_version_1(run):
+    (run.path / "checkpoints").mkdir(parents=True)
+    shutil.copy(VERSION_1, run.path / "checkpoints" / "step-2.h5")
+
+
 def turns(folder):
     save_file({"fc.weight": np.array([[1], [0]], np.float32)}, folder / "start.safetensors")
     scalars = {  # always right, so the accuracy never improves
@@ -119,6 +132,7 @@ def turns(folder):
             Turn("more patience", moved | {"train": moved["train"] | {"steps": 30}}, before=CopyOf("patience")),
         ],
         "adamw": [Turn("adamw", ADAMW), Turn("adamw, paused", ADAMW, {4: "pause"}), Turn("adamw, paused", ADAMW)],
+        "version 1": [Turn("version 1", version_1(folder), before=plant_version_1)],
         "killed": [Turn("killed", AUGMENTED)],
         "half": [Turn("half", AUGMENTED, {4: "pause"})],
     }
@@ -248,3 +262,11 @@ def test_resume_on_another_number_of_ranks_agrees_to_rounding(runs, folder):
     trained = checkpoint(run).model
     for name, expected in checkpoint(runs("whole")).model.items():
         np.testing.assert_allclose(trained[name], expected, rtol=1e-3, atol=1e-4, err_msg=name)
+
+
+def test_a_version_1_checkpoint_can_be_resumed(runs):
+    assert story(runs("version 1")) == "started, resumed 2, step 3, eval 3, finished 3"
+    weight, x = np.array([0.05459428, -0.400638]), np.array([1, -2, 3, -4])
+    gradient = (x / (1 + np.exp(x * (weight[0] - weight[1])))).mean()
+    expected = weight - 0.1 * (0.9 * 7.264979 + gradient) * np.array([-1, 1])
+    assert checkpoint(runs("version 1")).model["fc.weight"].ravel() == pytest.approx(expected, rel=1e-5)
