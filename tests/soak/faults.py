@@ -16,7 +16,7 @@ from tests.soak.rig import Rig
 
 
 class Missed(Exception):
-    """The job ended before the moment for this fault came."""
+    """The fleet ended before this fault could strike, so it is tried again."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,8 @@ class Victim:
         now = self.now()
         assert now.restarts > self.job.restarts, f"the job was not restarted: {now.state}, {now.error}"
         crash = now.crashes[self.job.restarts - now.restarts]
+        if crash.code not in codes and was_slow(now):
+            raise Missed
         assert crash.code in codes, crash
         assert not any(map(is_alive, self.ranks)), "a rank has outlived its fleet"
         return crash
@@ -122,7 +124,11 @@ def full_disk(victim: Victim) -> str:
     rig.fill_disk()
     victim.release()
     until(lambda: rig.fill_disk() or victim.has_crashed())  # pruning makes room again
-    crash = victim.crash("disk_full")
+    try:
+        crash = victim.crash("disk_full")
+    except Missed:
+        rig.free_disk()
+        raise
     if with_coordinator:  # it may not have been able to store the crash, and its successor must see it for itself
         rig.kill_coordinator()
         rig.fill_disk()

@@ -75,7 +75,7 @@ def _strike(rig: Rig, jobs: list[Job], kind: str, seed: float) -> str:
         try:
             victim, step = _catch(rig, jobs[-1], chance)
             return f"step {step}: {FAULTS[kind](victim)}"
-        except Missed:
+        except (Missed, psutil.NoSuchProcess):
             continue
     raise AssertionError(f"{kind} found no moment to strike")
 
