@@ -14,6 +14,9 @@ from fusefleet.client.types import Crash
 from tests.api.harness import processes_under, until
 from tests.soak.rig import Rig
 
+# Ranks that outlive their launcher may have time to notice, and save a checkpoint.
+LAUNCHER_DEATHS = ("killed", "fleet_lost", "launcher_lost", "terminated")
+
 
 class Missed(Exception):
     """The fleet ended before this fault could strike, so it is tried again."""
@@ -78,7 +81,7 @@ def killed_launcher(victim: Victim) -> str:
     assert name in ("mpiexec", "hydra_pmi_proxy")
     launcher.kill()
     victim.release()
-    return f"{name}: {victim.crash('killed', 'fleet_lost', 'launcher_lost').message}"
+    return f"{name}: {victim.crash(*LAUNCHER_DEATHS).message}"
 
 
 def killed_coordinator(victim: Victim) -> str:
@@ -92,7 +95,7 @@ def killed_coordinator(victim: Victim) -> str:
         until(lambda: not any(map(is_alive, victim.ranks)))
         rig.start_coordinator()
         assert victim.has_crashed(), "a dead fleet is shown as running"
-        return f"with its fleet: {victim.crash('killed', 'fleet_lost', 'launcher_lost').message}"
+        return f"with its fleet: {victim.crash(*LAUNCHER_DEATHS).message}"
     victim.release()
     rig.start_coordinator()
     now = victim.now()
