@@ -68,6 +68,7 @@ def test_the_validation_split_is_stratified_seeded_and_never_augmented(tmp_path,
         ({"a": 1, "b": 1}, {"classes": 3}, "has 2, not 3 (a, b)"),
         ({"train/a": 1, "train/b": 1, "val/c": 1}, {}, "val/c/000.png is of the class `c`"),
         ({"train/a": 1, "val/a": 1, "valid/a": 1}, {}, "has both val/ and valid/"),
+        ({"a": 1, "b": 1}, {"image_size": 9000}, "stay within 8192×8192"),
         ({"val/a": 1, "val/b": 1}, {}, "has no training split"),
         ({"images": 1, "masks": 1}, {}, "set `data.task: segmentation`"),
         ({"a": 1, "b": 1}, {"task": "segmentation"}, "needs the folders images/ and masks/"),
@@ -124,6 +125,12 @@ def test_a_wrong_manifest_is_named_by_the_quick_look(tmp_path, content, message)
     (class_folders(tmp_path, {"p": 4}) / "m.csv").write_bytes(content)
     with pytest.raises(InputError, match=re.escape(message)):
         opened(tmp_path / "m.csv", quick=True)
+
+
+def test_a_pasted_no_break_space_makes_no_new_class(tmp_path):
+    rows = "path,label\np/000.png,red ant\np/001.png,red\xa0ant\np/002.png,bee\n"
+    (class_folders(tmp_path, {"p": 3}) / "m.csv").write_bytes(rows.encode())
+    assert opened(tmp_path / "m.csv").classes == ("bee", "red ant")
 
 
 def test_under_a_coordinator_no_file_lies_outside_the_roots(tmp_path, monkeypatch):

@@ -126,6 +126,13 @@ def test_exif_orientation_is_applied(tmp_path, suffix, orientation):
     assert own_size == ((9, 6) if orientation > 4 else (6, 9))
 
 
+def test_a_jpeg_that_is_decoded_small_knows_its_own_size(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    path = save(tmp_path / "x.jpg", noise(0, (129, 130)), exif=exif)
+    assert decode(path, Form(size=(4, 4), resize="whole")).own_size == (130, 129)
+
+
 @needs_public_images
 def test_real_photographs_come_out_upright():
     form = Form(size=(90, 60), resize="whole")

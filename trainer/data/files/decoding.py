@@ -111,9 +111,10 @@ def _read(path: Path, form: Form) -> tuple[np.ndarray, Pair]:
         if form.resize != "none" and not form.is_mask:
             # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
             file.draft(None, (int(2 * max(form.size) / form.crop_fraction),) * 2)
-        is_wide = file.width > file.height
-        image = _upright(file)
-        own_size = (height, width) if is_wide == (image.width > image.height) else (width, height)
+        is_draft, image = file.size != (width, height), _upright(file)
+        own_size = image.height, image.width
+        if is_draft:
+            own_size = (width, height) if _orientation(file) > 4 else (height, width)
         if form.is_mask:
             return _labels(image, packing), own_size
         if image.mode.startswith("RGB") and packing[-4:-1] == ";16":
@@ -133,10 +134,15 @@ def _packing(file: ImageFile.ImageFile) -> str:
 
 def _upright(file: ImageFile.ImageFile) -> Image.Image:
     file.load()  # which turns a TIFF itself, and drops its tag
-    turn = None
+    orientation = _orientation(file)
+    return file.transpose(Image.Transpose[_TURNS[orientation]]) if orientation > 1 else file
+
+
+def _orientation(file: ImageFile.ImageFile) -> int:
     with contextlib.suppress(Exception):  # damaged metadata leaves good pixels
-        turn = _TURNS.get(file.getexif().get(ExifTags.Base.Orientation, 1))
-    return file.transpose(Image.Transpose[turn]) if turn else file
+        if (orientation := file.getexif().get(ExifTags.Base.Orientation, 1)) in _TURNS:
+            return int(orientation)
+    return 1
 
 
 def _deep(path: Path, high: Image.Image, packing: str) -> np.ndarray:

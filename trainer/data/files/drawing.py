@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, PngImagePlugin
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.errors import InputError
@@ -70,10 +70,13 @@ def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> N
     size = [max(round(side * _CELL / max(height, width)), 1) for side in (width, height)]
     across, down = _CELL + _GAP, size[1] + _CAPTION + _GAP
     sheet = Image.new("RGB", (_COLUMNS * across, math.ceil(len(cells) / _COLUMNS) * down), (224, 224, 224))
+    font = None
+    with suppress(OSError, ImportError):  # Pillow's own has no accents
+        font = ImageFont.truetype("DejaVuSans.ttf", 11)
     for number, (pixels, caption) in enumerate(cells):
         cell = Image.new("RGB", (_CELL, size[1] + _CAPTION), (224, 224, 224))
         cell.paste(Image.fromarray(np.ascontiguousarray(pixels)).resize((size[0], size[1]), Image.Resampling.BOX))
-        ImageDraw.Draw(cell).text((1, size[1] + 1), " ".join(caption.split()), "black")
+        ImageDraw.Draw(cell).text((1, size[1] + 1), " ".join(caption.split()), "black", font)
         sheet.paste(cell, (number % _COLUMNS * across + _GAP // 2, number // _COLUMNS * down + _GAP // 2))
     _save(sheet, path)
 

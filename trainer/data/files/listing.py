@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fusefleet.configs.errors import InputError, some
 from fusefleet.trainer.data.files.roots import require_inside_roots
+from fusefleet.trainer.data.source import Progress
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp")
 SPLITS = {
@@ -38,16 +39,16 @@ def shown(path: str | bytes | Path) -> str:
 
 
 def class_name(text: str) -> str:
-    """One spelling for accents, which macOS stores apart from their letters."""
-    return unicodedata.normalize("NFC", shown(text))
+    """One spelling for accents, which macOS stores apart from their letters, and for spaces."""
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
-def list_folder(folder: Path, per_pixel: bool, wanted: Sequence[str]) -> Listing:
+def list_folder(folder: Path, per_pixel: bool, wanted: Sequence[str], progress: Progress) -> Listing:
     """Those of the `wanted` splits that `folder` has."""
     listing, top = Listing(folder), _unwrapped(folder)
     for split, path in _split_folders(top).items():
         if split in wanted:
-            listing.splits[split] = (_pairs if per_pixel else _labelled)(path, listing)
+            listing.splits[split] = _pairs(path, listing) if per_pixel else _labelled(path, listing, progress)
     return listing
 
 
@@ -113,13 +114,14 @@ def _split_folders(top: Path) -> dict[str, Path]:
     return splits
 
 
-def _labelled(top: Path, listing: Listing) -> list[Entry]:
+def _labelled(top: Path, listing: Listing, progress: Progress) -> list[Entry]:
     classes, entries = _subfolders(top), []
     if {path.name.lower() for path in classes} == {"images", "masks"}:
         raise InputError(f"{top} holds images/ and masks/; set `data.task: segmentation`")
     others: list[str] = []
-    for path in classes:
-        prefix, name = path.relative_to(listing.folder).as_posix(), class_name(path.name)
+    for done, path in enumerate(classes):
+        progress("loading", done, len(classes))
+        prefix, name = path.relative_to(listing.folder).as_posix(), class_name(shown(path.name))
         if not (found := [Entry(f"{prefix}/{image}", name) for image in images_below(path, others)]):
             listing.notes.append(f"{path} holds no images, so it is not a class")
         entries += found

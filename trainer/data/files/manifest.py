@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import os
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,13 +11,17 @@ from pathlib import Path
 from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.files.listing import SPLITS, Entry, Listing, class_name
 from fusefleet.trainer.data.files.roots import require_inside_roots
+from fusefleet.trainer.data.source import Progress
 
 _TITLE_ROWS = 20  # the header may come after this many others
 
 
-def list_manifest(path: Path, per_pixel: bool) -> Listing:
-    listing = Listing(path.parent)
-    for line, row in _rows(path, _text(path), per_pixel):
+def list_manifest(path: Path, per_pixel: bool, progress: Progress) -> Listing:
+    listing, text = Listing(path.parent), _text(path)
+    lines = text.count("\n") + 1
+    for number, (line, row) in enumerate(_rows(path, text, per_pixel)):
+        if number % 1000 == 0:  # following links is slow on a network's disk
+            progress("loading", min(line, lines), lines)
         where = f"{path}, line {line}"
         if empty := [column for column, cell in row.items() if not cell or "\0" in cell]:
             raise InputError(f"{where}: `{empty[0]}` is empty or is not text; fill it in, or delete the row")
@@ -31,7 +36,7 @@ def list_manifest(path: Path, per_pixel: bool) -> Listing:
 
 
 def _file(cell: str, folder: Path, where: str) -> str:
-    path = cell.replace("\\", "/").removeprefix("./")
+    path = os.fsdecode(cell.replace("\\", "/").removeprefix("./").encode())  # names are UTF-8, whatever the locale
     require_inside_roots(f"{folder}/{path}" if path[:1] != "/" else path, f"{where}: {path[:200]}")
     return path
 

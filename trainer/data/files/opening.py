@@ -25,19 +25,21 @@ from fusefleet.trainer.data.sampling import hold_out
 from fusefleet.trainer.data.source import Progress, quietly
 
 _PROBES = 12  # files that a quick look decodes
-_DEFAULT_SIDE = 224
+_DEFAULT_SIDE, _MAX_PIXELS = 224, 8192**2
 _ZOOM = 1.5  # for `random_resized_crop`, images are kept this much larger than the model's
 
 
 def open_files(spec: JobSpec, origin: Preprocessing | None, progress: Progress | None) -> Dataset:
     data, path = spec.data, Path(str(spec.data.path))
-    listing = _list(path, data.per_pixel, ("train", "val"))
+    listing = _list(path, data.per_pixel, ("train", "val"), progress or quietly)
     if "train" not in listing.splits:
         raise InputError(f"{path} has no training split; name it `train`")
     entries, folder = listing.splits["train"], listing.folder
     names = () if data.per_pixel else _class_names(entries, data, path)
     probes = _probe(folder, [entry.path for entry in entries], Form(size=(8, 8), resize="shrink"))
     size = data.image_size or _default_size(spec, origin, {probe.own_size for probe in probes})
+    if size[0] * size[1] > _MAX_PIXELS:
+        raise InputError("data.image_size: stay within 8192×8192; `random_crop` trains on patches of larger images")
 
     # Channels and type are known only after decoding, and how to resize does not depend on them.
     resizing = choose_rule(data, origin, size, data.channels or 3, np.dtype(np.uint8), is_native=False)
@@ -78,7 +80,7 @@ def open_test_files(
 ) -> tuple[Split, tuple[str, ...]]:
     data, channels = checkpoint.spec.data, require_channels(checkpoint.preprocessing)
     for name in wanted:
-        if name in (listing := _list(path, data.per_pixel, (name,))).splits:
+        if name in (listing := _list(path, data.per_pixel, (name,), progress)).splits:
             break
     else:
         raise InputError(f"{path} has no split called {' or '.join(wanted)}")
@@ -89,8 +91,8 @@ def open_test_files(
     return seen.splits[0], (*listing.notes, *seen.notes)
 
 
-def _list(path: Path, per_pixel: bool, wanted: Sequence[str]) -> Listing:
-    return list_folder(path, per_pixel, wanted) if path.is_dir() else list_manifest(path, per_pixel)
+def _list(path: Path, per_pixel: bool, wanted: Sequence[str], progress: Progress) -> Listing:
+    return list_folder(path, per_pixel, wanted, progress) if path.is_dir() else list_manifest(path, per_pixel, progress)
 
 
 def _class_names(entries: list[Entry], data: DataSpec, path: Path) -> tuple[str, ...]:
