@@ -36,6 +36,14 @@ class Resumed(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Note(Event):
+    """Something that the user should know, such as files that were left out."""
+
+    type = "note"
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Step(Event):
     type = "step"
     step: int

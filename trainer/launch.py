@@ -36,6 +36,7 @@ class Launch:
     def __init__(self, spec: JobSpec, fleet: Fleet, stops: Stops, report: Reporter, reason: str) -> None:
         self._spec, self._fleet, self._stops, self._report, self._reason = spec, fleet, stops, report, reason
         self._checkpoint: Checkpoint | None = None  # rank 0's, to go on from
+        self._notes: list[str] = []  # held back, since a refused launch must leave the events as they were
         self._has_started = False
 
     def run(self) -> Finished:
@@ -65,7 +66,7 @@ class Launch:
         spec, fleet, report, folder = self._spec, self._fleet, self._report, self._report.folder
         with all_or_none(fleet):
             if fleet.rank == 0:
-                self._checkpoint = find_resume_point(folder, spec, report.warn)
+                self._checkpoint = find_resume_point(folder, spec, self._notes.append)
         start = share_position(self._checkpoint, fleet)
         report.step = start.step if start else 0
         with all_or_none(fleet):
@@ -78,11 +79,12 @@ class Launch:
                 report.log(f"data fingerprint: {job.data.fingerprint}")
             if self._checkpoint:
                 refuse_other_data(self._checkpoint, job)
-        for note in job.notes:
-            report.say(note)
+        self._notes += job.notes
         _refuse_unlike_data(job, fleet)
         report.total_steps = job.total_steps
         if fleet.rank == 0:
+            for note in self._notes:  # at once, in case this launch is stopped before it can report them
+                report.log(note)
             folder.go_on_from(start.step if start else None, spec.checkpoint)
         for change in changes(self._checkpoint.spec, spec).values() if self._checkpoint else ():
             report.say(change)
@@ -110,6 +112,8 @@ class Launch:
         if start:
             report.event(Resumed(step=start.step, reason=self._reason))
             report.say(compare_plans(start.plan, plan))
+        for note in self._notes:
+            report.note(note)
         return plan
 
     def _progress(self, phase: str, done: int, total: int) -> None:

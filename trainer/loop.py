@@ -93,7 +93,7 @@ class Loop:
             epoch = -(-step // steps_per_epoch(job.spec.train, len(data.train)))
             report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
             if not np.isfinite(metrics["loss"]):
-                report.warn(
+                report.note(
                     "the validation loss is not finite: the weights are too large, or a sample holds NaN or Inf"
                 )
             if self._course.epoch:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.events import Blowup, Event, Step
+from fusefleet.configs.events import Blowup, Event, Note, Step
 
 ECHO_S = 2.0  # between a terminal's lines of progress
 
@@ -36,13 +36,13 @@ class Reporter:
         if self.rank == 0:
             self._echo(text)
 
-    def warn(self, text: str) -> None:
-        self.say(f"warning: {text}")
+    def note(self, text: str) -> None:
+        self.event(Note(message=text))
 
     def event(self, event: Event) -> None:
         """Every rank logs it, and rank 0 records it."""
         fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in event.fields().items() if v != "")
-        line = f"{event.type}: {event.message if isinstance(event, Blowup) else ' '.join(fields)}"
+        line = f"{event.type}: {event.message if isinstance(event, Blowup | Note) else ' '.join(fields)}"
         self.log(line)
         if self.rank == 0:
             with self._recording:

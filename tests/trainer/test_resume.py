@@ -209,7 +209,7 @@ def test_damaged_checkpoints_are_named_and_passed_over(runs):
     assert [(event["step"], event["reason"]) for event in events(run, "resumed")] == [(2, "after a power cut")]
     assert bits(run) == bits(runs("whole"))
     for name in ("step-4", "step-3"):
-        assert f"{name}.h5 is damaged" in log(run)
+        assert any(f"{name}.h5 is damaged" in event["message"] for event in events(run, "note"))
         assert (run.path / "checkpoints" / f"{name}.damaged").exists()
     seqs = [event["seq"] for event in run.read_events()]
     assert seqs == list(range(1, len((run.path / "events.jsonl").read_text().splitlines()) + 1))

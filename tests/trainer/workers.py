@@ -61,8 +61,8 @@ def events(run, kind):
 
 
 def story(run):
-    """Without the checkpoints, whose place depends on the disk's speed."""
-    told = (event for event in run.read_events() if event["type"] != "checkpoint")
+    """Without the notes, or the checkpoints, whose place depends on the disk's speed."""
+    told = (event for event in run.read_events() if event["type"] not in ("checkpoint", "note"))
     return ", ".join(f"{event.get('action', event['type'])} {event.get('step', '')}".strip() for event in told)
 
 
