@@ -124,7 +124,7 @@ class Norm:
     def input_gradient(self, g: Tensor, x: Tensor | None, values: int, dgamma: Array, dbeta: Array) -> Source:
         """scale × (g − mean(g) − x̂ × mean(g x̂)), where x̂ is the normalised input; with frozen statistics, scale × g."""
         if self.frozen:
-            return Affine((g,), channel_rows(self.scale, np.zeros_like(self.scale)))
+            return Affine((g,), channel_rows(self.scale), shifted=False)
         assert x is not None
         scale = self.scale * (values > 1)  # a single value is its own mean, whatever it is
         slope = -scale * self.inv_std * dgamma / max(values, 1)

@@ -117,6 +117,18 @@ def test_conv_bn_is_fused(ran):
     assert [type(work).__name__ for work in ran] == ["Forward"]
 
 
+def test_an_interrupted_call_changes_nothing_and_the_next_one_works(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    given, expected = inputs("conv_bn"), kernels.conv_bn(**inputs("conv_bn")).y
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runtime.Plan, "run", interrupt)
+        kernels.conv_bn(**given)
+    assert not given["running_mean"].any()
+    assert np.array_equal(kernels.conv_bn(**given).y, expected)
+
+
 def test_threads_may_call_at_once():
     def work(seed):
         return outputs(kernels.conv_bn(**inputs("conv_bn", seed)))

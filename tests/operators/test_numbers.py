@@ -113,6 +113,10 @@ def test_winograd_serves_three_axes():
     check("conv", (2, 3, 4, 6, 5), (5, 3, 2, 3, 3), "winograd", **options)
 
 
+def test_a_conv_large_enough_to_be_timed():
+    check("conv", (3, 96, 40, 41), (112, 96, 1, 1))
+
+
 def test_same_padding_puts_the_odd_pixel_at_the_end():
     x, weight = np.array([[[1, 2, 3, 4]]], np.float32), np.array([[[1, 10, 100]]], np.float32)
     assert kernels.conv(x, weight, stride=2, padding="same").y.tolist() == [[[321, 43]]]
