@@ -10,6 +10,7 @@ from fusefleet.api import problems
 from fusefleet.api.auth import require_token
 from fusefleet.api.hosts import LOOPBACK, HostCheck
 from fusefleet.api.routes import checkpoints, jobs, reports
+from fusefleet.api.routes import worker as external_worker
 from fusefleet.api.routes.context import Coordinator
 from fusefleet.api.settings import Settings
 
@@ -36,6 +37,9 @@ def create_app(coordinator: Coordinator, settings: Settings, token: str) -> Fast
     problems.install_handlers(app)
     for module in (jobs, reports, checkpoints):
         app.include_router(module.router, prefix="/v1", dependencies=[Depends(require_token)], responses=_ERRORS)
+
+    app.state.settings = settings
+    app.include_router(external_worker.router, prefix="/v1", dependencies=[Depends(require_token)])
 
     @app.get("/healthz", tags=["health"])
     async def health() -> dict[str, str]:

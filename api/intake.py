@@ -37,7 +37,7 @@ class Intake:
         job_id = secrets.token_hex(6)
         folder = self._home.job(job_id)
         try:
-            ranks, threads = self._capacity.size(spec)
+            ranks, threads = self._size(spec)
             spec = await run_in_threadpool(confine, spec, self._settings.data_roots)
             await run_in_threadpool(self._fetch_weights, spec.model.weights or "", folder)
             facts = await self._check(for_workers(spec, folder), ranks, threads, shown=spec)
@@ -56,8 +56,12 @@ class Intake:
         spec = await run_in_threadpool(changed_spec, old, changes, self._settings.data_roots, latest is None)
         ranks, threads = record.ranks, record.threads
         resized = (spec.fleet.ranks, spec.fleet.threads) != (old.fleet.ranks, old.fleet.threads)
-        if resized or not self._capacity.allows(ranks, threads):
-            ranks, threads = self._capacity.size(spec)
+        if (
+            resized
+            or "external" in (spec.fleet.launcher, old.fleet.launcher)
+            or not self._capacity.allows(ranks, threads)
+        ):
+            ranks, threads = self._size(spec)
         record = record.with_job(spec=_stored(spec))
         if (ranks, threads, spec.train, spec.data) == (record.ranks, record.threads, old.train, old.data):
             self._capacity.require_memory(record.memory, ranks)
@@ -71,8 +75,15 @@ class Intake:
         record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
         return record.with_job(total_steps=facts.total_steps)
 
+    def _size(self, spec: JobSpec) -> tuple[int, int]:
+        """An external fleet takes nothing of this machine."""
+        return (0, 0) if spec.fleet.launcher == "external" else self._capacity.size(spec)
+
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
         async with self._checks:
+            if not ranks:
+                facts = Facts(spec=_stored(shown), **await check(with_size(spec, 1, 1), self._settings))
+                return facts.model_copy(update={"ranks": 0, "threads": 0, "memory_bytes": 0})
             facts = Facts(spec=_stored(shown), **await check(with_size(spec, ranks, threads), self._settings))
         self._capacity.require_memory(facts.memory_bytes, ranks)
         return facts

@@ -4,13 +4,14 @@ import logging
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
 import psutil
 
 from fusefleet.api.capacity import Capacity
+from fusefleet.api.external import ExternalSupervisor, is_external
 from fusefleet.api.home import Home
 from fusefleet.api.models import STATE_AFTER, Job, JobError, Resource, State
 from fusefleet.api.problems import Problem
@@ -34,7 +35,7 @@ class Scheduler:
 
     def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity) -> None:
         self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
-        self._launched: dict[str, Supervisor | None] = {}  # None until its first turn
+        self._launched: dict[str, Supervisor | ExternalSupervisor | None] = {}  # None until its first turn
         self._waiting: str | None = None  # the job at the head of the queue
         self._lock = threading.Lock()  # held from reading a record to writing it back
         self._wake = threading.Event()
@@ -109,6 +110,15 @@ class Scheduler:
         log.info("job %s is queued again", record.job.id)
         return record.job
 
+    def amend(self, job_id: str, change: Callable[[Record], Record]) -> Record:
+        """Give a job to an external fleet, and follow that from now on."""
+        with self._changing():
+            self._store.save(record := change(self.get(job_id)))
+            self._launched.pop(job_id, None)
+            if record.job.state is State.STARTING:
+                self._launched[job_id] = None
+        return record
+
     def delete(self, job_id: str) -> None:
         with self._changing():
             if (job := self.get(job_id).job).state in (State.STARTING, State.RUNNING):
@@ -163,7 +173,9 @@ class Scheduler:
         elif record != before:
             self._store.note(record)
 
-    def _supervisor(self, record: Record) -> Supervisor:
+    def _supervisor(self, record: Record) -> Supervisor | ExternalSupervisor:
+        if is_external(record):
+            return self._launched[record.job.id] or ExternalSupervisor(record, self._settings, self._home)
         return self._launched[record.job.id] or Supervisor(record, self._settings, self._home, self._store)
 
     def _admit_next(self) -> bool:

@@ -40,6 +40,7 @@ MIGRATIONS = (
 )
 
 log = logging.getLogger(__name__)
+_OURS_TO_START = "json_extract(record, '$.job.spec.fleet.launcher') IS NOT 'external'"
 
 
 class CannotStoreError(Exception):
@@ -127,7 +128,9 @@ class Store:
 
     def next_queued(self) -> Record | None:
         with self._lock:  # any of the newer records may have left the queue
-            heads = self._select("state = 'queued' ORDER BY priority DESC, seq LIMIT ?", 1 + self._behind_by())
+            heads = self._select(
+                f"state = 'queued' AND {_OURS_TO_START} ORDER BY priority DESC, seq LIMIT ?", 1 + self._behind_by()
+            )
         return next((record for record in heads if record.job.state == "queued"), None)
 
     def launched(self) -> list[Record]:

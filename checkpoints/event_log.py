@@ -29,6 +29,18 @@ def append_event(path: Path, event: Event) -> int:
     return seq + 1
 
 
+def copy_events(path: Path, records: list[Record]) -> None:
+    """Append those of another log's events that this one lacks."""
+    if not records:
+        return
+    with path.open("a+b") as file:
+        _lock(file)
+        seq, torn = _tail(file)
+        if torn:
+            file.truncate(file.seek(-torn, os.SEEK_END))
+        file.write(b"".join(to_json(record).encode() + b"\n" for record in records if record["seq"] > seq))
+
+
 def read_events(path: Path, after: int = 0, limit: int | None = None) -> list[Record]:
     """The first `limit` events whose `seq` is above `after`. A line that is still being written is left for later."""
     if not path.exists():

@@ -3,7 +3,7 @@
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from fusefleet.checkpoints.event_log import Record, append_event, read_events
 from fusefleet.checkpoints.shelf import CheckpointInfo, Shelf
@@ -88,6 +88,9 @@ class RunFolder(Shelf):
 
     def log_path(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
+
+    def write_timeline(self, trace: dict[str, Any]) -> None:
+        write_json(self.path / "timeline.json", trace, durable=False)
 
     # From the coordinator to the fleet
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fusefleet.checkpoints.atomic import remove_partial_files
+from fusefleet.checkpoints.atomic import remove_partial_files, sync_folder
 from fusefleet.checkpoints.course import Rollbacks
 from fusefleet.checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
 from fusefleet.checkpoints.strict_json import read_json, write_json
@@ -106,6 +106,16 @@ class Shelf:
     def save_evaluation(self, step: int, details: Mapping[str, Any]) -> None:
         """It is kept for as long as that step's checkpoint."""
         write_json(self.evaluation_path(step), details, durable=True)
+
+    def install(self, source: Path, name: str) -> None:
+        """Take in a file of a run folder that this one mirrors. An index prunes what it does not list."""
+        target = self.path / name
+        target.parent.mkdir(exist_ok=True)
+        source.replace(target)
+        sync_folder(target.parent)
+        if name == "checkpoints.json" and (listed := {info.step for info in self.list_checkpoints()}):
+            for step in set(self.stored_steps()) - listed:
+                self._delete(step)
 
     def roll_back(self, rollbacks: Rollbacks, policy: CheckpointSpec) -> None:
         """The record comes first, so that a resume can finish what a crash interrupts."""

@@ -9,17 +9,36 @@ import typer
 
 
 def worker(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder; it becomes the run folder.")],
+    spec: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="The job's spec, YAML or JSON.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder; it becomes the run folder.")
+    ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the last checkpoint in DIR, or start afresh if it has none.")
     ] = False,
+    server: Annotated[
+        str | None, typer.Option(metavar="URL", help="The coordinator of --job; by default, FUSEFLEET_SERVER.")
+    ] = None,
+    job: Annotated[str | None, typer.Option(metavar="ID", help="A job with `fleet.launcher: external`.")] = None,
+    data_root: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --job: read the data here, instead of fetching it.")
+    ] = None,
     reason: Annotated[str | None, typer.Option(hidden=True)] = None,  # a coordinator's, for the `resumed` event
 ) -> None:
-    """Be one rank of a fleet, with no coordinator.
+    """Be one rank of a fleet that you start yourself.
 
-    Example: mpirun -n 2 fusefleet worker spec.yaml --out run
+    With no coordinator: mpirun -n 2 fusefleet worker spec.yaml --out run
+
+    For a coordinator's job, with FUSEFLEET_TOKEN set: mpirun -n 2 fusefleet worker --server URL --job ID
     """
+    from fusefleet.configs.errors import InputError
+
+    if job is not None and not (spec or out):
+        from fusefleet.cli.external import run_external
+
+        raise typer.Exit(run_external(server or "", job, data_root))
+    if spec is None or out is None or server or job or data_root:
+        raise InputError("give either SPEC and --out DIR, or --server URL and --job ID")
     from fusefleet.trainer.worker import run_worker
 
     raise typer.Exit(run_worker(spec, out, resume=resume, reason=reason))

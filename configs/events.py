@@ -51,7 +51,10 @@ class Step(Event):
     loss: float  # before the update, without weight decay
     lr: float
     images_per_s: float
-    comm_wait_s: float
+    comm_wait_s: float  # rank 0's
+    compute_s: tuple[float, ...] | None = None  # by rank, where there are several
+    wait_s: tuple[float, ...] | None = None
+    slow_rank: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

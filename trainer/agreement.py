@@ -1,9 +1,14 @@
 """Before training, what ends one rank must end them all, or the others would wait for it."""
 
+import functools
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
+from fusefleet import comms, configs, kernels, trainer
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.errors import InputError
 from fusefleet.trainer.stops import Stopped
@@ -33,3 +38,26 @@ def all_or_none(fleet: Fleet) -> Iterator[None]:
     for answer in answers:
         if answer["stopped"] is not None:
             raise Stopped(answer["stopped"])
+
+
+def refuse_unlike(fleet: Fleet, mine: str | None, advice: str) -> None:
+    """Collective. Ranks that give None have no opinion."""
+    first, *others = fleet.all_gather(mine)
+    for rank, found in enumerate(others, start=1):
+        if found not in (first, None):
+            raise Refused(f"rank {rank} has {found}, but rank 0 has {first}; {advice}")
+
+
+def refuse_unlike_programs(fleet: Fleet) -> None:
+    if fleet.size > 1:
+        refuse_unlike(fleet, _program(), "install the same fusefleet on all hosts")
+
+
+@functools.cache
+def _program() -> str:
+    """The source counts too: two checkouts can differ and yet have one version."""
+    digest = hashlib.sha256()
+    for package in (comms, configs, kernels, trainer):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"fusefleet {version('fusefleet')} (source {digest.hexdigest()[:12]})"

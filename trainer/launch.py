@@ -1,5 +1,6 @@
 """One launch of a job, as every rank runs it: find where the run stands, prepare, and train."""
 
+import hashlib
 import json
 import os
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Finished, Resumed, Started
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import place_rank, read_topology
-from fusefleet.trainer.agreement import Refused, all_or_none
+from fusefleet.trainer.agreement import all_or_none, refuse_unlike
 from fusefleet.trainer.engine import Engine, Settings
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.loop import Loop, ending, owes_evaluation
@@ -37,6 +38,7 @@ class Launch:
         self._spec, self._fleet, self._stops, self._report, self._reason = spec, fleet, stops, report, reason
         self._checkpoint: Checkpoint | None = None  # rank 0's, to go on from
         self._notes: list[str] = []  # held back, since a refused launch must leave the events as they were
+        self._changed: list[str] = []  # the keys that differ from the checkpoint's spec
         self._has_started = False
 
     def run(self) -> Finished:
@@ -75,18 +77,20 @@ class Launch:
             job = open_job(spec, check_weights=fleet.rank == 0, progress=self._progress, resumed=resumed)
             # Each of these takes a pass over the data, so make them while a stop is still honoured at once.
             report.log(f"{job.data.preprocessing}")
-            if fleet.rank == 0:
+            if fleet.local_rank == 0:
                 report.log(f"data fingerprint: {job.data.fingerprint}")
             if self._checkpoint:
                 refuse_other_data(self._checkpoint, job)
         self._notes += job.notes
-        _refuse_unlike_data(job, fleet)
+        _refuse_unlike_jobs(job, fleet)
         report.total_steps = job.total_steps
         if fleet.rank == 0:
             for note in self._notes:  # at once, in case this launch is stopped before it can report them
                 report.log(note)
             folder.go_on_from(start.step if start else None, spec.checkpoint)
-        for change in changes(self._checkpoint.spec, spec).values() if self._checkpoint else ():
+        changed = changes(self._checkpoint.spec, spec) if self._checkpoint else {}
+        self._changed = fleet.all_gather(list(changed))[0]
+        for change in changed.values():
             report.say(change)
         return job, start
 
@@ -106,12 +110,12 @@ class Launch:
             precision=engine.precision,
             sync_bn=settings.sync_bn,
         )
-        plan = fleet_plan(started, engine, self._fleet)
+        plan = fleet_plan(started, engine, self._fleet, self._spec.comms.compression)
         report.log(f"plan: {json.dumps(plan)}")
         report.event(started)
         if start:
             report.event(Resumed(step=start.step, reason=self._reason))
-            report.say(compare_plans(start.plan, plan))
+            report.say(compare_plans(start.plan, plan, self._changed))
         for note in self._notes:
             report.note(note)
         return plan
@@ -124,14 +128,17 @@ class Launch:
             self._stops.check()
 
 
-def _refuse_unlike_data(job: Job, fleet: Fleet) -> None:
+def _refuse_unlike_jobs(job: Job, fleet: Fleet) -> None:
     """Each host reads the data for itself, and a file can be missing or unreadable on just one."""
     data = job.data
     mine = f"{len(data.train)} + {len(data.val or ())} samples of {data.input_shape} in {len(data.classes)} classes"
-    first, *others = fleet.all_gather(mine)
-    for rank, found in enumerate(others, start=1):
-        if found != first:
-            raise Refused(f"rank {rank} finds {found}, but rank 0 finds {first}; give all hosts the same data")
+    refuse_unlike(fleet, mine, "give all hosts the same data")
+    samples = f"samples whose fingerprint is {data.fingerprint[:12]}" if fleet.local_rank == 0 else None
+    refuse_unlike(fleet, samples, "give all hosts the same data")
+    if fleet.size > 1:  # of the keys that decide what a step means
+        document = job.spec.model_dump_json(include={"seed", "train", "comms", "guard", "checkpoint"})
+        digest = hashlib.sha256(f"{document} {job.graph}".encode()).hexdigest()[:12]
+        refuse_unlike(fleet, f"a spec whose digest is {digest}", "give all hosts the same spec")
 
 
 def engine_settings(job: Job, fleet: Fleet, plan: Plan | None = None) -> Settings:

@@ -1,8 +1,6 @@
 """The training loop, as every rank runs it."""
 
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +12,7 @@ from fusefleet.trainer.data.sampling import Batch, steps_per_epoch, train_batche
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.evaluation import evaluate
 from fusefleet.trainer.job import Job
+from fusefleet.trainer.meter import Meter
 from fusefleet.trainer.recovery import Recovery
 from fusefleet.trainer.reporter import Reporter
 from fusefleet.trainer.saver import Saver
@@ -27,9 +26,10 @@ class Loop:
     def __init__(self, job: Job, engine: Engine, fleet: Fleet, saver: Saver, stops: Stops, report: Reporter) -> None:
         self._job, self._engine, self._fleet = job, engine, fleet
         self._saver, self._stops, self._report = saver, stops, report
-        self._stepper, self._meter = Stepper(job, engine, fleet), Meter(fleet)
+        self._stepper, self._meter = Stepper(job, engine, fleet), Meter(fleet, report.say)
         self._recovery = Recovery(job, engine, self._stepper, fleet, report)
         self._course = Course()
+        self._steps_taken, self._is_recording = 0, False  # in this launch
 
     def train(self, start: Position) -> Finished:
         """Until the end, or a request to stop. Blow-ups past the guard's limits raise `GaveUp` on all ranks."""
@@ -38,6 +38,7 @@ class Loop:
                 try:
                     return self._train_from(start)
                 except BlowUp as blowup:
+                    self._end_timeline()
                     self._saver.wait()
                     start = self._recovery.roll_back(blowup, self._course)
 
@@ -50,11 +51,13 @@ class Loop:
             batch = next(batches)
             step = batch.step
             stop, save_due = self._step(batch)
+            self._record_timeline()
             is_last = step == job.total_steps
             if batch.ends_epoch or is_last or save_due or stop:
                 # After SIGTERM time is short, so an epoch's evaluation is left for the resume.
                 self._checkpoint(step, evaluating=is_last or (batch.ends_epoch and stop != "terminated"))
                 stop = stop or verdict(self._pooled(self._stops.votes()))
+        self._end_timeline()
         self._saver.wait()
         return Finished(step=step, message=(stop or "") if message is None else message)
 
@@ -100,6 +103,21 @@ class Loop:
                 self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
         self._saver.save(step, self._course, metrics, details)
 
+    def _record_timeline(self) -> None:
+        """From the launch's second step on, since the first is no usual one."""
+        self._steps_taken += 1
+        if self._steps_taken > (steps := self._job.spec.comms.timeline_steps):
+            self._end_timeline()
+        elif self._steps_taken == 1 and steps:
+            self._engine.start_timeline()
+            self._is_recording = True
+
+    def _end_timeline(self) -> None:
+        if self._is_recording:
+            self._is_recording, trace = False, self._engine.end_timeline()
+            if self._fleet.rank == 0 and self._steps_taken > 1:
+                self._report.folder.write_timeline(trace)
+
     def _pooled(self, signals: Sequence[bool]) -> list[bool]:
         counts = np.array(signals, np.int64)
         self._fleet.sum(counts)
@@ -127,26 +145,3 @@ def _after_epoch(course: Course, score: float | None) -> Course:
     if score is not None and (course.best is None or score > course.best):
         return replace(course, best=score, stale=0)
     return replace(course, stale=course.stale + 1)
-
-
-class Meter:
-    """The pace of the steps alone, without evaluations and checkpoints."""
-
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._steps = self._images = self._seconds = self._waited = 0.0
-
-    @contextmanager
-    def measuring(self, images: int) -> Iterator[None]:
-        start, waited = time.perf_counter(), self._fleet.waited_s
-        yield
-        self._steps += 1
-        self._images += images
-        self._seconds += time.perf_counter() - start
-        self._waited += self._fleet.waited_s - waited
-
-    def read(self) -> dict[str, float]:
-        """Means over the steps since the last reading."""
-        reading = {"images_per_s": self._images / self._seconds, "comm_wait_s": self._waited / self._steps}
-        self._steps = self._images = self._seconds = self._waited = 0.0
-        return reading

@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
@@ -15,8 +16,8 @@ ECHO_S = 2.0  # between a terminal's lines of progress
 
 
 class Reporter:
-    def __init__(self, folder: RunFolder, rank: int) -> None:
-        self.folder, self.rank = folder, rank
+    def __init__(self, folder: RunFolder, rank: int, on_failure: Callable[[], None]) -> None:
+        self.folder, self.rank, self._on_failure = folder, rank, on_failure
         self.step = self.total_steps = 0  # `step` is the last one taken or skipped
         try:
             folder.log_path(rank).parent.mkdir(parents=True, exist_ok=True)  # this host may not share rank 0's disk
@@ -41,7 +42,8 @@ class Reporter:
 
     def event(self, event: Event) -> None:
         """Every rank logs it, and rank 0 records it."""
-        fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in event.fields().items() if v != "")
+        shown = {k: v for k, v in event.fields().items() if v != "" and not isinstance(v, tuple)}
+        fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in shown.items())
         line = f"{event.type}: {event.message if isinstance(event, Blowup | Note) else ' '.join(fields)}"
         self.log(line)
         if self.rank == 0:
@@ -90,6 +92,7 @@ class Reporter:
         with suppress(OSError):
             self.log(f"error: {failure.message}\n{detail}".rstrip())
         self._echo(f"error: {failure.message}")
+        self._on_failure()
 
     def _echo(self, line: str) -> None:
         self._echoed_at = time.monotonic()

@@ -1,6 +1,6 @@
 """Where a run starts from, and how far it can be carried out as it was before."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from typing import Any
@@ -17,6 +17,11 @@ from fusefleet.trainer.job import Job
 
 Plan = Mapping[str, Any]
 
+_CHANGES_ROUNDING = ("comms.shard_update", "comms.overlap")
+_KEEPS_RESULTS = (
+    *("name", "fleet.", "guard.", "checkpoint.", "comms.check_every", "comms.timeline_steps", *_CHANGES_ROUNDING),
+    *("train.log_every", "train.stats_every", "train.early_stopping", "train.reproducible"),
+)
 _OWN = "own"  # in a plan: by rank, the engine's plan where it is not rank 0's, as on another kind of CPU
 
 
@@ -58,25 +63,30 @@ def engine_plan(plan: Plan, rank: int) -> Plan | None:
     return plan.get(_OWN, {}).get(str(rank), plan) or None
 
 
-def fleet_plan(started: Started, engine: Engine, fleet: Fleet) -> Plan:
+def fleet_plan(started: Started, engine: Engine, fleet: Fleet, compression: str) -> Plan:
     """Collective. Everything that decides the run's bits, apart from its spec and data."""
     plans = fleet.all_gather(engine.plan)
     own = {str(rank): plan for rank, plan in enumerate(plans) if plan != plans[0]}
-    around = {"release": version("fusefleet"), "mpi": fleet.library}
+    around = {"release": version("fusefleet"), "mpi": fleet.library, "compression": compression}
     return asdict(started) | around | plans[0] | {_OWN: own}
 
 
-def compare_plans(old: Plan, new: Plan) -> str:
-    """For the log."""
+def compare_plans(old: Plan, new: Plan, changed: Sequence[str]) -> str:
+    """For the log: how the results will compare with those of a run that never stopped. `changed` are spec keys."""
     keys = [key for key in new if old.get(key) != new[key]]
-    if not keys:
-        return "following the stored plan: results are bit for bit those of a run that never stopped"
-    shown = [f"{key} was {old.get(key)} and is now {new[key]}" for key in keys if not isinstance(new[key], dict)]
-    what = "; ".join(shown) or "other kernels were chosen"
-    same_statistics = new["ranks"] == old.get("ranks") and new["sync_bn"] == old.get("sync_bn")
-    if same_statistics or (new["sync_bn"] and old.get("sync_bn")):
-        return f"the stored plan cannot be followed ({what}): results agree to rounding, not bit for bit"
-    return (
-        f"the stored plan cannot be followed ({what}): results agree to rounding, not bit for bit, "
-        "except that batch norm, which is not synchronised, now sees other shares of each batch"
-    )
+    beyond_rounding = [f"`{key}` has changed" for key in changed if not key.startswith(_KEEPS_RESULTS)]
+    if new["sync_bn"] != old.get("sync_bn") or (new["ranks"] != old.get("ranks") and not new["sync_bn"]):
+        beyond_rounding.append("any batch norm now sees other shares of each batch")
+    if new["ranks"] != old.get("ranks") and old.get("compression", "none") != "none":
+        beyond_rounding.append("the compression's residuals are dropped")
+    reasons = [
+        f"{key} was {old.get(key)} and is now {new[key]}" for key in keys if not isinstance(new[key], dict | list)
+    ]
+    reasons += [f"`{key}` has changed" for key in changed if key in _CHANGES_ROUNDING]
+    if keys or reasons:
+        what = "; ".join(reasons) or "other kernels or messages were chosen"
+        but = f", except that {' and '.join(beyond_rounding)}" if beyond_rounding else ""
+        return f"the stored plan cannot be followed ({what}): results agree to rounding, not bit for bit{but}"
+    if beyond_rounding:
+        return f"following the stored plan, but results will differ, since {' and '.join(beyond_rounding)}"
+    return "following the stored plan: results are bit for bit those of a run that never stopped"

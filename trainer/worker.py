@@ -8,7 +8,8 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import faulthandler
 import sys
 import traceback
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fusefleet.checkpoints.lock import locked
@@ -18,7 +19,7 @@ from fusefleet.comms.launcher import LaunchError
 from fusefleet.comms.shared_memory import check_shared_memory
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, load_spec
-from fusefleet.trainer.agreement import Refused, all_or_none
+from fusefleet.trainer.agreement import Refused, all_or_none, refuse_unlike_programs
 from fusefleet.trainer.failures import BAD_INPUT, DONE, FAILED, failure_from
 from fusefleet.trainer.heartbeat import Heartbeat
 from fusefleet.trainer.launch import Launch, engine_settings
@@ -26,25 +27,39 @@ from fusefleet.trainer.recovery import GaveUp
 from fusefleet.trainer.reporter import Reporter
 from fusefleet.trainer.stops import Stops
 
-__all__ = ["engine_settings", "run_worker"]
+__all__ = ["engine_settings", "meet", "run_worker"]
 
 JOIN_S = 600.0  # for the ranks to meet; until then there is no heartbeat to show which one is missing
 
 
-def run_worker(spec_path: Path, out: Path, *, resume: bool = False, reason: str | None = None) -> int:
+def meet() -> Fleet | None:
+    """None, once the reason has been printed, if the ranks cannot work together."""
+    with _deadline():
+        try:
+            check_shared_memory(os.environ)
+            return join()
+        except LaunchError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return None
+
+
+def run_worker(
+    spec_path: Path,
+    out: Path,
+    *,
+    resume: bool = False,
+    reason: str | None = None,
+    on_failure: Callable[[], None] = lambda: None,
+) -> int:
     """Be one rank of the job in `spec_path`, with `out` as its run folder. Returns the exit status.
 
     A coordinator gives a `reason`. It has cleared the folder for this launch, so any request to stop is meant for us.
+    `on_failure` is called once a failure is recorded, since the process may then end without returning.
     """
+    if (fleet := meet()) is None:
+        return BAD_INPUT
     with ExitStack() as held:
-        faulthandler.dump_traceback_later(JOIN_S, exit=True)  # needs no Python, which MPI's start-up shuts out
-        held.callback(faulthandler.cancel_dump_traceback_later)
-        try:
-            check_shared_memory(os.environ)
-            fleet = join()
-        except LaunchError as error:
-            print(f"error: {error}", file=sys.stderr)
-            return BAD_INPUT
+        held.enter_context(_deadline())
         folder, is_new, is_ours = RunFolder(out), not out.exists(), False
         stops = Stops(folder, fleet.rank)
         try:
@@ -53,8 +68,9 @@ def run_worker(spec_path: Path, out: Path, *, resume: bool = False, reason: str 
                     held.enter_context(locked(RunFolder.create(out, resume=resume)))
                     is_ours = True
                     folder.clear_for_launch(keep_requests=reason is not None)
+            refuse_unlike_programs(fleet)
             with all_or_none(fleet):
-                spec, report = load_spec(spec_path), Reporter(folder, fleet.rank)
+                spec, report = load_spec(spec_path), Reporter(folder, fleet.rank, on_failure)
             faulthandler.cancel_dump_traceback_later()
             return _live(spec, fleet, stops, report, reason or "resumed by hand")
         except Refused as error:
@@ -69,6 +85,15 @@ def run_worker(spec_path: Path, out: Path, *, resume: bool = False, reason: str 
                     folder.discard(keep_folder=not is_new)
             fleet.all_gather(None)  # a launcher may end all ranks when one exits with an error
             return BAD_INPUT
+
+
+@contextmanager
+def _deadline() -> Iterator[None]:
+    faulthandler.dump_traceback_later(JOIN_S, exit=True)  # needs no Python, which MPI's start-up shuts out
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _live(spec: JobSpec, fleet: Fleet, stops: Stops, report: Reporter, reason: str) -> int:

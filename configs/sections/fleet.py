@@ -8,7 +8,7 @@ from fusefleet.configs.fields import CountOrAuto, CountOrZero, Section
 
 
 class FleetSpec(Section):
-    launcher: Literal["mpirun"] = "mpirun"
+    launcher: Literal["mpirun", "external"] = "mpirun"
     ranks: CountOrAuto = "auto"
     threads: CountOrAuto = "auto"
     max_restarts: CountOrZero = 3  # after crashes, since the job was submitted or last resumed

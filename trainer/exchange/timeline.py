@@ -14,7 +14,7 @@ def trace(spans: list[Span], fleet: Fleet | None) -> dict[str, Any]:
     now = time.perf_counter()
     mine = [(kind, name, start - now, end - now) for kind, name, start, end in spans]
     by_rank = fleet.all_gather(mine) if fleet else [mine]
-    origin = min(start for own in by_rank for _, _, start, _ in own)
+    origin = min((start for own in by_rank for _, _, start, _ in own), default=0.0)
     return {"traceEvents": [event for rank, own in enumerate(by_rank) for event in _events(rank, own, origin)]}
 
 

@@ -1,0 +1,154 @@
+"""Jobs whose fleet the user starts. It shares no disk with us, so it mirrors its run folder into the job's.
+
+A claim gives the fleet the number of its launch. Once the job has stopped or another fleet has claimed it, whatever
+comes under that number is refused.
+"""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fusefleet.api.autopsy import Cause
+from fusefleet.api.home import Home, JobFolder
+from fusefleet.api.models import State
+from fusefleet.api.observer import with_events, with_statuses
+from fusefleet.api.problems import Problem
+from fusefleet.api.record import Record
+from fusefleet.api.roots import confine, for_workers, real_path
+from fusefleet.api.settings import Settings
+from fusefleet.api.verdict import judge
+from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.checkpoints.stalls import StallWatch
+from fusefleet.checkpoints.strict_json import read_json, write_json
+from fusefleet.configs.events import Failed
+from fusefleet.configs.spec import JobSpec, validate_spec
+
+SILENT_S = 10.0  # after this, a fleet may be replaced, and a job that is asked to stop does not wait for it
+_LOST = Cause("fleet_lost", "the fleet has fallen silent")
+
+
+def is_external(record: Record) -> bool:
+    return record.job.spec["fleet"].get("launcher") == "external"
+
+
+class ExternalSupervisor:
+    """Follows one fleet through what it sends. If it is lost, the job waits in the queue for another."""
+
+    def __init__(self, record: Record, settings: Settings, home: Home) -> None:
+        self._folder, self._grace_s = home.job(record.job.id), settings.limits.stop_seconds
+        self._stall_s = record.job.spec["guard"]["stall_seconds"]
+        self._stalls = StallWatch(self._stall_s, record.ranks)
+        self._since = time.time()  # the fleet is not to blame for the time in which no coordinator listened
+        self._failed_at: float | None = None
+
+    def tend(self, record: Record) -> Record:
+        run, has_ended = self._folder.run, ended_mark(self._folder, record.launch).exists()  # before its last words
+        statuses = run.read_statuses()
+        record = with_statuses(with_events(record, run), statuses)
+        failure, silent_s = run.read_failure(), time.time() - max(self._since, heard_at(self._folder))
+        if failure:
+            self._failed_at = self._failed_at or time.monotonic()
+        stall = self._stalls.look(statuses)
+        is_expected_to_end = record.job.stopping or record.last_word or failure
+        is_lost = silent_s > (min(SILENT_S, self._stall_s) if is_expected_to_end else self._stall_s)
+        is_overdue = (self._failed_at and time.monotonic() - self._failed_at > self._grace_s) or (
+            record.job.stopping == "cancel" and time.time() - (record.stop_asked_at or 0) > self._grace_s
+        )
+        if not (has_ended or is_lost or is_overdue or stall):
+            return record
+        if stall and silent_s > self._stall_s / 2:  # no one rank is to blame
+            stall = None
+        judged = judge(record, failure or stall, _LOST, sys.maxsize)  # a restart costs us nothing: it is the user's
+        if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
+            with suppress(OSError):
+                run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
+        return judged.with_job(state=State.QUEUED) if judged.job.state is State.STARTING else judged
+
+    def kill(self) -> bool:
+        """It is out of our reach, and ends itself once it is refused."""
+        return True
+
+
+def claimed(record: Record, ranks: int, folder: JobFolder, inputs: dict[str, str]) -> Record:
+    """The job, given to a new fleet. Call it under the scheduler's lock."""
+    job = record.job
+    if job.state.stopped or job.stopping:
+        raise Problem(
+            409, "wrong_state", f"job {job.id} is {'stopping' if job.stopping else job.state}; resume it first"
+        )
+    record = with_events(record, folder.run)
+    if job.state is not State.QUEUED:
+        if time.time() - heard_at(folder) < SILENT_S:
+            raise Problem(409, "in_use", f"another fleet is running job {job.id}; stop that one first")
+        record = judge(record, None, replace(_LOST, message=f"{_LOST.message}, and was replaced"), sys.maxsize)
+        if record.job.state.stopped:  # it had finished, after all
+            return record
+    RunFolder.create(folder.out, resume=True).clear_for_launch()
+    (folder.out / "lock").touch()  # marks it as a run's
+    write_json(folder.path / "inputs.json", inputs, durable=True)
+    record = record.replace(launch=record.launch + 1, ranks=ranks, cpus=(), memory=0, last_word=None)
+    started_at = job.started_at or datetime.now(UTC)
+    return with_statuses(record.with_job(state=State.STARTING, started_at=started_at, waiting_for=None), [])
+
+
+def require_current(record: Record, launch: int) -> None:
+    if record.launch != launch or record.job.state not in (State.STARTING, State.RUNNING):
+        now = record.job.state if record.job.state.stopped or record.job.state is State.QUEUED else "another fleet's"
+        raise Problem(409, "replaced", f"this fleet no longer has job {record.job.id}, which is now {now}")
+
+
+def ended_mark(folder: JobFolder, launch: int) -> Path:
+    return folder.path / f"ended-{launch}"
+
+
+def heard_at(folder: JobFolder) -> float:
+    """By our own clock, since we write these files."""
+    times = [0.0]
+    for path in (folder.path / "inputs.json", *folder.out.glob("ranks/status-*.json")):
+        with suppress(OSError):
+            times.append(path.stat().st_mtime)
+    return max(times)
+
+
+def describe_inputs(record: Record, folder: JobFolder, settings: Settings) -> tuple[JobSpec, dict[str, Any]]:
+    """The spec, and for its data and its weights: the folder that holds them, their name in it, and their files."""
+    is_fresh = not folder.run.list_checkpoints()
+    spec = for_workers(confine(validate_spec(record.job.spec), settings.data_roots, needs_weights=is_fresh), folder)
+    inputs = {}
+    if spec.data.path:
+        data = Path(spec.data.path)
+        is_manifest = data.is_file() and data.suffix.lower() in (".csv", ".tsv", ".txt")  # its images lie beside it
+        roots = (root for root in map(real_path, settings.data_roots) if data.is_relative_to(root))
+        in_root = str(data.relative_to(next(roots, data.parent)))
+        inputs["data"] = _offer(data, [data.parent if is_manifest else data]) | {"in_root": in_root}
+    if spec.model.weights and not spec.model.weights.startswith("hf:"):
+        weights = Path(spec.model.weights)
+        inputs["weights"] = _offer(weights, [weights, weights.with_name("config.json")] if is_fresh else [])
+    return spec, inputs
+
+
+def input_file(folder: JobFolder, kind: str, name: str, settings: Settings) -> Path:
+    top = (read_json(folder.path / "inputs.json") or {}).get(kind)
+    if top and "\0" not in name:
+        path = real_path(Path(top, name))
+        is_allowed = any(path.is_relative_to(real_path(root)) for root in settings.data_roots)
+        if (is_allowed or path == real_path(folder.weights)) and os.path.isfile(path):
+            return path
+    raise Problem(404, "not_found", f"this job's {kind} has no file {name}")
+
+
+def _offer(path: Path, parts: list[Path]) -> dict[str, Any]:
+    files, seen = [part for part in parts if part.is_file()], set()
+    for part in parts:
+        for parent, folders, names in os.walk(part, followlinks=True):
+            if (real := real_path(parent)) in seen:  # a loop of links
+                folders.clear()
+                continue
+            seen.add(real)
+            files += [Path(parent, name) for name in names if os.path.isfile(Path(parent, name))]
+    return {"top": str(path.parent), "name": path.name, "files": [str(file.relative_to(path.parent)) for file in files]}

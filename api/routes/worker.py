@@ -1,0 +1,157 @@
+"""The private routes of an external fleet. They may change with any release, and both ends must be of the same."""
+
+import errno
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Request
+from fastapi.responses import FileResponse
+from pydantic import Base64Bytes, BaseModel, Field
+from starlette.concurrency import run_in_threadpool
+
+from fusefleet.api import external
+from fusefleet.api.problems import Problem
+from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord
+from fusefleet.checkpoints.atomic import replacing
+from fusefleet.checkpoints.event_log import copy_events
+from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
+
+_MIRRORED = re.compile(
+    r"checkpoints/step-\d{1,18}\.h5|evaluations/step-\d{1,18}\.json|(checkpoints|rollback|timeline)\.json", re.ASCII
+)
+_fence = threading.Lock()  # no write of an old fleet can fall between a claim's steps
+
+router = APIRouter(prefix="/worker/{job_id}", include_in_schema=False)
+
+
+class Claim(BaseModel):
+    release: str
+    ranks: Annotated[int, Field(ge=1, lt=2**20)]
+
+
+class Event(BaseModel, extra="allow"):
+    seq: int
+    time: float
+    type: str
+
+
+class Report(BaseModel):
+    rank: Annotated[int, Field(ge=0, lt=2**20)]
+    status: RankStatus | None = None
+    failure: Failure | None = None
+    log: Base64Bytes = b""
+    log_offset: Annotated[int, Field(ge=0)] = 0  # so that a repeated report adds nothing
+    events: list[Event] = []
+    wants_statuses: bool = False
+    has_ended: bool = False
+
+
+@router.post("/claim")
+def claim(body: Claim, record: TheRecord, request: Request, coordinator: TheCoordinator) -> dict[str, Any]:
+    job_id, folder = record.job.id, coordinator.home.job(record.job.id)
+    if not external.is_external(record):
+        raise Problem(409, "not_external", f"job {job_id} is ours to start; submit it with `fleet.launcher: external`")
+    if body.release != (ours := version("fusefleet")):
+        raise Problem(409, "other_release", f"the fleet has fusefleet {body.release}, but the coordinator has {ours}")
+    spec, inputs = external.describe_inputs(record, folder, request.app.state.settings)
+    tops = {kind: offer.pop("top") for kind, offer in inputs.items()}
+    with _fence, _on_disk():
+        record = coordinator.scheduler.amend(job_id, lambda now: external.claimed(now, body.ranks, folder, tops))
+        external.require_current(record, record.launch)
+        run = folder.run
+        kept = [str(path.relative_to(run.path)) for path in (*run.path.glob("*.json"), *run.path.glob("checkpoints/*"))]
+        return {
+            "launch": record.launch,
+            "reason": record.reason,
+            "seq": record.seq,
+            "spec": spec.model_dump(mode="json", exclude_none=True),
+            "inputs": inputs | {"run": {"files": [name for name in kept if _MIRRORED.fullmatch(name)]}},
+            "log_sizes": [_size(run, rank) for rank in range(body.ranks)],
+        }
+
+
+@router.get("/{launch}/{kind}/{name:path}")
+def send_file(
+    launch: int, kind: str, name: str, record: TheRecord, request: Request, coordinator: TheCoordinator
+) -> FileResponse:
+    external.require_current(record, launch)
+    folder = coordinator.home.job(record.job.id)
+    if kind == "run" and _MIRRORED.fullmatch(name) and (folder.out / name).is_file():
+        return FileResponse(folder.out / name)
+    return FileResponse(external.input_file(folder, kind, name, request.app.state.settings))
+
+
+@router.put("/{launch}/run/{name:path}", status_code=204)
+async def take_file(
+    job_id: str, launch: int, name: str, sha256: str, request: Request, coordinator: TheCoordinator
+) -> None:
+    external.require_current(coordinator.scheduler.get(job_id), launch)
+    if not _MIRRORED.fullmatch(name):
+        raise Problem(404, "not_found", f"a run folder has no file {name}")
+    run, digest = coordinator.home.job(job_id).run, hashlib.sha256()
+    staged = run.path / f".{launch}.{name.replace('/', '.')}.partial"
+    try:
+        with _on_disk(), replacing(staged, durable=False) as file:
+            async for chunk in request.stream():
+                digest.update(chunk)
+                await run_in_threadpool(file.write, chunk)
+        if digest.hexdigest() != sha256:
+            raise Problem(422, "damaged", f"{name} arrived damaged")
+
+        def install() -> None:
+            with _on_disk():
+                with staged.open("rb") as written:
+                    os.fsync(written.fileno())
+                with _current(coordinator, job_id, launch):
+                    run.install(staged, name)
+
+        await run_in_threadpool(install)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+@router.post("/{launch}/report")
+def take_report(job_id: str, launch: int, report: Report, coordinator: TheCoordinator) -> dict[str, Any]:
+    folder = coordinator.home.job(job_id)
+    with _current(coordinator, job_id, launch), _on_disk():
+        run = folder.run
+        if report.log:
+            with run.log_path(report.rank).open("ab") as file:
+                file.write(report.log[max(file.tell() - report.log_offset, 0) :])
+        copy_events(run.path / "events.jsonl", [event.model_dump() for event in report.events])
+        if report.status:
+            run.write_status(report.status)
+        if report.failure:
+            run.write_failure(report.failure)
+        if report.has_ended:
+            external.ended_mark(folder, launch).touch()
+    statuses = run.read_statuses() if report.wants_statuses else []
+    return {"stop": coordinator.scheduler.get(job_id).job.stopping, "statuses": list(map(asdict, statuses))}
+
+
+@contextmanager
+def _current(coordinator: Coordinator, job_id: str, launch: int) -> Iterator[None]:
+    with _fence:
+        external.require_current(coordinator.scheduler.get(job_id), launch)
+        yield
+
+
+@contextmanager
+def _on_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise Problem(507, "disk_full", "the coordinator's disk is full") from None
+
+
+def _size(run: RunFolder, rank: int) -> int:
+    return run.log_path(rank).stat().st_size if run.log_path(rank).exists() else 0
