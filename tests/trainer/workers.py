@@ -26,6 +26,7 @@ SPEC = {  # 17 samples to train on: each epoch ends with a batch of one
     "train": {"steps": 7, "batch_size": 8, "log_every": 3, "reproducible": True, "optimizer": {"lr": 0.1}},
     "fleet": {"threads": 1},
     "guard": {},
+    "comms": {},
     "checkpoint": {"keep_last": 100},
 }
 
