@@ -26,6 +26,10 @@ class JobFolder:
         """Its own link to starting weights that are another job's, which may prune them or be deleted."""
         return self.path / "start.h5"
 
+    @property
+    def exports(self) -> Path:
+        return self.path / "exports"
+
     def launcher_log(self, launch: int) -> Path:
         """It is made as the launcher starts, and so shows that one did."""
         return self.path / (f"launcher-{launch}.log" if launch else "launcher.log")
@@ -46,6 +50,14 @@ class Home:
     @property
     def database(self) -> Path:
         return self.path / "jobs.sqlite"
+
+    @property
+    def datasets(self) -> Path:
+        return self.path / "datasets"
+
+    @property
+    def scratch(self) -> Path:
+        return self.path / ".scratch"
 
     def job(self, job_id: str) -> JobFolder:
         return JobFolder(self.path / "jobs" / job_id)

@@ -28,8 +28,6 @@ def for_workers(spec: JobSpec, folder: JobFolder) -> JobSpec:
 
 
 def _resolve(key: str, given: str, roots: Sequence[Path], *, must_exist: bool) -> str:
-    if not roots:
-        raise InputError(f"{key}: this coordinator has no data root to find {given} in; start it with --data-root DIR")
     # Outside the roots, the answer must not depend on whether the file exists.
     allowed = [real_path(root / given) for root in roots if _is_inside(root / given, roots)]
     if not allowed:
@@ -38,7 +36,7 @@ def _resolve(key: str, given: str, roots: Sequence[Path], *, must_exist: bool) -
     if path is None and not must_exist:
         return str(allowed[0])
     if path is None:
-        where = "" if os.path.isabs(given) else " in the coordinator's data roots"
+        where = "" if os.path.isabs(given) else " in the coordinator's data roots or uploads"
         raise InputError(f"{key}: {given} does not exist{where}")
     if not (path.is_file() or path.is_dir()):  # reading a pipe would wait for ever
         raise InputError(f"{key}: {given} is neither a file nor a folder")

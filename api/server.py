@@ -5,12 +5,15 @@ import ssl
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import uvicorn
 
 from fusefleet.api.app import create_app
 from fusefleet.api.auth import load_token
 from fusefleet.api.capacity import Capacity
+from fusefleet.api.datasets import Datasets
+from fusefleet.api.errands import Errands
 from fusefleet.api.home import claim_home
 from fusefleet.api.intake import Intake
 from fusefleet.api.routes.context import Coordinator
@@ -34,9 +37,13 @@ def serving(settings: Settings) -> Iterator[str]:
         claim_home(settings.home) as home,
         closing(Store(home.database)) as store,
     ):
+        datasets = Datasets(home.datasets, settings.data_roots, store, settings.limits.upload)
+        settings = replace(settings, data_roots=(*settings.data_roots, home.datasets))
         capacity = Capacity.of_this_machine(settings.limits)
         scheduler = Scheduler(settings, home, store, capacity)
-        coordinator = Coordinator(home, store, Intake(settings, home, store, capacity), scheduler)
+        coordinator = Coordinator(
+            home, store, Intake(settings, home, store, capacity), scheduler, datasets, Errands(settings, home.scratch)
+        )
         app = create_app(coordinator, settings, settings.token or load_token(home.path))
         config = uvicorn.Config(
             app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_S

@@ -19,6 +19,7 @@ class Limits(Section):
     max_ranks: Count | None = None  # in one fleet; None: as many as there are cores
     stop_seconds: Positive = 30.0  # how long a cancelled fleet has to save a checkpoint before it is killed
     check_seconds: Positive = 1800.0  # a check may have to download a data set or weights
+    upload: Bytes = ByteSize(50 << 30)  # of one data set, packed or unpacked
     hub_weights: Flag = True  # whether a job may have the coordinator download `hf:` weights
 
 

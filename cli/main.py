@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from fusefleet.cli import check, doctor, evaluate, export, model, predict, profile, serve, train, worker
+from fusefleet.cli import cache, check, doctor, evaluate, export, model, predict, profile, serve, train, upload, worker
 from fusefleet.configs.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -16,6 +16,8 @@ app.command()(check.check)
 app.command()(evaluate.evaluate)
 app.command()(predict.predict)
 app.command()(export.export)
+app.command()(upload.upload)
+app.command()(cache.cache)
 app.command()(profile.profile)
 app.command()(model.model)
 app.command()(doctor.doctor)

@@ -18,7 +18,9 @@ def train(
     ] = None,
     server: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Submit to this coordinator, with the token in FUSEFLEET_TOKEN."),
+        typer.Option(
+            metavar="URL", help="Submit to this coordinator, uploading data that it lacks. Set FUSEFLEET_TOKEN."
+        ),
     ] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the job in DIR, or start it if there is none.")

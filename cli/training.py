@@ -14,6 +14,7 @@ from pathlib import Path
 
 from fusefleet.checkpoints.atomic import replacing
 from fusefleet.cli.display import Display, open_display
+from fusefleet.cli.uploading import with_uploads
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import parse_document, read_document, to_yaml
 from fusefleet.configs.errors import InputError
@@ -61,7 +62,12 @@ def run(spec: JobSpec, out: Path, server: str | None, resume: bool) -> int:
             with open_display() as display:
                 with _refusals_as_input_errors(client):
                     earlier = _earlier_job(client, out, local=server is None) if is_old else None
-                    job, seq = _resume(client, earlier, spec, display) if earlier else (client.submit(spec), 0)
+                    job, seq = with_uploads(
+                        client,
+                        spec,
+                        display.say,
+                        lambda spec: _resume(client, earlier, spec, display) if earlier else (client.submit(spec), 0),
+                    )
                 job = _watch(client, job, seq, display, save_spec_in=out)
             return _collect(client, job, out, local=server is None)
     except KeyboardInterrupt:

@@ -2,6 +2,6 @@
 
 from fusefleet.client.client import Client
 from fusefleet.client.errors import ApiError, ClientError
-from fusefleet.client.types import Checkpoint, Job
+from fusefleet.client.types import Checkpoint, Dataset, Job
 
-__all__ = ["ApiError", "Checkpoint", "Client", "ClientError", "Job"]
+__all__ = ["ApiError", "Checkpoint", "Client", "ClientError", "Dataset", "Job"]

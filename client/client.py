@@ -5,7 +5,7 @@ import os
 import secrets
 import ssl
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -15,7 +15,8 @@ import httpx
 from pydantic import BaseModel
 
 from fusefleet.client.errors import ApiError, ClientError
-from fusefleet.client.types import Checkpoint, Job
+from fusefleet.client.packing import Body, Source
+from fusefleet.client.types import Checkpoint, Dataset, Job
 
 DEFAULT_SERVER = "http://127.0.0.1:8470"
 _POLL_SECONDS = 0.25
@@ -129,13 +130,20 @@ class Client:
         """The checkpoints that are kept, oldest first."""
         return [Checkpoint.model_validate(item) for item in self._items(_route(job_id, "checkpoints"), "cursor")]
 
-    def download(self, job_id: str, name: str, to: str | os.PathLike[str]) -> Path:
-        """Save the checkpoint `step-N`, `latest` or `best`. The file appears whole and verified, or not at all."""
+    def download(self, job_id: str, name: str, to: str | os.PathLike[str], *, format: str | None = None) -> Path:
+        """Save the checkpoint `step-N`, `latest` or `best`. The file appears whole and verified, or not at all.
+
+        `format` may be `onnx`, `safetensors` or `text`.
+        """
+        options: dict[str, Any] = {"params": {"format": format}, "timeout": self._patient} if format else {}
         path = Path(to)
         partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
         digest = hashlib.sha256()
         try:
-            with self._stream("GET", _route(job_id, "checkpoints", name)) as response, partial.open("xb") as file:
+            with (
+                self._stream("GET", _route(job_id, "checkpoints", name), **options) as response,
+                partial.open("xb") as file,
+            ):
                 for chunk in response.iter_bytes():
                     digest.update(chunk)
                     file.write(chunk)
@@ -152,6 +160,45 @@ class Client:
         finally:
             partial.unlink(missing_ok=True)
         return path
+
+    def predict(
+        self, job_id: str, image: str | os.PathLike[str] | bytes, *, checkpoint: str = "best", top: int | None = None
+    ) -> dict[str, Any]:
+        """The `label` and `scores` of an image file, or of its bytes; for segmentation, also its `mask`."""
+        params: dict[str, Any] = {"checkpoint": checkpoint} | ({"top": top} if top else {})
+        if not isinstance(image, bytes):
+            params["path"], image = os.fsencode(image).decode(errors="replace"), Path(image).read_bytes()
+        return self._json("POST", _route(job_id, "predict"), content=image, params=params, timeout=self._patient)
+
+    def upload(
+        self, name: str, source: Source | Body, *, progress: Callable[[int, int], None] | None = None
+    ) -> Dataset:
+        """Stream a folder, an archive, or an HDF5, NPZ or safetensors file. `progress` gets the bytes sent, and all."""
+        body = source if isinstance(source, Body) else Body(source)
+        if (size := body.size) > (limit := self._json("GET", "/v1/datasets")["max_bytes"]):
+            raise ApiError(413, "too_large", f"{name} is {size:,} bytes, but {self.server} takes at most {limit:,}")
+        digest = hashlib.sha256()
+
+        def chunks() -> Iterator[bytes]:
+            sent = 0
+            for chunk in filter(None, body):
+                digest.update(chunk)
+                yield chunk
+                if progress:
+                    progress(sent := sent + len(chunk), size)
+
+        options = {"content": chunks(), "headers": {"Content-Length": str(size)}, "timeout": self._patient}
+        dataset = Dataset.model_validate(self._json("PUT", f"/v1/datasets/{quote(name, safe='')}", **options))
+        if dataset.sha256 != digest.hexdigest():
+            raise ClientError(f"{name} arrived damaged; upload it again")
+        return dataset
+
+    def datasets(self) -> list[Dataset]:
+        return [Dataset.model_validate(item) for item in self._items("/v1/datasets", "cursor")]
+
+    def delete_dataset(self, name: str) -> None:
+        with self._stream("DELETE", f"/v1/datasets/{quote(name, safe='')}", timeout=self._patient):
+            pass
 
     def _send(self, route: str, document: Document, headers: dict[str, str]) -> Any:
         if isinstance(document, BaseModel):

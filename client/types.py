@@ -62,6 +62,14 @@ class Job(BaseModel, frozen=True):
         return self.state not in ("queued", "starting", "running")
 
 
+class Dataset(BaseModel, frozen=True):
+    name: str
+    size: int
+    files: int
+    sha256: str
+    created_at: datetime
+
+
 class Checkpoint(BaseModel, frozen=True):
     name: str
     step: int

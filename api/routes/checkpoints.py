@@ -1,18 +1,31 @@
-"""List and download checkpoints."""
+"""List and download checkpoints, as they are or in another format."""
 
+import hashlib
 import os
-from typing import Annotated, BinaryIO
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, BinaryIO, Literal
 
 from fastapi import APIRouter, Header, Response
 from fastapi.responses import FileResponse
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
 
+from fusefleet.api.errands import Errands
+from fusefleet.api.fleet import FUSEFLEET
+from fusefleet.api.home import JobFolder
 from fusefleet.api.models import Checkpoint, Page
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import TheRun
+from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.checkpoints.run_folder import CheckpointInfo, RunFolder
 
-MEDIA_TYPE = "application/x-hdf5"
+FORMATS = {  # the ending, and the media type
+    "hdf5": (".h5", "application/x-hdf5"),
+    "onnx": (".onnx", "application/octet-stream"),
+    "safetensors": (".safetensors", "application/octet-stream"),
+    "text": (".txt", "text/plain"),
+}
 
 router = APIRouter(tags=["checkpoints"])
 
@@ -22,8 +35,8 @@ class _OpenFileResponse(FileResponse):
 
     chunk_size = 1 << 20
 
-    def __init__(self, file: BinaryIO, filename: str, headers: dict[str, str]) -> None:
-        super().__init__(f"/dev/fd/{file.fileno()}", headers=headers, media_type=MEDIA_TYPE, filename=filename)
+    def __init__(self, file: BinaryIO, filename: str, media_type: str, headers: dict[str, str]) -> None:
+        super().__init__(f"/dev/fd/{file.fileno()}", headers=headers, media_type=media_type, filename=filename)
         self._file = file
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,16 +59,61 @@ def list_checkpoints(run: TheRun) -> Page[Checkpoint]:
 
 @router.head("/jobs/{job_id}/checkpoints/{name}", include_in_schema=False)
 @router.get(
-    "/jobs/{job_id}/checkpoints/{name}", response_class=Response, responses={200: {"content": {MEDIA_TYPE: {}}}}
+    "/jobs/{job_id}/checkpoints/{name}",
+    response_class=Response,
+    responses={200: {"content": {media_type: {} for _, media_type in FORMATS.values()}}},
 )
-def download_checkpoint(run: TheRun, name: str, if_none_match: Annotated[str, Header()] = "") -> Response:
+async def download_checkpoint(
+    record: TheRecord,
+    coordinator: TheCoordinator,
+    name: str,
+    format: Literal["hdf5", "onnx", "safetensors", "text"] = "hdf5",
+    if_none_match: Annotated[str, Header()] = "",
+) -> Response:
     """`name` is `step-N`, `latest` or `best`. The ETag is the file's SHA-256. Takes `Range` and `If-Range`."""
-    info, file = _open(run, name)
-    headers = {"ETag": f'"{info.sha256}"', "Cache-Control": "private, no-cache"}
+    job, (suffix, media_type) = coordinator.home.job(record.job.id), FORMATS[format]
+    if format == "hdf5":
+        info, file = await run_in_threadpool(_open, job.run, name)
+        sha256 = info.sha256
+    else:
+        info, file = await _exported(job, name, suffix, coordinator.errands)
+        sha256 = await run_in_threadpool(lambda: hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[arg-type]
+    headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, no-cache"}
     if {"*", headers["ETag"]} & {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}:
         file.close()
         return Response(status_code=304, headers=headers)
-    return _OpenFileResponse(file, info.path.name, headers)
+    return _OpenFileResponse(file, info.path.with_suffix(suffix).name, media_type, headers)
+
+
+def link_checkpoint(run: RunFolder, name: str, to: Path) -> CheckpointInfo:
+    """Gives it a second name, under which it cannot be pruned."""
+    info, file = _open(run, name)
+    with file:
+        try:
+            os.link(info.path, to)
+        except OSError:  # pruned just now, or on a file system without hard links
+            with to.open("xb") as copy:
+                shutil.copyfileobj(file, copy)
+    return info
+
+
+async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) -> tuple[CheckpointInfo, BinaryIO]:
+    """A job keeps its last export in each format, so that a download in ranges gets one file's bytes."""
+    async with errands.folder() as folder:
+        info = await run_in_threadpool(link_checkpoint, job.run, name, folder / "model.h5")
+        kept, made = job.exports / f"{info.sha256}{suffix}", folder / f"export{suffix}"
+        with suppress(FileNotFoundError):
+            return info, kept.open("rb")
+        await errands.run("exporting", (*FUSEFLEET, "export", folder / "model.h5", "--to", made), folder)
+        with suppress(FileNotFoundError):  # another request has made it meanwhile
+            return info, kept.open("rb")
+        file = made.open("rb")
+        with suppress(OSError):  # the job has just been deleted
+            job.exports.mkdir(exist_ok=True)
+            for old in job.exports.glob(f"*{suffix}"):
+                old.unlink()
+            made.rename(kept)
+        return info, file
 
 
 def _open(run: RunFolder, name: str) -> tuple[CheckpointInfo, BinaryIO]:

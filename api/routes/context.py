@@ -5,6 +5,8 @@ from typing import Annotated
 
 from fastapi import Depends, Query, Request
 
+from fusefleet.api.datasets import Datasets
+from fusefleet.api.errands import Errands
 from fusefleet.api.home import Home
 from fusefleet.api.intake import Intake
 from fusefleet.api.record import Record
@@ -19,6 +21,8 @@ class Coordinator:
     store: Store
     intake: Intake
     scheduler: Scheduler
+    datasets: Datasets
+    errands: Errands
 
 
 async def _coordinator(request: Request) -> Coordinator:

@@ -13,6 +13,8 @@ from PIL import Image
 from fusefleet.checkpoints.format import read_checkpoint, write_checkpoint
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.cli.main import main
+from fusefleet.configs.recipes.clothes import set_up
+from fusefleet.configs.spec import load_spec
 from tests.comms.ranks import launch
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import class_folders, noise, save
@@ -190,3 +192,23 @@ def test_a_model_of_whole_images_learns_masks_and_writes_them_at_their_own_size(
     fusefleet("predict", run.find_checkpoint("best").path, "set/images/15.png", "--out", "out")
     with Image.open(tmp_path / "out" / "15.png") as found:
         assert (np.asarray(found) == mask).mean() > 0.95
+
+
+def test_cache_lists_and_clears_only_its_own(fusefleet, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEFLEET_CACHE", str(tmp_path))
+    ours = [f"kernels/{'a' * 24}/x", "data/fashion-mnist/x", f".cache/{'b' * 32}.pixels"]
+    theirs = ["kernels/linux/x", "data/mine/x", ".cache/x"]
+    for name in ours + theirs:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("12345")
+    assert [part["bytes"] for part in json.loads(fusefleet("cache", "--json").out).values()] == [5, 5, 5]
+    assert "images" in fusefleet("cache", "--clear").out
+    assert [name for name in ours + theirs if (tmp_path / name).exists()] == theirs
+
+
+def test_the_example_is_two_specs_that_differ_in_their_weights(fusefleet, tmp_path):
+    set_up(tmp_path / "example")
+    tuned, scratch = (load_spec(f"example/{name}.yaml") for name in ("fine-tune", "from-scratch"))
+    assert (tuned.data, tuned.train, scratch.model.weights) == (scratch.data, scratch.train, None)
+    facts = json.loads(fusefleet("check", "example/from-scratch.yaml", "--json").out)
+    assert (facts["train_samples"], facts["val_samples"], facts["total_steps"]) == (300, 500, 50)

@@ -34,6 +34,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FUSEFLEET_IMAGE_CACHE") or Path(root, "images"))
 
 
+def cached_files() -> list[Path]:
+    """All but the leases, which belong to running jobs."""
+    return [path for path in cache_folder().glob("*") if (match := _OURS.match(path.name)) and match[2] != "lease"]
+
+
 def _limit_bytes() -> float:
     given = os.environ.get("FUSEFLEET_IMAGE_CACHE_GB") or str(DEFAULT_GB)
     with suppress(ValueError):

@@ -1,0 +1,58 @@
+"""A job's model, tried on one image."""
+
+import base64
+import json
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
+
+from fusefleet.api.fleet import FUSEFLEET
+from fusefleet.api.problems import Problem
+from fusefleet.api.routes.bodies import FILE_BODY, save_body
+from fusefleet.api.routes.checkpoints import link_checkpoint
+from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
+from fusefleet.configs.errors import InputError
+
+MAX_IMAGE_BYTES = 64 << 20
+_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"II", b"MM", b"BM", b"RIFF")
+
+router = APIRouter(tags=["checkpoints"])
+
+
+class Prediction(BaseModel):
+    path: str = Field(description="The `path` of the query.")
+    label: str
+    scores: dict[str, float] = Field(description="Probabilities, highest first; for a mask, shares of its pixels.")
+    mask: str | None = Field(default=None, description="For segmentation: a PNG of class numbers, in base64.")
+
+
+@router.post("/jobs/{job_id}/predict", openapi_extra=FILE_BODY, response_model_exclude_none=True)
+async def predict(
+    request: Request,
+    record: TheRecord,
+    run: TheRun,
+    coordinator: TheCoordinator,
+    checkpoint: Annotated[str, Query(description="`step-N`, `latest` or `best`.")] = "best",
+    top: Annotated[int | None, Query(ge=1, lt=2**31, description="Give only the highest scores.")] = None,
+    path: Annotated[str, Query(max_length=4096, description="What to call the image in the answer.")] = "image",
+) -> Prediction:
+    """The body is a JPEG, PNG, TIFF, BMP or WebP file. Each request starts a process, which takes seconds."""
+    if not await run_in_threadpool(run.list_checkpoints):
+        raise Problem(409, "wrong_state", f"job {record.job.id} is {record.job.state}, and has no checkpoint yet")
+    async with coordinator.errands.folder() as folder:
+        await run_in_threadpool(link_checkpoint, run, checkpoint, folder / "model.h5")
+        await save_body(
+            request, folder / "image", MAX_IMAGE_BYTES, f"an image may be at most {MAX_IMAGE_BYTES >> 20} MiB"
+        )
+        with (folder / "image").open("rb") as file:
+            if not file.read(4).startswith(_SIGNATURES):  # which saves starting a process
+                raise InputError("the body should be a JPEG, PNG, TIFF, BMP or WebP image")
+        command = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
+        command += ["--top", str(top)] if top else []
+        command += ["--out", folder] if record.job.spec["data"].get("task") == "segmentation" else []
+        line = json.loads(await coordinator.errands.run("predicting", command, folder)) | {"path": path}
+        if "mask" in line:
+            line["mask"] = base64.b64encode((folder / "image.png").read_bytes()).decode()
+    return Prediction(**line)

@@ -1,0 +1,100 @@
+"""Sends local data to a coordinator, for `fusefleet upload` and `fusefleet train --server`."""
+
+import csv
+import io
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+from fusefleet.client import ApiError, Client, Dataset
+from fusefleet.client.packing import Body
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import JobSpec, with_paths
+
+MANIFEST = "labels.csv"  # its name on the server
+_LINE_S = 3.0  # between lines of progress
+
+T = TypeVar("T")
+
+
+def with_uploads(client: Client, spec: JobSpec, say: Callable[[str], None], attempt: Callable[[JobSpec], T]) -> T:
+    """Makes the attempt, uploading whichever of the spec's local paths the server says that it cannot read."""
+    paths = {"data.path": spec.data.path, "model.weights": spec.model.weights}
+    local = {key: Path(path) for key, path in paths.items() if path and os.path.isabs(path) and os.path.exists(path)}
+    while True:
+        try:
+            return attempt(with_paths(spec, data=paths["data.path"], weights=paths["model.weights"]))
+        except ApiError as error:
+            key = error.detail.partition(":")[0]
+            if error.status != 422 or key not in local or not re.search("data root|does not exist", error.detail):
+                raise
+        path = local.pop(key)
+        body, inner = pack(path)
+        # The same files get the same name, so another run, or a resume, sends nothing.
+        name = f"{name_for(path)[:80]}-{body.stamp[:12]}"
+        if name not in (dataset.name for dataset in client.datasets()):
+            send(client, name, body, say)
+        paths[key] = name + inner
+
+
+def name_for(path: Path) -> str:
+    stem = os.path.basename(os.path.abspath(path))
+    stem = stem if path.is_dir() else stem.partition(".")[0]
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).strip("_.-")[:100] or "data"
+
+
+def pack(path: Path) -> tuple[Body, str]:
+    """What to send, and what to put after the upload's name in a spec."""
+    try:
+        if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            return Body(_manifest_files(path)), f"/{MANIFEST}"
+        if path.is_file() and path.suffix == ".safetensors" and (config := path.with_name("config.json")).is_file():
+            return Body({"model.safetensors": path, config.name: config}), ""
+        if not (path.is_file() or path.is_dir()):
+            raise InputError(f"{path}: no such file or folder")
+        return Body(path), ""
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def send(client: Client, name: str, body: Body, say: Callable[[str], None]) -> Dataset:
+    began = said_at = time.monotonic()
+
+    def progress(sent: int, total: int) -> None:
+        nonlocal said_at
+        if sent == total or time.monotonic() - said_at >= _LINE_S:
+            said_at = time.monotonic()
+            speed = sent / 1e6 / max(said_at - began, 1e-3)
+            say(f"Uploading {name}: {sent / total:.0%} of {total / 1e6:,.1f} MB, at {speed:,.1f} MB/s")
+
+    return client.upload(name, body, progress=progress)
+
+
+def _manifest_files(path: Path) -> dict[str, Path | bytes]:
+    """The files that it names, and a clean manifest in which they all lie below its own folder."""
+    from fusefleet.trainer.data.files.listing import SUFFIXES
+    from fusefleet.trainer.data.files.manifest import list_manifest
+    from fusefleet.trainer.data.source import quietly
+
+    splits = list_manifest(path, True, quietly).splits
+    if not (has_masks := all(entry.label.lower().endswith(SUFFIXES) for rows in splits.values() for entry in rows)):
+        splits = list_manifest(path, False, quietly).splits
+    files: dict[str, Path | bytes] = {}
+    outside: dict[str, str] = {}
+
+    def place(given: str) -> str:
+        name = str(written := PurePosixPath(given))
+        if written.is_absolute() or ".." in written.parts:
+            name = outside.setdefault(name, f"_elsewhere/{len(outside)}/{written.name}")
+        if (file := path.parent / given).is_file():  # the server's check names a missing one
+            files[name] = file
+        return name
+
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(("path", "label", "split"))
+    for split, entries in splits.items():
+        writer.writerows((place(one.path), place(one.label) if has_masks else one.label, split) for one in entries)
+    return files | {MANIFEST: text.getvalue().encode(errors="surrogateescape")}
