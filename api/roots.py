@@ -30,11 +30,11 @@ def for_workers(spec: JobSpec, folder: JobFolder) -> JobSpec:
 def _resolve(key: str, given: str, roots: Sequence[Path], *, must_exist: bool) -> str:
     # Outside the roots, the answer must not depend on whether the file exists.
     allowed = [real_path(root / given) for root in roots if _is_inside(root / given, roots)]
-    if not allowed:
-        raise InputError(f"{key}: {given} is outside the coordinator's data roots")
     path = next((path for path in allowed if os.path.exists(path)), None)
-    if path is None and not must_exist:
+    if path is None and allowed and not must_exist:
         return str(allowed[0])
+    if path is None and len(allowed) < max(len(roots), 1):
+        raise InputError(f"{key}: {given} is outside the coordinator's data roots")
     if path is None:
         where = "" if os.path.isabs(given) else " in the coordinator's data roots or uploads"
         raise InputError(f"{key}: {given} does not exist{where}")
