@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from contextlib import suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
 
@@ -77,7 +78,7 @@ async def download_checkpoint(
         sha256 = info.sha256
     else:
         info, file = await _exported(job, name, suffix, coordinator.errands)
-        sha256 = await run_in_threadpool(lambda: hashlib.file_digest(file, "sha256").hexdigest())  # type: ignore[arg-type]
+        sha256 = await run_in_threadpool(lambda: hashlib.file_digest(file, "sha256").hexdigest())
     headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, no-cache"}
     if {"*", headers["ETag"]} & {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}:
         file.close()
@@ -97,7 +98,7 @@ def link_checkpoint(run: RunFolder, name: str, to: Path) -> CheckpointInfo:
     return info
 
 
-async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) -> tuple[CheckpointInfo, BinaryIO]:
+async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) -> tuple[CheckpointInfo, BufferedReader]:
     """A job keeps its last export in each format, so that a download in ranges gets one file's bytes."""
     async with errands.folder() as folder:
         info = await run_in_threadpool(link_checkpoint, job.run, name, folder / "model.h5")
@@ -116,7 +117,7 @@ async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) ->
         return info, file
 
 
-def _open(run: RunFolder, name: str) -> tuple[CheckpointInfo, BinaryIO]:
+def _open(run: RunFolder, name: str) -> tuple[CheckpointInfo, BufferedReader]:
     while info := run.find_checkpoint(name):
         try:
             return info, info.path.open("rb")
