@@ -1,6 +1,7 @@
 """Which launcher started this process, and so which MPI library it must load."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 
@@ -53,3 +54,16 @@ def check_size(launcher: Launcher | None, size: int, library: str) -> None:
             f"{launcher.name} started {launcher.size} ranks, but the MPI library ({library}) sees {size}: "
             "they do not belong together. Start the fleet with that library's own mpiexec."
         )
+
+
+def end_launcher(environ: Mapping[str, str]) -> None:
+    """Kill the mpiexec that started this rank, if it runs on this host.
+
+    MPICH's waits without end for a host that it cannot reach, even after all the ranks have gone.
+    """
+    import psutil
+
+    launcher = recognise(environ)
+    if launcher and launcher.abi == "mpich":
+        with suppress(psutil.Error, StopIteration):
+            next(each for each in psutil.Process().parents() if each.name().startswith(("mpiexec", "mpirun"))).kill()

@@ -11,6 +11,7 @@ from typing import NoReturn, Self
 from fusefleet.checkpoints.run_folder import Failure
 from fusefleet.checkpoints.stalls import DONE, StallWatch
 from fusefleet.comms.fleet import Fleet
+from fusefleet.comms.launcher import end_launcher
 from fusefleet.trainer.failures import FAILED, failure_from
 from fusefleet.trainer.reporter import Reporter
 
@@ -78,5 +79,7 @@ class Heartbeat:
             self._report.failed(failure, "This rank was at:")
             faulthandler.dump_traceback(self._report.log_file)
             time.sleep(4 * BEAT_S)  # for the others to log where they were, the stalled one above all
+            if self._fleet.local_size < self._fleet.size:
+                end_launcher(os.environ)
         finally:
             os._exit(FAILED)
