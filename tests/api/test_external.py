@@ -130,8 +130,11 @@ def test_the_routes_reach_only_what_is_the_jobs(server):
     assert (list(server.client.logs(job.id)), server.client.events(job.id)) == (["hi"], [event])
 
 
-def test_a_blow_up_reaches_the_coordinator(server):
-    spec = external(10, guard={"on_blowup": "fail"})
+def test_uploaded_data_and_another_jobs_weights_reach_the_fleet_and_its_blow_up_comes_back(server):
+    assert server.http.put("/v1/datasets/mine", content=(server.data / "tiny.npz").read_bytes()).is_success
+    earlier = stopped(server.client, server.client.submit(tiny_spec(steps=1)))
+    spec = external(10, path="mine", guard={"on_blowup": "fail"})
+    spec["model"] |= {"weights": f"job:{earlier.id}/best"}
     spec["train"]["optimizer"] |= {"lr": 1e30, "weight_decay": 1e10}
     job = server.client.submit(spec)
     with fleet(server, job, ranks=1) as process:
