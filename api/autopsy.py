@@ -40,7 +40,7 @@ def examine(launcher_log: Path, exit_status: int | None, oom_kills_before: int |
         return _killed("the launcher", None, -exit_status, oom_kills_before)
     # A fleet that cannot start MPI, or cannot use its run folder, has only its standard error to say why.
     refusal = re.search(r"^error: (.*)", output, re.MULTILINE)
-    if refusal and 2 in map(os.WEXITSTATUS, _wait_statuses(output)):
+    if refusal and 2 in (exit_status, *map(os.WEXITSTATUS, _wait_statuses(output))):
         return Cause("invalid_input", refusal[1], repeats=True)
     status = "" if exit_status is None else f" with status {exit_status}"
     last_lines = "\n".join(output.splitlines()[-10:])
@@ -50,12 +50,14 @@ def examine(launcher_log: Path, exit_status: int | None, oom_kills_before: int |
 
 def _wait_statuses(output: str) -> list[int]:
     """In order of rank, from `mpiexec -print-all-exitcodes`. It gives 0 for the ranks that it ended itself."""
-    found = re.search(r"Exit codes: \[\S+\] ([\d,]+)", output)
-    return [int(status) for status in re.findall(r"\d+", found[1])] if found else []
+    hosts = re.findall(r"\] ([\d,]+)", "".join(re.findall(r"Exit codes:(.*)", output)))
+    return [int(status) for status in re.findall(r"\d+", ",".join(hosts))]
 
 
 def _killed_ranks(output: str) -> dict[int, int]:
     """The signal that ended each. SIGKILL counts only where nothing else went wrong, as the launcher sends it too."""
+    if found := re.search(r"process rank (\d+) with PID .*?exited on\s+signal (\d+)", output, re.DOTALL):  # Open MPI
+        return {int(found[1]): int(found[2])}
     statuses = {rank: status for rank, status in enumerate(_wait_statuses(output)) if status}
     statuses = {rank: status for rank, status in statuses.items() if status != signal.SIGKILL} or statuses
     return {rank: os.WTERMSIG(status) for rank, status in statuses.items() if os.WIFSIGNALED(status)}

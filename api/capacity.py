@@ -47,8 +47,8 @@ class Capacity:
     def require_memory(self, needed: int, ranks: int) -> None:
         if needed > self.memory:
             raise InputError(
-                f"this job can never run here: its {ranks} rank(s) need about {_size(needed)} of memory, and the limit "
-                f"is {_size(self.memory)}. Lower `train.batch_size` or `fleet.ranks`, or use smaller images."
+                f"this job can never run here: its {ranks} rank(s) need about {show_size(needed)} of memory, and the "
+                f"limit is {show_size(self.memory)}. Lower `train.batch_size` or `fleet.ranks`, or use smaller images."
             )
 
     def place(self, threads: int, busy: Collection[int]) -> tuple[int, ...] | None:
@@ -72,5 +72,5 @@ def with_size(spec: JobSpec, ranks: int, threads: int) -> JobSpec:
     return spec.model_copy(update={"fleet": spec.fleet.model_copy(update={"ranks": ranks, "threads": threads})})
 
 
-def _size(count: int) -> str:
+def show_size(count: int) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

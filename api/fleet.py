@@ -15,7 +15,9 @@ from pathlib import Path
 import psutil
 
 from fusefleet.api.auth import TOKEN_VARIABLE
+from fusefleet.api.autopsy import Cause
 from fusefleet.api.home import JobFolder
+from fusefleet.api.launchers.config import SRUN, Launcher, Mpirun
 from fusefleet.api.record import Record
 from fusefleet.api.roots import real_path
 from fusefleet.api.settings import Settings
@@ -48,6 +50,15 @@ class Fleet:
 
     def exit_status(self) -> int | None:
         return self.child.poll() if self.child else None
+
+    def is_waiting(self) -> bool:
+        return False
+
+    def hurry(self) -> None:
+        """Its end is near. Here that costs nothing to look for anyway."""
+
+    def cause(self) -> Cause | None:
+        return None
 
     def kill(self) -> bool:
         """Kill whatever is left. True once nothing is, so call it until then."""
@@ -85,27 +96,57 @@ def find_mpiexec() -> str:
     raise FileNotFoundError(f"no mpiexec in {folders[0]} or on PATH; `pip install mpich` brings one")
 
 
-def launch(folder: JobFolder, record: Record, settings: Settings) -> Fleet:
-    """Start the record's ranks, on its CPUs alone. A private coordinator's fleet dies with the calling thread."""
+def mpi_command(folder: JobFolder, record: Record, launcher: Launcher) -> list[str]:
+    """In a Slurm allocation, `mpiexec` finds its hosts by itself."""
+    hosts = record.hosts or ("localhost",)
+    each, extra = divmod(record.ranks, len(hosts))
+    slots = ",".join(f"{host}:{each + (index < extra)}" for index, host in enumerate(hosts))
+    ssh = launcher.ssh if isinstance(launcher, Mpirun) and record.hosts else None
+    if launcher.mpi == "mpich":
+        command = [launcher.mpiexec or find_mpiexec(), "-print-all-exitcodes"]
+        # `fork`: inside an allocation, MPICH would otherwise send a local fleet's ranks to the other hosts.
+        reach = ["-launcher", "ssh", "-launcher-exec", shutil.which(ssh) or ssh] if ssh else ["-launcher", "fork"]
+        reach = ["-launcher", "slurm"] if ssh == SRUN else reach
+        command += [] if record.in_slurm else [*reach, "-hosts", slots]
+    else:
+        # The ranks divide their host's CPUs among themselves, and the coordinator has counted the slots.
+        command = [launcher.mpiexec or _find_open_mpiexec(), "--bind-to", "none", "--oversubscribe"]
+        command += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        command += ["--mca", "plm_rsh_agent", ssh] if ssh and ssh != SRUN else []
+        command += [] if record.in_slurm else ["--host", slots]
+        ours = [name for name in os.environ if name.startswith(("FUSEFLEET_", "HF_HOME")) and name != TOKEN_VARIABLE]
+        for name in sorted({*ours, *launcher.environment, _ROOTS_VARIABLE} if record.hosts else ()):
+            command += ["-x", name]  # unlike MPICH, it sends no others to other hosts
+    reason = " ".join(record.reason.replace("\0", " ").split())[:_REASON_LENGTH]
+    worker = [*FUSEFLEET, "worker", str(folder.spec), "--resume", f"--reason={reason}", "--out", str(folder.out)]
+    return [*command, "-n", str(record.ranks), *worker]
+
+
+def _find_open_mpiexec() -> str:
+    if found := shutil.which("mpiexec.openmpi") or shutil.which("prterun") or shutil.which("orterun"):
+        return found
+    raise FileNotFoundError("Open MPI's launcher is not on PATH; give its path as the launcher's `mpiexec`")
+
+
+def launch(folder: JobFolder, record: Record, launcher: Launcher, settings: Settings) -> Fleet:
+    """Start the record's ranks, on its CPUs or hosts. A private coordinator's fleet dies with the calling thread."""
     prctl = ctypes.CDLL(None).prctl if settings.private and sys.platform == "linux" else None
 
     def confine() -> None:  # runs between fork and exec, so it makes system calls and takes no lock
-        if sys.platform == "linux":
+        if record.cpus and sys.platform == "linux":
             os.sched_setaffinity(0, record.cpus)
         if prctl:
             prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
-    # `fork`: inside a Slurm allocation, MPICH would otherwise send the ranks to the allocation's other hosts.
-    launcher = [find_mpiexec(), "-launcher", "fork", "-hosts", "localhost", "-print-all-exitcodes"]
-    reason = " ".join(record.reason.replace("\0", " ").split())[:_REASON_LENGTH]
-    worker = [*FUSEFLEET, "worker", str(folder.spec), "--resume", f"--reason={reason}", "--out", str(folder.out)]
+    command = mpi_command(folder, record, launcher)
     with folder.launcher_log(record.launch).open("ab") as output:
         child = subprocess.Popen(
-            [*launcher, "-n", str(record.ranks), *worker],
+            command,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
-            env=child_environment(settings),
+            cwd=folder.path if record.hosts else None,  # other hosts must have it too
+            env=child_environment(settings) | launcher.environment,
             start_new_session=True,  # out of reach of the terminal's Ctrl-C and hang-up
             preexec_fn=confine,
         )
@@ -114,7 +155,7 @@ def launch(folder: JobFolder, record: Record, settings: Settings) -> Fleet:
 
 def find(folder: JobFolder) -> Fleet:
     """The fleet that an earlier coordinator started. It may have ended, or be ranks that lost their launcher."""
-    launchers = (process for process, command in _members(folder.out).items() if Path(command[0]).name == "mpiexec")
+    launchers = (process for process, command in _members(folder.out).items() if "-n" in command)
     return Fleet(folder.out, next(launchers, None))
 
 

@@ -15,6 +15,7 @@ from fusefleet.api.capacity import Capacity, with_size
 from fusefleet.api.changes import changed_spec
 from fusefleet.api.checker import check
 from fusefleet.api.home import Home, JobFolder
+from fusefleet.api.launchers.cluster import Cluster, External, capacity_for
 from fusefleet.api.models import Facts, Job
 from fusefleet.api.record import Record
 from fusefleet.api.roots import confine, for_workers
@@ -37,7 +38,7 @@ class Intake:
         job_id = secrets.token_hex(6)
         folder = self._home.job(job_id)
         try:
-            ranks, threads = self._size(spec)
+            ranks, threads = self._capacity_for(spec).size(spec)
             spec = await run_in_threadpool(confine, spec, self._settings.data_roots)
             await run_in_threadpool(self._fetch_weights, spec.model.weights or "", folder)
             facts = await self._check(for_workers(spec, folder), ranks, threads, shown=spec)
@@ -56,15 +57,12 @@ class Intake:
         spec = await run_in_threadpool(changed_spec, old, changes, self._settings.data_roots, latest is None)
         ranks, threads = record.ranks, record.threads
         resized = (spec.fleet.ranks, spec.fleet.threads) != (old.fleet.ranks, old.fleet.threads)
-        if (
-            resized
-            or "external" in (spec.fleet.launcher, old.fleet.launcher)
-            or not self._capacity.allows(ranks, threads)
-        ):
-            ranks, threads = self._size(spec)
+        capacity = self._capacity_for(spec)
+        if resized or spec.fleet.launcher != old.fleet.launcher or not capacity.allows(ranks, threads):
+            ranks, threads = capacity.size(spec)
         record = record.with_job(spec=_stored(spec))
         if (ranks, threads, spec.train, spec.data) == (record.ranks, record.threads, old.train, old.data):
-            self._capacity.require_memory(record.memory, ranks)
+            capacity.require_memory(record.memory, ranks)
             return record  # the last check still holds
         checked = for_workers(spec, folder)
         if (weights := checked.model.weights) and not (weights.startswith("hf:") or os.path.exists(weights)):
@@ -75,18 +73,17 @@ class Intake:
         record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
         return record.with_job(total_steps=facts.total_steps)
 
-    def _size(self, spec: JobSpec) -> tuple[int, int]:
-        """An external fleet takes nothing of this machine."""
-        return (0, 0) if spec.fleet.launcher == "external" else self._capacity.size(spec)
-
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
         async with self._checks:
             if not ranks:
                 facts = Facts(spec=_stored(shown), **await check(with_size(spec, 1, 1), self._settings))
                 return facts.model_copy(update={"ranks": 0, "threads": 0, "memory_bytes": 0})
             facts = Facts(spec=_stored(shown), **await check(with_size(spec, ranks, threads), self._settings))
-        self._capacity.require_memory(facts.memory_bytes, ranks)
+        self._capacity_for(shown).require_memory(facts.memory_bytes, ranks)
         return facts
+
+    def _capacity_for(self, spec: JobSpec) -> Capacity | Cluster | External:
+        return capacity_for(spec, self._settings, self._capacity)
 
     def _fetch_weights(self, weights: str, folder: JobFolder) -> None:
         if weights.startswith("hf:") and not self._settings.limits.hub_weights:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from fusefleet.checkpoints.run_folder import Stop
 
 Item = TypeVar("Item")
-Resource = Literal["cores", "memory", "disk"]
+Resource = Literal["cores", "memory", "disk", "hosts", "slurm"]
 
 
 class State(StrEnum):
@@ -100,6 +100,17 @@ class Facts(BaseModel, frozen=True, extra="allow"):
     ranks: int
     threads: int
     memory_bytes: int = Field(description="An estimate, for all ranks together.")
+
+
+class Host(BaseModel, frozen=True):
+    name: str
+    launchers: list[str]
+    cores: int
+    cores_in_use: int
+    memory_bytes: int | None
+    memory_in_use: int = Field(description="By the jobs' estimates.")
+    jobs: list[str]
+    error: str | None = Field(default=None, description="Why it did not answer, if it was asked in the last minute.")
 
 
 class Checkpoint(BaseModel, frozen=True):

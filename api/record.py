@@ -26,14 +26,21 @@ class Record(BaseModel, frozen=True):
     # Its latest fleet.
     launch: int = 0  # counts them
     reason: str = "submitted"
-    cpus: tuple[int, ...] = ()
+    cpus: tuple[int, ...] = ()  # on the coordinator's host,
+    hosts: tuple[str, ...] = ()  # or whole other hosts,
+    in_slurm: bool = False  # or whatever Slurm gives it
+    first_step: int = 0  # that of the checkpoint it was to go on from
     oom_kills: int | None = None  # the kernel's count while the fleet was last seen alive
     stop_asked_at: float | None = None  # Unix time, so that the deadline outlasts the coordinator
-    restarts_forgiven: int = 0  # those before it was last resumed
+    restarts_forgiven: int = 0  # those before it was last resumed, and those for a time limit
     # What its events have said, up to `seq`.
     seq: int = 0
     blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
     last_word: LastWord | None = None
+
+    @property
+    def launcher(self) -> str:
+        return self.job.spec.get("fleet", {}).get("launcher", "mpirun")
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -1,4 +1,4 @@
-"""The queue, and the loop that keeps each launched job's supervisor at work."""
+"""The queues, and the loop that keeps each launched job's supervisor at work."""
 
 import logging
 import shutil
@@ -6,22 +6,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
-
-import psutil
 
 from fusefleet.api.capacity import Capacity
 from fusefleet.api.external import ExternalSupervisor, is_external
 from fusefleet.api.home import Home
-from fusefleet.api.models import STATE_AFTER, Job, JobError, Resource, State
+from fusefleet.api.launchers.cluster import LostHosts
+from fusefleet.api.models import STATE_AFTER, Host, Job, State
+from fusefleet.api.placer import Placer
 from fusefleet.api.problems import Problem
 from fusefleet.api.record import Record
 from fusefleet.api.settings import Settings
 from fusefleet.api.store import Idempotency, Store
-from fusefleet.api.supervisor import Supervisor, has_room
+from fusefleet.api.supervisor import Supervisor
 from fusefleet.checkpoints.run_folder import Stop
-from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import validate_spec
 
 TICK_S = 0.2
 FLUSH_S = 10.0  # how often mere progress is written
@@ -36,7 +33,9 @@ class Scheduler:
     def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity) -> None:
         self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
         self._launched: dict[str, Supervisor | ExternalSupervisor | None] = {}  # None until its first turn
-        self._waiting: str | None = None  # the job at the head of the queue
+        self._waiting: set[str] = set()  # the jobs at the heads of the queues
+        self._lost = LostHosts()
+        self._placer = Placer(settings, home, capacity, self._lost)
         self._lock = threading.Lock()  # held from reading a record to writing it back
         self._wake = threading.Event()
         self._stopping = False
@@ -66,6 +65,9 @@ class Scheduler:
         if (record := self._store.get(job_id)) is None:
             raise Problem(404, "not_found", f"there is no job {job_id}")
         return record
+
+    def hosts(self) -> list[Host]:
+        return self._placer.hosts(self._launched_records())
 
     def submitted_before(self, idempotency: Idempotency | None) -> Job | None:
         if idempotency is None or (found := self._store.find(idempotency.key)) is None:
@@ -105,8 +107,10 @@ class Scheduler:
             if (now := self.get(before.job.id)) != before:
                 raise Problem(409, "wrong_state", f"job {now.job.id} was changed meanwhile, and is {now.job.state}")
             record = changed.replace(reason=f"resumed when {now.job.state}", restarts_forgiven=now.job.restarts)
+            record = record.replace(cpus=(), hosts=(), in_slurm=False)
             record = record.with_job(state=State.QUEUED, error=None, finished_at=None, ranks=[])
             self._store.save(record)
+            self._lost.forget()  # whoever resumes a job may well have mended its host
         log.info("job %s is queued again", record.job.id)
         return record.job
 
@@ -176,51 +180,33 @@ class Scheduler:
     def _supervisor(self, record: Record) -> Supervisor | ExternalSupervisor:
         if is_external(record):
             return self._launched[record.job.id] or ExternalSupervisor(record, self._settings, self._home)
-        return self._launched[record.job.id] or Supervisor(record, self._settings, self._home, self._store)
+        return self._launched[record.job.id] or Supervisor(record, self._settings, self._home, self._store, self._lost)
 
     def _admit_next(self) -> bool:
-        """Whether the head of the queue left it. Nothing overtakes the head, so a large job cannot starve."""
-        head = self._store.next_queued()
-        if (was := self._waiting) and not (head and head.job.id == was) and (overtaken := self._store.get(was)):
-            self._store.note(overtaken.with_job(waiting_for=None))
-        self._waiting = None
-        if head is None:
-            return False
-        try:
-            record = self._within_limits(head)
-        except InputError as error:
-            self._put(head.stopped(State.FAILED, JobError(code="invalid_input", message=str(error))))
-            return True
-        others = [self.get(job_id) for job_id in self._launched]
-        cpus = self._capacity.place(record.ranks * record.threads, {cpu for other in others for cpu in other.cpus})
-        if self._settings.private:
-            cpus = tuple(self._capacity.topology.cpus)
-        elif lack := "cores" if cpus is None else self._lack(record, others):
-            self._waiting = head.job.id
-            if head.job.waiting_for != lack:
-                self._store.note(head.with_job(waiting_for=lack))
-            return False
-        started_at = record.job.started_at or datetime.now(UTC)
-        record = record.with_job(state=State.STARTING, started_at=started_at, waiting_for=None)
-        self._store.put(record.replace(cpus=cpus, launch=record.launch + 1))
-        self._launched[record.job.id] = None
-        return True
+        """Whether a job left its queue. Nothing overtakes the head of a queue, so a large job cannot starve."""
+        heads = [head for head in self._store.heads() if not is_external(head)]  # their users start those
+        for job_id in self._waiting - {head.job.id for head in heads}:
+            if overtaken := self._store.get(job_id):
+                self._store.note(overtaken.with_job(waiting_for=None))
+        self._waiting = {head.job.id for head in heads}
+        for head in heads:
+            placed = (
+                "disk"
+                if self._store.is_behind and not self._settings.private
+                else self._placer.place(head, self._launched_records())
+            )
+            if isinstance(placed, Record):
+                self._waiting.remove(head.job.id)
+                if placed.job.state is State.STARTING:
+                    self._launched[head.job.id] = None
+                self._put(placed)
+                return True
+            if head.job.waiting_for != placed:
+                self._store.note(head.with_job(waiting_for=placed))
+        return False
 
-    def _within_limits(self, record: Record) -> Record:
-        """The limits may have changed while the job waited."""
-        if not self._capacity.allows(record.ranks, record.threads):
-            ranks, threads = self._capacity.size(validate_spec(record.job.spec))
-            record = record.replace(ranks=ranks, threads=threads)
-        self._capacity.require_memory(record.memory, record.ranks)
-        return record
-
-    def _lack(self, record: Record, others: list[Record]) -> Resource | None:
-        unreserved = self._capacity.memory - sum(other.memory for other in others)
-        # Other programs use the machine too, and a fleet that is starting has yet to take its share.
-        promised = sum(other.memory for other in others if other.job.state is State.STARTING)
-        if record.memory > min(unreserved, psutil.virtual_memory().available - promised):
-            return "memory"
-        return "disk" if self._store.is_behind or not has_room(self._home, record) else None
+    def _launched_records(self) -> list[Record]:
+        return [record for job_id in list(self._launched) if (record := self._store.get(job_id))]
 
     def _pause_at_once(self) -> None:
         for job_id in list(self._launched):

@@ -1,16 +1,17 @@
 """What the operator decides. Nothing here can be changed by a job."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Self
 
-from pydantic import ByteSize, Field, ValidationError
+from pydantic import ByteSize, Field, ValidationError, model_validator
 
+from fusefleet.api.launchers.config import BUILT_IN, Bytes, Launcher
 from fusefleet.configs.document import explain, parse_document, read_document
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.fields import Count, Flag, Positive, Section, expect
-
-Bytes = Annotated[ByteSize, Field(ge=1 << 20), expect("a size from 1MiB, such as `64GiB`")]
+from fusefleet.configs.fields import Count, Flag, Positive, Section, suggest
+from fusefleet.configs.sections.fleet import LauncherName
 
 
 class Limits(Section):
@@ -27,6 +28,13 @@ class Config(Section):
     """The file of `serve --config`."""
 
     limits: Limits = Limits()
+    launchers: dict[LauncherName, Launcher] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _no_external(self) -> Self:
+        if "external" in self.launchers:
+            raise ValueError("`external` is for fleets that users start; give your launcher another name")
+        return self
 
 
 def load_config(path: Path) -> Config:
@@ -51,7 +59,18 @@ class Settings:
     tls_key: Path | None = None  # None: in the certificate's file
     data_roots: tuple[Path, ...] = ()
     limits: Limits = field(default_factory=Limits)
+    launchers: Mapping[str, Launcher] = field(default_factory=dict)  # beside the built-in ones, or in their place
     # The coordinator of one `fusefleet train`. Its fleet dies with it, since no other will come to adopt it, and
     # is not confined to some of the cores, since every such coordinator on a machine would pick the same ones.
     # Its job waits for nothing, since somebody is waiting for the job.
     private: bool = False
+
+    def all_launchers(self) -> dict[str, Launcher]:
+        return {**BUILT_IN, **self.launchers}
+
+    def launcher(self, name: str) -> Launcher:
+        if name not in (known := self.all_launchers()):
+            raise InputError(
+                f"fleet.launcher: this coordinator has no launcher `{name}`; {suggest(name, [*known, 'external'])}"
+            )
+        return known[name]

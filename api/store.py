@@ -37,10 +37,14 @@ MIGRATIONS = (
         record, '$.job.stopping', 'cancel', '$.stop_asked_at', json_extract(record, '$.cancelled_at')
     ) WHERE state IN ('starting', 'running') AND json_extract(record, '$.cancelled_at') IS NOT NULL;
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN launcher TEXT NOT NULL DEFAULT 'mpirun';
+    DROP INDEX jobs_in_turn;
+    CREATE INDEX jobs_in_turn ON jobs (state, launcher, priority DESC, seq);
+    """,
 )
 
 log = logging.getLogger(__name__)
-_OURS_TO_START = "json_extract(record, '$.job.spec.fleet.launcher') IS NOT 'external'"
 
 
 class CannotStoreError(Exception):
@@ -84,10 +88,12 @@ class Store:
             self._db.close()
 
     def add(self, record: Record, idempotency: Idempotency | None = None) -> None:
-        sql = "INSERT INTO jobs (state, priority, record, id, idempotency_key, spec_digest) VALUES (?, ?, ?, ?, ?, ?)"
+        columns = "state, launcher, priority, record, id, idempotency_key, spec_digest"
         key, digest = (idempotency.key, idempotency.spec_digest) if idempotency else (None, None)
         with self._transaction():
-            self._db.execute(sql, (*_columns(record), key, digest))
+            self._db.execute(
+                f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", (*_columns(record), key, digest)
+            )
 
     def save(self, record: Record) -> None:
         with self._transaction():
@@ -126,12 +132,16 @@ class Store:
                 return record, digest
         return None
 
-    def next_queued(self) -> Record | None:
-        with self._lock:  # any of the newer records may have left the queue
-            heads = self._select(
-                f"state = 'queued' AND {_OURS_TO_START} ORDER BY priority DESC, seq LIMIT ?", 1 + self._behind_by()
-            )
-        return next((record for record in heads if record.job.state == "queued"), None)
+    def heads(self) -> list[Record]:
+        """The first job in each launcher's queue."""
+        heads, launcher = [], ""
+        after = "SELECT min(launcher) FROM jobs WHERE state = 'queued' AND launcher > ?"
+        in_turn = "state = 'queued' AND launcher = ? ORDER BY priority DESC, seq LIMIT ?"
+        with self._lock:
+            while launcher := self._rows(after, launcher)[0][0]:
+                first = self._select(in_turn, launcher, 1 + self._behind_by())  # any newer record may have left it
+                heads += [record for record in first if record.job.state == "queued"][:1]
+        return heads
 
     def launched(self) -> list[Record]:
         """The jobs that should have a fleet."""
@@ -178,7 +188,8 @@ class Store:
         if record is None:
             self._db.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
         else:
-            self._db.execute("UPDATE jobs SET state = ?, priority = ?, record = ? WHERE id = ?", _columns(record))
+            sql = "UPDATE jobs SET state = ?, launcher = ?, priority = ?, record = ? WHERE id = ?"
+            self._db.execute(sql, _columns(record))
 
     def _select(self, condition: str, *values: object) -> list[Record]:
         with self._lock:
@@ -193,9 +204,15 @@ class Store:
             return self._db.execute(sql, values).fetchall()
 
 
-def _columns(record: Record) -> tuple[str, int, str, str]:
+def _columns(record: Record) -> tuple[str, str, int, str, str]:
     job = record.job
-    return job.state.value, job.spec.get("fleet", {}).get("priority", 0), record.model_dump_json(), job.id
+    return (
+        job.state.value,
+        record.launcher,
+        job.spec.get("fleet", {}).get("priority", 0),
+        record.model_dump_json(),
+        job.id,
+    )
 
 
 def _migrate(db: sqlite3.Connection, path: Path) -> None:

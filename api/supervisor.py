@@ -3,6 +3,7 @@
 import errno
 import itertools
 import logging
+import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +11,12 @@ from dataclasses import replace
 from fusefleet.api import fleet
 from fusefleet.api.autopsy import Cause, count_oom_kills, examine
 from fusefleet.api.capacity import with_size
+from fusefleet.api.fleet import Fleet
 from fusefleet.api.home import Home
+from fusefleet.api.launchers.cluster import LostHosts
+from fusefleet.api.launchers.config import SRUN, Mpirun, Slurm
+from fusefleet.api.launchers.errand import Errand
+from fusefleet.api.launchers.slurm import SlurmFleet
 from fusefleet.api.models import STATE_AFTER, JobError, State
 from fusefleet.api.observer import with_events, with_statuses
 from fusefleet.api.record import Record
@@ -28,6 +34,7 @@ from fusefleet.configs.spec import dump_spec, validate_spec
 
 SPARE_BYTES = 1 << 20  # for logs, events and the store, beside the next checkpoint
 LONGEST_DELAY_S = 60
+PROBE_S = 30
 OOM_COUNT_S = 5  # the kernel's count is remembered from at least this long before a fleet's end
 
 log = logging.getLogger(__name__)
@@ -36,12 +43,12 @@ log = logging.getLogger(__name__)
 class Supervisor:
     """All that a successor needs is in the record and the job's folder, so one can take over at any point."""
 
-    def __init__(self, record: Record, settings: Settings, home: Home, store: Store) -> None:
-        self._settings, self._home, self._store = settings, home, store
+    def __init__(self, record: Record, settings: Settings, home: Home, store: Store, lost: LostHosts) -> None:
+        self._settings, self._home, self._store, self._lost = settings, home, store, lost
         self._folder, self._run = home.job(record.job.id), home.job(record.job.id).run
         self._log = self._folder.launcher_log(record.launch)
-        found = fleet.find(self._folder)
-        self._fleet = found if self._log.exists() or found.is_running() else None
+        self._fleet = self._find(record)
+        self._probes: dict[str, Errand] = {}
         self._not_before = time.monotonic() + _delay(record)
         # Not through `validate_spec`: a fleet must be followed even if this release would refuse its spec.
         stall_s = record.job.spec["guard"].get("stall_seconds", GuardSpec().stall_seconds)
@@ -59,6 +66,12 @@ class Supervisor:
         running = self._fleet.is_running()  # asked first, so that an ended fleet's last words are read below
         statuses = self._run.read_statuses()
         record = with_statuses(with_events(record, self._run), statuses)
+        if record.last_word:
+            self._fleet.hurry()
+        is_pending = running and self._fleet.is_waiting() and not statuses
+        record = (
+            record.with_job(waiting_for="slurm", progress=None) if is_pending else record.with_job(waiting_for=None)
+        )
         if running and not self._must_be_killed(record, statuses):
             if record.job.stopping and self._run.stop_request() != record.job.stopping:
                 with suppress(OSError):  # a full disk; the deadline still holds
@@ -70,12 +83,44 @@ class Supervisor:
         """True once no process is left."""
         return self._fleet is None or self._fleet.kill()
 
+    def _find(self, record: Record) -> Fleet | SlurmFleet | None:
+        if record.in_slurm:
+            launcher = self._settings.all_launchers().get(record.launcher)
+            return (
+                self._in_slurm(record, launcher if isinstance(launcher, Slurm) else Slurm())
+                if self._log.exists()
+                else None
+            )
+        found = fleet.find(self._folder)
+        return found if self._log.exists() or found.is_running() else None
+
+    def _in_slurm(self, record: Record, launcher: Slurm) -> SlurmFleet:
+        return SlurmFleet(record, launcher, fleet.child_environment(self._settings) | launcher.environment)
+
+    def _hosts_answer(self, record: Record) -> bool | None:
+        """None while they are being asked. `mpiexec` would wait for a lost one for as long as ssh does."""
+        launcher = self._settings.launcher(record.launcher)
+        if isinstance(launcher, Mpirun) and launcher.ssh != SRUN and not self._probes:
+            environment = fleet.child_environment(self._settings) | launcher.environment
+            others = (host for host in record.hosts if host not in ("localhost", socket.gethostname()))
+            self._probes = {host: Errand([launcher.ssh, "-x", host, "true"], environment, PROBE_S) for host in others}
+        results = {host: result for host, probe in self._probes.items() if (result := probe.result())}
+        if len(results) < len(self._probes):
+            return None
+        silent = {host: result.output for host, result in results.items() if not result.ok}
+        self._lost.add(silent)
+        return not silent
+
     def _launch_when_possible(self, record: Record) -> Record:
         if record.job.stopping:
+            for probe in self._probes.values():
+                probe.abandon()
             return record.stopped(STATE_AFTER[record.job.stopping])
         if time.monotonic() < self._not_before:
             return record
         try:
+            if not (answer := self._hosts_answer(record)):
+                return record if answer is None else record.with_job(state=State.QUEUED)  # to be placed anew
             if has_room(self._home, record):
                 return self._launch(record)
         except InputError as error:
@@ -92,21 +137,31 @@ class Supervisor:
     def _launch(self, record: Record) -> Record:
         # The links in the data roots may have changed since the job was checked.
         spec = validate_spec(record.job.spec)
-        spec = confine(spec, self._settings.data_roots, needs_weights=not self._run.list_checkpoints())
+        launcher, latest = self._settings.launcher(record.launcher), self._run.find_checkpoint("latest")
+        spec = confine(spec, self._settings.data_roots, needs_weights=latest is None)
         spec = with_size(for_workers(spec, self._folder), record.ranks, record.threads)
         if record.seq and not self._run.read_events(record.seq - 1, 1):  # a power cut took events that we had read
             record = record.replace(seq=0, blowups=())
-        record = with_events(record, self._run).replace(last_word=None, oom_kills=count_oom_kills())
+        record = with_events(record, self._run).replace(last_word=None, first_step=latest.step if latest else 0)
+        record = record.replace(oom_kills=count_oom_kills() if record.cpus else None)  # it says nothing of other hosts
         record = with_statuses(record.with_job(state=State.STARTING, waiting_for=None), [])
         # Stored first: after a crash, a job without its fleet is noticed, and a fleet without its job would not be.
         self._store.save(record)
         self._folder.path.mkdir(parents=True, exist_ok=True)
         self._run.clear_for_launch()
         self._folder.spec.write_text(dump_spec(spec), encoding="utf-8")
-        self._fleet = fleet.launch(self._folder, record, self._settings)
+        if isinstance(launcher, Slurm):
+            self._fleet = self._in_slurm(record, launcher).submit(self._folder, record, spec.fleet)
+        else:
+            self._fleet = fleet.launch(self._folder, record, launcher, self._settings)
         self._oom_count = (time.monotonic(), record.oom_kills)
         size = f"{record.ranks} rank(s) of {record.threads} thread(s)"
-        log.info("job %s is starting: %s on CPUs %s", record.job.id, size, list(record.cpus))
+        log.info(
+            "job %s is starting: %s on %s",
+            record.job.id,
+            size,
+            "Slurm" if record.in_slurm else list(record.hosts or record.cpus),
+        )
         return record
 
     def _must_be_killed(self, record: Record, statuses: list[RankStatus]) -> bool:
@@ -118,6 +173,8 @@ class Supervisor:
         if record.last_word or self._run.read_failure():
             self._ended_at = self._ended_at or time.monotonic()
             return time.monotonic() - self._ended_at > grace_s
+        if self._fleet and self._fleet.is_waiting():
+            return False
         self._stall = self._stall or self._stalls.look(statuses)
         if job.stopping:  # a slow step is worth waiting for, but not a rank that gives no sign of life
             self._stall = self._stall or self._silences.look([replace(each, work=each.beat) for each in statuses])
@@ -126,16 +183,19 @@ class Supervisor:
     def _with_oom_count(self, record: Record) -> Record:
         """So that another's death from days ago is not taken for this fleet's."""
         counted_at, count = self._oom_count
-        if time.monotonic() - counted_at < OOM_COUNT_S:
+        if time.monotonic() - counted_at < OOM_COUNT_S or not record.cpus:
             return record
         self._oom_count = (time.monotonic(), count_oom_kills())
         return record.replace(oom_kills=count)
 
-    def _conclude(self, record: Record, ended: fleet.Fleet) -> Record:
+    def _conclude(self, record: Record, ended: Fleet | SlurmFleet) -> Record:
         cause = examine(self._log, ended.exit_status(), record.oom_kills)
         if cause.code == "fleet_lost" and self._home.free_bytes() < SPARE_BYTES:
             cause = _disk_full(self._home)  # which is why it left no word
-        judged = judge(record, self._stall or self._run.read_failure(), cause, self._max_restarts)
+        told, word = ended.cause(), record.last_word
+        if record.in_slurm and not told and word and word.message == "terminated":
+            told = Cause("time_limit", "the fleet saved a checkpoint and stopped, as Slurm had warned it to")
+        judged = judge(record, self._stall or self._run.read_failure(), cause, self._max_restarts, told)
         if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
             with suppress(OSError):  # the events are to end as the job did
                 self._run.append_event(Failed(step=record.job.step, message=judged.job.error.message))

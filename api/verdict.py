@@ -14,10 +14,13 @@ _CODES = {"bad_input": "invalid_input"}  # a worker's names, where the API has i
 _STOPS = {"paused": State.PAUSED, "cancelled": State.CANCELLED}
 
 
-def judge(record: Record, failure: Failure | None, silent_death: Cause, max_restarts: int) -> Record:
+def judge(
+    record: Record, failure: Failure | None, silent_death: Cause, max_restarts: int, told: Cause | None = None
+) -> Record:
     """It rests on the run folder, since an adopted fleet has no exit status and a launcher's says little.
 
-    `silent_death` is the cause if no rank gave one. A job that comes back `starting` is to be restarted.
+    `silent_death` is the cause if no rank gave one, and `told` the one that Slurm gave. A job that comes back
+    `starting` is to be restarted.
     """
     word, stopping = record.last_word, record.job.stopping
     ending = word.message if word and word.type == "finished" else None
@@ -26,13 +29,19 @@ def judge(record: Record, failure: Failure | None, silent_death: Cause, max_rest
     if ending in _STOPS or (stopping and not failure):
         return record.stopped(STATE_AFTER[stopping] if stopping else _STOPS[str(ending)])
 
-    if failure and not (failure.code == "mpi_error" and silent_death.signal):  # that is the echo of a killed rank
+    if told and not (failure and failure.repeats):
+        cause = told
+    elif failure and not (failure.code == "mpi_error" and silent_death.signal):  # that is the echo of a killed rank
         message = failure.message.encode(errors="replace").decode()
         cause = Cause(_CODES.get(failure.code, failure.code), message, failure.rank, repeats=failure.repeats)
     elif ending == "terminated":
         cause = Cause("terminated", "the fleet saved a checkpoint and stopped, on SIGTERM, SIGUSR1 or a lost launcher")
     else:
         cause = Cause("exception", word.message) if word and not failure else silent_death
+    if cause.code == "cancelled":
+        return record.stopped(State.CANCELLED)
+    if cause.code == "time_limit" and record.job.step > record.first_step:  # no fault, so long as the job gets on
+        record = record.replace(restarts_forgiven=record.restarts_forgiven + 1)
     restarts = record.job.restarts - record.restarts_forgiven
     restart = not (cause.repeats or stopping) and restarts < max_restarts
     record = _with_crash(record, cause, restarted=restart)

@@ -26,7 +26,7 @@ def serve(
         int | None,
         typer.Option(metavar="N", min=1, help="The most ranks in one fleet.", show_default="the number of cores"),
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limits.")] = None,
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limits and launchers.")] = None,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Another name to answer to, such as a proxy's. Repeat it, or use `*`."),
@@ -55,7 +55,7 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("fusefleet").setLevel(logging.INFO)
     home = home or platformdirs.user_data_path("fusefleet")
-    limits = (load_config(config) if config else Config()).limits
+    chosen = load_config(config) if config else Config()
     if not re.fullmatch(r"[\w./~-]*", root_path, re.ASCII):
         raise InputError(f"--root-path should be the path of a URL, such as /fusefleet, not {root_path}")
     if wrong := [name for name in allow_host or () if "/" in name or "," in name]:
@@ -69,7 +69,8 @@ def serve(
         tls_cert=tls_cert,
         tls_key=tls_key,
         data_roots=tuple(data_root or ()),
-        limits=limits.model_copy(update={"max_ranks": max_ranks or limits.max_ranks}),
+        limits=chosen.limits.model_copy(update={"max_ranks": max_ranks or chosen.limits.max_ranks}),
+        launchers=chosen.launchers,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(settings) as url:

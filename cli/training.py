@@ -113,6 +113,7 @@ def _output_folder(out: Path, keep: Callable[[], bool]) -> Iterator[None]:
 
 @contextmanager
 def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
+    from fusefleet.api.launchers.allocation import allocation_launchers
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Limits, Settings
 
@@ -124,6 +125,7 @@ def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
         token=secrets.token_hex(32),
         data_roots=(Path("/"),),  # its only client is this process, which can read those files anyway
         limits=Limits(max_ranks=max(MAX_RANKS, read_topology().usable_cores), check_seconds=1e9),
+        launchers=allocation_launchers(os.environ),
         private=True,
     )
     try:

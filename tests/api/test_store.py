@@ -80,7 +80,7 @@ def test_a_full_store_refuses_promises_and_remembers_facts(tmp_path):
         ended = record("a").with_job(**large).stopped(State.CANCELLED)
         jobs.put(ended)
         jobs.delete("b")
-        assert (jobs.is_behind, jobs.get("a"), jobs.get("b"), jobs.next_queued().job.id) == (True, ended, None, "c")
+        assert (jobs.is_behind, jobs.get("a"), jobs.get("b"), jobs.heads()[0].job.id) == (True, ended, None, "c")
         assert [(job["id"], bool(job["spec"])) for job in map(json.loads, jobs.page(None, 9)[0])] == [
             ("c", False),
             ("a", True),

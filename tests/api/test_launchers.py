@@ -1,0 +1,176 @@
+"""Fleets on other hosts, under Open MPI and in Slurm."""
+
+import os
+import shlex
+import shutil
+import signal
+
+import pytest
+
+from benchmarks.hosts import ADDRESSES, ENVIRONMENT, two_hosts, why_not
+from fusefleet.api.capacity import Capacity
+from fusefleet.api.fleet import find_mpiexec
+from fusefleet.api.launchers.cluster import HostsLostError, capacity_for
+from fusefleet.api.launchers.config import Mpirun, Slurm
+from fusefleet.api.settings import Settings, load_config
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import validate_spec
+from fusefleet.configs.topology import Topology
+from tests.api.harness import (
+    ENDLESS,
+    FUSEFLEET,
+    processes_under,
+    service,
+    stopped,
+    tiny_spec,
+    training,
+    until,
+    write_job,
+)
+from tests.api.slurm import slurm, slurm_command, why_no_slurm
+
+CONFIG = "launchers: {lab: {kind: mpirun, hosts: [a, b, c, d], cores: 8, memory: 1GiB, environment: {UCX_TLS: tcp}}}"
+
+
+@pytest.fixture
+def lab(tmp_path):
+    (tmp_path / "config.yaml").write_text(CONFIG)
+    settings = Settings(home=tmp_path, launchers=load_config(tmp_path / "config.yaml").launchers)
+
+    def cluster(**fleet):
+        spec = validate_spec(tiny_spec(fleet={"launcher": "lab", **fleet}, train={"batch_size": 128}))
+        found = capacity_for(spec, settings, Capacity(Topology((((0,),),)), 1 << 30))
+        return found, found.size(spec)
+
+    return cluster
+
+
+def test_jobs_get_whole_hosts_that_are_free_and_answer(lab):
+    assert [lab(**fleet)[1] for fleet in ({}, {"ranks": 2}, {"ranks": 7, "hosts": 2})] == [(4, 8), (2, 8), (7, 2)]
+    pair = lab(hosts=2)[0]
+    assert pair.place(busy={"a"}, lost={"c": "down"}) == (("b", "d"), 2)
+    assert pair.place(busy={"a", "b"}, lost={"c": "down"}) is None
+    assert lab(hosts=["d", "a"])[0].place(busy=(), lost={}) == (("d", "a"), 2)
+    assert lab(ranks=8, min_ranks=5)[0].place(busy=(), lost={"b": "down"}) == (("a", "c", "d"), 6)
+    with pytest.raises(HostsLostError, match=r"b \(down\), which leaves room for 6 rank"):
+        lab(ranks=8)[0].place(busy=(), lost={"b": "down"})
+    with pytest.raises(InputError, match=r"1\.5 GiB of memory on a host"):
+        pair.require_memory(3 << 30, 2)
+
+
+@pytest.mark.parametrize(
+    ("fleet", "named"),
+    [
+        ({"launcher": "lap"}, "did you mean `lab`"),
+        ({"hosts": ["elsewhere"]}, "has no host `elsewhere`"),
+        ({"hosts": ["-oProxyCommand=x"]}, "fleet.hosts: should be"),
+        ({"hosts": 5}, "has 4 host"),
+        ({"hosts": 3, "ranks": 2}, "cannot use 3 hosts"),
+        ({"threads": 9}, "have 8 core"),
+        ({"time_limit": "1-02:00:00"}, "only Slurm has one"),
+        ({"launcher": "mpirun", "hosts": 2}, "runs on the coordinator's host"),
+    ],
+)
+def test_a_job_can_only_pick_from_what_the_operator_offers(lab, fleet, named):
+    with pytest.raises(InputError, match=named):
+        lab(**fleet)
+
+
+def script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.skipif(why_not() is not None, reason=str(why_not()))
+def test_after_a_cut_link_a_job_goes_on_with_fewer_ranks_or_fails_clearly(tmp_path):
+    with two_hosts() as hosts:
+        mpiexec = script(tmp_path / "mpiexec", f'exec {" ".join(hosts.inside(0))} {find_mpiexec()} "$@"')
+        # The stand-in for ssh does not cross the link, so it has to look.
+        is_cut = f'[ "$2" = {ADDRESSES[1]} ] && ! ip -n {hosts.names[1]} link show eth0 | grep -q "state UP"'
+        ssh = script(tmp_path / "ssh", f'{is_cut} && echo no route >&2 && exit 255\nexec {hosts.enter} "$@"')
+        lab = Mpirun(hosts=ADDRESSES, cores=1, mpiexec=mpiexec, ssh=ssh, environment=ENVIRONMENT)
+        with service(tmp_path, launchers={"lab": lab}) as server:
+            client, fleet = server.client, {"launcher": "lab", "ranks": 2}
+            spec = tiny_spec(steps=ENDLESS, fleet=fleet | {"min_ranks": 1}, guard={"stall_seconds": 5})
+            # One long epoch, since ranks get more patience while they evaluate or save.
+            spec["data"] = {"builtin": "synthetic", "samples": 20_000, "image_size": 8, "val_fraction": 0}
+            job, strict = (client.submit(each) for each in (spec, tiny_spec(fleet=fleet)))
+            job = training(client, job)
+            sent = hosts.bytes_sent()
+            until(lambda: hosts.bytes_sent() > sent + 10_000)
+            assert client.job(strict.id).waiting_for == "hosts"
+            assert [host["jobs"] for host in server.http.get("/v1/fleet").json()["items"]] == [[], [job.id], [job.id]]
+
+            hosts.set_link(is_up=False)
+            strict = stopped(client, strict)
+            assert (strict.error.code, f"{ADDRESSES[1]} (no route)" in strict.error.message) == ("host_lost", True)
+            job = training(client, job)
+            assert (len(job.ranks), job.restarts > 0) == (1, True)
+            assert server.http.get("/v1/fleet").json()["items"][2]["error"] in ("no route", None)
+            client.cancel(job.id)
+            assert (stopped(client, job).state, processes_under(server.home)) == ("cancelled", [])
+
+
+@pytest.mark.skipif(not shutil.which("mpiexec.openmpi"), reason="needs Debian's openmpi-bin")
+def test_open_mpi_runs_a_fleet_and_its_killed_rank_is_named(tmp_path):
+    with service(tmp_path, launchers={"mpirun": Mpirun(mpi="openmpi")}) as server:
+        job = training(server.client, server.client.submit(tiny_spec(steps=ENDLESS, ranks=2, restarts=0)))
+        os.kill(job.ranks[1].pid, signal.SIGKILL)
+        (crash,) = stopped(server.client, job).crashes
+        assert (crash.code, crash.rank, crash.signal, processes_under(server.home)) == ("killed", 1, "SIGKILL", [])
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := why_no_slurm():
+        pytest.skip(reason)
+    with slurm() as variables:
+        yield variables
+
+
+def test_slurm_jobs_wait_run_outlast_their_time_limit_and_are_cancelled(tmp_path, cluster):
+    partitions = ("main", "closed", "absent")
+    launchers = {name: Slurm(partition=name, environment=cluster, poll_seconds=0.5) for name in partitions}
+
+    def squeue(partition):
+        return slurm_command(cluster, "squeue", "--noheader", f"--partition={partition}", "--format=%j %l %D").split()
+
+    with service(tmp_path, launchers=launchers) as server:
+        client, fleet = server.client, {"hosts": 2, "threads": 1, "time_limit": "1:00:00", "max_restarts": 0}
+        job, pending, refused = (
+            client.submit(tiny_spec(steps=ENDLESS, fleet=fleet | {"launcher": name})) for name in partitions
+        )
+        refused = stopped(client, refused)
+        assert (refused.error.code, "partition" in refused.error.message) == ("launch_failed", True)
+        training(client, job)
+        assert squeue("main") == [f"fusefleet-{job.id}-1", "1:00:00", "2"]
+
+        # The warning of the limit, without the wait: Slurm looks at the time only twice a minute.
+        slurm_command(cluster, "scancel", "--batch", "--signal=USR1", "--partition=main")
+        until(lambda: (now := client.job(job.id)).restarts or now.stopped)
+        job = training(client, job)
+        (resumed,) = until(lambda: [event for event in client.events(job.id) if event["type"] == "resumed"])
+        assert [(crash.code, crash.step) for crash in job.crashes] == [("time_limit", resumed["step"])]
+
+        slurm_command(cluster, "scancel", "--partition=main")  # as its user might
+        assert (stopped(client, job).state, squeue("main"), processes_under(server.home)) == ("cancelled", [], [])
+
+    with service(tmp_path, launchers=launchers) as server:
+        assert (server.client.job(pending.id).waiting_for, squeue("closed")[0]) == (
+            "slurm",
+            f"fusefleet-{pending.id}-1",
+        )
+        server.client.cancel(pending.id)
+        assert (stopped(server.client, pending).state, squeue("closed")) == ("cancelled", [])
+
+
+def test_train_in_a_slurm_allocation_uses_all_its_nodes(tmp_path, cluster):
+    spec = write_job(tmp_path, fleet={}, train={"steps": 2, "batch_size": 32, "reproducible": True})
+    command = shlex.join([*FUSEFLEET, "train", str(spec), "--out", str(tmp_path / "out")])
+    slurm_command(cluster, "sbatch", "--nodes=2", f"--output={tmp_path}/log", f"--wrap=exec {command}")
+    until(lambda: not slurm_command(cluster, "squeue", "--noheader", "--partition=main"))
+    output = (tmp_path / "log").read_text()
+    assert ("2 rank(s) of 1 thread(s)" in output, "Finished 2 steps" in output) == (True, True), output
+    (launcher_log,) = tmp_path.rglob("launcher-1.log")
+    assert "[one] 0 [two] 0" in launcher_log.read_text()
