@@ -50,7 +50,7 @@ def examine(launcher_log: Path, exit_status: int | None, oom_kills_before: int |
 
 def _wait_statuses(output: str) -> list[int]:
     """In order of rank, from `mpiexec -print-all-exitcodes`. It gives 0 for the ranks that it ended itself."""
-    hosts = re.findall(r"\] ([\d,]+)", "".join(re.findall(r"Exit codes:(.*)", output)))
+    hosts = re.findall(r"\] ([\d,]+)", "".join(re.findall(r"Exit codes:((?:\s+\[\S+\] [\d,]+)+)", output)))
     return [int(status) for status in re.findall(r"\d+", ",".join(hosts))]
 
 

@@ -91,6 +91,7 @@ def test_another_mpis_library_is_refused_and_not_retried(server, monkeypatch):
         ("0,9,0", None, "killed", 1, "when memory runs out"),
         ("9,9,9", 2, "out_of_memory", None, "a rank was ended by SIGKILL"),  # before MPI had started
         ("9,9,134", 2, "killed", 2, "SIGABRT"),  # with a core dump
+        ("0,0\n[other] 0,11", None, "killed", 3, "SIGSEGV"),  # a line for each host
         ("9,256", 2, "fleet_lost", None, "gave no reason"),
     ],
 )

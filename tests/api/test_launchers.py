@@ -173,4 +173,4 @@ def test_train_in_a_slurm_allocation_uses_all_its_nodes(tmp_path, cluster):
     output = (tmp_path / "log").read_text()
     assert ("2 rank(s) of 1 thread(s)" in output, "Finished 2 steps" in output) == (True, True), output
     (launcher_log,) = tmp_path.rglob("launcher-1.log")
-    assert "[one] 0 [two] 0" in launcher_log.read_text()
+    assert "[one] 0\n[two] 0" in launcher_log.read_text()
