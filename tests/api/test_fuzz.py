@@ -116,6 +116,10 @@ def test_floods_are_refused_under_a_cap_on_memory_and_time():
 
 
 def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
+    async def refuse(*_):
+        raise InputError("each of these would start a process; test_datasets and test_models let them")
+
+    monkeypatch.setattr("fusefleet.api.errands.Errands.run", refuse)
     with service(tmp_path) as server:
         finished = stopped(server.client, server.client.submit(tiny_spec(steps=2)))
         hold_the_queue(monkeypatch)
@@ -126,6 +130,7 @@ def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
             *("--header", f"Authorization: Bearer {TOKEN}", "--phases", "coverage,fuzzing"),
             *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
             *("--max-examples", "15", "--seed", "0", "--generation-database", "none"),
+            *("--request-timeout", "60"),  # some requests start a process
         ]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3 * PATIENCE_S)
         assert result.returncode == 0, result.stdout + result.stderr
