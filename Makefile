@@ -3,7 +3,7 @@ FOLDERS := api checkpoints cli client comms configs kernels trainer
 UV := .tools/bin/uv
 BIN := .venv/bin
 
-.PHONY: install demo test test-peer lint bench peer soak
+.PHONY: install demo test test-peer test-all lint bench peer soak
 
 install: .venv/.synced
 
@@ -27,6 +27,9 @@ peer: install
 
 test-peer: peer
 	$(BIN)/pytest -m peer $(ARGS)
+
+test-all: peer
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # mypy needs the folders under one name.
 lint: install
