@@ -43,9 +43,13 @@ VALUES = st.recursive(
 # Requests go to jobs that exist, to get past the 404. The log of a queued job could be followed for ever.
 SCHEMATHESIS = """
 parameters = {{ job_id = "{finished}", follow = false }}
+generation = {{ max-examples = 15 }}
 [[operations]]
 include-method = "DELETE"
 parameters = {{ job_id = "{doomed}" }}
+[[operations]]  # each of these requests starts a process
+include-path-regex = "/predict$|/datasets/|/checkpoints/"
+generation = {{ max-examples = 3 }}
 """
 
 
@@ -129,7 +133,7 @@ def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
             *("--header", f"Authorization: Bearer {TOKEN}", "--phases", "coverage,fuzzing"),
             *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
-            *("--max-examples", "15", "--seed", "0", "--generation-database", "none"),
+            *("--request-timeout", str(PATIENCE_S), "--seed", "0", "--generation-database", "none"),
             *("--request-timeout", "60"),  # some requests start a process
         ]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3 * PATIENCE_S)
