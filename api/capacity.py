@@ -21,7 +21,8 @@ class Capacity:
         topology = read_topology()
         if limits.cores is not None:
             topology = replace(topology, quota=min(topology.quota, limits.cores))
-        return cls(topology, min(read_memory(), limits.memory or read_memory()), limits.max_ranks)
+        memory = read_memory() * 19 // 20  # the rest is never free, and a job that needed it would block the queue
+        return cls(topology, min(memory, limits.memory or memory), limits.max_ranks)
 
     def size(self, spec: JobSpec) -> tuple[int, int]:
         """(ranks, threads for each), or an error if that could never run here."""

@@ -40,4 +40,5 @@ async def check(spec: JobSpec, settings: Settings) -> dict[str, Any]:
     said = errors.decode(errors="replace").strip()
     log.error("the check of a job ended with status %d:\n%s", status, said)
     reason = signal.strsignal(-status) if status < 0 else said.rpartition("\n")[2]
-    raise Problem(500, "check_crashed", f"the process that checks the job crashed: {reason}")
+    # A signal comes of the user's file: a lack of memory, or a fault in the library that reads it.
+    raise Problem(422 if status < 0 else 500, "check_crashed", f"the process that checks the job crashed: {reason}")

@@ -64,4 +64,4 @@ class Errands:
             raise InputError(complaints[0])
         log.error("%s ended with status %d:\n%s", what, status, "\n".join(lines))
         reason = signal.strsignal(-status) if status < 0 else "".join(lines[-1:])
-        raise Problem(500, "crashed", f"{what} failed: {reason}")
+        raise Problem(422 if status < 0 else 500, "crashed", f"{what} failed: {reason}")

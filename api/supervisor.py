@@ -24,6 +24,7 @@ from fusefleet.api.roots import confine, for_workers
 from fusefleet.api.settings import Settings
 from fusefleet.api.store import CannotStoreError, Store
 from fusefleet.api.verdict import judge
+from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import Failure, RankStatus
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.configs.errors import InputError
@@ -56,6 +57,7 @@ class Supervisor:
         self._stalls = StallWatch(stall_s, record.ranks)
         self._silences = StallWatch(settings.limits.stop_seconds, record.ranks)
         self._stall: Failure | None = None
+        self._was_killed = False
         self._ended_at: float | None = None  # when a rank was first seen to declare the run over
         self._oom_count = (time.monotonic(), record.oom_kills)
 
@@ -77,10 +79,12 @@ class Supervisor:
                 with suppress(OSError):  # a full disk; the deadline still holds
                     self._run.request_stop(record.job.stopping)
             return self._with_oom_count(record)
+        self._was_killed |= running
         return self._conclude(with_events(record, self._run), self._fleet) if self._fleet.kill() else record
 
     def kill(self) -> bool:
         """True once no process is left."""
+        self._was_killed = True
         return self._fleet is None or self._fleet.kill()
 
     def _find(self, record: Record) -> Fleet | SlurmFleet | None:
@@ -195,7 +199,10 @@ class Supervisor:
         told, word = ended.cause(), record.last_word
         if record.in_slurm and not told and word and word.message == "terminated":
             told = Cause("time_limit", "the fleet saved a checkpoint and stopped, as Slurm had warned it to")
-        judged = judge(record, self._stall or self._run.read_failure(), cause, self._max_restarts, told)
+        failure = self._stall or self._run.read_failure()
+        judged = judge(record, failure, cause, self._max_restarts, told, died=not self._was_killed)
+        with suppress(OSError):  # half a checkpoint may hold the room that the next launch waits for
+            remove_partial_files(self._run.path / "checkpoints")
         if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
             with suppress(OSError):  # the events are to end as the job did
                 self._run.append_event(Failed(step=record.job.step, message=judged.job.error.message))

@@ -41,7 +41,7 @@ def unpack(upload: Path, target: Path, limit: int) -> dict[str, int]:
     is_whole = start.startswith(b"\x89HDF") or start[4:] == b"\0\0\0\0{"  # or safetensors
     budget = min(limit, max(MAX_RATIO * size, ANY_RATIO_BYTES))
     try:
-        if start.startswith(b"PK"):
+        if start.startswith((b"PK\3\4", b"PK\5\6")):
             with zipfile.ZipFile(upload) as archive:
                 names = archive.namelist()
                 if not (is_whole := bool(names) and all(name.endswith(".npy") for name in names)):

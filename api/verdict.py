@@ -15,18 +15,23 @@ _STOPS = {"paused": State.PAUSED, "cancelled": State.CANCELLED}
 
 
 def judge(
-    record: Record, failure: Failure | None, silent_death: Cause, max_restarts: int, told: Cause | None = None
+    record: Record,
+    failure: Failure | None,
+    silent_death: Cause,
+    max_restarts: int,
+    told: Cause | None = None,
+    died: bool = False,
 ) -> Record:
     """It rests on the run folder, since an adopted fleet has no exit status and a launcher's says little.
 
-    `silent_death` is the cause if no rank gave one, and `told` the one that Slurm gave. A job that comes back
-    `starting` is to be restarted.
+    `silent_death` is the cause if no rank gave one, and `told` the one that Slurm gave. A fleet has `died` if it
+    ended before it was killed. A job that comes back `starting` is to be restarted.
     """
     word, stopping = record.last_word, record.job.stopping
     ending = word.message if word and word.type == "finished" else None
     if ending is not None and ending not in (*_STOPS, "terminated"):
         return record.stopped(State.SUCCEEDED)
-    if ending in _STOPS or (stopping and not failure):
+    if ending in _STOPS or (stopping and not failure and not (died and ending is None)):
         return record.stopped(STATE_AFTER[stopping] if stopping else _STOPS[str(ending)])
 
     if told and not (failure and failure.repeats):

@@ -19,6 +19,7 @@ class Course:
     skips: int = 0  # in a row, up to and including this step
     best: float | None = None  # the highest score at the end of an epoch
     stale: int = 0  # epochs since then
+    floor: int = 0  # the step at which the user last changed the length or the optimizer; no rollback passes it
     rollbacks: Rollbacks = Rollbacks()
 
     def last_safe_step(self, step: int) -> int | None:

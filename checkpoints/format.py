@@ -54,6 +54,10 @@ class Checkpoint:
     course: Course = field(default_factory=Course)
 
 
+class NewerFormatError(InputError):
+    """The file is whole, so it must not be treated as damaged."""
+
+
 class NonFiniteStateError(ArithmeticError):
     """The state holds a NaN or an Inf, so it was not written."""
 
@@ -113,7 +117,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if str(file.attrs.get("format")) != FORMAT:
             raise InputError(f"{path} is not a fusefleet checkpoint")
         if (version := int(file.attrs["format_version"])) != FORMAT_VERSION:
-            raise InputError(f"{path} has format version {version}, which this release cannot read; upgrade fusefleet")
+            raise NewerFormatError(
+                f"{path} has format version {version}, which this release cannot read; upgrade fusefleet"
+            )
         budget = path.stat().st_size
 
         def read(dataset: h5py.Dataset, kinds: str = "S") -> np.ndarray:

@@ -1,6 +1,7 @@
 """Opening HDF5 files safely: a user's could make us read any other file, and a failed write could crash us."""
 
 import contextlib
+import errno
 import io
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,8 @@ def open_hdf5(path: Path) -> Iterator[h5py.File]:
     except PermissionError:
         raise InputError(f"{path}: permission denied") from None
     except _DAMAGE as error:
+        if isinstance(error, OSError) and error.errno in (errno.EIO, errno.ESTALE):  # the file may well be whole
+            raise
         raise InputError(f"{path} is damaged or is not an HDF5 file: {error}") from None
 
 

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from fusefleet.checkpoints.course import Course, Rollbacks
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import Checkpoint, NewerFormatError
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec
@@ -50,6 +50,8 @@ def find_resume_point(run: RunFolder, spec: JobSpec, warn: Warn) -> Checkpoint |
     for step in reversed(run.stored_steps()):
         try:
             checkpoint = run.load_checkpoint(step)
+        except NewerFormatError:
+            raise
         except InputError as error:
             damaged.append(str(error))
             continue
@@ -61,22 +63,24 @@ def find_resume_point(run: RunFolder, spec: JobSpec, warn: Warn) -> Checkpoint |
         refuse_changes(checkpoint.spec, spec)
         for message in damaged:
             warn(f"{message}; going on from step {step} instead")
-        return replace(checkpoint, course=_amended(course, checkpoint.spec, spec))
+        return _amended(replace(checkpoint, course=course), spec)
     if damaged:
         found = "\n  ".join(damaged[:_MAX_NAMED])
         raise InputError(f"no checkpoint can be read; restore one, or delete them to start afresh:\n  {found}")
     return None
 
 
-def find_rollback_point(run: RunFolder, first_bad_step: int, last: Rollbacks, warn: Warn) -> Checkpoint | None:
+def find_rollback_point(
+    run: RunFolder, spec: JobSpec, first_bad_step: int, course: Course, warn: Warn
+) -> Checkpoint | None:
     """The last whole checkpoint from before the trouble; if there has been a rollback before, one further back."""
-    steps = run.stored_steps()
+    steps, last = [step for step in run.stored_steps() if step >= course.floor], course.rollbacks
     good = _before(first_bad_step, steps)
     if last.used and good:
         good = _before(last.target if good[-1] < last.trouble else good[-1], good)
     for step in [*reversed(good), *steps[len(good) :]]:  # a later one is better than none
         try:
-            return run.load_checkpoint(step)
+            return _amended(run.load_checkpoint(step), spec)
         except InputError as error:
             warn(f"{error}; trying another")
     return None
@@ -86,8 +90,9 @@ def _before(step: int, steps: Sequence[int]) -> Sequence[int]:
     return [earlier for earlier in steps if earlier < step] or steps[:1]
 
 
-def _amended(course: Course, old: JobSpec, new: JobSpec) -> Course:
+def _amended(checkpoint: Checkpoint, new: JobSpec) -> Checkpoint:
     """What the user asks for now outweighs what the run had learned."""
+    course, old = checkpoint.course, checkpoint.spec
     if course.rollbacks.used and course.rollbacks.lr != new.train.optimizer.lr:
         course = replace(course, rollbacks=Rollbacks(total=course.rollbacks.total))
     if old.checkpoint.best_by != new.checkpoint.best_by:
@@ -97,8 +102,9 @@ def _amended(course: Course, old: JobSpec, new: JobSpec) -> Course:
         new.train.steps,
         new.train.optimizer,
     ):
-        course = replace(course, stale=0)  # or a run that stopped early would stop again at once
-    return course
+        # Else a run that stopped early would stop again at once, and a rollback could delete a finished model.
+        course = replace(course, stale=0, floor=checkpoint.step)
+    return replace(checkpoint, course=course)
 
 
 def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:

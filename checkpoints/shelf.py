@@ -69,8 +69,9 @@ class Shelf:
     def load_checkpoint(self, step: int) -> Checkpoint:
         """Read and verify it. A damaged one is an InputError that names it."""
         path, listed = self._file(step), self.find_checkpoint(f"step-{step}")
+        sha256 = _sha256(path) if listed else None  # first, so that a failed read is an OSError and not damage
         checkpoint = read_checkpoint(path)
-        if checkpoint.step != step or (listed and listed.sha256 != _sha256(path)):
+        if checkpoint.step != step or (listed and listed.sha256 != sha256):
             raise InputError(f"{path} is damaged: it is not the file that was saved")
         return checkpoint
 
@@ -92,7 +93,12 @@ class Shelf:
         if others != listed:
             self._write_index(others)
         remove_partial_files(path.parent)
-        write_checkpoint(path, checkpoint, progress)
+        try:
+            write_checkpoint(path, checkpoint, progress)
+        except OSError:
+            if others != listed:
+                self._write_index(listed)  # the step's earlier file is untouched
+            raise
         progress()
         saved = self._describe(checkpoint, policy)
         listed = sorted([*others, saved], key=lambda info: info.step)
@@ -130,6 +136,8 @@ class Shelf:
             (self.path / "rollback.json").unlink(missing_ok=True)
             return
         known = {info.step: info for info in self.list_checkpoints() if info.best_by == policy.best_by}
+        if known:
+            del known[_best(list(known.values())).step]  # so that it is read: pruning would keep it for ever
         listed, undone, damaged = [], [], []
         for stored in self.stored_steps():
             try:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -110,14 +111,18 @@ def _print_row(line: Line, width: int) -> None:
     print(printable(f"{line['path']:{width}}  {scores}" + (f"   -> {line['mask']}" if "mask" in line else "")))
 
 
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts so as a formula, unless it is just a number."""
+    return "'" + cell if cell.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-][0-9.]+", cell) else cell
+
+
 def _csv_printer(per_pixel: bool) -> Callable[[Line], None]:
     writer = csv.writer(sys.stdout)
     writer.writerow(("path", "label", "share", "mask") if per_pixel else ("path", "label", "probability"))
 
     def emit(line: Line) -> None:
         texts = (line[key] for key in ("path", "label", "mask") if key in line)
-        # A spreadsheet would run a cell that starts so as a formula.
-        path, label, *mask = ("'" + text if text.startswith(tuple("=+-@\t\r")) else text for text in texts)
+        path, label, *mask = map(_as_text, texts)
         writer.writerow((path, label, f"{line['scores'][line['label']]:.6f}", *mask))
 
     return emit

@@ -1,14 +1,19 @@
 """`fusefleet train`."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fusefleet.configs.errors import InputError
+
 
 def train(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the results.")],
     spec: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="The job's spec, YAML or JSON.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the results; by default, in runs/.")
+    ] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a manifest or arrays.")
     ] = None,
@@ -35,4 +40,8 @@ def train(
     """
     from fusefleet.cli.training import choose_spec, run
 
+    if out is None:
+        if resume:
+            raise InputError("--resume needs --out, with the folder of the job to go on with")
+        out = Path("runs", time.strftime("%Y%m%d-%H%M%S"))
     raise typer.Exit(run(choose_spec(spec, data, arch, weights, remote=server is not None), out, server, resume))

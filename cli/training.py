@@ -229,7 +229,7 @@ def _collect(client: Client, job: Job, out: Path, *, local: bool) -> int:
         return 0
     if job.error is None:
         where = f"{job.state.capitalize()} at step {job.step} of {job.total_steps}"
-        print(f"{where}. {kept}\nTo go on, run the same command with --resume.", file=sys.stderr)
+        print(f"{where}. {kept}\nTo go on, run the same command with --resume and --out {out}", file=sys.stderr)
         return 1
     logs = _run_folder(out, job) / "logs" if local else f"{client.server.rstrip('/')}/v1/jobs/{job.id}/logs"
     print(f"error: job {job.id} failed: {job.error.message}\n{kept}\nLogs: {logs}", file=sys.stderr)

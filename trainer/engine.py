@@ -50,7 +50,7 @@ class Scores:
 class _Parts:
     """What the parts of one step's batch have come to."""
 
-    running: tuple[np.ndarray, np.ndarray]  # BN's statistics before the first
+    moments: np.ndarray | float = 0  # every BN's count and sums
     loss: float = 0
     weight: float = 0  # what the loss is a mean over: samples or counted pixels, by their classes' weights
 
@@ -103,6 +103,8 @@ class Engine:
         probes = self._statistics.probes(count) if statistics else ()
         parts, raised = self._take_part(step, count, total, True, signals, probes)
         self._parts = None
+        self.model.statistics.update(np.asarray(parts.moments))
+        guard.check_statistics(self.model.statistics, step)
         # The gradient was taken as if each pixel weighed 1, since the true sum is known only now.
         scale = total * self._batch.pixels / parts.weight if parts.weight else 0.0
         reports: tuple[Event, ...] = ()
@@ -129,7 +131,7 @@ class Engine:
     ) -> tuple[_Parts, tuple[bool, ...]]:
         program, batch, exchange, statistics = self.program, self._batch, self._exchange, self.model.statistics
         gradients = self._gradients
-        parts, self._parts = self._parts or _Parts((statistics.running.copy(), statistics.batches.copy())), None
+        parts, self._parts = self._parts or _Parts(), None
         batch.scale[0] = 1 / (total * batch.pixels)
         if self._has_dropout:
             batch.keys[:count] = draw(self._settings.seed, "dropout", step, self.samples[:count]).astype(np.int32)
@@ -151,12 +153,9 @@ class Engine:
             gradients.check_update()
         if alarm:
             gradients.drop()
-            statistics.running[:], statistics.batches[:] = parts.running
             raise guard.replay(program, self.calls, self._fleet, step, count)
 
-        statistics.update()
-        guard.check_statistics(statistics, step)
-        self._parts = _Parts(parts.running, parts.loss + loss, parts.weight + weight)
+        self._parts = _Parts(parts.moments + statistics.moments, parts.loss + loss, parts.weight + weight)
         return self._parts, tuple(map(bool, raised))
 
     def settle(self) -> None:

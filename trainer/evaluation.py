@@ -32,7 +32,7 @@ def evaluate(engine: Engine, data: Dataset, split: Split, fleet: Fleet | None, p
         tally.add(samples, engine.labels[: len(samples)], engine.evaluate(len(samples)))
         progress("evaluating", int(samples[0] - mine[0]) * len(split) // len(mine), len(split))
     summaries = fleet.all_gather(tally.summary()) if fleet else [tally.summary()]
-    return conclude(summaries, data.classes, split)
+    return conclude(summaries, data.classes, split, data.ignore_label)
 
 
 def _load_batches(engine: Engine, data: Dataset, split: Split, samples: np.ndarray) -> Iterator[np.ndarray]:

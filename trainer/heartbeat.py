@@ -11,7 +11,7 @@ from typing import NoReturn, Self
 from fusefleet.checkpoints.run_folder import Failure
 from fusefleet.checkpoints.stalls import DONE, StallWatch
 from fusefleet.comms.fleet import Fleet
-from fusefleet.comms.launcher import end_launcher
+from fusefleet.comms.launcher import end_launcher, recognise
 from fusefleet.trainer.failures import FAILED, failure_from
 from fusefleet.trainer.reporter import Reporter
 
@@ -56,7 +56,7 @@ class Heartbeat:
                     self._abandon(failure_from(error, fleet.rank, report.folder))
             if is_last:
                 return
-            if fleet.size > 1 and os.getppid() != self._parent:
+            if os.getppid() != self._parent and recognise(os.environ):
                 self._parent = os.getppid()
                 self._wind_down()
             self._ending.wait(self._interval)

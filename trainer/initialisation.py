@@ -49,9 +49,9 @@ def _fans(node: Convolving | Linear, weight: np.ndarray) -> tuple[float, float]:
     """How many inputs reach an output, and how many filters and taps read an input."""
     if isinstance(node, Linear):
         return weight.shape[1], weight.shape[0]
-    across = len(weight) // node.groups * math.prod(node.kernel)
+    across = len(weight) * math.prod(node.kernel)  # PyTorch's fan-out takes no notice of groups
     if isinstance(node, ConvTranspose):  # Its taps are shared out among stride² output pixels.
-        return across / math.prod(map(min, node.stride, node.kernel)), weight[0].size
+        return across / node.groups / math.prod(map(min, node.stride, node.kernel)), weight[0].size
     return weight[0].size, across
 
 

@@ -1,6 +1,8 @@
 """The training loop, as every rank runs it."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +22,8 @@ from fusefleet.trainer.schedule import learning_rate
 from fusefleet.trainer.start import Position
 from fusefleet.trainer.stepper import Stepper
 from fusefleet.trainer.stops import Stops, verdict
+
+LONG_EVALUATION_S = 5.0
 
 
 class Loop:
@@ -81,7 +85,7 @@ class Loop:
         self._course, report.step = replace(self._course, epoch=epoch, skips=skips), step
         report.progress("training", step, job.total_steps)
         if outcome:
-            if step in (1, job.total_steps) or step % job.spec.train.log_every == 0 or stop:
+            if step in (1, job.total_steps) or step % job.spec.train.log_every == 0:
                 report.event(Step(step=step, epoch=batch.epoch, loss=outcome.loss, lr=lr, **self._meter.read()))
             for event in outcome.reports:
                 report.event(event)
@@ -91,7 +95,7 @@ class Loop:
         job, data, report, metrics, details = self._job, self._job.data, self._report, {}, None
         self._engine.settle()
         if data.val and evaluating:
-            result = evaluate(self._engine, data, data.val, self._fleet, report.progress)
+            result = evaluate(self._engine, data, data.val, self._fleet, self._while_evaluating(step))
             metrics, details = result.metrics, result.details
             epoch = -(-step // steps_per_epoch(job.spec.train, len(data.train)))
             report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
@@ -102,6 +106,19 @@ class Loop:
             if self._course.epoch:
                 self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
         self._saver.save(step, self._course, metrics, details)
+
+    def _while_evaluating(self, step: int) -> Callable[[str, int, int], None]:
+        """Whoever asks for a stop may not wait for a long evaluation, so rank 0 then saves the step without it."""
+        due = time.monotonic() + LONG_EVALUATION_S
+
+        def progress(phase: str, done: int, total: int) -> None:
+            nonlocal due
+            self._report.progress(phase, done, total)
+            if self._fleet.rank == 0 and time.monotonic() >= due and any(self._stops.votes()):
+                due = math.inf
+                self._saver.save_alone(step, self._course)
+
+        return progress
 
     def _record_timeline(self) -> None:
         """From the launch's second step on, since the first is no usual one."""

@@ -53,7 +53,7 @@ class Recovery:
         report.progress("restoring")
         first_bad_step, checkpoint = blowup.step - course.skips, None
         if self._fleet.rank == 0:
-            checkpoint = find_rollback_point(report.folder, first_bad_step, last, report.note)
+            checkpoint = find_rollback_point(report.folder, self._job.spec, first_bad_step, course, report.note)
         if (position := share_position(checkpoint, self._fleet)) is None:
             raise self._give_up(blowup, "No checkpoint is left to go back to")
         rollbacks = Rollbacks(

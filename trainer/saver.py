@@ -60,6 +60,12 @@ class Saver:
         if checkpoint:
             self._writing = self._writer.submit(self._write, checkpoint, details)
 
+    def save_alone(self, step: int, course: Course) -> None:
+        """On rank 0, while the others are busy. `save` follows, and finds any fault."""
+        self.wait()
+        if not _first_fault(checkpoint := self._snapshot(step, course, {})):
+            self._writing = self._writer.submit(self._write, checkpoint, None)
+
     def wait(self) -> None:
         """Until the last checkpoint is durable. If it could not be written, the error is raised here."""
         if writing := self._writing:

@@ -64,7 +64,9 @@ class Tally:
         return {"loss": self._loss, "top5": self._top5, "cells": list(self._cells.items()), "worst": worst}
 
 
-def conclude(summaries: Sequence[dict[str, Any]], classes: Sequence[str], split: Split) -> Evaluation:
+def conclude(
+    summaries: Sequence[dict[str, Any]], classes: Sequence[str], split: Split, ignore_label: int = -1
+) -> Evaluation:
     cells: Counter[int] = Counter()
     for summary in summaries:
         cells.update(dict(summary["cells"]))
@@ -75,6 +77,7 @@ def conclude(summaries: Sequence[dict[str, Any]], classes: Sequence[str], split:
         for values, weights in ((labels, counts), (predictions, counts), (labels, counts * (labels == predictions)))
     )
     seen, total = np.flatnonzero(labelled + predicted), max(int(counts.sum()), 1)
+    seen = seen[seen != ignore_label] if split.masks else seen  # it may be predicted, but is no class
     ratios = {"precision": (right, predicted), "recall": (right, labelled)}
     metrics = {"loss": sum(summary["loss"] for summary in summaries) / total, "accuracy": float(right.sum()) / total}
     if split.masks:

@@ -120,9 +120,14 @@ async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) ->
 def _open(run: RunFolder, name: str) -> tuple[CheckpointInfo, BufferedReader]:
     while info := run.find_checkpoint(name):
         try:
-            return info, info.path.open("rb")
+            file = info.path.open("rb")
         except FileNotFoundError:  # pruned just now; `latest` and `best` have moved on
             continue
+        if os.fstat(file.fileno()).st_size == info.size:
+            return info, file
+        file.close()
+        if run.find_checkpoint(name) == info:  # else it has just been saved again
+            raise Problem(409, "damaged", f"checkpoint {info.name} is damaged; take another")
     kept = [info.name for info in run.list_checkpoints()]
     choice = f"choose from latest, best, {', '.join(kept[-10:])}" if kept else "it has none yet"
     raise Problem(404, "not_found", f"this job has no checkpoint {name}; {choice}")

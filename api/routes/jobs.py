@@ -38,7 +38,7 @@ async def submit_job(
 ) -> Job:
     """Check a spec against its data and queue it. A refused spec leaves nothing behind."""
     spec = await run_in_threadpool(parse_spec, await _read_body(request))
-    digest = hashlib.sha256(spec.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    digest = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
     idempotency = Idempotency(idempotency_key, digest) if idempotency_key else None
     if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
         async with coordinator.intake.candidate(spec) as (record, _):

@@ -55,7 +55,7 @@ def test_the_operator_can_lower_the_limits_but_not_raise_them():
     small, large = (Capacity.of_this_machine(Limits(cores=n, memory=f"{n}GiB")) for n in (1, 10**6))
     assert (small.topology.usable_cores, small.memory) == (1, 1 << 30)
     assert large.topology.usable_cores == Capacity.of_this_machine(Limits()).topology.usable_cores
-    assert large.memory == read_memory()
+    assert large.memory == pytest.approx(0.95 * read_memory())
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
 
 from fusefleet.api import autopsy
-from tests.api.harness import ENDLESS, processes_under, service, stopped, tiny_spec, training, until
+from tests.api.harness import ENDLESS, problem, processes_under, service, stopped, tiny_spec, training, until
 
 # Python imports this as it starts, so it reaches ranks that the coordinator launches.
 FAULTY_RANK = """
@@ -75,6 +77,26 @@ def test_an_exception_on_one_rank_is_shown_and_not_retried(server, tmp_path, mon
     assert (job.state, job.error.code, job.restarts, job.crashes[0].rank) == ("failed", "exception", 0, 1)
     assert "RuntimeError: the wires are crossed" in job.error.message
     assert processes_under(server.home) == []
+
+
+def test_a_rank_that_dies_while_pausing_is_recorded(server):
+    job = training(server.client, server.client.submit(tiny_spec(steps=ENDLESS)))
+    os.kill(job.ranks[0].pid, signal.SIGSTOP)
+    server.client.pause(job.id)
+    os.kill(job.ranks[0].pid, signal.SIGKILL)
+    job = stopped(server.client, job)
+    assert (job.state, [(crash.rank, crash.restarted) for crash in job.crashes]) == ("paused", [(0, False)])
+
+
+def test_a_check_that_is_killed_is_a_refusal_and_not_a_server_error(server, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.kill(os.getpid(), 9)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert "Killed" in problem(server.http.post("/v1/jobs", json=tiny_spec()), 422)
+
+
+def test_the_coordinator_loads_neither_mpi_nor_a_compiler():
+    code = "import sys, fusefleet.api.server; print({'mpi4py', 'llvmlite', 'numba'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
 def test_another_mpis_library_is_refused_and_not_retried(server, monkeypatch):

@@ -179,3 +179,8 @@ def test_the_command_uploads_a_manifest_with_its_files_wherever_they_lie(server,
     assert (answer["path"], answer["files"], "100% of" in result.stderr) == ("my-labels/labels.csv", 5, True)
     facts = server.client.validate(tiny_spec(path=answer["path"]))
     assert (facts["classes"], facts["train_samples"] + facts["val_samples"]) == (3, 4)
+
+
+def test_a_tar_whose_first_name_starts_as_a_zip_does_is_a_tar(tmp_path):
+    unpacked(tmp_path, tarred({"PKLot/1.png": b"one"}, mode="w"))
+    assert contents(tmp_path / "in" / "new") == {"PKLot/1.png": b"one"}

@@ -44,9 +44,8 @@ def test_a_retried_submit_makes_one_job(crowded):
     again = crowded.http.post("/v1/jobs", json=tiny_spec(), headers={"Idempotency-Key": "k"})
     assert (again.status_code, again.headers["Location"]) == (201, f"/v1/jobs/{one.id}")
     assert [job.id for job in client.jobs()] == [one.id] == [other.id]
-    assert one.id in problem(
-        crowded.http.post("/v1/jobs", json=tiny_spec(steps=3), headers={"Idempotency-Key": "k"}), 422
-    )
+    for other_spec in (tiny_spec(steps=3), tiny_spec(train=tiny_spec()["train"] | {"schedule": "cosine"})):
+        assert one.id in problem(crowded.http.post("/v1/jobs", json=other_spec, headers={"Idempotency-Key": "k"}), 422)
 
 
 def test_a_job_waits_for_memory_that_another_holds_and_one_that_cannot_fit_is_refused(tmp_path):

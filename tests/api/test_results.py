@@ -5,6 +5,7 @@ import io
 import json
 
 import h5py
+import numpy as np
 import pytest
 
 from fusefleet.api import models
@@ -136,6 +137,17 @@ def test_a_blow_up_fails_the_job_and_names_its_origin(server):
     (blowup,) = server.client.blowups(job.id)
     assert (blowup["step"], blowup["rank"], blowup["layer"], blowup["kind"]) == (2, 1, "input", "nan")
     json.loads(server.http.get(f"/v1/jobs/{job.id}/events").text, parse_constant=pytest.fail)
+
+
+def test_a_nan_validation_loss_is_null_in_every_reply(server):
+    arrays = dict(np.load(write_data(server.data / "val-nan.npz")))
+    arrays["val/images"][0] = np.nan
+    np.savez(server.data / "val-nan.npz", **arrays)
+    job = stopped(server.client, server.client.submit(tiny_spec(steps=1, path="val-nan.npz")))
+    routes = (f"/v1/jobs/{job.id}", "/v1/jobs", f"/v1/jobs/{job.id}/events")
+    one, page, events = (json.loads(server.http.get(route).text, parse_constant=pytest.fail) for route in routes)
+    assert (one["state"], one["metrics"]["val_loss"], page["items"][0]) == ("succeeded", None, one)
+    assert [event["loss"] for event in events["items"] if event["type"] == "eval"] == [None]
 
 
 def test_blow_ups_that_were_skipped_are_listed_in_pages(server):

@@ -1,6 +1,7 @@
 import errno
 import fcntl
 
+import h5py
 import pytest
 
 from fusefleet.checkpoints import lock
@@ -53,15 +54,53 @@ def test_a_resume_finishes_a_rollback_that_a_crash_interrupted(run, monkeypatch)
     ],
 )
 def test_where_a_rollback_goes(run, first_bad_step, last, expected):
-    assert find_rollback_point(run, first_bad_step, last, pytest.fail).step == expected
+    assert find_rollback_point(run, SPEC, first_bad_step, Course(rollbacks=last), pytest.fail).step == expected
 
 
 def test_a_rollback_passes_over_a_damaged_checkpoint(run):
     with run.find_checkpoint("latest").path.open("ab") as file:
         file.write(b"\0")  # HDF5 would not notice
     warnings = []
-    assert find_rollback_point(run, 31, Rollbacks(), warnings.append).step == 20
+    assert find_rollback_point(run, SPEC, 31, Course(), warnings.append).step == 20
     assert "step-30.h5 is damaged" in warnings[0]
+
+
+def test_rollbacks_neither_pass_nor_end_a_finished_run_that_goes_on(run):
+    run.save_checkpoint(checkpoint(40, course=Course(stale=5)))
+    longer = SPEC.model_copy(update={"train": SPEC.train.model_copy(update={"epochs": 20})})
+    course = find_resume_point(run, longer, pytest.fail).course
+    repeat = Course(floor=course.floor, rollbacks=Rollbacks(used=1, target=40, trouble=43))
+    back = find_rollback_point(run, longer, 43, repeat, pytest.fail)
+    assert (back.step, back.course) == (40, Course(stale=0, floor=40))
+
+
+def test_a_failed_read_or_a_newer_format_is_not_damage(run, monkeypatch):
+    def unreadable(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(h5py, "File", unreadable)
+        find_resume_point(run, SPEC, pytest.fail)
+    with h5py.File(run.find_checkpoint("latest").path, "r+") as file:
+        file.attrs["format_version"] = 2
+    with pytest.raises(InputError, match="upgrade fusefleet"):
+        find_resume_point(run, SPEC, pytest.fail)
+
+
+def test_a_step_that_cannot_be_saved_again_stays_listed(run):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match="No space"):
+        run.save_checkpoint(checkpoint(30), full)
+    assert steps(run) == [10, 20, 30]
+    assert run.load_checkpoint(30).metrics
+
+
+def test_a_resume_notices_that_the_best_is_damaged(run):
+    run.find_checkpoint("best").path.write_bytes(b"")
+    run.go_on_from(30, SPEC.checkpoint)
+    assert run.find_checkpoint("best").step == 20
 
 
 def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_afresh(run):

@@ -33,7 +33,7 @@ def test_help_lists_the_commands_and_imports_nothing_heavy():
 
 
 def test_a_usage_error_exits_with_2():
-    result = run_command("train", "spec.yaml")
+    result = run_command("train", "spec.yaml", "--resume")
     assert (result.returncode, "--out" in result.stderr) == (2, True)
 
 

@@ -1,5 +1,6 @@
 """A job as a user would run it, from files of weights and data, and the same job in PyTorch."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -85,6 +86,21 @@ def run_ours(folder, jobs, ranks=None):
     return outcome
 
 
+def in_parts(model, x, parts):
+    """Each part is normalised by itself, but the running statistics move once, by the whole batch."""
+    import torch
+
+    norms = {norm: (copy.deepcopy(norm), []) for norm in model.modules() if isinstance(norm, torch.nn.BatchNorm2d)}
+    hooks = [norm.register_forward_pre_hook(lambda norm, x: norms[norm][1].append(x[0].detach())) for norm in norms]
+    logits = torch.cat([model(part) for part in x.tensor_split(parts)])
+    for hook, (norm, (whole, inputs)) in zip(hooks, norms.items(), strict=True):
+        hook.remove()
+        whole(torch.cat(inputs))
+        for own, moved in zip(norm.buffers(), whole.buffers(), strict=True):
+            own.data.copy_(moved)
+    return logits
+
+
 def run_theirs(job, model, precision="float64"):
     import torch
 
@@ -96,7 +112,7 @@ def run_theirs(job, model, precision="float64"):
     images, labels = map(torch.tensor, job.data())
     options = {key: torch.tensor(v, dtype=dtype) if key == "weight" else v for key, v in job.loss.items()}
     for x, y in zip(images.to(dtype).permute(0, 3, 1, 2).split(job.batch), labels.split(job.batch), strict=True):
-        logits = torch.cat([model(part) for part in x.tensor_split(job.train.get("accumulate", 1))])
+        logits = in_parts(model, x, job.train["accumulate"]) if "accumulate" in job.train else model(x)
         loss = torch.nn.functional.cross_entropy(logits, y, ignore_index=IGNORED, **options)
         solver.zero_grad()
         loss.backward()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from tests.trainer.photos import class_folders, loaded, noise, opened, pixels_of, save
 
@@ -95,6 +96,7 @@ SAVED_AS = {
     "spaces-and-case": CLEAN.replace(",", " , ").replace("path", "Path").replace("val", "Validation").encode(),
     "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN).encode(),
     "other-columns": re.sub(r"(?m)^(.+),(.+),(.+)$", r"note,\3,\2,\1,", CLEAN).encode(),
+    "joined": CLEAN.replace("p/002", "\ufeffpath,label,split\np/002").encode("utf-8-sig"),
     "decomposed": CLEAN.replace("é", "e\u0301").encode(),
 }
 
@@ -131,6 +133,40 @@ def test_a_pasted_no_break_space_makes_no_new_class(tmp_path):
     rows = "path,label\np/000.png,red ant\np/001.png,red\xa0ant\np/002.png,bee\n"
     (class_folders(tmp_path, {"p": 3}) / "m.csv").write_bytes(rows.encode())
     assert opened(tmp_path / "m.csv").classes == ("bee", "red ant")
+
+
+def test_a_row_of_totals_makes_no_class(tmp_path):
+    rows = [f"p/{number % 4:03}.png,{number % 2}" for number in range(100)]
+    (class_folders(tmp_path, {"p": 4}) / "m.csv").write_text("\n".join(["path,label", *rows, "Total,100"]))
+    with pytest.raises(InputError, match="no image of the class `100` can be read"):
+        opened(tmp_path / "m.csv")
+
+
+def masked_folder(folder, labels):
+    for number, label in enumerate(labels):
+        save(folder / "images" / f"{number}.png", noise(number))
+        save(folder / "masks" / f"{number}.png", np.uint8(label) * np.eye(8, dtype=np.uint8))
+    return folder
+
+
+def test_a_class_that_only_a_held_out_mask_has_still_counts(tmp_path):
+    masked_folder(tmp_path, [1, 2])
+    found = [opened(tmp_path, task="segmentation", val_fraction=0.5, seed=seed) for seed in range(6)]
+    assert {data.val.rows[0] for data in found} == {0, 1}
+    assert {len(data.classes) for data in found} == {3}
+
+
+def test_black_and_white_masks_are_remarked_on_even_with_classes_given(tmp_path):
+    assert (
+        "save their white as 1" in opened(masked_folder(tmp_path, [255, 255]), task="segmentation", classes=2).notes[0]
+    )
+
+
+def test_wide_integers_are_refused_with_the_mean_of_photographs(tmp_path):
+    np.savez(tmp_path / "d.npz", **{"train/images": noise(0, (2, 8, 8, 3), np.int64), "train/labels": [0, 1]})
+    origin = Preprocessing(input_shape=(3, 8, 8), scale=1 / 255, mean=(0.45,) * 3, std=(0.22,) * 3)
+    with pytest.raises(InputError, match="store them as uint8"):
+        opened(tmp_path / "d.npz", origin=origin)
 
 
 def test_under_a_coordinator_no_file_lies_outside_the_roots(tmp_path, monkeypatch):

@@ -118,13 +118,15 @@ def test_steps_equal_the_unfused_graph(model, isa, threads):
         assert scores.predictions.ravel().tolist() == logits.argmax(3).ravel().tolist()
 
 
-@pytest.mark.parametrize("isa", ["avx512-bf16", "avx2"])
-def test_bf16_follows_float64_to_its_own_rounding(isa):
-    rng, graph = np.random.default_rng(2), make_graph({"layers": MODELS["residual"]})
+@pytest.mark.parametrize(("model", "isa"), [("residual", "avx512-bf16"), ("mobile", "avx2"), ("segmenting", "avx512")])
+def test_bf16_follows_float64_to_its_own_rounding(model, isa):
+    rng, graph = np.random.default_rng(2), make_graph({"layers": MODELS[model]}, per_pixel=model == "segmenting")
     state = random_state(graph, rng)
     with Engine(graph, settings(isa, threads=2, precision="bf16")) as engine:
         engine.load(state)
-        loss, gradients, _ = plain_step(graph, state, *fill(engine, rng, 7))
+        batch = fill(engine, rng, 7)
+        assert error(engine.evaluate(7).logits, plain_step(graph, state, *batch, False)[2][graph.nodes[-1].name]) < 0.02
+        loss, gradients, _ = plain_step(graph, state, *batch)
         assert 1e-6 < abs(engine.step(1, 7, 7, 0.1).loss / loss - 1) < 5e-3
         engine.settle()
         got, right = joined(momentum(engine), gradients), joined(gradients, gradients)

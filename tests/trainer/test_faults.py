@@ -69,13 +69,14 @@ def test_sigterm_to_the_launcher_saves_a_checkpoint_and_no_file_holds_the_token(
     assert [path for path in run.path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()] == []
 
 
-def test_ranks_that_lose_their_launcher_save_and_stop(tmp_path):
-    with running(2, tmp_path, **ENDLESS, **LONG_EPOCHS) as (launcher, ranks, run):
+@pytest.mark.parametrize("count", [1, 2])
+def test_ranks_that_lose_their_launcher_save_and_stop(tmp_path, count):
+    with running(count, tmp_path, **ENDLESS, **LONG_EPOCHS) as (launcher, ranks, run):
         ranks[0].parent().kill()  # the launcher's agent on this host, which would otherwise end them
         launcher.kill()
         wait_until(lambda: all(map(is_gone, ranks)), 60)
     assert (run.read_events()[-1]["message"], run.read_failure()) == ("terminated", None)
-    assert "has lost its launcher" in log(run) + log(run, 1)
+    assert "has lost its launcher" in log(run) + log(run, count - 1)
 
 
 def hang(run):
@@ -197,6 +198,20 @@ def numba_has_no_threads(run):
         numba.threading_layer()
 
 
+def cancel_in_an_evaluation_and_be_killed(run):
+    from fusefleet.trainer import loop
+
+    evaluate, patience = loop.evaluate, loop.LONG_EVALUATION_S
+
+    def interrupted(engine, data, split, fleet, progress):
+        loop.evaluate, loop.LONG_EVALUATION_S = evaluate, patience
+        run.request_stop("cancel")
+        progress("evaluating", 1, 2)
+        raise MemoryError
+
+    loop.evaluate, loop.LONG_EVALUATION_S = interrupted, 0
+
+
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
@@ -206,6 +221,7 @@ def alone(tmp_path_factory):
         Turn("memory", at={2: ask_for_too_much}, before=lift_the_limit),
         Turn("full, then mended", at={5: limit_files}),
         Turn("full, then mended", before=lift_the_limit),
+        Turn("long evaluation", at={1: cancel_in_an_evaluation_and_be_killed}),
         Turn("bound", {"fleet": {"threads": "auto"}}, {7: numba_has_no_threads}, before=bind_to_one_core),
     ]
     statuses = take_turns(None, folder, turns)
@@ -226,6 +242,11 @@ def test_a_lack_of_room_is_named_and_worth_a_restart(alone, name, code):
     assert (status, run.read_failure().code, run.read_failure().repeats) == (1, code, False)
     assert run.read_events()[-1]["type"] == "failed"
     assert ([path.name for path in run.path.glob("checkpoints/*")], saved(run)) == (["step-0.h5"], [0])
+
+
+def test_a_stop_during_a_long_evaluation_is_saved_at_once(alone):
+    status, run = alone["long evaluation"]
+    assert (status, saved(run), events(run, "eval")) == (1, [0, 3], [])
 
 
 def test_once_there_is_room_the_run_ends_with_the_same_bits(alone):

@@ -26,7 +26,7 @@ def state_of(per_pixel=False, seed=0, **model):
         ({"init": {"name": "gaussian", "std": 0.5}}, 0.25, False),
         ({"init": "uniform"}, 1 / (3 * 288), True),
         ({"init": {"name": "uniform", "std": 0.5}}, 0.25, True),
-        ({"groups": 4}, 2 / 288, False),
+        ({"groups": 4}, 2 / 1152, False),
         ({"groups": 4, "init": "he"}, 2 / 72, False),
         ({"op": "conv_transpose", "kernel": 2, "stride": 2}, 2 / 512, False),
         ({"op": "conv_transpose", "kernel": 2, "stride": 2, "init": "he"}, 2 / 32, False),

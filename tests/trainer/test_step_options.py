@@ -39,6 +39,20 @@ def test_parts_add_up_to_the_whole_batch_s_weighted_mean():
         assert error(joined(momentum(engine), gradients), joined(gradients, gradients)) < 1e-5
 
 
+def test_running_statistics_take_the_whole_batch_once():
+    state = random_state(GRAPH, RNG(0))
+    with Engine(GRAPH, settings()) as engine:
+        engine.load(state)
+        first = fill(engine, RNG(1), 7)[0].copy()
+        engine.accumulate(1, 7, 9)
+        images = np.concatenate([first, fill(engine, RNG(2), 2)[0]])
+        engine.step(1, 2, 9, 0.1)
+        after = engine.state()
+    variance = plain_step(GRAPH, state, images, np.zeros(9, int))[2]["a.conv"].var((0, 1, 2), ddof=1)
+    assert error(after["a.bn.running_var"], 0.9 * state["a.bn.running_var"] + 0.1 * variance) < 1e-5
+    assert after["a.bn.num_batches_tracked"] == 1
+
+
 def test_a_batch_of_ignored_pixels_has_no_loss_and_no_gradient():
     with Engine(PER_PIXEL, settings(clip_norm=1)) as engine:
         engine.load(random_state(PER_PIXEL, RNG(0)))

@@ -11,7 +11,7 @@ from fusefleet.trainer.data.source import ArraySource
 from fusefleet.trainer.tally import Tally, conclude
 
 
-def evaluated(labels, logits, ranks=1, losses=None):
+def evaluated(labels, logits, ranks=1, losses=None, ignored=-1):
     """`logits` is [samples, height, width, classes]."""
     labels, count, classes = np.array(labels), len(labels), logits.shape[-1]
     source, losses = ArraySource(np.zeros((count, 1, 1, 1))), np.arange(count) + 1.0 if losses is None else losses
@@ -25,7 +25,7 @@ def evaluated(labels, logits, ranks=1, losses=None):
             )
         summaries.append(json.loads(json.dumps(tally.summary())))
     split = Split(source, np.arange(count), labels, source if labels.ndim > 1 else None)
-    result = conclude(summaries, [f"c{number}" for number in range(classes)], split)
+    result = conclude(summaries, [f"c{number}" for number in range(classes)], split, ignored)
     json.dumps(result.details, allow_nan=False)
     return result
 
@@ -53,6 +53,11 @@ def test_segmentation_counts_pixels_and_only_the_classes_that_occur():
     )
     assert result.details["worst"] == [{"sample": "0", "loss": 1 / 3, "accuracy": 2 / 3}]
     assert set(evaluated([[[-1]]], np.zeros((1, 1, 1, 2)), losses=np.zeros(1)).metrics.values()) == {0}
+
+
+def test_an_ignored_label_that_is_predicted_is_no_class():
+    logits = np.eye(3)[[1, 1, 2, 0]].reshape(1, 2, 2, 3)
+    assert evaluated([[[1, 1], [2, 2]]], logits, ignored=0).metrics["mean_iou"] == 0.75
 
 
 def test_a_model_that_gives_nan_or_ties_earns_nothing():

@@ -59,12 +59,15 @@ def _split(
     )
 
 
+ONLY_BACKGROUND = (
+    "the masks hold only class 0 and `data.ignore_label`; "
+    "if they are black and white, save their white as 1, since classes are numbered from 0"
+)
+
+
 def mask_classes(largest: int, where: str) -> int:
     if largest == 0:
-        raise InputError(
-            f"{where}: the masks hold only class 0 and `data.ignore_label`; "
-            "if they are black and white, save their white as 1, since classes are numbered from 0"
-        )
+        raise InputError(f"{where}: {ONLY_BACKGROUND}")
     return largest + 1
 
 

@@ -42,5 +42,10 @@ def _for_each_channel(
         return (float(key == "std"),) * channels
     if given is not None and len(given) not in (1, channels):
         raise InputError(f"data.{key}: give one number, or one for each of the {channels} channels, not {len(given)}")
+    if given is None and inherited and dtype.itemsize > 2 and inherited[0] > 1e-3:
+        raise InputError(
+            f"these {dtype} images would be divided by {white(dtype):.3g}, which does not suit the starting weights' "
+            f"{key}; store them as uint8 or uint16, or set `data.mean` and `data.std`"
+        )
     values = given or inherited
     return values if len(values) in (0, channels) else (sum(values) / len(values),) * channels

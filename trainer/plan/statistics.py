@@ -34,10 +34,10 @@ class Statistics:
         """[mean, variance]"""
         return self.running[:, self._channels[layer]]
 
-    def update(self) -> None:
-        """Takes in the moments, which by now are sums over all ranks."""
+    def update(self, moments: np.ndarray) -> None:
+        """Takes in `moments`, summed over all ranks and all parts of the batch."""
         self.batches += self._moving
-        count, total, squares = self.moments[self._places]
+        count, total, squares = moments[self._places]
         mean = total / np.maximum(count, 1)
         variance = np.maximum(squares - total * mean, 0) / np.maximum(count - 1, 1)
         batch = np.stack([mean, np.where(count > 1, variance, self.running[1])])

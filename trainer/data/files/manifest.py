@@ -56,7 +56,7 @@ def _rows(path: Path, text: str, per_pixel: bool) -> Iterator[tuple[int, dict[st
     """Each row that is not blank, with its line. The separator is the one that makes a header appear."""
     for separator in ",;\t|":
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        rows = ([cell.strip() for cell in row] for row in reader)
+        rows = ([cell.lstrip("\ufeff").strip() for cell in row] for row in reader)
         try:
             for header in islice(rows, _TITLE_ROWS + 1):
                 names = [cell.lower() for cell in header]

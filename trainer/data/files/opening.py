@@ -13,7 +13,7 @@ from fusefleet.configs.graph import Pair
 from fusefleet.configs.models import IMAGE_SIZES
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data.array_splits import mask_classes
+from fusefleet.trainer.data.array_splits import ONLY_BACKGROUND, mask_classes
 from fusefleet.trainer.data.dataset import Dataset, Split
 from fusefleet.trainer.data.files.decoding import Form, Picture, UnreadableError, decode, form_of, require_channels
 from fusefleet.trainer.data.files.listing import Entry, Listing, list_folder
@@ -60,10 +60,15 @@ def open_files(spec: JobSpec, origin: Preprocessing | None, progress: Progress |
     seen = screen(path, splits) if progress else _glance(path, listing, splits, probes, spec)
     channels = data.channels or seen.channels
     seen.settle(channels)
+    notes = [*listing.notes, *seen.notes]
     if data.per_pixel:
-        names = tuple(map(str, range(data.classes or mask_classes(seen.largest_label, str(path)))))
+        largest = seen.largest_labels[0] if "val" in listing.splits else max(seen.largest_labels)
+        names = tuple(map(str, range(data.classes or mask_classes(largest, str(path)))))
+        notes += [] if largest else [f"{path}: {ONLY_BACKGROUND}"]
         if progress:
             seen.require_labels_below(len(names))
+    elif empty := sorted(set(range(len(names))).difference(*(split.labels.tolist() for split in seen.splits))):
+        raise InputError(f"{path}: no image of the class `{names[empty[0]]}` can be read; mend it or remove it")
     return Dataset(
         train=seen.splits[0],
         val=seen.splits[1] if val else None,
@@ -71,7 +76,7 @@ def open_files(spec: JobSpec, origin: Preprocessing | None, progress: Progress |
         seed=spec.seed,
         ignore_label=data.ignore_label,
         rule=choose_rule(data, origin, size, channels, seen.dtype, seen.own_sizes == {size}),
-        notes=(*listing.notes, *seen.notes),
+        notes=tuple(notes),
     )
 
 
@@ -166,7 +171,7 @@ def _glance(path: Path, listing: Listing, splits: list[Split], probes: list[Pict
         dtype=np.result_type(*(probe.pixels.dtype for probe in probes)),
         mask_type=np.dtype(np.int32),
         own_sizes={probe.own_size for probe in probes},
-        largest_label=largest,
+        largest_labels=(largest,),
     )
 
 

@@ -22,7 +22,7 @@ class Screening:
     dtype: np.dtype  # one that holds every image
     mask_type: np.dtype
     own_sizes: set[Pair]
-    largest_label: int  # in the first split's masks
+    largest_labels: tuple[int, ...]  # in each split's masks
     notes: tuple[str, ...] = ()
 
     def settle(self, channels: int) -> None:
@@ -59,7 +59,7 @@ def screen(path: Path, splits: Sequence[Split]) -> Screening:
         dtype=_common_type(images),
         mask_type=_common_type(masks),
         own_sizes={(h, w) for records in images for h, w in np.unique(records["own_size"], axis=0).tolist()},
-        largest_label=int(masks[0]["labels"].max()) if masks else 0,
+        largest_labels=tuple(int(records["labels"].max()) for records in masks),
         notes=tuple(f"{file} is left out: {problem}" for file, problem in problems.items()),
     )
 
