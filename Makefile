@@ -5,7 +5,9 @@ BIN := .venv/bin
 
 .PHONY: install demo test test-peer test-all lint bench peer soak
 
+# Where Python may not write bytecode itself, every rank would compile our source afresh.
 install: .venv/.synced
+	$(BIN)/python -m compileall -q $(FOLDERS)
 
 $(UV):
 	$(PYTHON) -m pip install --quiet --target .tools uv

@@ -1,5 +1,6 @@
 """The `fusefleet` command. A command's module imports what it needs inside its function, to keep `--help` quick."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -43,6 +44,7 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # imports and the compiler make many objects that last, and little garbage
     try:
         app(prog_name="fusefleet")
     except InputError as error:

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 # One cache for the whole run and its child processes, apart from the user's own.
 os.environ.setdefault("FUSEFLEET_CACHE", str(Path(__file__).parents[1] / ".tools" / "test-cache"))
+gc.set_threshold(50_000)  # as the command does
 
 
 def pytest_addoption(parser):

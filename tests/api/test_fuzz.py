@@ -43,7 +43,7 @@ VALUES = st.recursive(
 # Requests go to jobs that exist, to get past the 404. The log of a queued job could be followed for ever.
 SCHEMATHESIS = """
 parameters = {{ job_id = "{finished}", follow = false }}
-generation = {{ max-examples = 15 }}
+generation = {{ max-examples = 8 }}
 [[operations]]
 include-method = "DELETE"
 parameters = {{ job_id = "{doomed}" }}

@@ -1,5 +1,6 @@
 """Run a function from a test module on every rank of a real fleet."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -44,6 +45,7 @@ def on_ranks(ranks, function, *arguments, environment=None):
 
 
 def _rank_main(folder):
+    gc.set_threshold(50_000)  # as the command does
     from fusefleet.comms.fleet import join
 
     module, name, arguments = pickle.loads((folder / "call").read_bytes())

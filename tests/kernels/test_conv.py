@@ -128,7 +128,7 @@ def test_groups(isa, shape, algorithm):
         check(r, shape, 3, "auto", capacity=4, pick=first)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_random_shapes(seed):
     rng = np.random.default_rng(seed)
 

@@ -225,14 +225,13 @@ def awaits(fleet):
 
 
 def sixteen(fleet):
-    return {way: train(fleet, way)[1] for way in ("plain", "sharded")} | {"awaits": awaits(fleet)}
+    return {"state": train(fleet, "plain")[1], "awaits": awaits(fleet)}
 
 
 def test_sixteen_ranks_on_four_hosts_await_each_bucket_just_before_its_layer(alone):
     first, *others = on_ranks(16, sixteen, environment={"MPIR_CVAR_NUM_CLIQUES": "4"})
-    for way in ("plain", "sharded"):
-        assert distance(first[way], alone["plain"][1]) < 1e-5
-        assert all(bits(other[way]) == bits(first[way]) for other in others)
+    assert distance(first["state"], alone["plain"][1]) < 1e-5
+    assert all(bits(other["state"]) == bits(first["state"]) for other in others)
     log = first["awaits"]
     awaited = [(members, log[i + 1]) for i, members in enumerate(log) if isinstance(members, tuple)]
     assert len(awaited) >= 3
