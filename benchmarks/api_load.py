@@ -32,13 +32,14 @@ from fusefleet.api.home import Home
 from fusefleet.api.models import Job, State
 from fusefleet.api.record import Record
 from fusefleet.api.store import Store
+from fusefleet.client import Client
 from fusefleet.configs.spec import validate_spec
-from fusefleet.configs.topology import read_memory
 
 LIMIT_MS = 200
 GROWTH_LIMIT_MIB = 16
 BLOWUP_EVERY = 20_000
 LONG = "long"  # the id of the job with all the events
+HEAD = f"{1:012x}"  # and of the first in the queue
 
 Routes = dict[str, Callable[[random.Random], str]]
 
@@ -52,17 +53,21 @@ def fill_home(home: Home, jobs: int, events: int) -> None:
         total_steps=events,
         created_at=datetime.now(UTC),
     )
-    # Within the limit, so that it is not refused, but more than can ever be free, so that it waits.
-    queued = Record(job=job, ranks=1, threads=1, memory=read_memory())
-    can_wait = queued.memory > psutil.virtual_memory().available  # not so under a container's low limit
+    queued = Record(job=job, ranks=1, threads=1, memory=1 << 30)
     finished = queued.stopped(State.SUCCEEDED).with_job(step=events, metrics={"loss": 0.3127, "accuracy": 0.9142})
     home.job(LONG).out.mkdir(parents=True)
     with closing(Store(home.database)) as store:
         store.add(finished.replace(seq=events, blowups=tuple(range(BLOWUP_EVERY, events + 1, BLOWUP_EVERY))))
-    records = ((queued if n % 2 and can_wait else finished).with_job(id=f"{n:012x}") for n in range(jobs - 1))
+    records = ((queued if n % 2 else finished).with_job(id=f"{n:012x}") for n in range(jobs - 1))
     with closing(sqlite3.connect(home.database)) as db, db:  # in one transaction, where the store would sync each
         rows = ((record.job.id, record.job.state.value, record.model_dump_json()) for record in records)
         db.executemany("INSERT INTO jobs (id, state, record) VALUES (?, ?, ?)", rows)
+
+    # It waits for room on the disk, since its last checkpoint claims to be larger than any.
+    (shelf := home.job(HEAD).out / "checkpoints").mkdir(parents=True)
+    (shelf / "step-0.h5").touch()
+    huge = {"name": "step-0", "step": 0, "size": 1 << 62, "sha256": "", "score": None}
+    (shelf.parent / "checkpoints.json").write_text(json.dumps([huge]))
 
     step = {"type": "step", "epoch": 1, "loss": 2.302585092994046, "lr": 0.09876543210987654}
     step |= {"images_per_s": 1234.5678901234567, "comm_wait_s": 0.0012345678901234567}
@@ -143,8 +148,10 @@ def main() -> None:
         environment = os.environ | {"FUSEFLEET_TOKEN": token}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
             try:
-                port = int(server.stdout.readline().rpartition(":")[2])
+                port = int(re.search(r"127\.0\.0\.1:(\d+)", server.stdout.readline())[1])
                 times, memory = asyncio.run(measure(psutil.Process(server.pid), port, token, options))
+                with Client(f"http://127.0.0.1:{port}", token) as client:
+                    assert client.job(HEAD).state == "queued", "the queue has moved"
             finally:
                 server.terminate()
     sys.exit(0 if report(times, memory, options.seconds) else 1)
