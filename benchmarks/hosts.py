@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,8 @@ from pathlib import Path
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")  # they exist only inside the namespaces
 ENVIRONMENT = {"UCX_TLS": "tcp,self"}  # else MPICH sees one machine and bypasses the link
+# `tbf` cuts what exceeds its burst into Ethernet frames, on the ranks' own cores. That is a network card's work.
+_WHOLE_PACKETS = "gso_max_size 60000"
 
 # Stands in for ssh: skips the options, and runs the command in the namespace that has the address.
 _ENTER = """#!/bin/sh
@@ -63,8 +66,10 @@ def two_hosts() -> Iterator[Hosts]:
             held.callback(_run, f"ip netns delete {name}")
         _run(f"ip link add eth0 netns {first} type veth peer name eth0 netns {second}")
         for name, address in zip(names, ADDRESSES, strict=True):
-            for command in (f"addr add {address}/24 dev eth0", "link set lo up", "link set eth0 up"):
+            for command in (f"addr add {address}/24 dev eth0", "link set lo up", f"link set eth0 up {_WHOLE_PACKETS}"):
                 _run(f"ip -n {name} {command}")
+        while not all("state UP" in _run(f"ip -n {name} link show eth0") for name in names):
+            time.sleep(0.02)  # the kernel takes up to a second, and UCX passes over a link that is not yet up
         enter = Path(held.enter_context(tempfile.TemporaryDirectory()), "enter")
         enter.write_text(_ENTER.format(addresses=ADDRESSES, names=names))
         enter.chmod(0o755)

@@ -1,6 +1,7 @@
 """What an allreduce costs in this fleet, and the size of message that follows from it."""
 
 import functools
+import math
 import time
 from dataclasses import dataclass
 
@@ -10,7 +11,8 @@ from fusefleet.comms.fleet import Fleet
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 23  # bytes
 _LONG_ENOUGH_S = 0.03  # to outlast a switch's buffers
-_CHUNK_S = 0.004  # a message that cannot wait queues behind a few chunks
+_CHUNK_S = 0.024  # a message that cannot wait queues behind a few chunks
+_LONGEST_GAP_S = 0.005
 _LATENCIES = 20  # in a chunk's time, so that latency is a small part of it
 
 
@@ -30,6 +32,10 @@ class Link:
     def bucket_bytes(self) -> int:
         """Below this, a message costs more latency than transfer."""
         return min(max(int(self.bandwidth * self.latency), _SMALLEST // 4), self.chunk_bytes)
+
+    def poll_gap(self, chunk_bytes: int, ranks: int) -> float:
+        """A poll costs a system call and cold caches, so only as many as take a chunk through its rounds in time."""
+        return min(chunk_bytes / self.bandwidth / (4 * math.log2(ranks)), _LONGEST_GAP_S)
 
 
 @functools.cache

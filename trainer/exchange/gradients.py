@@ -141,7 +141,7 @@ class SummedGradients(Gradients):
         sizes = (settings.plan or {}).get("messages", {"bucket": link.bucket_bytes, "chunk": link.chunk_bytes})
         self._sizes = fleet.all_gather(sizes)[0]
         super().__init__(model, pool, self._sizes["bucket"])
-        self.overlaps = comms.overlap
+        self.overlaps, fleet.poll_gap_s = comms.overlap, self._link.poll_gap(self._sizes["chunk"], fleet.size)
         self._spans: list[slice] = []
         self._chunks: list[range] = []  # of each bucket
         for bucket in self.buckets:
