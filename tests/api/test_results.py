@@ -1,5 +1,6 @@
 """What a job shows and leaves, over plain HTTP."""
 
+import csv
 import hashlib
 import io
 import json
@@ -160,3 +161,12 @@ def test_blow_ups_that_were_skipped_are_listed_in_pages(server):
     )
     page = server.http.get(f"/v1/jobs/{job.id}/blowups?after={blowups[0]['seq']}&limit=1").json()
     assert page == {"items": blowups[1:2], "next": str(blowups[1]["seq"])}
+
+
+def test_metrics_download_for_other_tools(server, route):
+    table = list(csv.DictReader(server.http.get(f"{route}/metrics").text.splitlines()))
+    assert [int(row["step"]) for row in table] == [1, 10, 16, 20, 30, 32, 40]
+    assert float(table[-1]["accuracy"]) == server.http.get(route).json()["metrics"]["accuracy"]
+    events = server.http.get(f"{route}/metrics?format=tensorboard")
+    assert "events.out.tfevents." in events.headers["Content-Disposition"]
+    assert events.content.count(b"train/loss") == 5
