@@ -1,17 +1,19 @@
 """Every error leaves the coordinator as an RFC 9457 problem document."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from fusefleet.api.store import CannotStoreError
-from fusefleet.configs.errors import InputError
+from fusefleet.configs.errors import InputError, Mistake
+from fusefleet.configs.places import locate
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -22,6 +24,7 @@ class ProblemDocument(BaseModel):
     status: int
     detail: str = Field(description="What went wrong, for people.")
     code: str = Field(description="What went wrong, for programs.")
+    errors: list[Mistake] = Field(default=[], description="Only for a refused spec: each mistake, and its place.")
 
 
 class Problem(Exception):
@@ -57,15 +60,19 @@ def _as_problem(error: Exception) -> Problem:
 
 
 async def _respond(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, InputError) and (text := getattr(request.state, "spec_text", None)) is not None:
+        return problem_response(_as_problem(error), await run_in_threadpool(locate, error, text))
     return problem_response(_as_problem(error))
 
 
-def problem_response(problem: Problem) -> JSONResponse:
+def problem_response(problem: Problem, mistakes: Sequence[Mistake] = ()) -> JSONResponse:
     document = ProblemDocument(
         title=HTTPStatus(problem.status).phrase,
         status=problem.status,
         # The detail quotes the user's text, and a JSON escape can spell a lone surrogate, which UTF-8 cannot hold.
         detail=problem.detail.encode(errors="backslashreplace").decode(),
         code=problem.code,
+        errors=list(mistakes),
     )
-    return JSONResponse(document.model_dump(), problem.status, problem.headers, MEDIA_TYPE)
+    content = document.model_dump(exclude=None if mistakes else {"errors"})
+    return JSONResponse(content, problem.status, problem.headers, MEDIA_TYPE)

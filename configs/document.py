@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 
-from fusefleet.configs.errors import InputError
+from fusefleet.configs.errors import InputError, Mistake, encodable
 from fusefleet.configs.fields import suggest
 from fusefleet.configs.plain_yaml import TOO_DEEP, Budget, parse_yaml
 
@@ -34,7 +34,7 @@ def parse_document(text: str | bytes, *, if_empty: Any = None) -> Any:
     """A text with no value is an error, unless `if_empty` stands in for it."""
     if len(text) > MAX_BYTES:
         raise InputError(f"a spec may be at most {MAX_BYTES >> 20} MiB")
-    text = _decode(text).removeprefix("\ufeff")
+    text = decode(text)
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
         _measure(document, Budget(), depth=0)
@@ -47,12 +47,12 @@ def parse_document(text: str | bytes, *, if_empty: Any = None) -> Any:
     return if_empty if document is None else document
 
 
-def _decode(text: str | bytes) -> str:
+def decode(text: str | bytes) -> str:
     if isinstance(text, str):
-        return text
+        return text.removeprefix("\ufeff")
     try:
         # Windows PowerShell writes UTF-16.
-        return text.decode("utf-16" if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8")
+        return text.decode("utf-16" if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeDecodeError:
         raise InputError("a spec must be YAML or JSON text; save it as UTF-8") from None
 
@@ -78,13 +78,20 @@ def to_yaml(document: Any) -> str:
     return text.getvalue()
 
 
-def explain(error: ValidationError, document: Any, what: str = "spec") -> str:
-    """One line for each mistake, led by its path in the document."""
-    shown = error.errors()[:_MAX_COMPLAINTS]
-    lines = [f"{_path(details, document) or f'the {what}'}: {_complaint(details)}" for details in shown]
+def explain(error: ValidationError, document: Any, what: str = "spec") -> InputError:
+    """With one line for each mistake, led by its path in the document."""
+    mistakes = [
+        Mistake(path=_clipped(_path(details, document)), message=_clipped(_complaint(details)))
+        for details in error.errors()[:_MAX_COMPLAINTS]
+    ]
+    lines = [_clipped(f"{mistake.path or f'the {what}'}: {mistake.message}") for mistake in mistakes]
     if error.error_count() > _MAX_COMPLAINTS:
         lines.append(f"and {error.error_count() - _MAX_COMPLAINTS} more")
-    return "\n".join(line if len(line) <= _LINE_LENGTH else f"{line[:_LINE_LENGTH]}..." for line in lines)
+    return InputError("\n".join(lines), mistakes)
+
+
+def _clipped(text: str) -> str:
+    return encodable(text if len(text) <= _LINE_LENGTH else f"{text[:_LINE_LENGTH]}...")
 
 
 def _path(details: ErrorDetails, document: Any) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from fusefleet.configs.errors import InputError
+from fusefleet.configs.errors import InputError, Mistake, encodable
 
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # counted with aliases expanded
@@ -46,36 +46,56 @@ class Budget:
 
 
 @dataclass(frozen=True, eq=False)
-class _Node:
+class Node:
     event: Any  # a scalar's, or the one that starts a collection
-    children: list["_Node"]  # a mapping's keys and values take turns
+    children: list["Node"]  # a mapping's keys and values take turns
+
+    @property
+    def line(self) -> int:
+        return self.event.start_mark.line + 1
+
+    @property
+    def text(self) -> str | None:
+        return getattr(self.event, "value", None)
+
+    def entries(self) -> list[tuple[str, int, "Node"]]:
+        """For each of a collection's values: its step in a path (`.key` or `[index]`), its line, and itself."""
+        if isinstance(self.event, yaml.SequenceStartEvent):
+            return [(f"[{index}]", item.line, item) for index, item in enumerate(self.children)]
+        pairs = zip(self.children[::2], self.children[1::2], strict=True)
+        return [(f".{key.text}", key.line, value) for key, value in pairs]
 
 
 def parse_yaml(text: str, text_keys: Collection[str]) -> Any:
     """None for a text with no value. Scalars under `text_keys` stay as they are written."""
+    root = outline(text)
+    return _build(root, text_keys, Budget(), depth=0, as_text=False) if root else None
+
+
+def outline(text: str) -> Node | None:
     try:
         roots = _compose(yaml.parse(text, _LOADER))
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and can meet its own limit before ours
             raise InputError(TOO_DEEP) from None
-        line = f"line {min(error.problem_mark.line, text.count(chr(10))) + 1}: " if error.problem_mark else ""
-        raise InputError(f"{line}not valid YAML or JSON: {error.problem}") from None
+        message, mark = f"not valid YAML or JSON: {error.problem}", error.problem_mark
+        raise (_on_line(min(mark.line, text.count("\n")) + 1, message) if mark else InputError(message)) from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         raise InputError(f"not valid YAML or JSON: {str(error).splitlines()[0]}") from None
     if len(roots) > 1:
         raise _at(roots[1], "a file may hold only one YAML document")
-    return _build(roots[0], text_keys, Budget(), depth=0, as_text=False) if roots else None
+    return roots[0] if roots else None
 
 
-def _compose(events: Iterator[Any]) -> list[_Node]:
+def _compose(events: Iterator[Any]) -> list[Node]:
     """The documents. An alias is the very node that it names, so this takes no more room than the text."""
-    budget, anchors, unclosed = Budget(), dict[str, _Node](), [_Node(None, [])]
+    budget, anchors, unclosed = Budget(), dict[str, Node](), [Node(None, [])]
     for event in events:
         if isinstance(event, yaml.CollectionEndEvent):
             unclosed.pop()
         elif isinstance(event, yaml.NodeEvent):
             budget.spend(len(unclosed) - 1)
-            node = _Node(event, [])
+            node = Node(event, [])
             if isinstance(event, yaml.AliasEvent):
                 if event.anchor not in anchors:
                     raise _at(node, f"no anchor above is called `{str(event.anchor)[:40]}`")
@@ -88,8 +108,8 @@ def _compose(events: Iterator[Any]) -> list[_Node]:
     return unclosed[0].children
 
 
-def _build(node: _Node, text_keys: Collection[str], budget: Budget, *, depth: int, as_text: bool) -> Any:
-    budget.spend(depth, getattr(node.event, "value", None))
+def _build(node: Node, text_keys: Collection[str], budget: Budget, *, depth: int, as_text: bool) -> Any:
+    budget.spend(depth, node.text)
     tag = "" if node.event.tag is None else "str" if node.event.tag == "!" else node.event.tag.removeprefix(_TAG)
     if tag not in {"", "map", "seq", "str", "timestamp", *_KINDS}:
         raise _at(node, f"a spec is plain data, and cannot hold the tag `{tag[:80]}`")
@@ -107,7 +127,7 @@ def _build(node: _Node, text_keys: Collection[str], budget: Budget, *, depth: in
     return _merge(mapping, node)
 
 
-def _scalar(node: _Node, tag: str, as_text: bool) -> Any:
+def _scalar(node: Node, tag: str, as_text: bool) -> Any:
     text = node.event.value
     if tag in ("str", "timestamp") or (not tag and node.event.style):  # quoted, or a block
         return text
@@ -128,7 +148,7 @@ def _scalar(node: _Node, tag: str, as_text: bool) -> Any:
     return float(text.replace(".", "") if text.endswith(("inf", "nan")) else text)
 
 
-def _merge(mapping: dict[str, Any], node: _Node) -> dict[str, Any]:
+def _merge(mapping: dict[str, Any], node: Node) -> dict[str, Any]:
     """Apply `<<: *anchor`. A mapping's own keys win, then the earlier anchor's."""
     bases = mapping.pop("<<", [])
     for base in bases if isinstance(bases, list) else [bases]:
@@ -139,5 +159,9 @@ def _merge(mapping: dict[str, Any], node: _Node) -> dict[str, Any]:
     return mapping
 
 
-def _at(node: _Node, message: str) -> InputError:
-    return InputError(f"line {node.event.start_mark.line + 1}: {message}")
+def _at(node: Node, message: str) -> InputError:
+    return _on_line(node.line, message)
+
+
+def _on_line(line: int, message: str) -> InputError:
+    return InputError(f"line {line}: {message}", [Mistake(line=line, message=encodable(message))])

@@ -68,7 +68,7 @@ def validate_spec(document: object) -> JobSpec:
     try:
         return JobSpec.model_validate(document)
     except ValidationError as error:
-        raise InputError(explain(error, document)) from None
+        raise explain(error, document) from None
 
 
 def parse_spec(text: str | bytes) -> JobSpec:

@@ -110,4 +110,5 @@ async def _read_body(request: Request) -> bytes:
         body += chunk
         if len(body) > MAX_BYTES:
             raise too_large
-    return bytes(body)
+    request.state.spec_text = bytes(body)  # so that a refusal can point into it
+    return request.state.spec_text

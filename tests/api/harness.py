@@ -65,7 +65,7 @@ def problem(response: httpx.Response, status: int) -> str:
     assert response.headers["Content-Type"] == "application/problem+json"
     document = response.json()
     assert document["status"] == status
-    assert document.keys() == {"type", "title", "status", "detail", "code"}
+    assert document.keys() - {"errors"} == {"type", "title", "status", "detail", "code"}
     return document["detail"]
 
 

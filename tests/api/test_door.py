@@ -13,6 +13,8 @@ from safetensors.numpy import save_file
 
 from tests.api.harness import LAYERS, TOKEN, problem, service, tiny_spec, write_data
 
+ONE_LAYER = "data: {path: tiny.npz}\nmodel:\n layers:\n - {name: a, op: relu}\n"
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -42,7 +44,7 @@ def test_health_needs_no_token(server):
     assert server.http.get("/healthz", headers={"Authorization": ""}).json() == {"status": "ok"}
 
 
-@pytest.mark.parametrize("route", ["", "/events", "/logs", "/blowups", "/checkpoints", "/checkpoints/best"])
+@pytest.mark.parametrize("route", ["", "/events", "/logs", "/blowups", "/metrics", "/checkpoints/best"])
 def test_an_unknown_job_is_a_404(server, route):
     assert "nobody" in problem(server.http.get(f"/v1/jobs/nobody{route}"), 404)
 
@@ -73,6 +75,26 @@ def test_an_unknown_key_is_named_with_its_nearest(server):
     detail = refusal(server, tiny_spec(train={"epoch": 1}))
     assert "train.epoch" in detail
     assert "`epochs`" in detail
+
+
+@pytest.mark.parametrize(
+    ("text", "places"),
+    [
+        ("model: {arch: unet}\ndata:\n  path: a\n  shufle: true\nseed: x", [("seed", 5), ("data.shufle", 4)]),
+        ('{"model": {"arch": "unet"},\n"data": {\n\t"path": "absent"}}', [("data.path", 3)]),
+        (ONE_LAYER + " - {op: relu}", [("model.layers[1].name", 5)]),
+        (ONE_LAYER + " - {name: a, op: relu}", [("model.layers[1]", 5)]),
+        ("\ufeffmodel: {arch: unet}\r\ntrain.epochs: 3\r\n", [("train.epochs", 2)]),
+        ("model: {arch: unet}", [("data", None)]),
+        ("name: a\nname: b", [("", 2)]),
+        ("", [("", None)]),
+    ],
+)
+def test_each_mistake_has_its_path_and_line(server, text, places):
+    response = server.http.post("/v1/jobs/validate", content=text)
+    errors = response.json()["errors"]
+    assert [(error["path"], error["line"]) for error in errors] == places
+    assert all(error["message"] and error["message"] in problem(response, 422) for error in errors)
 
 
 def test_a_missing_file_is_named(server):

@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from fusefleet.configs.document import parse_document
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.layers import build_graph
+from fusefleet.configs.places import locate
 from fusefleet.configs.spec import dump_spec, parse_spec, validate_spec
 from tests.api.harness import PATIENCE_S, TOKEN, hold_the_queue, service, stopped, tiny_spec
 from tests.configs.capped import run_capped
@@ -60,6 +61,7 @@ def read(text):
         build_graph(spec.model, (1, 8, 8), 2)
     except InputError as error:
         assert 0 < len(str(error).encode()) < 20_000
+        assert json.dumps([vars(mistake) for mistake in locate(error, text)], ensure_ascii=False).encode() != b"[]"
 
 
 def places(value):

@@ -1,0 +1,50 @@
+"""Where in a spec's text each of an error's mistakes lies, so that an editor can show it there."""
+
+import re
+from dataclasses import replace
+
+from fusefleet.configs.document import MAX_BYTES, decode
+from fusefleet.configs.errors import InputError, Mistake
+from fusefleet.configs.plain_yaml import Node, outline
+from fusefleet.configs.spec import JobSpec
+
+# The checks of a spec against its data and the machine, some in other processes, lead their messages with these.
+_KEY = re.compile(rf"((?:{'|'.join(JobSpec.model_fields)})(?:\.\w+|\[\d+\])*): (.*)", re.DOTALL)
+_LAYER = re.compile(r"(?:the last )?layer,? `([^`]+)`")
+
+
+def locate(error: InputError, text: str | bytes) -> list[Mistake]:
+    """At least one. A key that the text lacks gets the line of the nearest section that it has."""
+    try:
+        root = outline(decode(text)) if len(text) <= MAX_BYTES else None
+    except InputError:
+        root = None
+    mistakes = error.mistakes or (_from_message(str(error), root),)
+    return [replace(mistake, line=mistake.line or _find(root, mistake.path)[1]) for mistake in mistakes]
+
+
+def _from_message(message: str, root: Node | None) -> Mistake:
+    if found := _KEY.fullmatch(message):
+        return Mistake(path=found[1], message=found[2])
+    if found := _LAYER.match(message):
+        layers, _ = _find(root, "model.layers")
+        names = [(name := _find(layer, "name")[0]) and name.text for layer in (layers.children if layers else ())]
+        places = [f"model.layers[{index}]" for index, name in enumerate(names) if name == found[1]]
+        return Mistake(path=places[-1] if places else "model", message=message)  # of two, the second is at fault
+    return Mistake(message=message)
+
+
+def _find(node: Node | None, path: str) -> tuple[Node | None, int | None]:
+    """The value at `path` if there is one, and the line of the last key or item on the way to it."""
+    line, rest = None, f".{path}" if path else ""
+    while node and rest:
+        steps = [entry for entry in node.entries() if _leads(entry[0], rest)]
+        if not steps:
+            return None, line
+        step, line, node = max(steps, key=lambda entry: len(entry[0]))  # an unknown key may hold a dot
+        rest = rest.removeprefix(step)
+    return node, line
+
+
+def _leads(step: str, path: str) -> bool:
+    return path.startswith(step) and path[len(step) : len(step) + 1] in ("", ".", "[")
