@@ -15,13 +15,19 @@ _SEQ = re.compile(rb'\n\{"seq": (\d+),')
 
 def event_page(run: RunFolder, after: int, limit: int) -> bytes:
     """The JSON of a page of the events whose `seq` is above `after`."""
+    lines, seqs = event_lines(run, after, limit + 1)
+    return page_json(lines[:limit], seqs[limit - 1] if len(lines) > limit else None)
+
+
+def event_lines(run: RunFolder, after: int, count: int) -> tuple[list[bytes], list[int]]:
+    """The JSON of the first `count` events whose `seq` is above `after`, and the `seq` of each."""
     try:
-        lines = _lines(run, after, limit + 1)
+        lines = _lines(run, after, count)
         seqs = [event["seq"] for event in from_json(b"[%b]" % b",".join(lines), allow_inf_nan=False)]
     except (FileNotFoundError, ValueError, KeyError, TypeError):  # the run folder's own reader steps over damage
-        events = run.read_events(after, limit + 1)
+        events = run.read_events(after, count)
         lines, seqs = [json.dumps(event).encode() for event in events], [event["seq"] for event in events]
-    return page_json(lines[:limit], seqs[limit - 1] if len(lines) > limit else None)
+    return lines, seqs
 
 
 def _lines(run: RunFolder, after: int, count: int) -> list[bytes]:

@@ -64,6 +64,8 @@ class Job(BaseModel, frozen=True):
     spec: dict[str, Any] = Field(description="The submitted spec, with every default filled in.")
     step: int = 0
     total_steps: int
+    seconds_left: float | None = Field(default=None, description="While it runs, at its pace since it last started.")
+    queue_position: int | None = Field(default=None, description="While queued: 1 if it is its launcher's next job.")
     metrics: dict[str, float | None] = Field(default={}, description="From the latest `step` and `eval` events.")
     progress: Progress | None = Field(default=None, description="While the fleet loads, tunes and compiles.")
     waiting_for: Resource | None = Field(default=None, description="What keeps it from starting, if it is next.")
@@ -82,6 +84,8 @@ class Layer(BaseModel, frozen=True):
     op: str
     shape: list[int] = Field(description="Of one sample's output: channels, height, width.")
     parameters: int
+    fusions: list[str] = Field(description="The work that its kernels do on the way, such as `bn`, `relu` or `update`.")
+    fused_into: list[str] = Field(description="The layers that compute this one as they read it; it is never stored.")
 
 
 class Facts(BaseModel, frozen=True, extra="allow"):

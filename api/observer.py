@@ -1,6 +1,7 @@
 """Reads from a job's run folder how far it has come."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from fusefleet.api.models import Progress, Rank, State
 from fusefleet.api.record import LastWord, Record
@@ -31,9 +32,25 @@ def with_events(record: Record, run: RunFolder) -> Record:
                 last_word = LastWord(type=kind, message=event["message"])
         known = record.blowups[-1] if record.blowups else 0
         blowups = tuple(event["seq"] for event in events if event["type"] == "blowup" and event["seq"] > known)
-        record = record.replace(seq=events[-1]["seq"], blowups=record.blowups + blowups, last_word=last_word)
+        record = _paced(record, events).replace(
+            seq=events[-1]["seq"], blowups=record.blowups + blowups, last_word=last_word
+        )
         record = record.with_job(state=state, step=step, metrics=metrics)
     return record
+
+
+def _paced(record: Record, events: list[dict[str, Any]]) -> Record:
+    """By the events' own times, so neither compiling nor a coordinator's absence counts."""
+    first, seconds = record.paced_from, record.step_seconds
+    for event in events:
+        if event["type"] in ("started", "resumed"):
+            first, seconds = None, None
+        elif event["type"] == "step" and first and event["step"] > first[0]:
+            seconds = max(event["time"] - first[1], 0) / (event["step"] - first[0])
+        elif event["type"] == "step":
+            first, speed = (event["step"], event["time"]), event.get("images_per_s")
+            seconds = record.job.spec["train"]["batch_size"] / speed if speed else None  # until there is a second
+    return record.replace(paced_from=first, step_seconds=seconds)
 
 
 def with_statuses(record: Record, statuses: Sequence[RankStatus]) -> Record:

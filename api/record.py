@@ -37,6 +37,8 @@ class Record(BaseModel, frozen=True):
     seq: int = 0
     blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
     last_word: LastWord | None = None
+    paced_from: tuple[int, float] | None = None  # the first logged step since it started or went back, and its time
+    step_seconds: float | None = None  # the mean since then, with evaluations and checkpoints
 
     @property
     def launcher(self) -> str:
@@ -46,7 +48,10 @@ class Record(BaseModel, frozen=True):
         return self.model_copy(update=changes)
 
     def with_job(self, **changes: Any) -> Self:
-        return self.replace(job=self.job.model_copy(update=changes))
+        job = self.job.model_copy(update=changes)
+        pace = self.step_seconds if job.state is State.RUNNING else None
+        left = None if pace is None else round(pace * max(job.total_steps - job.step, 0), 1)
+        return self.replace(job=job.model_copy(update={"seconds_left": left}))
 
     def stopped(self, state: State, error: JobError | None = None) -> Self:
         return self.replace(stop_asked_at=None).with_job(

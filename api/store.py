@@ -3,12 +3,14 @@
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fusefleet.api.models import Job, State
 from fusefleet.api.record import Record
 from fusefleet.configs.errors import InputError
 
@@ -42,6 +44,9 @@ MIGRATIONS = (
     DROP INDEX jobs_in_turn;
     CREATE INDEX jobs_in_turn ON jobs (state, launcher, priority DESC, seq);
     """,
+    """
+    UPDATE jobs SET record = json_insert(record, '$.job.seconds_left', NULL, '$.job.queue_position', NULL);
+    """,
 )
 
 log = logging.getLogger(__name__)
@@ -68,6 +73,7 @@ class Store:
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
         self._newer: dict[str, Record | None] = {}  # None: deleted
+        self._positions: dict[str, int] | None = None  # of the queued jobs; None after any write
         self.is_behind = False  # a `put` or a `delete` has yet to reach the disk
         try:
             with ExitStack() as on_error:
@@ -148,24 +154,49 @@ class Store:
         records = self._select("state IN ('starting', 'running')")
         return [record for record in records if record.job.state in ("starting", "running")]
 
-    def page(self, cursor: int | None, limit: int) -> tuple[list[bytes], int | None]:
-        """Up to `limit` jobs as JSON, newest first, and the cursor of the page after."""
-        sql = "SELECT id, json_extract(record, '$.job'), seq FROM jobs WHERE seq < ? ORDER BY seq DESC LIMIT ?"
+    def shown(self, job: Job) -> Job:
+        """With its place in the queue. That is never stored, since one job's start would change thousands."""
+        position = self._queue_positions().get(job.id) if job.state is State.QUEUED else None
+        return job.model_copy(update={"queue_position": position}) if position else job
+
+    def page(self, cursor: int | None, limit: int, states: Collection[State] = ()) -> tuple[list[bytes], int | None]:
+        """Up to `limit` jobs as JSON, newest first, and the cursor of the page after. No `states` means all."""
+        wanted = sorted({state.value for state in states})
+        among = f"AND state IN ({', '.join('?' * len(wanted))})" if wanted else ""
+        # The inner query needs only an index, so just the page's own records are read.
+        seqs = f"SELECT seq FROM jobs WHERE seq < ? {among} ORDER BY seq DESC LIMIT ?"
+        sql = f"SELECT id, json_extract(record, '$.job'), seq FROM jobs WHERE seq IN ({seqs}) ORDER BY seq DESC"
         with self._lock:
-            rows, jobs = self._rows(sql, 2**63 - 1 if cursor is None else cursor, limit + 1), []
-            for job_id, stored, _ in rows[:limit]:
-                if job_id not in self._newer:
-                    jobs.append(stored.encode())
-                elif record := self._newer[job_id]:
-                    jobs.append(record.job.model_dump_json().encode())
+            rows, jobs = self._rows(sql, 2**63 - 1 if cursor is None else cursor, *wanted, limit + 1), []
+            positions = self._queue_positions()
+            for job_id, text, _ in rows[:limit]:
+                if job_id in self._newer:
+                    if (record := self._newer[job_id]) is None or (states and record.job.state not in states):
+                        continue
+                    text = record.job.model_dump_json()
+                if position := positions.get(job_id):  # no string can match this, as its quotes would be escaped
+                    text = text.replace('"queue_position":null', f'"queue_position":{position}', 1)
+                jobs.append(text.encode())
         return jobs, rows[limit - 1][2] if len(rows) > limit else None
+
+    def _queue_positions(self) -> dict[str, int]:
+        with self._lock:
+            if self._positions is None:
+                sql = "SELECT id, launcher FROM jobs WHERE state = 'queued' ORDER BY launcher, priority DESC, seq"
+                gone = {job_id for job_id, new in self._newer.items() if new is None or new.job.state != "queued"}
+                positions, lengths = {}, Counter[str]()
+                for job_id, launcher in self._rows(sql):
+                    if job_id not in gone:
+                        positions[job_id] = lengths[launcher] = lengths[launcher] + 1
+                self._positions = positions
+            return self._positions
 
     def _behind_by(self) -> int:
         return len(self._newer) if self.is_behind else 0
 
     def _owe(self, job_id: str, record: Record | None) -> None:
         with self._lock:
-            self._newer[job_id] = record
+            self._newer[job_id], self._positions = record, None
             if not self.flush() and not self.is_behind:
                 self.is_behind = True
                 log.error("cannot write to the job store; its changes are kept in memory until the disk has room")
@@ -182,7 +213,7 @@ class Store:
                     yield
             except sqlite3.OperationalError as error:
                 raise CannotStoreError(str(error)) from error
-            self._newer, self.is_behind = {}, False
+            self._newer, self._positions, self.is_behind = {}, None, False
 
     def _write(self, job_id: str, record: Record | None) -> None:
         if record is None:

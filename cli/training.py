@@ -18,7 +18,7 @@ from fusefleet.cli.uploading import with_uploads
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import parse_document, read_document, to_yaml
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.recipes import starter_spec
+from fusefleet.configs.recipes.starter import starter_spec
 from fusefleet.configs.spec import JobSpec, load_spec, validate_spec, with_paths
 from fusefleet.configs.topology import read_topology
 

@@ -1,7 +1,8 @@
 """What can be known about a job without running it. It starts no MPI and compiles nothing."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
+from dataclasses import asdict
 from typing import Any
 
 from fusefleet.configs.graph import Graph, Node, Pool, tensor_shapes
@@ -10,6 +11,7 @@ from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.plan.footprint import footprint
+from fusefleet.trainer.plan.fusions import Fused, fusions
 from fusefleet.trainer.settings import settings_for
 
 RANK_BYTES = 256 << 20  # the interpreter, the compilers and MPI
@@ -25,6 +27,8 @@ def facts_of(job: Job) -> dict[str, Any]:
     spec = job.spec
     ranks, threads = resolve_fleet(spec.fleet.ranks, spec.fleet.threads, spec.train.batch_size)
     parameters = _parameters(job.graph)
+    updating = not (spec.comms.shard_update and ranks > 1)
+    fused = fusions(job.graph, updating) if _can_be_planned(job.graph) else defaultdict(Fused)
     return {
         "input_shape": list(job.data.input_shape),
         "classes": len(job.data.classes),
@@ -33,6 +37,7 @@ def facts_of(job: Job) -> dict[str, Any]:
         "parameters": parameters.total(),
         "layers": [
             {"name": node.name, "op": _op(node), "shape": list(node.shape), "parameters": parameters[node.name]}
+            | asdict(fused[node.name])
             for node in job.graph.nodes[1:]
         ],
         "notes": list(job.notes),
@@ -57,10 +62,15 @@ def _op(node: Node) -> str:
     return f"{node.kind}_pool" if isinstance(node, Pool) else words.lstrip("_")
 
 
+def _can_be_planned(graph: Graph) -> bool:
+    """Even address space might be refused for float32 weights, gradients and solver state beyond the memory."""
+    return 3 * 4 * _parameters(graph).total() < read_memory()
+
+
 def _memory(job: Job, ranks: int, threads: int) -> int:
     train, weights = job.spec.train, 4 * _parameters(job.graph).total()
     network = 3 * weights  # with their gradients and the least of solvers
-    if network < read_memory():  # else even address space for them might be refused, and this figure will do
+    if _can_be_planned(job.graph):  # else this figure will do
         capacity = settings_for(job, ranks, Placement(threads, ())).capacity
         network = footprint(job.graph, capacity, train.precision, train.optimizer)
     snapshot = 3 * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written

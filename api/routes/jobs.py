@@ -7,7 +7,7 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
-from fusefleet.api.models import Facts, Job, Page, page_json
+from fusefleet.api.models import Facts, Job, Page, State, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord
 from fusefleet.api.scheduler import wrong_state
@@ -46,7 +46,7 @@ async def submit_job(
                 raise ClientDisconnect
             job = await run_in_threadpool(coordinator.scheduler.submit, record, idempotency)
     response.headers["Location"] = request.url_for("get_job", job_id=job.id).path
-    return job
+    return coordinator.store.shown(job)
 
 
 @router.post("/jobs/validate", openapi_extra=_SPEC)
@@ -59,15 +59,18 @@ async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
 
 @router.get("/jobs", response_model=Page[Job])
 async def list_jobs(
-    coordinator: TheCoordinator, cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None, limit: Limit = 100
+    coordinator: TheCoordinator,
+    cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None,
+    limit: Limit = 100,
+    state: Annotated[list[State] | None, Query(description="Only jobs in this state. Repeat it for several.")] = None,
 ) -> Response:
     """Newest first. Pass a page's `next` as `cursor`."""
-    return Response(page_json(*coordinator.store.page(cursor, limit)), media_type="application/json")
+    return Response(page_json(*coordinator.store.page(cursor, limit, state or ())), media_type="application/json")
 
 
 @router.get("/jobs/{job_id}")
-async def get_job(record: TheRecord) -> Job:
-    return record.job
+async def get_job(record: TheRecord, coordinator: TheCoordinator) -> Job:
+    return coordinator.store.shown(record.job)
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
@@ -98,7 +101,7 @@ async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordi
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
     changes = await run_in_threadpool(parse_document, await _read_body(request), if_empty={})
     changed = await coordinator.intake.changed(record, changes)
-    return await run_in_threadpool(coordinator.scheduler.resume, record, changed)
+    return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
 
 
 async def _read_body(request: Request) -> bytes:

@@ -4,15 +4,16 @@ import asyncio
 import bisect
 import functools
 import json
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.event_pages import event_page
+from fusefleet.api.event_pages import event_lines, event_page
 from fusefleet.api.models import Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord, TheRun
@@ -20,17 +21,56 @@ from fusefleet.api.store import Store
 from fusefleet.checkpoints.run_folder import RunFolder
 
 CHUNK_BYTES = 1 << 16
+EVENTS_AT_ONCE = 1000
 FOLLOW_S = 0.2
+KEEP_ALIVE_S = 15.0
+EVENT_STREAM = "text/event-stream"
+
+_LIVE = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # else nginx holds a stream back
+_STREAM_EXAMPLE = (
+    'id: 7\ndata: {"seq": 7, "time": 1800000000.0, "type": "checkpoint", "step": 94, "name": "step-94"}\n\n'
+)
 
 _After = Annotated[int, Query(ge=0, description="Only events whose `seq` is above this.")]
 
 router = APIRouter(tags=["reports"])
 
 
-@router.get("/jobs/{job_id}/events", response_model=Page[dict[str, Any]])
-def list_events(run: TheRun, after: _After = 0, limit: Limit = 1000) -> Response:
-    """The events whose `seq` is above `after`, in order. Pass a page's `next` as `after`."""
-    return Response(event_page(run, after, limit), media_type="application/json")
+@router.get(
+    "/jobs/{job_id}/events",
+    response_model=Page[dict[str, Any]],
+    responses={
+        200: {"content": {EVENT_STREAM: {"schema": {"type": "string"}, "example": _STREAM_EXAMPLE}}},
+        204: {"description": "The job has stopped, and a stream that reconnects has had all of its events."},
+    },
+)
+def list_events(
+    request: Request,
+    record: TheRecord,
+    run: TheRun,
+    coordinator: TheCoordinator,
+    after: _After = 0,
+    limit: Limit = 1000,
+    last_event_id: Annotated[int | None, Header(ge=0, description="For a stream, in place of `after`.")] = None,
+) -> Response:
+    """The events whose `seq` is above `after`, in order. Pass a page's `next` as `after`.
+
+    With `Accept: text/event-stream` they come as server-sent events, whose id is the `seq`, until the job stops.
+    """
+    if EVENT_STREAM not in request.headers.get("Accept", "").lower():
+        return Response(event_page(run, after, limit), media_type="application/json", headers={"Vary": "Accept"})
+    seq = after if last_event_id is None else last_event_id
+    if last_event_id is not None and record.job.state.stopped and not run.read_events(seq, 1):
+        return Response(status_code=204)  # the only thing that keeps a browser from reconnecting for ever
+
+    def read() -> bytes:
+        nonlocal seq
+        lines, seqs = event_lines(run, seq, EVENTS_AT_ONCE)
+        seq = seqs[-1] if seqs else seq
+        return b"".join(b"id: %d\ndata: %b\n\n" % pair for pair in zip(seqs, map(bytes.strip, lines), strict=True))
+
+    chunks = _following(read, coordinator.store, record.job.id, keep_alive=b": keep-alive\n\n")
+    return StreamingResponse(chunks, media_type=EVENT_STREAM, headers=_LIVE | {"Vary": "Accept"})
 
 
 @router.get("/jobs/{job_id}/blowups", response_model=Page[dict[str, Any]])
@@ -56,24 +96,37 @@ def get_logs(
     coordinator: TheCoordinator,
     rank: Annotated[int, Query(ge=0, lt=2**31)] = 0,
     follow: bool = False,
+    offset: Annotated[int, Query(ge=0, lt=2**40, description="The bytes to leave out, as after a cut.")] = 0,
 ) -> StreamingResponse:
     """One rank's log. With `follow`, the reply stays open until the job stops."""
     if 0 < record.ranks <= rank and not run.log_path(rank).exists():  # it may have been resumed on fewer
         raise Problem(404, "not_found", f"job {record.job.id} has no rank {rank}; its last is {record.ranks - 1}")
-    chunks = _tail(run.log_path(rank), coordinator.store, record.job.id, follow)
-    return StreamingResponse(chunks, media_type="text/plain", headers={"X-Content-Type-Options": "nosniff"})
+
+    def read() -> bytes:
+        nonlocal offset
+        offset += len(chunk := _read_at(run.log_path(rank), offset))
+        return chunk
+
+    chunks = _following(read, coordinator.store, record.job.id) if follow else iter(read, b"")
+    return StreamingResponse(chunks, media_type="text/plain", headers=_LIVE | {"X-Content-Type-Options": "nosniff"})
 
 
-async def _tail(path: Path, store: Store, job_id: str, follow: bool) -> AsyncIterator[bytes]:
-    offset = 0
+async def _following(
+    read: Callable[[], bytes], store: Store, job_id: str, keep_alive: bytes = b""
+) -> AsyncIterator[bytes]:
+    """Whatever `read` finds, until the job stops. `keep_alive` fills a silence, which a proxy would take for death."""
+    sent_at = time.monotonic()
     while True:
         # Asked before reading, or the lines written just before the end could be missed.
-        record = await run_in_threadpool(store.get, job_id) if follow else None
-        while chunk := await run_in_threadpool(_read_at, path, offset):
-            offset += len(chunk)
+        record = await run_in_threadpool(store.get, job_id)
+        while chunk := await run_in_threadpool(read):
             yield chunk
+            sent_at = time.monotonic()
         if record is None or record.job.state.stopped:
             return
+        if keep_alive and time.monotonic() - sent_at >= KEEP_ALIVE_S:
+            yield keep_alive
+            sent_at = time.monotonic()
         await asyncio.sleep(FOLLOW_S)
 
 

@@ -1,30 +1,26 @@
-"""Specs to start from: the YAML files here, and the one that `fusefleet train --data` makes."""
+"""Specs to start from: the YAML files here, each led by a line that says what it is."""
 
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from fusefleet.configs.models import IMAGE_SIZES
-from fusefleet.configs.spec import JobSpec, validate_spec
+from fusefleet.configs.errors import InputError
+
+NAMES = ("photos", "segmentation", "demo", "fashion-mnist", "fine-tune")
 
 
-def starter_spec(data: Path, arch: str | None, weights: str | None) -> JobSpec:
-    """Settings that suit a few hundred or thousand of a user's own images."""
-    if weights and not weights.startswith(("hf:", "job:")):
-        weights = str(Path(weights).absolute())
-    has_masks = any(next(data.glob(f"{above}[Mm]asks/"), None) for above in ("", "*/"))
-    if arch is None:
-        named = (weights or "").rpartition("/")[2].partition(".")[0]  # hf:timm/resnet50.a1_in1k
-        arch = "unet" if has_masks else named if named in IMAGE_SIZES else "resnet18"
-    section: dict[str, Any] = {"path": str(data.absolute())}
-    if arch == "unet":
-        section |= {"task": "segmentation", "augment": ["flip"]}
-    elif data.suffix.lower() not in (".h5", ".hdf5", ".npz") and not any(data.glob("*-images*idx*")):
-        section["augment"] = [{"name": "random_resized_crop", "scale": [0.5, 1.0]}, "flip"]
-    return validate_spec(
-        {
-            "name": "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job",
-            "model": {"arch": arch, "weights": weights},
-            "data": section,
-            "train": {"batch_size": 8 if arch == "unet" else 32},
-        }
-    )
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    summary: str
+    text: str  # YAML, with its comments
+
+
+def list_recipes() -> list[Recipe]:
+    return [read_recipe(name) for name in NAMES]
+
+
+def read_recipe(name: str) -> Recipe:
+    if name not in NAMES:
+        raise InputError(f"there is no recipe `{name}`; choose from {', '.join(NAMES)}")
+    text = Path(__file__).with_name(f"{name}.yaml").read_text("utf-8")
+    return Recipe(name, text.partition("\n")[0].removeprefix("# "), text)

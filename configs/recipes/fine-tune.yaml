@@ -1,5 +1,5 @@
-# An ImageNet ResNet-18, fine-tuned on 300 small grey PNG files. To get them, and a copy of this spec:
-#   python -m fusefleet.configs.recipes.clothes example
+# An ImageNet ResNet-18, fine-tuned on 300 small grey PNG files.
+# To get them, and a copy of this spec: python -m fusefleet.configs.recipes.clothes example
 # For photographs, point `data.path` at them and leave `image_size` out.
 name: fine-tune
 model:

@@ -53,7 +53,8 @@ def test_a_job_waits_for_memory_that_another_holds_and_one_that_cannot_fit_is_re
         facts = server.client.validate(tiny_spec())
         assert list(server.client.jobs()) == []
     assert (facts["total_steps"], facts["ranks"], facts["threads"], facts["parameters"]) == (40, 1, 1, 72 + 16 + 18)
-    assert facts["layers"][0] == {"name": "c.conv", "op": "conv", "shape": [8, 8, 8], "parameters": 72}
+    fused = {"fusions": ["bn_sums", "update", "bn_grad"], "fused_into": []}
+    assert facts["layers"][0] == {"name": "c.conv", "op": "conv", "shape": [8, 8, 8], "parameters": 72, **fused}
     assert facts["spec"]["guard"]["on_blowup"] == "recover"
 
     with service(tmp_path, limits={"memory": facts["memory_bytes"] * 3 // 2}) as server:
