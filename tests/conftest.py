@@ -8,6 +8,27 @@ import pytest
 os.environ.setdefault("FUSEFLEET_CACHE", str(Path(__file__).parents[1] / ".tools" / "test-cache"))
 gc.set_threshold(50_000)  # as the command does
 
+# These start first, so that neither of xdist's workers is left with a long file at the end.
+LONGEST = (
+    *("peer/test_models", "cli/test_train", "kernels/test_conv", "peer/test_training", "api/test_launchers"),
+    *("api/test_fuzz", "trainer/test_exchange", "test_demo", "dashboard/", "soak/", "test_install"),
+    *("trainer/test_engine", "operators/test_properties", "trainer/test_faults", "checkpoints/test_export"),
+    *("api/test_fleets", "peer/", "trainer/test_hosts", "api/", "operators/test_numbers", "comms/", "cli/"),
+    *("trainer/test_worker", "trainer/test_resume", "trainer/test_random_graphs", "trainer/test_guard"),
+)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would start with the files that have the most tests
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def place(item):
+        return next((i for i, name in enumerate(LONGEST) if item.nodeid.startswith(f"tests/{name}")), len(LONGEST))
+
+    items.sort(key=place)
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped, as CI does")

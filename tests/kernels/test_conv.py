@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,11 @@ def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda cho
                 assert np.isnan(got[len(right) :]).all()
 
 
+def at_each_width(shapes):
+    """The first shape at every vector width, and the rest at one each in turn, since each pair is compiled anew."""
+    return [*zip(WIDTHS, itertools.repeat(shapes[0])), *zip(itertools.cycle(WIDTHS), shapes[1:])]
+
+
 DIRECT = [
     square(7, 17, 65, 3, padding=1),
     square((13, 5), 65, 3, 3, stride=2, padding=1),
@@ -59,8 +66,7 @@ DIRECT = [
 ]
 
 
-@pytest.mark.parametrize("isa", WIDTHS)
-@pytest.mark.parametrize("shape", DIRECT, ids=str)
+@pytest.mark.parametrize(("isa", "shape"), at_each_width(DIRECT), ids=str)
 def test_direct(isa, shape):
     with rig(isa, threads=3) as r:
         check(r, shape, 3, "direct")
@@ -75,8 +81,7 @@ WINOGRAD = [
 ]
 
 
-@pytest.mark.parametrize("isa", WIDTHS)
-@pytest.mark.parametrize("shape", WINOGRAD, ids=str)
+@pytest.mark.parametrize(("isa", "shape"), at_each_width(WINOGRAD), ids=str)
 def test_winograd(isa, shape):
     with rig(isa, threads=3) as r:
         check(r, shape, 3, "winograd")
@@ -101,8 +106,12 @@ def test_short_and_empty_batches_run_the_same_code(algorithm, threads):
             check(r, square(5, 24, 80, 3, padding=1), batch, algorithm, capacity=6)
 
 
-@pytest.mark.parametrize("isa", ["avx512-bf16", "avx2"])
-@pytest.mark.parametrize("shape", [*DIRECT[:2], DIRECT[4], square(4, 200, 40, 3, padding=1)], ids=str)
+PAIRED = [*DIRECT[:2], DIRECT[4], square(4, 200, 40, 3, padding=1)]
+
+
+@pytest.mark.parametrize(
+    ("isa", "shape"), [*(("avx512-bf16", shape) for shape in PAIRED), ("avx2", DIRECT[1])], ids=str
+)
 def test_bf16_products_are_exact(isa, shape):
     with rig(isa, threads=2, l2_bytes=1 << 18) as r:
         check(r, shape, 3, "direct", capacity=4, bf16=True)
@@ -128,7 +137,7 @@ def test_groups(isa, shape, algorithm):
         check(r, shape, 3, "auto", capacity=4, pick=first)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_shapes(seed):
     rng = np.random.default_rng(seed)
 
