@@ -92,12 +92,12 @@ Pixels = Annotated[int, Field(strict=True, ge=1, le=2**16)]
 Margin = Annotated[int, Field(strict=True, ge=0, le=2**16)]
 Size = Annotated[
     tuple[Pixels, Pixels],
-    BeforeValidator(_for_both_axes),
+    BeforeValidator(_for_both_axes, json_schema_input_type=Pixels | tuple[Pixels, Pixels]),
     expect("a whole number from 1 to 65536, or [height, width]"),
 ]
 Margins = Annotated[
     tuple[Margin, Margin],
-    BeforeValidator(_for_both_axes),
+    BeforeValidator(_for_both_axes, json_schema_input_type=Margin | tuple[Margin, Margin]),
     expect("a whole number from 0 to 65536, or [height, width]"),
 ]
 

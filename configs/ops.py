@@ -36,7 +36,10 @@ Padding = Annotated[
 Sync = Annotated[Flag | Literal["auto"], expect("true, false or `auto`")]
 Multiples = Annotated[
     tuple[NonNegative, NonNegative],
-    BeforeValidator(lambda given: (given, given) if isinstance(given, int | float) else given),
+    BeforeValidator(
+        lambda given: (given, given) if isinstance(given, int | float) else given,
+        json_schema_input_type=NonNegative | tuple[NonNegative, NonNegative],
+    ),
     expect("a number from 0, or a pair of them: [for weights, for biases and BN]"),
 ]
 
@@ -58,7 +61,7 @@ class Init(Section):
         return self
 
 
-class _Layer(Section):
+class LayerKeys(Section):
     name: LayerName
     op: str
     inputs: Annotated[tuple[LayerName, ...], OneOrMore] | None = None  # None: the layer above
@@ -68,7 +71,7 @@ class _Layer(Section):
     stop_gradient: Flag = False
 
 
-class ConvKeys(_Layer):
+class ConvKeys(LayerKeys):
     filters: Width
     kernel: Size
     stride: Size = (1, 1)
@@ -78,7 +81,7 @@ class ConvKeys(_Layer):
     algorithm: Literal["auto", "direct", "winograd"] = "auto"
 
 
-class BatchNormKeys(_Layer):
+class BatchNormKeys(LayerKeys):
     eps: Positive | None = None  # None: as in `model.batch_norm`
     momentum: Fraction | None = None
     sync: Sync | None = None
@@ -118,19 +121,19 @@ class ConvBnLayer(BatchNormKeys, ConvKeys):
     relu: Flag = False
 
 
-class ReluLayer(_Layer):
+class ReluLayer(LayerKeys):
     op: Literal["relu", "relu6"] = "relu"
 
 
-class AddLayer(_Layer):
+class AddLayer(LayerKeys):
     op: Literal["add"] = "add"
 
 
-class ConcatLayer(_Layer):
+class ConcatLayer(LayerKeys):
     op: Literal["concat"] = "concat"
 
 
-class PoolLayer(_Layer):
+class PoolLayer(LayerKeys):
     op: Literal["max_pool", "avg_pool"]
     kernel: Size
     stride: Size
@@ -148,32 +151,32 @@ class PoolLayer(_Layer):
         return self
 
 
-class GlobalAvgPoolLayer(_Layer):
+class GlobalAvgPoolLayer(LayerKeys):
     op: Literal["global_avg_pool"] = "global_avg_pool"
 
 
-class UpsampleLayer(_Layer):
+class UpsampleLayer(LayerKeys):
     op: Literal["upsample"] = "upsample"
     scale: Size = (2, 2)
     mode: Literal["nearest", "bilinear"] = "nearest"
 
 
-class PadLayer(_Layer):
+class PadLayer(LayerKeys):
     op: Literal["pad"] = "pad"
     multiple: Size
 
 
-class CropLayer(_Layer):
+class CropLayer(LayerKeys):
     op: Literal["crop"] = "crop"
     like: LayerName
 
 
-class DropoutLayer(_Layer):
+class DropoutLayer(LayerKeys):
     op: Literal["dropout"] = "dropout"
     rate: BelowOne = 0.5
 
 
-class LinearLayer(_Layer):
+class LinearLayer(LayerKeys):
     op: Literal["linear"] = "linear"
     features: Width
     bias: Flag = True

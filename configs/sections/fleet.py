@@ -8,10 +8,11 @@ from pydantic import BeforeValidator, Field, model_validator
 from fusefleet.configs.fields import Count, CountOrAuto, CountOrZero, Section, expect
 
 _NAME = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$")  # never an option to the command that gets it
+_CLOCK = r"^(?:(\d{1,4})-)?(\d{1,5}):(\d\d):(\d\d)$"
 
 
 def _minutes(value: Any) -> Any:
-    if isinstance(value, str) and (found := re.fullmatch(r"(?:(\d{1,4})-)?(\d{1,5}):(\d\d):(\d\d)", value, re.ASCII)):
+    if isinstance(value, str) and (found := re.fullmatch(_CLOCK, value, re.ASCII)):
         days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
         return (24 * days + hours) * 60 + minutes + -(-seconds // 60)
     return value
@@ -19,7 +20,11 @@ def _minutes(value: Any) -> Any:
 
 Host = Annotated[str, _NAME, expect("a host's name or IPv4 address")]
 LauncherName = Annotated[str, _NAME, expect("a launcher's name")]
-Minutes = Annotated[Count, BeforeValidator(_minutes), expect("a number of minutes, or [DAYS-]HOURS:MM:SS")]
+Minutes = Annotated[
+    Count,
+    BeforeValidator(_minutes, json_schema_input_type=Count | Annotated[str, Field(pattern=_CLOCK)]),
+    expect("a number of minutes, or [DAYS-]HOURS:MM:SS"),
+]
 Hosts = Annotated[
     Count | Annotated[tuple[Host, ...], Field(min_length=1)], expect("a number of hosts, or a list of their names")
 ]

@@ -1,0 +1,15 @@
+"""`fusefleet schema`."""
+
+import json
+
+
+def schema() -> None:
+    """Print the JSON Schema of a spec, with which an editor completes, explains and checks its keys.
+
+    Name the file in a spec's first line: # yaml-language-server: $schema=fusefleet.schema.json
+
+    Example: fusefleet schema > fusefleet.schema.json
+    """
+    from fusefleet.configs.schema import spec_schema
+
+    print(json.dumps(spec_schema(), indent=2))
