@@ -53,6 +53,7 @@ class Settings:
     host: str = "127.0.0.1"
     port: int = 0  # 0 takes a free one
     token: str | None = field(default=None, repr=False)  # None: the environment's, else the home's
+    sign_in_code: str | None = field(default=None, repr=False)  # the first one for the dashboard
     allowed_hosts: tuple[str, ...] = ()
     root_path: str = ""
     tls_cert: Path | None = None

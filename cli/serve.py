@@ -47,6 +47,8 @@ def serve(
     import platformdirs
 
     from fusefleet.api.auth import TOKEN_FILE, TOKEN_VARIABLE
+    from fusefleet.api.dashboard.passes import new_secret
+    from fusefleet.api.dashboard.sign_in import first_link
     from fusefleet.api.hosts import LOOPBACK
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Config, Settings, load_config
@@ -64,6 +66,7 @@ def serve(
         home=home,
         host=host,
         port=port,
+        sign_in_code=new_secret(),
         allowed_hosts=tuple(allow_host or ()),
         root_path=f"/{root_path.strip('/')}".rstrip("/"),
         tls_cert=tls_cert,
@@ -75,7 +78,7 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(settings) as url:
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
-        print(f"Listening on {url}\nThe token is in {source}", flush=True)
+        print(f"Listening on {url}\nThe token is in {source}\nDashboard: {first_link(url, settings)}", flush=True)
         if host not in LOOPBACK and not tls_cert:
             print("warning: the token crosses the network in the clear; see --tls-cert", file=sys.stderr, flush=True)
         while True:  # not signal.pause(), which sleeps through a signal that lands on another thread

@@ -37,7 +37,7 @@ async def submit_job(
     request: Request, response: Response, coordinator: TheCoordinator, idempotency_key: _Key = None
 ) -> Job:
     """Check a spec against its data and queue it. A refused spec leaves nothing behind."""
-    spec = await run_in_threadpool(parse_spec, await _read_body(request))
+    spec = await run_in_threadpool(parse_spec, await read_spec_body(request))
     digest = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
     idempotency = Idempotency(idempotency_key, digest) if idempotency_key else None
     if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
@@ -52,7 +52,7 @@ async def submit_job(
 @router.post("/jobs/validate", openapi_extra=_SPEC)
 async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
     """Make every check that submitting would, and describe the job without queueing it."""
-    spec = await run_in_threadpool(parse_spec, await _read_body(request))
+    spec = await run_in_threadpool(parse_spec, await read_spec_body(request))
     async with coordinator.intake.candidate(spec) as (_, facts):
         return facts
 
@@ -99,12 +99,12 @@ async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordi
     """
     if not record.job.state.stopped:
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
-    changes = await run_in_threadpool(parse_document, await _read_body(request), if_empty={})
+    changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
     changed = await coordinator.intake.changed(record, changes)
     return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_spec_body(request: Request) -> bytes:
     too_large = Problem(413, "too_large", f"a spec may be at most {MAX_BYTES >> 20} MiB")
     if int(request.headers.get("Content-Length", 0)) > MAX_BYTES:
         raise too_large

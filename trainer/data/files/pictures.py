@@ -39,6 +39,9 @@ class Pictures:
     def names(self, rows: np.ndarray) -> list[str]:
         return [shown(path) for path in self._paths[rows]]
 
+    def path(self, row: int) -> Path:
+        return self.folder / os.fsdecode(self._paths[row])
+
     def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         cache, keys, records = self.survey.cache, self.survey.keys, self.survey.records[rows]
         line_bytes = records["bytes"] // np.maximum(records["size"][:, 0], 1)
@@ -72,7 +75,7 @@ class Pictures:
         yield self.survey.records["file_crc"][rows]
 
     def _decode_again(self, row: int) -> np.ndarray:
-        path, record = self.folder / os.fsdecode(self._paths[row]), self.survey.records[row]
+        path, record = self.path(row), self.survey.records[row]
         try:
             pixels = decode(path, self.form).pixels
         except UnreadableError as error:

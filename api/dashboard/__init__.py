@@ -1,0 +1,1 @@
+"""The dashboard: its files in `static/`, and the private routes that only it uses."""

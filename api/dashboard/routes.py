@@ -1,0 +1,96 @@
+"""What the dashboard reads that the public routes do not give in a form that stays small."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import JSONResponse
+from starlette.concurrency import run_in_threadpool
+
+from fusefleet.api.dashboard.history import History
+from fusefleet.api.problems import Problem
+from fusefleet.api.routes.context import TheRecord, TheRun
+from fusefleet.api.routes.jobs import read_spec_body
+from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.configs.document import to_yaml
+from fusefleet.configs.recipes import Recipe, list_recipes
+from fusefleet.configs.spec import parse_spec
+
+LOG_BYTES = 256 << 10  # in one reply
+
+_Whole = Annotated[int, Query(ge=0, lt=2**63)]
+
+router = APIRouter()
+
+
+@contextmanager
+def _history(request: Request, run: RunFolder) -> Iterator[History]:
+    try:
+        with request.app.state.histories.of(run.path / "events.jsonl") as history:
+            yield history
+    except FileNotFoundError:
+        raise Problem(404, "not_found", "this job has just been deleted") from None
+
+
+@router.get("/jobs/{job_id}/curves")
+def curves(request: Request, run: TheRun, low: float = 0, high: float = math.inf) -> JSONResponse:
+    with _history(request, run) as history:
+        return JSONResponse(history.curves(low, high))  # encoded here, in a thread
+
+
+@router.get("/jobs/{job_id}/ranks")
+def ranks(request: Request, run: TheRun) -> JSONResponse:
+    with _history(request, run) as history:
+        return JSONResponse(history.ranks())
+
+
+@router.get("/jobs/{job_id}/layers")
+def layers(request: Request, run: TheRun, step: int | None = None) -> JSONResponse:
+    with _history(request, run) as history:
+        return JSONResponse(history.layers(step))
+
+
+@router.get("/jobs/{job_id}/log")
+def log_tail(record: TheRecord, run: TheRun, rank: _Whole = 0, offset: _Whole = 0) -> dict[str, Any]:
+    """The whole lines from `offset` on, or the last of them if they are many."""
+    logged = (path.stem.removeprefix("rank-") for path in run.log_path(0).parent.glob("rank-*.log"))
+    known = sorted({0, *range(record.ranks), *map(int, filter(str.isdecimal, logged))})
+    try:
+        with run.log_path(rank).open("rb") as file:
+            start = max(offset, os.fstat(file.fileno()).st_size - LOG_BYTES)
+            chunk = os.pread(file.fileno(), LOG_BYTES, start)
+    except FileNotFoundError:
+        start, chunk = offset, b""
+    first, after = chunk.find(b"\n") + 1 if start > offset else 0, chunk.rfind(b"\n") + 1
+    lines = chunk[first:after].decode(errors="replace").split("\n")[:-1]
+    return {"ranks": known, "lines": lines, "offset": start + after, "skipped": start > offset}
+
+
+@router.get("/jobs/{job_id}/shelf")
+def shelf(run: TheRun) -> list[dict[str, Any]]:
+    """The checkpoints, newest first, with what sets each apart."""
+    best = run.find_checkpoint("best")
+    return [
+        {key: getattr(info, key) for key in ("name", "step", "size", "sha256", "epoch", "score", "best_by")}
+        | {"best": info == best and info.score is not None, "evaluated": run.evaluation_path(info.step).exists()}
+        for info in reversed(run.list_checkpoints())
+    ]
+
+
+@router.get("/jobs/{job_id}/spec")
+def spec_text(record: TheRecord) -> dict[str, str]:
+    return {"text": to_yaml(record.job.spec)}
+
+
+@router.post("/lint", status_code=204)
+async def lint(request: Request) -> None:
+    """The checks that need no data, and so are quick enough to make while somebody types."""
+    await run_in_threadpool(parse_spec, await read_spec_body(request))
+
+
+@router.get("/recipes")
+def recipes() -> list[Recipe]:
+    return list_recipes()

@@ -1,0 +1,57 @@
+"""Links that sign in, sessions, and tickets for downloads."""
+
+import socket
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from fastapi import APIRouter, Depends, Query, Request
+
+from fusefleet.api.auth import TheBearer, is_token, require_token, require_token_itself, unauthorized
+from fusefleet.api.dashboard.passes import CODE_S, Passes
+from fusefleet.api.hosts import host_name
+from fusefleet.api.settings import Settings
+
+_DOWNLOAD = r"^/v1/jobs/\w+/(checkpoints/[\w-]+|metrics|logs)\?\w+=\w+$"
+
+router = APIRouter()
+
+
+async def _passes(request: Request) -> Passes:
+    return request.app.state.passes
+
+
+_Passes = Annotated[Passes, Depends(_passes)]
+
+
+def first_link(url: str, settings: Settings) -> str:
+    """The one for `settings.sign_in_code`. Browsers send no fragment, so the code reaches no proxy's log."""
+    parts = urlsplit(url)
+    if parts.hostname in ("0.0.0.0", "::"):  # an address to listen on, and none to go to
+        names = [name for name in map(host_name, settings.allowed_hosts) if not set(name) & set("*?[:")]
+        host = (names[0] if names else socket.gethostname()) if settings.tls_cert else "localhost"
+        url = f"{parts.scheme}://{host}:{parts.port}"
+    return f"{url}{settings.root_path}/#code={settings.sign_in_code}"
+
+
+@router.post("/codes", dependencies=[Depends(require_token_itself)])
+def new_code(passes: _Passes) -> dict[str, str | int]:
+    return {"code": passes.new_code(), "seconds": CODE_S}
+
+
+@router.post("/session")
+def sign_in(request: Request, given: TheBearer, passes: _Passes) -> dict[str, str]:
+    """The bearer is the token or a code. A session cannot make another, or signing out would not end it."""
+    if not (is_token(request, given) or passes.redeem(given)):
+        raise unauthorized("this is neither the token nor a code that is still good")
+    return {"session": passes.new_session()}
+
+
+@router.delete("/session", status_code=204, dependencies=[Depends(require_token)])
+def sign_out(given: TheBearer, passes: _Passes) -> None:
+    passes.end_session(given)
+
+
+@router.post("/tickets", dependencies=[Depends(require_token)])
+def new_ticket(target: Annotated[str, Query(pattern=_DOWNLOAD)], given: TheBearer, passes: _Passes) -> dict[str, str]:
+    """A browser streams a file to disk only from a plain link, which can carry no header."""
+    return {"url": f"{target}&ticket={passes.new_ticket(given, target)}"}

@@ -1,0 +1,113 @@
+// The four charts of one job or of several, which zoom together. A zoom asks the coordinator for more detail.
+
+import { get } from "./api.js";
+import { COLOURS, createChart } from "./chart.js";
+import { h, render } from "./dom.js";
+import { compact, count, number, percent } from "./format.js";
+import { isActive, scoreOf } from "./jobs.js";
+import { busy, button } from "./widgets.js";
+
+const FEWEST_STEPS = 4;
+
+/** `refresh` must lead to a call of `load`. `marksOf` makes the loss chart's marks from the first job's curves. */
+export function createCurves(signal, first, { refresh, marksOf = () => [], tools = [] }) {
+  let [jobs, replies, zoom, end, log, smoothing] = [[], [], null, 1, false, 0];
+  const [score, scoreName] = scoreOf(first);
+  const share = (value) => `${Number((100 * value).toFixed(2))}%`;
+  const chart = (options) => createChart(signal, { onZoom: zoomTo, onMove: move, ...options });
+  const charts = {
+    loss: chart({ title: "Loss" }),
+    score: chart({ title: scoreName, format: percent, tick: share }),
+    lr: chart({ title: "Learning rate", fromZero: true }),
+    pace: chart({ title: "Images a second", fromZero: true, format: count, tick: compact }),
+  };
+  const status = h("div.grow.muted");
+  const setting = (change) => (event) => {
+    change(event.target);
+    draw();
+  };
+  const toolbar = h(
+    "div.row",
+    h("div.joined",
+      button("+", () => move(0.5, 0), { "aria-label": "Zoom in" }),
+      button("−", () => move(2, 0), { "aria-label": "Zoom out" }),
+      button("Whole run", () => zoomTo(null)),
+    ),
+    h("label.field", h("input", { type: "checkbox", onchange: setting((box) => (log = box.checked)) }), "Log loss"),
+    h("label.field", "Smooth",
+      h("input", { type: "range", max: 0.98, step: 0.02, value: 0, oninput: setting((it) => (smoothing = +it.value)) }),
+    ),
+    status,
+    tools,
+  );
+
+  function zoomTo(range) {
+    const width = range && Math.max(Math.round(range[1] - range[0]), FEWEST_STEPS);
+    const low = range && Math.max(Math.min(Math.round((range[0] + range[1] - width) / 2), end - width), 0);
+    zoom = range && width < end ? [low, low + width] : null;
+    draw(); // at once, from the points at hand
+    refresh();
+  }
+
+  function move(factor, shift) {
+    const [low, high] = zoom ?? [0, end];
+    const [middle, half] = [(low + high) / 2 + shift * (high - low), (factor * (high - low)) / 2];
+    zoomTo(2 * half < end ? [middle - half, middle + half] : null);
+  }
+
+  function lines(kind, field, label, style = {}) {
+    return replies.map((reply, n) => {
+      const twin = jobs.some((other) => other !== jobs[n] && other.name === jobs[n].name);
+      const name = twin ? `${jobs[n].name} ${jobs[n].id.slice(0, 4)}` : jobs[n].name;
+      const line = { label: jobs.length > 1 ? name : label, colour: COLOURS[n], step: reply[kind].step };
+      return { ...line, ...reply[kind][field], ...style };
+    });
+  }
+
+  function draw() {
+    if (!replies.length) return;
+    const [alone, range] = [jobs.length === 1, zoom ?? [0, end]];
+    const whyEmpty = jobs.some(isActive) ? "Waiting for the first step" : "No step was taken";
+    const loss = lines("step", "loss", "training").map((line) => smoothed(line, smoothing));
+    if (alone) {
+      const { step, loss: undone } = replies[0].step.undone;
+      loss.push(...lines("eval", "loss", "validation", { colour: COLOURS[1], dots: true }));
+      loss.push({ label: "undone", colour: COLOURS[7], onlyDots: true, step, mean: undone?.max ?? undone?.mean });
+    }
+    charts.loss.draw({ lines: loss, marks: marksOf(replies[0]), range, log, whyEmpty });
+    charts.score.draw({
+      lines: lines("eval", score, "validation", { dots: true, ...(alone && { colour: COLOURS[1] }) }),
+      range,
+      whyEmpty: "No evaluation yet. One follows each epoch, if there is validation data.",
+    });
+    charts.lr.draw({ lines: lines("step", "lr", ""), range, whyEmpty });
+    charts.pace.draw({ lines: lines("step", "images_per_s", "").map((line) => smoothed(line, smoothing)), range, whyEmpty });
+    const read = Math.min(...replies.map((reply) => reply.read));
+    const where = zoom ? `Steps ${number(zoom[0])} to ${number(zoom[1])}` : "Drag across a chart to zoom";
+    render(status, read < 1 ? busy(`Reading the events, ${percent(read)}`) : where);
+  }
+
+  /** Gives the coordinator's replies, one for each job. */
+  async function load(latest) {
+    const range = zoom;
+    const query = range ? `?low=${range[0]}&high=${range[1]}` : "";
+    const fresh = await Promise.all(latest.map((job) => get(`/v1/dashboard/jobs/${job.id}/curves${query}`, signal)));
+    [jobs, replies] = [latest, fresh];
+    const lasts = fresh.flatMap(({ step, eval: scores, blowups }) =>
+      [step.step.at(-1), step.undone.step.at(-1), scores.step.at(-1), ...blowups.map((one) => one.step)]);
+    end = Math.max(range ? end : 1, ...latest.map((job) => job.step), ...lasts.map((step) => step ?? 0));
+    draw();
+    return fresh;
+  }
+
+  const grid = h("div.columns", Object.values(charts).map((one) => one.element));
+  return { element: h("div.stack", toolbar, grid), load };
+}
+
+/** An exponential mean, without the pull to zero at its start. What it hides stays in sight as the band. */
+function smoothed(line, weight) {
+  if (!weight || !line.mean) return line;
+  let [sum, total] = [0, 0];
+  const mean = line.mean.map((value) => (value == null ? null : (sum = weight * sum + value) / (total = weight * total + 1)));
+  return { min: line.mean, max: line.mean, ...line, mean };
+}

@@ -1,0 +1,41 @@
+// What every view says of a job.
+
+import { h } from "./dom.js";
+import { count, duration, percent } from "./format.js";
+import { bar } from "./widgets.js";
+
+const WAITS = { cores: "free cores", memory: "free memory", disk: "room on the disk", hosts: "free hosts", slurm: "Slurm" };
+
+export const isActive = (job) => ["queued", "starting", "running"].includes(job.state);
+export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.name || job.id);
+export const modelOf = (job) => job.spec.model.arch ?? "own layers";
+export const dataOf = (job) => job.spec.data.builtin ?? job.spec.data.path.split("/").at(-1);
+
+/** The evaluation's main figure: its field, and its name. */
+export const scoreOf = (job) => (job.spec.data.task === "segmentation" ? ["mean_iou", "Mean IoU"] : ["accuracy", "Accuracy"]);
+
+export function badge(job) {
+  return h("span.badge", { class: job.state }, { pause: "pausing", cancel: "cancelling" }[job.stopping] ?? job.state);
+}
+
+/** Its place in the queue, its time left, or how long it took. */
+export function outlook(job) {
+  if (job.waiting_for || job.state === "queued") {
+    const place = job.queue_position != null && `#${job.queue_position} in the queue`;
+    return [place, job.waiting_for && `waiting for ${WAITS[job.waiting_for]}`].filter(Boolean).join(", ");
+  }
+  if (isActive(job)) return job.seconds_left == null ? "" : `${duration(job.seconds_left)} left`;
+  const took = job.state === "succeeded" && job.started_at && new Date(job.finished_at) - new Date(job.started_at);
+  return took ? `took ${duration(took / 1000)}` : "";
+}
+
+export function progress(job) {
+  let share = job.step / job.total_steps;
+  let text = `${count(job.step)} of ${count(job.total_steps)} steps`;
+  if (job.state === "starting") {
+    const { phase = "starting", done, total } = job.progress ?? {};
+    share = total ? done / total : null;
+    text = total ? `${phase}, ${percent(share)}` : phase;
+  }
+  return h("div.progress", bar(share, "Progress", job.state), h("div.spread", h("span", text), h("span", outlook(job))));
+}

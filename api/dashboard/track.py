@@ -1,0 +1,143 @@
+"""One type of event as curves, in bounded memory: buckets of steps that each know their extremes and their bytes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic_core import from_json
+
+MAX_BUCKETS = 16384
+MAX_POINTS = 1000  # in a reply, give or take its edges
+MAX_REREAD = 50_000  # events, for one zoom
+
+Event = dict[str, Any]
+# A table has a row for each bucket: these columns, and then each field's minima, maxima, sums and counts of values.
+FIRST, LAST, START, END, EVENTS = range(5)  # steps; offsets in the file; a count
+
+
+def read_events(path: Path, start: int, end: int) -> Iterator[tuple[int, int, Event]]:
+    """Each whole line that starts within these bytes: its start, its end, and its event, which is {} for damage."""
+    with path.open("rb", buffering=1 << 16) as file:
+        file.seek(start)
+        for line in file:
+            if start >= end or not line.endswith(b"\n"):  # the last may still be being written
+                return
+            try:
+                event = from_json(line)
+            except ValueError:
+                event = {}
+            is_sound = type(event) is dict and type(event.get("step", 0)) is int
+            yield start, (start := start + len(line)), event if is_sound else {}
+
+
+class Track:
+    """Only the steps that count: those that a `resumed` event takes back move to `_undone`."""
+
+    def __init__(self, path: Path, kind: str, fields: Sequence[str]) -> None:
+        self._path, self._kind, self._fields = path, kind, fields
+        self._table = self._undone = self._as_table([])
+        self._width = 1  # steps to a bucket: a power of two, so that buckets nest
+        self._fresh: list[tuple[Any, ...]] = []
+        self._last = -1
+
+    def add(self, start: int, end: int, event: Event) -> None:
+        if event["step"] <= self._last:  # a run that found no checkpoint starts again without a `resumed`
+            self.go_back_to(event["step"] - 1)
+        self._fresh.append(self._point(start, end, event))
+        self._last = event["step"]
+        if len(self._fresh) >= MAX_BUCKETS:
+            self._settle()
+
+    def go_back_to(self, step: int) -> None:
+        if step >= self._last:
+            return
+        self._settle()
+        kept, undone = np.split(self._table, [np.searchsorted(self._table[:, LAST], step, side="right")])
+        if len(undone) and undone[0, FIRST] <= step:  # the step lies inside this bucket
+            before, after = np.split(points := self._reread(undone[:1]), [np.sum(points[:, LAST] <= step)])
+            kept, undone = np.vstack([kept, _merged(before, self._width)]), np.vstack([after, undone[1:]])
+        undone = np.vstack([self._undone, undone])
+        self._undone = _thinned(undone[np.argsort(undone[:, FIRST], kind="stable")], 1, MAX_BUCKETS)[0]
+        self._table, self._last = kept, step
+
+    def curves(self, low: float, high: float) -> dict[str, Any]:
+        """The steps from `low` to `high` and a neighbour on each side, so that lines run to a chart's edges."""
+        self._settle()
+        table = _within(self._table, low, high)
+        if len(table) < MAX_POINTS // 2 and len(table) < table[:, EVENTS].sum() <= MAX_REREAD:
+            table = _within(self._reread(table), low, high)
+        undone = self._undone[(self._undone[:, LAST] >= low) & (self._undone[:, FIRST] <= high)]
+        return self._as_json(table) | {"undone": self._as_json(undone)}
+
+    def _point(self, start: int, end: int, event: Event) -> tuple[Any, ...]:
+        return event["step"], start, end, *map(event.get, self._fields)
+
+    def _settle(self) -> None:
+        if self._fresh:
+            table, self._fresh = np.vstack([self._table, self._as_table(self._fresh)]), []
+            self._table, self._width = _thinned(table, self._width, MAX_BUCKETS)
+
+    def _reread(self, buckets: np.ndarray) -> np.ndarray:
+        """Their events, one to a row. Whatever was undone between two of them is undone within their bytes."""
+        points: list[tuple[Any, ...]] = []
+        last = buckets[-1, LAST]
+        for start, end, event in read_events(self._path, int(buckets[0, START]), int(buckets[-1, END])):
+            if (kind := event.get("type")) in (self._kind, "resumed") and "step" in event:
+                while points and points[-1][0] > event["step"] - (kind == self._kind):
+                    points.pop()
+                if kind == self._kind and event["step"] <= last:
+                    points.append(self._point(start, end, event))
+        return self._as_table(points)
+
+    def _as_table(self, points: list[tuple[Any, ...]]) -> np.ndarray:
+        raw = np.array(points, np.float64).reshape(-1, 3 + len(self._fields))  # None becomes NaN
+        is_finite = np.isfinite(raw[:, 3:])
+        values, ones = np.where(is_finite, raw[:, 3:], np.nan), np.ones((len(raw), 1))
+        return np.hstack([raw[:, [0, 0, 1, 2]], ones, values, values, np.nan_to_num(values), is_finite])
+
+    def _as_json(self, table: np.ndarray) -> dict[str, Any]:
+        """A field has `min` and `max` only where points were merged."""
+        table = _thinned(table, 1, MAX_POINTS)[0]
+        low, high, total, count = np.hsplit(table[:, EVENTS + 1 :], 4)
+        figures = {"mean": total / np.where(count > 0, count, np.nan)}
+        figures |= {"min": low, "max": high} if (table[:, EVENTS] > 1).any() else {}
+        return {"step": ((table[:, FIRST] + table[:, LAST]) // 2).astype(np.int64).tolist()} | {
+            field: {name: _short(values[:, column]) for name, values in figures.items()}
+            for column, field in enumerate(self._fields)
+            if count[:, column].any()
+        }
+
+
+def _within(table: np.ndarray, low: float, high: float) -> np.ndarray:
+    first, after = np.searchsorted(table[:, LAST], low), np.searchsorted(table[:, FIRST], high, side="right")
+    return table[max(int(first) - 1, 0) : after + 1]
+
+
+def _thinned(table: np.ndarray, width: int, most: int) -> tuple[np.ndarray, int]:
+    """Merged into at most so many buckets, of `width` or as little more as will do; and that width."""
+    while len(table := _merged(table, width)) > most:
+        width *= 2
+    return table, width
+
+
+def _merged(table: np.ndarray, width: int) -> np.ndarray:
+    if not len(table):
+        return table
+    starts, fields = np.flatnonzero(np.diff(table[:, FIRST] // width, prepend=-1)), (table.shape[1] - 5) // 4
+    ways = [
+        np.fmin,
+        np.fmax,
+        np.fmin,
+        np.fmax,
+        np.add,
+        *[np.fmin] * fields,
+        *[np.fmax] * fields,
+        *[np.add] * 2 * fields,
+    ]
+    return np.stack([way.reduceat(column, starts) for way, column in zip(ways, table.T, strict=True)], axis=1)
+
+
+def _short(values: np.ndarray) -> list[float | None]:
+    return [float(f"{value:.6g}") if math.isfinite(value) else None for value in values.tolist()]

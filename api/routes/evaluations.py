@@ -1,0 +1,59 @@
+"""The details of a checkpoint's evaluation."""
+
+from fastapi import APIRouter
+from pydantic import BaseModel, Field
+
+from fusefleet.api.problems import Problem
+from fusefleet.api.routes.context import TheRun
+from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.checkpoints.strict_json import read_json
+
+router = APIRouter(tags=["checkpoints"])
+
+
+class ClassScores(BaseModel):
+    name: str = Field(description="The class's name.")
+    index: int = Field(description="Its row and column in the confusion matrix.")
+    count: int = Field(description="Its validation samples, or for segmentation its pixels.")
+    precision: float | None = Field(description="Null if it was never predicted.")
+    recall: float | None = Field(description="Null if it has no samples.")
+    iou: float | None = Field(default=None, description="For segmentation.")
+    dice: float | None = Field(default=None, description="For segmentation.")
+
+
+class Confusion(BaseModel):
+    label: str = Field(description="The true class.")
+    predicted: str = Field(description="The class that it was taken for.")
+    count: int = Field(description="How often.")
+
+
+class Mistake(BaseModel):
+    sample: str = Field(description="Its path in the data, or its place in the array.")
+    loss: float | None = Field(description="Null if it is not finite.")
+    label: str | None = Field(default=None, description="The true class; null for segmentation.")
+    predicted: str | None = Field(default=None, description="The predicted class; null for segmentation.")
+    probability: float | None = Field(default=None, description="That the model gave the predicted class.")
+    accuracy: float | None = Field(default=None, description="For segmentation: the share of its pixels that is right.")
+
+
+class Evaluation(BaseModel):
+    step: int = Field(description="The checkpoint's.")
+    classes: list[ClassScores] = Field(description="Those that occur, as a label or as a prediction.")
+    confusion_matrix: list[list[int]] | None = Field(description="By label, then prediction; null past 256 classes.")
+    confusions: list[Confusion] = Field(description="The 100 commonest mistakes.")
+    worst: list[Mistake] = Field(description="The 25 mistakes of the highest loss.")
+
+
+@router.get("/jobs/{job_id}/checkpoints/{name}/evaluation")
+def get_evaluation(run: TheRun, name: str) -> Evaluation:
+    """Scores by class, the confusion matrix and the worst mistakes of `step-N`, `latest` or `best`."""
+    return read_evaluation(run, name)
+
+
+def read_evaluation(run: RunFolder, name: str) -> Evaluation:
+    info = run.find_checkpoint(name)
+    if info and (details := read_json(run.evaluation_path(info.step))):
+        return Evaluation.model_validate(details | {"step": info.step})
+    evaluated = [one.name for one in run.list_checkpoints() if run.evaluation_path(one.step).exists()]
+    choice = f"choose from {', '.join(evaluated[-10:])}" if evaluated else "it has none yet"
+    raise Problem(404, "not_found", f"this job has no evaluated checkpoint {name}; {choice}")
