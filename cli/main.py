@@ -1,5 +1,6 @@
 """The `fusefleet` command. A command's module imports what it needs inside its function, to keep `--help` quick."""
 
+import atexit
 import gc
 import sys
 from typing import Annotated
@@ -45,6 +46,7 @@ def _root(
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports and the compiler make many objects that last, and little garbage
+    atexit.register(gc.freeze)  # which spares the exit a last search among them
     try:
         app(prog_name="fusefleet")
     except InputError as error:

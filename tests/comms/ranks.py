@@ -1,5 +1,6 @@
 """Run a function from a test module on every rank of a real fleet."""
 
+import atexit
 import gc
 import importlib
 import os
@@ -46,6 +47,7 @@ def on_ranks(ranks, function, *arguments, environment=None):
 
 def _rank_main(folder):
     gc.set_threshold(50_000)  # as the command does
+    atexit.register(gc.freeze)
     from fusefleet.comms.fleet import join
 
     module, name, arguments = pickle.loads((folder / "call").read_bytes())

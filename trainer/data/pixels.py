@@ -14,15 +14,28 @@ from collections.abc import Callable
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numpy import float32, ndarray, uint64
 
 LUMA = (0.299, 0.587, 0.114)
 
 
+class _QuickCache(FunctionCache):
+    """Before it reads its cache, numba imports all that it could compile: a fifth of a rank's start-up."""
+
+    def load_overload(self, signature: object, context: object) -> object:
+        try:
+            rtsys.initialize(context)  # the allocator, which is all that this code links to
+            return self._load_overload(signature, context)
+        except (AttributeError, TypeError, OSError):  # another release of numba may work otherwise
+            return super().load_overload(signature, context)
+
+
 def _compiled(function: Callable[..., None]) -> Callable[..., None]:
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):  # no folder can be written: compile in each process
-        dispatcher.enable_caching()
+        dispatcher._cache = _QuickCache(function)  # in place of `enable_caching`
     return dispatcher
 
 
