@@ -17,6 +17,7 @@ class Cause:
     rank: int | None = None
     signal: str | None = None
     repeats: bool = False  # a restart would only meet it again
+    excused: bool = False  # its restart does not count against `fleet.max_restarts`
 
 
 def count_oom_kills() -> int | None:

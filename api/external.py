@@ -7,11 +7,13 @@ comes under that number is refused.
 import os
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote_to_bytes
 
 from fusefleet.api.autopsy import Cause
 from fusefleet.api.home import Home, JobFolder
@@ -19,9 +21,11 @@ from fusefleet.api.models import State
 from fusefleet.api.observer import with_events, with_statuses
 from fusefleet.api.problems import Problem
 from fusefleet.api.record import Record
+from fusefleet.api.room import lack_of_room
 from fusefleet.api.roots import confine, for_workers, real_path
 from fusefleet.api.settings import Settings
 from fusefleet.api.verdict import judge
+from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.checkpoints.strict_json import read_json, write_json
@@ -40,7 +44,7 @@ class ExternalSupervisor:
     """Follows one fleet through what it sends. If it is lost, the job waits in the queue for another."""
 
     def __init__(self, record: Record, settings: Settings, home: Home) -> None:
-        self._folder, self._grace_s = home.job(record.job.id), settings.limits.stop_seconds
+        self._home, self._folder, self._grace_s = home, home.job(record.job.id), settings.limits.stop_seconds
         self._stall_s = record.job.spec["guard"]["stall_seconds"]
         self._stalls = StallWatch(self._stall_s, record.ranks)
         self._since = time.time()  # the fleet is not to blame for the time in which no coordinator listened
@@ -63,7 +67,8 @@ class ExternalSupervisor:
             return record
         if stall and silent_s > self._stall_s / 2:  # no one rank is to blame
             stall = None
-        judged = judge(record, failure or stall, _LOST, sys.maxsize)  # a restart costs us nothing: it is the user's
+        cause = (lack_of_room(self._home) if is_lost else None) or _LOST  # we may have been unable to listen
+        judged = judge(record, failure or stall, cause, sys.maxsize)  # a restart costs us nothing: it is the user's
         if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
             with suppress(OSError):
                 run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
@@ -89,6 +94,7 @@ def claimed(record: Record, ranks: int, folder: JobFolder, inputs: dict[str, str
         if record.job.state.stopped:  # it had finished, after all
             return record
     RunFolder.create(folder.out, resume=True).clear_for_launch()
+    remove_partial_files(folder.out)  # uploads that a killed coordinator left
     (folder.out / "lock").touch()  # marks it as a run's
     write_json(folder.path / "inputs.json", inputs, durable=True)
     record = record.replace(launch=record.launch + 1, ranks=ranks, cpus=(), memory=0, last_word=None)
@@ -132,23 +138,28 @@ def describe_inputs(record: Record, folder: JobFolder, settings: Settings) -> tu
     return spec, inputs
 
 
-def input_file(folder: JobFolder, kind: str, name: str, settings: Settings) -> Path:
+def input_file(folder: JobFolder, kind: str, quoted: str, settings: Settings) -> Path:
     top = (read_json(folder.path / "inputs.json") or {}).get(kind)
+    name = os.fsdecode(unquote_to_bytes(quoted))
     if top and "\0" not in name:
         path = real_path(Path(top, name))
         is_allowed = any(path.is_relative_to(real_path(root)) for root in settings.data_roots)
         if (is_allowed or path == real_path(folder.weights)) and os.path.isfile(path):
             return path
-    raise Problem(404, "not_found", f"this job's {kind} has no file {name}")
+    raise Problem(404, "not_found", f"this job's {kind} has no file {quoted}")
 
 
 def _offer(path: Path, parts: list[Path]) -> dict[str, Any]:
-    files, seen = [part for part in parts if part.is_file()], set()
-    for part in parts:
-        for parent, folders, names in os.walk(part, followlinks=True):
-            if (real := real_path(parent)) in seen:  # a loop of links
-                folders.clear()
-                continue
-            seen.add(real)
-            files += [Path(parent, name) for name in names if os.path.isfile(Path(parent, name))]
-    return {"top": str(path.parent), "name": path.name, "files": [str(file.relative_to(path.parent)) for file in files]}
+    """The files' names are percent-encoded, since they need not be UTF-8."""
+    files = [quote(bytes(file.relative_to(path.parent))) for part in parts for file in _files(part)]
+    return {"top": str(path.parent), "name": path.name, "files": files}
+
+
+def _files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """A folder that two links lead to is there twice, as it is for a fleet on our own disk. Only a loop is cut."""
+    if os.path.isfile(path):
+        yield path
+    elif os.path.isdir(path) and (real := real_path(path)) not in above:
+        with suppress(PermissionError):  # such as `lost+found`
+            for entry in path.iterdir():
+                yield from _files(entry, (*above, real))

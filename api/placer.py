@@ -11,8 +11,8 @@ from fusefleet.api.launchers.cluster import Cluster, HostsLostError, LostHosts, 
 from fusefleet.api.launchers.config import Mpirun, Slurm, is_local
 from fusefleet.api.models import Host, JobError, Resource, State
 from fusefleet.api.record import Record
+from fusefleet.api.room import has_room
 from fusefleet.api.settings import Settings
-from fusefleet.api.supervisor import has_room
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
 

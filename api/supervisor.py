@@ -3,7 +3,6 @@
 import errno
 import itertools
 import logging
-import socket
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +14,12 @@ from fusefleet.api.fleet import Fleet
 from fusefleet.api.home import Home
 from fusefleet.api.launchers.cluster import LostHosts
 from fusefleet.api.launchers.config import SRUN, Mpirun, Slurm
-from fusefleet.api.launchers.errand import Errand
+from fusefleet.api.launchers.roll_call import RollCall
 from fusefleet.api.launchers.slurm import SlurmFleet
 from fusefleet.api.models import STATE_AFTER, JobError, State
 from fusefleet.api.observer import with_events, with_statuses
 from fusefleet.api.record import Record
+from fusefleet.api.room import disk_full, has_room, lack_of_room, over_quota
 from fusefleet.api.roots import confine, for_workers
 from fusefleet.api.settings import Settings
 from fusefleet.api.store import CannotStoreError, Store
@@ -33,9 +33,7 @@ from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.safety import GuardSpec
 from fusefleet.configs.spec import dump_spec, validate_spec
 
-SPARE_BYTES = 1 << 20  # for logs, events and the store, beside the next checkpoint
 LONGEST_DELAY_S = 60
-PROBE_S = 30
 OOM_COUNT_S = 5  # the kernel's count is remembered from at least this long before a fleet's end
 
 log = logging.getLogger(__name__)
@@ -49,7 +47,7 @@ class Supervisor:
         self._folder, self._run = home.job(record.job.id), home.job(record.job.id).run
         self._log = self._folder.launcher_log(record.launch)
         self._fleet = self._find(record)
-        self._probes: dict[str, Errand] = {}
+        self._roll_call: RollCall | None = None
         self._not_before = time.monotonic() + _delay(record)
         # Not through `validate_spec`: a fleet must be followed even if this release would refuse its spec.
         stall_s = record.job.spec["guard"].get("stall_seconds", GuardSpec().stall_seconds)
@@ -102,26 +100,25 @@ class Supervisor:
         return SlurmFleet(record, launcher, fleet.child_environment(self._settings) | launcher.environment)
 
     def _hosts_answer(self, record: Record) -> bool | None:
-        """None while they are being asked. `mpiexec` would wait for a lost one for as long as ssh does."""
+        """None while they are being asked."""
         launcher = self._settings.launcher(record.launcher)
-        if isinstance(launcher, Mpirun) and launcher.ssh != SRUN and not self._probes:
-            environment = fleet.child_environment(self._settings) | launcher.environment
-            others = (host for host in record.hosts if host not in ("localhost", socket.gethostname()))
-            self._probes = {host: Errand([launcher.ssh, "-x", host, "true"], environment, PROBE_S) for host in others}
-        results = {host: result for host, probe in self._probes.items() if (result := probe.result())}
-        if len(results) < len(self._probes):
+        if not isinstance(launcher, Mpirun) or launcher.ssh == SRUN:
+            return True
+        environment = fleet.child_environment(self._settings) | launcher.environment
+        self._roll_call = self._roll_call or RollCall(launcher, record.hosts, environment)
+        if (silent := self._roll_call.silent()) is None:
             return None
-        silent = {host: result.output for host, result in results.items() if not result.ok}
         self._lost.add(silent)
         return not silent
 
     def _launch_when_possible(self, record: Record) -> Record:
         if record.job.stopping:
-            for probe in self._probes.values():
-                probe.abandon()
+            if self._roll_call:
+                self._roll_call.abandon()
             return record.stopped(STATE_AFTER[record.job.stopping])
         if time.monotonic() < self._not_before:
             return record
+        lack = None
         try:
             if not (answer := self._hosts_answer(record)):
                 return record if answer is None else record.with_job(state=State.QUEUED)  # to be placed anew
@@ -130,12 +127,14 @@ class Supervisor:
         except InputError as error:
             return record.stopped(State.FAILED, JobError(code="invalid_input", message=str(error)))
         except CannotStoreError:
-            pass
+            lack = lack_of_room(self._home)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 return record.stopped(State.FAILED, JobError(code="launch_failed", message=f"cannot launch: {error}"))
-        if self._settings.private:
-            return record.stopped(State.FAILED, JobError(code="disk_full", message=_disk_full(self._home).message))
+            lack = over_quota(self._home) if error.errno == errno.EDQUOT else None
+        lack = lack or disk_full(self._home)
+        if self._settings.private or lack.repeats:
+            return record.stopped(State.FAILED, JobError(code=lack.code, message=lack.message))
         return record.with_job(waiting_for="disk")
 
     def _launch(self, record: Record) -> Record:
@@ -194,12 +193,15 @@ class Supervisor:
 
     def _conclude(self, record: Record, ended: Fleet | SlurmFleet) -> Record:
         cause = examine(self._log, ended.exit_status(), record.oom_kills)
-        if cause.code == "fleet_lost" and self._home.free_bytes() < SPARE_BYTES:
-            cause = _disk_full(self._home)  # which is why it left no word
         told, word = ended.cause(), record.last_word
+        failure = self._stall or self._run.read_failure()
+        if cause.code in ("fleet_lost", "invalid_input") and not (word or failure):
+            cause = lack_of_room(self._home) or cause  # which is why it left no word
         if record.in_slurm and not told and word and word.message == "terminated":
             told = Cause("time_limit", "the fleet saved a checkpoint and stopped, as Slurm had warned it to")
-        failure = self._stall or self._run.read_failure()
+        if told and told.code == "time_limit":  # no fault, so long as the next fleet starts further on
+            latest = self._run.find_checkpoint("latest")
+            told = replace(told, excused=latest is not None and latest.step > record.first_step)
         judged = judge(record, failure, cause, self._max_restarts, told, died=not self._was_killed)
         with suppress(OSError):  # half a checkpoint may hold the room that the next launch waits for
             remove_partial_files(self._run.path / "checkpoints")
@@ -207,16 +209,6 @@ class Supervisor:
             with suppress(OSError):  # the events are to end as the job did
                 self._run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
         return judged
-
-
-def has_room(home: Home, record: Record) -> bool:
-    """Whether a fleet could write its next checkpoint. Without that, starting one would only waste a restart."""
-    sizes = [info.size for info in home.job(record.job.id).run.list_checkpoints()]
-    return home.free_bytes() >= SPARE_BYTES + max(sizes, default=0)
-
-
-def _disk_full(home: Home) -> Cause:
-    return Cause("disk_full", f"no space is left on the disk of {home.path}; free some, and resume the job")
 
 
 def _delay(record: Record) -> float:

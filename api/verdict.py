@@ -45,7 +45,7 @@ def judge(
         cause = Cause("exception", word.message) if word and not failure else silent_death
     if cause.code == "cancelled":
         return record.stopped(State.CANCELLED)
-    if cause.code == "time_limit" and record.job.step > record.first_step:  # no fault, so long as the job gets on
+    if cause.excused:
         record = record.replace(restarts_forgiven=record.restarts_forgiven + 1)
     restarts = record.job.restarts - record.restarts_forgiven
     restart = not (cause.repeats or stopping) and restarts < max_restarts

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 import platformdirs
 
@@ -42,9 +43,8 @@ def run_external(server: str, job_id: str, data_root: Path | None) -> int:
     cache = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet")).absolute()
     place = cache / "external" / f"{job_id}-{fleet.host}"
     folder = place / str(relay.launch)
-    local_ranks = [rank for rank, host in enumerate(fleet.all_gather(fleet.host)) if host == fleet.host]
     run = RunFolder(folder / "run")
-    mirror = Mirror(relay, run, fleet.rank, local_ranks, claim["seq"], claim["log_sizes"][fleet.rank])
+    mirror = Mirror(relay, run, fleet, claim["seq"], claim["log_sizes"][fleet.rank])
     try:
         try:
             with all_or_none(fleet), _as_input_error():
@@ -65,9 +65,10 @@ def run_external(server: str, job_id: str, data_root: Path | None) -> int:
             status = worker.run_worker(
                 folder / "spec.yaml", run.path, resume=True, reason=claim["reason"], on_failure=mirror.end_after_failure
             )
-        mirror.flush() if fleet.rank == 0 else mirror.end(for_the_fleet=False)
+        end = mirror.end_after_failure if status else mirror.end
+        mirror.flush() if fleet.rank == 0 else end(for_the_fleet=False)
         fleet.all_gather(None)
-        mirror.end(for_the_fleet=True)
+        end(for_the_fleet=True)
     except ClientError as error:
         print(f"error: rank {fleet.rank}: {error}", file=sys.stderr)
         if fleet.size > 1:
@@ -91,10 +92,11 @@ def _furnish(folder: Path, claim: dict[str, Any], relay: Relay, data_root: Path 
     else:
         del inputs["run"]
     for kind, offer in inputs.items():
-        for name in offer["files"]:
+        for quoted in offer["files"]:
+            name = os.fsdecode(unquote_to_bytes(quoted))
             if os.path.isabs(name) or ".." in Path(name).parts:
-                raise InputError(f"the coordinator offers the file {name}, which lies outside the job's")
-            relay.fetch(kind, name, folder / kind / name)
+                raise InputError(f"the coordinator offers the file {quoted}, which lies outside the job's")
+            relay.fetch(kind, quoted, folder / kind / name)
     spec = with_paths(spec, data=paths.get("data"), weights=paths.get("weights", spec.model.weights))
     (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
 

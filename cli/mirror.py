@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from typing import NoReturn
@@ -17,7 +17,9 @@ from fusefleet.checkpoints.run_folder import RankStatus, RunFolder
 from fusefleet.checkpoints.strict_json import read_json
 from fusefleet.client.errors import ClientError
 from fusefleet.client.relay import Relay
+from fusefleet.comms.fleet import Fleet
 
+DOWNLOADING = "downloading"  # the phase before the worker has a heartbeat of its own
 INTERVAL_S = 0.5
 LOG_BYTES, EVENTS = 1 << 18, 500  # in one report
 
@@ -28,8 +30,10 @@ class Mirror:
     Those have a thread of their own, so that a long upload does not look like silence.
     """
 
-    def __init__(self, relay: Relay, run: RunFolder, rank: int, local_ranks: Collection[int], seq: int, log_size: int):
-        self._relay, self._run, self._rank, self._local_ranks = relay, run, rank, local_ranks
+    def __init__(self, relay: Relay, run: RunFolder, fleet: Fleet, seq: int, log_size: int) -> None:
+        """Collective."""
+        self._relay, self._run, self._fleet, self._rank = relay, run, fleet, fleet.rank
+        self._local_ranks = [rank for rank, host in enumerate(fleet.all_gather(fleet.host)) if host == fleet.host]
         self._seq, self._log_base, self._log_sent, self._beat = seq, log_size, 0, 0
         self._sent: dict[str, str] = {}  # each file's SHA-256
         self._pulsing, self._syncing, self._ending = threading.Lock(), threading.Lock(), threading.Event()
@@ -58,9 +62,10 @@ class Mirror:
             if for_the_fleet:
                 self._relay.report(rank=self._rank, has_ended=True)
 
-    def end_after_failure(self) -> None:
-        with suppress(ClientError, OSError):  # the coordinator will notice the silence
-            self.end(for_the_fleet=True)
+    def end_after_failure(self, *, for_the_fleet: bool = True) -> None:
+        with suppress(ClientError, OSError):  # the coordinator has heard from another rank, or will notice the silence
+            self.end(for_the_fleet=for_the_fleet)
+        self._ending.set()
 
     def _repeat(self, action: Callable[[], bool]) -> None:
         def run() -> None:
@@ -87,21 +92,22 @@ class Mirror:
             with suppress(FileNotFoundError), run.log_path(self._rank).open("rb") as file:
                 file.seek(self._log_sent)
                 log = file.read(LOG_BYTES)
-            failure = run.read_failure()
+            failure, status = run.read_failure(), self._status()
             reply = self._relay.report(
                 rank=self._rank,
-                status=asdict(self._status()),
+                status=asdict(status),
                 failure=failure and asdict(failure),
                 log=base64.b64encode(log).decode(),
                 log_offset=self._log_base + self._log_sent,
-                wants_statuses=is_first,
+                # Before the worker has locked the folder, it would take other hosts' heartbeats for another fleet's.
+                wants_statuses=is_first and status.phase != DOWNLOADING,
             )
             self._log_sent += len(log)
             if reply["stop"] and is_first:
                 run.request_stop(reply["stop"])
-            for status in reply["statuses"]:
-                if status["rank"] not in self._local_ranks:  # so that this host's ranks can name a stalled one
-                    run.write_status(RankStatus(**status))
+            for other in reply["statuses"]:
+                if other["rank"] not in self._local_ranks:  # so that this host's ranks can name a stalled one
+                    run.write_status(RankStatus(**other))
             return len(log) == LOG_BYTES
 
     def _status(self) -> RankStatus:
@@ -114,10 +120,10 @@ class Mirror:
             rank=self._rank,
             host=socket.gethostname(),
             pid=os.getpid(),
-            phase="downloading",
+            phase=DOWNLOADING,
             beat=self._beat,
             work=self._relay.bytes_moved,
-            waiting=self._rank != min(self._local_ranks),
+            waiting=self._fleet.is_waiting,  # for this host's download, or for a slower one's
         )
 
     def _sync(self) -> bool:

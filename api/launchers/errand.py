@@ -1,5 +1,7 @@
 """Commands that may hang, run so that the scheduler never waits for one."""
 
+import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -36,7 +38,8 @@ class Errand:
         """None until it has ended."""
         if self._result is None and (self._process.poll() is not None or time.monotonic() > self._deadline):
             status = self._process.poll()
-            self._process.kill()
+            if status is None:
+                os.killpg(self._process.pid, signal.SIGKILL)  # with what a wrapper script has started
             self._process.wait()
             with self._output, self._errors:
                 file = self._output if status == 0 else self._errors

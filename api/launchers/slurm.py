@@ -15,9 +15,12 @@ from fusefleet.api.record import Record
 from fusefleet.configs.sections.fleet import FleetSpec
 
 COMMAND_S = 120
+MEMORY_MARGIN = 1.25  # over the estimate
 HURRIED_S = 1.0  # between looks, once the job is known to be ending
 
-_WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "REQUEUED")
+_FILTERS = ("SQUEUE_", "SCANCEL_")  # a user's defaults, which would hide our job, so that it seemed to have ended
+_SQUEUE = ("squeue", "--noheader", "--all", "--states=all", "--format=%T")  # `--all`: in hidden partitions too
+_WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD")
 _FORGOTTEN = "FORGOTTEN"  # a few minutes after its end, without accounting
 _CAUSES = {
     "TIMEOUT": Cause("time_limit", "the Slurm job reached its time limit"),
@@ -35,11 +38,8 @@ class SlurmFleet:
     """It is known by its name, so a coordinator that dies before `sbatch` has answered does not lose it."""
 
     def __init__(self, record: Record, launcher: Slurm, environment: Mapping[str, str]) -> None:
-        self._name, self._launcher, self._environment = (
-            f"fusefleet-{record.job.id}-{record.launch}",
-            launcher,
-            environment,
-        )
+        self._name, self._launcher = f"fusefleet-{record.job.id}-{record.launch}", launcher
+        self._environment = {name: value for name, value in environment.items() if not name.startswith(_FILTERS)}
         self._state = "PENDING"
         self._submitting: Errand | None = None
         self._looking: Errand | None = None
@@ -56,9 +56,7 @@ class SlurmFleet:
         )
         minutes = fleet.time_limit or launcher.time_limit
         warning_s = min(launcher.warning_seconds, 20 * minutes) if minutes else launcher.warning_seconds
-        per_cpu = math.ceil(
-            1.25 * record.memory / (record.ranks * record.threads) / 2**20
-        )  # the estimate, and a margin
+        per_cpu = math.ceil(MEMORY_MARGIN * record.memory / (record.ranks * record.threads) / 2**20)
         options = {
             "job-name": self._name,
             "output": str(log).replace("%", "%%"),
@@ -94,7 +92,7 @@ class SlurmFleet:
                 self._state = _FORGOTTEN
         is_due = time.monotonic() - self._looked_at >= self._every_s
         if is_due and not (self._submitting or self._looking or self._state in _ENDED):
-            self._looking = self._run("squeue", "--noheader", "--states=all", f"--name={self._name}", "--format=%T")
+            self._looking = self._run(*_SQUEUE, f"--name={self._name}")
         return self._state not in _ENDED
 
     def is_waiting(self) -> bool:

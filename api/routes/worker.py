@@ -4,6 +4,7 @@ import errno
 import hashlib
 import os
 import re
+import secrets
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,6 @@ from starlette.concurrency import run_in_threadpool
 from fusefleet.api import external
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.checkpoints.event_log import copy_events
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 
@@ -96,9 +96,9 @@ async def take_file(
     if not _MIRRORED.fullmatch(name):
         raise Problem(404, "not_found", f"a run folder has no file {name}")
     run, digest = coordinator.home.job(job_id).run, hashlib.sha256()
-    staged = run.path / f".{launch}.{name.replace('/', '.')}.partial"
+    staged = run.path / f".{secrets.token_hex(8)}.partial"  # a retry may overlap the attempt that it follows
     try:
-        with _on_disk(), replacing(staged, durable=False) as file:
+        with _on_disk(), staged.open("xb") as file:
             async for chunk in request.stream():
                 digest.update(chunk)
                 await run_in_threadpool(file.write, chunk)
@@ -113,6 +113,9 @@ async def take_file(
                     run.install(staged, name)
 
         await run_in_threadpool(install)
+    except FileNotFoundError:  # another fleet's claim has cleared it away, or the job has been deleted
+        external.require_current(coordinator.scheduler.get(job_id), launch)
+        raise
     finally:
         staged.unlink(missing_ok=True)
 

@@ -1,14 +1,19 @@
 """Fleets that die, and what their jobs then say. The soak has stalls, killed launchers and full disks."""
 
+import errno
 import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 import pytest
 
 from fusefleet.api import autopsy
+from fusefleet.api.fleet import find_mpiexec
+from fusefleet.api.launchers.config import Mpirun
 from tests.api.harness import ENDLESS, problem, processes_under, service, stopped, tiny_spec, training, until
 
 # Python imports this as it starts, so it reaches ranks that the coordinator launches.
@@ -68,6 +73,50 @@ def test_crashes_are_restarted_a_bounded_number_of_times_and_each_is_explained(s
     job = stopped(client, job)
     assert [crash.code for crash in job.crashes] == ["killed", "out_of_memory", "terminated"]
     assert (job.state, job.crashes[-1].step) == ("cancelled", client.checkpoints(job.id)[-1].step)
+
+
+@pytest.fixture
+def small_cgroup():
+    """Inside this process's own, so that every limit on that holds too."""
+    own = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    top, limit = (f"memory{own['memory']}", "limit_in_bytes") if "memory" in own else (f".{own.get('')}", "max")
+    group = Path("/sys/fs/cgroup", top, f"fusefleet-test-{os.getpid()}")
+    with ExitStack() as held:
+        try:
+            group.mkdir()
+            held.callback(group.rmdir)
+            with (group / f"memory.{limit}").open("r+") as file:
+                file.write(str(40 << 20))  # less than a rank's imports take
+        except OSError as error:
+            pytest.skip(f"cannot make a memory cgroup here: {error}")
+        if psutil.swap_memory().total:
+            (group / ("memory.swappiness" if "memory" in own else "memory.swap.max")).write_text("0")
+        yield group
+        until(lambda: not (group / "cgroup.procs").read_text())
+
+
+def test_a_rank_that_the_kernel_kills_for_memory_says_so(tmp_path, small_cgroup):
+    mpiexec = tmp_path / "mpiexec"
+    mpiexec.write_text(f'#!/bin/sh\necho $$ > {small_cgroup}/cgroup.procs && exec {find_mpiexec()} "$@"\n')
+    mpiexec.chmod(0o755)
+    with service(tmp_path, launchers={"mpirun": Mpirun(mpiexec=str(mpiexec))}) as server:
+        job = stopped(server.client, server.client.submit(tiny_spec(restarts=0)))
+    assert (job.state, job.error.code, job.crashes[0].signal) == ("failed", "out_of_memory", "SIGKILL")
+    assert "the kernel ran out of memory" in job.error.message
+
+
+def test_a_quota_is_named_and_costs_no_restart_even_if_no_rank_could_write_of_it(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    with service(tmp_path, launchers={"mpirun": Mpirun(mpiexec="false")}) as server:
+        monkeypatch.setattr("fusefleet.api.room.tempfile.TemporaryFile", refuse)
+        silent = stopped(server.client, server.client.submit(tiny_spec()))
+        monkeypatch.setattr("fusefleet.api.fleet.launch", refuse)
+        unlaunched = stopped(server.client, server.client.resume(silent.id))
+    for job in (silent, unlaunched):
+        assert (job.state, job.error.code, job.restarts) == ("failed", "disk_full", 0)
+        assert "quota" in job.error.message
 
 
 def test_an_exception_on_one_rank_is_shown_and_not_retried(server, tmp_path, monkeypatch):

@@ -1,11 +1,15 @@
 """Fleets that the user starts. They get a cache of their own, and never see the coordinator's folders."""
 
+import json
+import os
 import subprocess
 from contextlib import contextmanager, suppress
 
+import h5py
 import psutil
 import pytest
 
+from fusefleet.checkpoints.run_folder import RunFolder
 from tests.api.harness import (
     ENDLESS,
     FUSEFLEET,
@@ -21,6 +25,20 @@ from tests.api.harness import (
     until,
 )
 from tests.comms.ranks import MPIEXEC
+from tests.trainer.photos import noise, opened, save
+
+# Each rank is a host with a name of its own, and rank 0's download lasts until the file `go` appears.
+TWO_HOSTS = """
+import os, pathlib, socket, time
+import fusefleet.client.relay as relay
+rank, fetch = os.environ["PMI_RANK"], relay.Relay.fetch
+socket.gethostname = lambda: f"host-{rank}"
+def slowly(*arguments):
+    while rank == "0" and not pathlib.Path(__file__).with_name("go").exists():
+        time.sleep(0.05)
+    fetch(*arguments)
+relay.Relay.fetch = slowly
+"""
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +53,11 @@ def external(steps, **sections):
 
 
 @contextmanager
-def fleet(server, job, *flags, ranks=2):
+def fleet(server, job, *flags, ranks=2, **variables):
     command = [*FUSEFLEET, "worker", "--server", server.url, "--job", job.id, *map(str, flags)]
     launcher = [MPIEXEC, "-n", str(ranks)] if ranks > 1 else []
     options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    process = psutil.Popen([*launcher, *command], env=environment(FUSEFLEET_TOKEN=TOKEN), **options)
+    process = psutil.Popen([*launcher, *command], env=environment(FUSEFLEET_TOKEN=TOKEN, **variables), **options)
     try:
         yield process
     finally:
@@ -63,8 +81,15 @@ def trained(client, job, process):
 def test_a_job_waits_for_its_fleet_pauses_and_goes_on_with_the_bits_of_a_local_one(server, tmp_path):
     client = server.client
     job = client.submit(external(ENDLESS))
-    with fleet(server, job) as first:
-        assert [rank.rank for rank in trained(client, job, first).ranks] == [0, 1]
+    run = RunFolder(server.home / "jobs" / job.id / "run")
+    (tmp_path / "sitecustomize.py").write_text(TWO_HOSTS)
+    with fleet(server, job, PYTHONPATH=str(tmp_path), MPIR_CVAR_NUM_CLIQUES="2") as first:
+        # A host that has its files, and waits for another's, is not stalled.
+        until(lambda: [each.waiting for each in run.read_statuses()] == [False, True])
+        beat = run.read_statuses()[0].beat
+        until(lambda: run.read_statuses()[0].beat > beat + 1)  # by now, rank 0 could have heard of the other
+        (tmp_path / "go").touch()
+        assert [rank.host for rank in trained(client, job, first).ranks] == ["host-0", "host-1"]
         client.pause(job.id)
         assert ended(first)[0] == 0
     paused = stopped(client, job)
@@ -85,8 +110,7 @@ def test_a_job_waits_for_its_fleet_pauses_and_goes_on_with_the_bits_of_a_local_o
     assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
     assert [event["step"] for event in events if event["type"] == "resumed"] == [paused.step]
     assert sum("rank 1 of 2" in line for line in client.logs(job.id, rank=1)) == 2
-    run = server.home / "jobs" / job.id / "run"
-    assert {path.stem for path in run.glob("checkpoints/*")} == {each.name for each in client.checkpoints(job.id)}
+    assert {path.stem for path in run.path.glob("checkpoints/*")} == {each.name for each in client.checkpoints(job.id)}
 
 
 def test_a_silent_fleet_loses_the_job_and_is_refused_when_it_wakes(server):
@@ -128,6 +152,21 @@ def test_the_routes_reach_only_what_is_the_jobs(server):
         event = {"seq": 1, "time": 1.0, "type": "note", "message": "hello"}
         assert http.post(f"{route}/report", json={"rank": 0, "log": "aGkK", "events": [event]}).is_success
     assert (list(server.client.logs(job.id)), server.client.events(job.id)) == (["hi"], [event])
+
+
+def test_a_folder_of_images_arrives_whole_whatever_its_names_and_links(server, tmp_path):
+    photos = server.data / "photos"
+    for number, name in enumerate(["50% off?.png", "%41#.png", "fourmi é.png", os.fsdecode(b"caf\xe9.png")] * 2):
+        save(photos / "train" / "ab"[number // 4] / name, noise(number, (8, 8)))
+    (photos / "val").symlink_to("train")
+    data = {"image_size": 8, "channels": 1}
+    job = server.client.submit(external(2, data={"path": "photos", **data}))
+    with fleet(server, job, ranks=1) as process:
+        status, output = ended(process)
+    assert status == 0, output
+    assert stopped(server.client, job).state == "succeeded"
+    with h5py.File(server.client.download(job.id, "latest", tmp_path / "latest.h5")) as file:
+        assert json.loads(file["data"][0])["fingerprint"] == opened(photos, **data).fingerprint
 
 
 def test_uploaded_data_and_another_jobs_weights_reach_the_fleet_and_its_blow_up_comes_back(server):

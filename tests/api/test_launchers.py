@@ -12,6 +12,7 @@ from fusefleet.api.capacity import Capacity
 from fusefleet.api.fleet import find_mpiexec
 from fusefleet.api.launchers.cluster import HostsLostError, capacity_for
 from fusefleet.api.launchers.config import Mpirun, Slurm
+from fusefleet.api.launchers.roll_call import RollCall
 from fusefleet.api.settings import Settings, load_config
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
@@ -82,6 +83,33 @@ def script(path, text):
     return str(path)
 
 
+@pytest.mark.parametrize(
+    ("text", "cores"),
+    [("a\na\nb\n", None), ("\ufeffa:8\r\n\r\nb:4 # old\r\n", 4), ("# lab\na slots=8 max_slots=2\n b\tslots=16\n", 8)],
+)
+def test_hosts_can_come_from_either_mpis_hostfile(tmp_path, text, cores):
+    (hostfile := tmp_path / "hosts").write_text(text, "utf-8")
+    (config := tmp_path / "config.yaml").write_text(f"launchers: {{lab: {{kind: mpirun, hostfile: {hostfile}}}}}")
+    launcher = load_config(config).launchers["lab"]
+    assert (launcher.hosts, launcher.cores) == (("a", "b"), cores)
+    hostfile.write_text("# none")
+    with pytest.raises(InputError, match="names no host"):
+        load_config(config)
+
+
+def test_one_silent_host_has_all_asked_a_few_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("fusefleet.api.launchers.roll_call.AT_ONCE", 2)
+    ssh = script(tmp_path / "ssh", 'case $2 in a|e) ;; *) echo "no route to $2" >&2; exit 255;; esac')
+
+    def silent(*chosen):
+        call = RollCall(Mpirun(hosts=tuple("abcde"), ssh=ssh), chosen, os.environ)
+        until(lambda: call.silent() is not None)
+        return call.silent()
+
+    assert silent("a", "e") == {}
+    assert silent("b") == {host: f"no route to {host}" for host in "bcd"}
+
+
 @pytest.mark.skipif(why_not() is not None, reason=str(why_not()))
 def test_after_a_cut_link_a_job_goes_on_with_fewer_ranks_or_fails_clearly(tmp_path):
     with two_hosts() as hosts:
@@ -129,9 +157,10 @@ def cluster():
         yield variables
 
 
-def test_slurm_jobs_wait_run_outlast_their_time_limit_and_are_cancelled(tmp_path, cluster):
+def test_slurm_jobs_wait_run_outlast_their_time_limit_lose_a_node_and_are_cancelled(tmp_path, cluster):
     partitions = ("main", "closed", "absent")
-    launchers = {name: Slurm(partition=name, environment=cluster, poll_seconds=0.5) for name in partitions}
+    environment = cluster | {"SQUEUE_PARTITION": "other", "SCANCEL_PARTITION": "other"}  # as in a user's profile
+    launchers = {name: Slurm(partition=name, environment=environment, poll_seconds=0.5) for name in partitions}
 
     def squeue(partition):
         return slurm_command(cluster, "squeue", "--noheader", f"--partition={partition}", "--format=%j %l %D").split()
@@ -153,6 +182,13 @@ def test_slurm_jobs_wait_run_outlast_their_time_limit_and_are_cancelled(tmp_path
         (resumed,) = until(lambda: [event for event in client.events(job.id) if event["type"] == "resumed"])
         assert [(crash.code, crash.step) for crash in job.crashes] == [("time_limit", resumed["step"])]
 
+        slurm_command(cluster, "scontrol", "update", "nodename=two", "state=down", "reason=test")
+        assert stopped(client, job).error.code == "host_lost"
+        slurm_command(cluster, "scontrol", "update", "nodename=two", "state=resume")
+        until(lambda: not processes_under(server.home))
+
+        client.resume(job.id)
+        until(lambda: squeue("main"))
         slurm_command(cluster, "scancel", "--partition=main")  # as its user might
         assert (stopped(client, job).state, squeue("main"), processes_under(server.home)) == ("cancelled", [], [])
 
@@ -163,6 +199,17 @@ def test_slurm_jobs_wait_run_outlast_their_time_limit_and_are_cancelled(tmp_path
         )
         server.client.cancel(pending.id)
         assert (stopped(server.client, pending).state, squeue("closed")) == ("cancelled", [])
+
+
+def test_time_limits_count_as_crashes_while_no_checkpoint_comes_of_them(tmp_path):
+    """This Slurm lets each job take steps, and ends it before it has saved any."""
+    step = '{"seq": 1, "time": 0, "type": "step", "step": 50}'
+    script(tmp_path / "sbatch", f"cd {tmp_path}/home/jobs/* && mkdir -p run && echo '{step}' > run/events.jsonl")
+    script(tmp_path / "squeue", "echo TIMEOUT")
+    launcher = Slurm(environment={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    with service(tmp_path, launchers={"slurm": launcher}) as server:
+        job = stopped(server.client, server.client.submit(tiny_spec(fleet={"launcher": "slurm", "max_restarts": 1})))
+    assert (job.error.code, job.step, job.restarts) == ("time_limit", 50, 1)
 
 
 def test_train_in_a_slurm_allocation_uses_all_its_nodes(tmp_path, cluster):
