@@ -1,5 +1,6 @@
 """The run folder: all that a fleet and its coordinator say to each other. `docs/files.md` describes it."""
 
+import secrets
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -110,6 +111,11 @@ class RunFolder(Shelf):
 
     # From each rank to the coordinator, and to the other ranks
 
+    def enrol(self, rank: int) -> Path:
+        """A file of this process's own. Once it has gone, the folder has been cleared for a later launch."""
+        (path := self.path / "ranks" / f"member-{rank}-{secrets.token_hex(4)}").touch()
+        return path
+
     def write_status(self, status: RankStatus) -> None:
         write_json(self.path / "ranks" / f"status-{status.rank}.json", asdict(status), durable=False)
 
@@ -144,7 +150,7 @@ class RunFolder(Shelf):
         return min(self._from_ranks("failure", Failure), key=lambda failure: (failure.time, failure.rank), default=None)
 
     def _rank_files(self) -> list[Path]:
-        patterns = ("status-*.json", "failure-*.json", "reserve", ".*.partial")
+        patterns = ("status-*.json", "failure-*.json", "member-*", "reserve", ".*.partial")
         return [path for pattern in patterns for path in (self.path / "ranks").glob(pattern)]
 
     def _from_ranks(self, name: str, kind: type[_Report]) -> list[_Report]:

@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import signal
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -44,6 +45,8 @@ class Heartbeat:
             is_last, beat = self._ending.is_set(), beat + 1
             status = report.status(beat, fleet.is_waiting)
             try:
+                if not report.enrolment.exists():
+                    self._give_way()
                 report.folder.write_status(status)
                 if status.work != work:  # a rank that is getting on has no reason to read the others' files
                     watch, work = StallWatch(self._limit, fleet.size), status.work
@@ -71,6 +74,17 @@ class Heartbeat:
         os.kill(os.getpid(), signal.SIGTERM)
         with suppress(OSError):
             self._report.log(message)
+
+    def _give_way(self) -> NoReturn:
+        """A host that was given up for lost may still reach the disk, and must not write into a later launch."""
+        try:
+            print(
+                f"rank {self._fleet.rank} stops: its run folder is gone, or another fleet's",
+                file=sys.stderr,
+                flush=True,
+            )
+        finally:
+            os._exit(FAILED)
 
     def _abandon(self, failure: Failure) -> NoReturn:
         """Only the main thread may call MPI, so just leave: the launcher then kills the other ranks."""

@@ -20,7 +20,9 @@ class Reporter:
         self.folder, self.rank, self._on_failure = folder, rank, on_failure
         self.step = self.total_steps = 0  # `step` is the last one taken or skipped
         try:
-            folder.log_path(rank).parent.mkdir(parents=True, exist_ok=True)  # this host may not share rank 0's disk
+            for name in ("logs", "ranks"):  # this host may not share rank 0's disk
+                (folder.path / name).mkdir(parents=True, exist_ok=True)
+            self.enrolment = folder.enrol(rank)
             self.log_file = folder.log_path(rank).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to the run folder {folder.path}: {error.strerror}") from None

@@ -1,5 +1,6 @@
 """What the machine can do to a fleet with no coordinator: it always ends, and says why."""
 
+import errno
 import os
 import resource
 import shutil
@@ -31,7 +32,7 @@ from tests.trainer.workers import (
     write_spec,
 )
 
-STALL_S = 4
+STALL_S = 3
 ENDLESS = {"train": {"steps": 10**9, "log_every": 1000}, "checkpoint": {"keep_last": 1}}
 LONG_EPOCHS = {"data": {"builtin": "synthetic", "samples": 20_000, "val_fraction": 0, "image_size": 8, "classes": 5}}
 
@@ -77,6 +78,14 @@ def test_ranks_that_lose_their_launcher_save_and_stop(tmp_path, count):
         wait_until(lambda: all(map(is_gone, ranks)), 60)
     assert (run.read_events()[-1]["message"], run.read_failure()) == ("terminated", None)
     assert "has lost its launcher" in log(run) + log(run, count - 1)
+
+
+def test_a_rank_that_was_given_up_for_lost_writes_nothing_into_the_next_launch(tmp_path):
+    with running(1, tmp_path, **ENDLESS, **LONG_EPOCHS) as (launcher, _, run):
+        run.clear_for_launch()
+        assert launcher.wait(60) == 1
+    assert (run.read_failure(), events(run, "failed")) == (None, [])
+    assert "another fleet's" in (tmp_path / "output").read_text()
 
 
 def hang(run):
@@ -146,7 +155,7 @@ def test_a_disk_without_a_free_byte_is_reported_and_64_mib_of_dev_shm_will_do(tm
     assert "the disk is full" in process.stderr
     assert run.load_checkpoint(run.stored_steps()[-1]).step >= kept(run)[-1]
     assert list(run.path.glob("checkpoints/.*")) == []
-    assert (run.read_failure().code, len(events(run, "failed"))) == ("disk_full", 1)
+    assert (run.read_failure().code, run.read_failure().repeats, len(events(run, "failed"))) == ("disk_full", False, 1)
 
 
 # One process takes all the turns below.
@@ -181,6 +190,10 @@ def limit_files(run):
 
 def lift_the_limit(run):
     resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+
+
+def exceed_the_quota(run):
+    raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
 
 def ask_for_too_much(run):
@@ -219,6 +232,7 @@ def alone(tmp_path_factory):
         Turn("slow", at={2: hold_the_disk, 6: free_the_disk, 7: no_second_snapshot_was_queued}),
         Turn("full", at={2: limit_files}),
         Turn("memory", at={2: ask_for_too_much}, before=lift_the_limit),
+        Turn("quota", at={2: exceed_the_quota}),
         Turn("full, then mended", at={5: limit_files}),
         Turn("full, then mended", before=lift_the_limit),
         Turn("long evaluation", at={1: cancel_in_an_evaluation_and_be_killed}),
@@ -236,10 +250,18 @@ def test_training_goes_on_while_one_snapshot_is_written_and_waits_before_it_take
     assert checkpoint(run, "step-3").model["b1.num_batches_tracked"] == 3
 
 
-@pytest.mark.parametrize(("name", "code"), [("full", "disk_full"), ("memory", "out_of_memory")])
-def test_a_lack_of_room_is_named_and_worth_a_restart(alone, name, code):
+@pytest.mark.parametrize(
+    ("name", "code", "said", "repeats"),
+    [
+        ("full", "disk_full", "limit on a file's size", True),
+        ("quota", "disk_full", "quota is used up", True),
+        ("memory", "out_of_memory", "out of memory", False),
+    ],
+)
+def test_a_lack_of_room_is_named_and_a_fixed_limit_is_not_worth_a_restart(alone, name, code, said, repeats):
     status, run = alone[name]
-    assert (status, run.read_failure().code, run.read_failure().repeats) == (1, code, False)
+    failure = run.read_failure()
+    assert (status, failure.code, said in failure.message, failure.repeats) == (1, code, True, repeats)
     assert run.read_events()[-1]["type"] == "failed"
     assert ([path.name for path in run.path.glob("checkpoints/*")], saved(run)) == (["step-0.h5"], [0])
 
