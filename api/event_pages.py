@@ -1,5 +1,6 @@
 """Pages of events, as the bytes of the file. Encoding them again would be most of the coordinator's work."""
 
+import itertools
 import json
 import os
 import re
@@ -43,10 +44,6 @@ def _lines(run: RunFolder, after: int, count: int) -> list[bytes]:
             else:
                 raise ValueError("a very long line")
         file.seek(low)
-        lines: list[bytes] = []
-        for line in file:
-            if len(lines) == count or not line.endswith(b"\n"):  # the last may still be being written
-                break
-            if lines or from_json(line)["seq"] > after:
-                lines.append(line)
-        return lines
+        wanted = itertools.dropwhile(lambda line: line.endswith(b"\n") and from_json(line)["seq"] <= after, file)
+        lines = list(itertools.islice(wanted, count))
+        return lines if lines and lines[-1].endswith(b"\n") else lines[:-1]  # the last may still be being written

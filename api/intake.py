@@ -1,6 +1,5 @@
 """From what a user sends to a job that is known to be able to run here."""
 
-import asyncio
 import os
 import secrets
 import shutil
@@ -13,7 +12,7 @@ from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.capacity import Capacity, with_size
 from fusefleet.api.changes import changed_spec
-from fusefleet.api.checker import check
+from fusefleet.api.errands import Errands
 from fusefleet.api.home import Home, JobFolder
 from fusefleet.api.launchers.cluster import Cluster, External, capacity_for
 from fusefleet.api.models import Facts, Job
@@ -24,13 +23,11 @@ from fusefleet.api.store import CannotStoreError, Store
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
 
-MAX_CHECKS = 2  # each is a process that reads a data set
-
 
 class Intake:
-    def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity) -> None:
+    def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity, errands: Errands) -> None:
         self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
-        self._checks = asyncio.Semaphore(MAX_CHECKS)
+        self._errands = errands
 
     @asynccontextmanager
     async def candidate(self, spec: JobSpec) -> AsyncIterator[tuple[Record, Facts]]:
@@ -74,11 +71,9 @@ class Intake:
         return record.with_job(total_steps=facts.total_steps)
 
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
-        async with self._checks:
-            if not ranks:
-                facts = Facts(spec=_stored(shown), **await check(with_size(spec, 1, 1), self._settings))
-                return facts.model_copy(update={"ranks": 0, "threads": 0, "memory_bytes": 0})
-            facts = Facts(spec=_stored(shown), **await check(with_size(spec, ranks, threads), self._settings))
+        facts = Facts(spec=_stored(shown), **await self._errands.check(with_size(spec, ranks or 1, threads or 1)))
+        if not ranks:
+            return facts.model_copy(update={"ranks": 0, "threads": 0, "memory_bytes": 0})
         self._capacity_for(shown).require_memory(facts.memory_bytes, ranks)
         return facts
 

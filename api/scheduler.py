@@ -83,7 +83,7 @@ class Scheduler:
             if earlier := self.submitted_before(idempotency):  # a retry that came while this one was checked
                 return earlier
             self._store.add(record, idempotency)
-        log.info("job %s is queued", record.job.id)
+        log.info("job %s is queued", record.job.id, extra=_about(record.job))
         return record.job
 
     def stop(self, job_id: str, how: Stop) -> Job:
@@ -111,7 +111,7 @@ class Scheduler:
             record = record.with_job(state=State.QUEUED, error=None, finished_at=None, ranks=[])
             self._store.save(record)
             self._lost.forget()  # whoever resumes a job may well have mended its host
-        log.info("job %s is queued again", record.job.id)
+        log.info("job %s is queued again", record.job.id, extra=_about(record.job))
         return record.job
 
     def amend(self, job_id: str, change: Callable[[Record], Record]) -> Record:
@@ -130,7 +130,7 @@ class Scheduler:
             folder = self._home.condemn(job_id)
             self._store.delete(job_id)
         shutil.rmtree(folder, ignore_errors=True)
-        log.info("job %s is deleted", job_id)
+        log.info("job %s is deleted", job_id, extra={"job": job_id})
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -165,7 +165,7 @@ class Scheduler:
         supervisor = self._launched[job_id] = self._supervisor(before)
         record = supervisor.tend(before)
         if record.launch != before.launch:
-            log.warning("job %s has crashed, and will restart: %s", job_id, record.reason)
+            log.warning("job %s has crashed, and will restart: %s", job_id, record.reason, extra=_about(record.job))
             self._launched[job_id] = None
             self._wake.set()
             if not set(record.cpus) <= set(self._capacity.topology.cpus):  # an earlier coordinator had others
@@ -220,7 +220,7 @@ class Scheduler:
     def _put(self, record: Record) -> None:
         self._store.put(record)
         job = record.job
-        log.info("job %s: %s%s", job.id, job.state, f": {job.error.message}" if job.error else "")
+        log.info("job %s: %s%s", job.id, job.state, f": {job.error.message}" if job.error else "", extra=_about(job))
 
     @contextmanager
     def _surviving(self, task: str) -> Iterator[None]:
@@ -231,6 +231,10 @@ class Scheduler:
             if time.monotonic() - self._complained_at > COMPLAIN_S:
                 self._complained_at = time.monotonic()
                 log.exception("cannot %s", task)
+
+
+def _about(job: Job) -> dict[str, str]:
+    return {"job": job.id, "state": job.state} | ({"code": job.error.code} if job.error else {})
 
 
 def wrong_state(job: Job, verb: str, advice: str = "") -> Problem:

@@ -1,5 +1,6 @@
 """A coordinator's life: claim the home, adopt the fleets, serve, let go."""
 
+import logging
 import socket
 import ssl
 import threading
@@ -8,6 +9,8 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import uvicorn
+from fastapi import FastAPI
+from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.app import create_app
 from fusefleet.api.auth import load_token
@@ -16,13 +19,38 @@ from fusefleet.api.datasets import Datasets
 from fusefleet.api.errands import Errands
 from fusefleet.api.home import claim_home
 from fusefleet.api.intake import Intake
+from fusefleet.api.monitoring.prometheus import Meters
+from fusefleet.api.monitoring.traffic import DRAIN_S, Traffic
 from fusefleet.api.routes.context import Coordinator
 from fusefleet.api.scheduler import Scheduler
 from fusefleet.api.settings import Settings
 from fusefleet.api.store import Store
 from fusefleet.configs.errors import InputError
 
-DRAIN_S = 2  # what replies under way get at shutdown; a followed log would never end by itself
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, app: FastAPI, traffic: Traffic) -> None:
+        super().__init__(config)
+        self._app, self._traffic, self.is_ready = app, traffic, threading.Event()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            # FastAPI prepares its routes, and anyio its threads, on first use, which the first clients would wait for.
+            await run_in_threadpool(self._app.url_path_for, "get_health")
+            await super().startup(sockets)
+        finally:
+            self.is_ready.set()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        def is_fault(record: logging.LogRecord) -> bool:  # and not a complaint of the replies that we cut short
+            return record.exc_info is not None
+
+        self._traffic.drain()
+        logging.getLogger("uvicorn.error").addFilter(is_fault)
+        try:
+            await super().shutdown(sockets)
+        finally:
+            logging.getLogger("uvicorn.error").removeFilter(is_fault)
 
 
 @contextmanager
@@ -41,17 +69,17 @@ def serving(settings: Settings) -> Iterator[str]:
         settings = replace(settings, data_roots=(*settings.data_roots, home.datasets))
         capacity = Capacity.of_this_machine(settings.limits)
         scheduler = Scheduler(settings, home, store, capacity)
-        coordinator = Coordinator(
-            home, store, Intake(settings, home, store, capacity), scheduler, datasets, Errands(settings, home.scratch)
-        )
-        app = create_app(coordinator, settings, settings.token or load_token(home.path))
+        errands, meters = Errands(settings, home.scratch), Meters(home, store, scheduler)
+        intake, token = Intake(settings, home, store, capacity, errands), settings.token or load_token(home.path)
+        app = create_app(Coordinator(home, store, intake, scheduler, datasets, errands, meters), settings, token)
+        traffic = Traffic(app, meters, token)
         config = uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_S
+            traffic, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_S + 1
         )
         config.load()  # here, so that a fault is raised and not lost in the thread
         config.ssl = tls
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        with scheduler.running(), _answering(uvicorn.Server(config), listener):
+        with scheduler.running(), _answering(_Server(config, app, traffic), listener):
             yield f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
 
 
@@ -87,10 +115,11 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _answering(server: uvicorn.Server, listener: socket.socket) -> Iterator[None]:
+def _answering(server: _Server, listener: socket.socket) -> Iterator[None]:
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
     try:
+        server.is_ready.wait()
         yield
     finally:
         server.should_exit = True

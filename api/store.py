@@ -154,6 +154,15 @@ class Store:
         records = self._select("state IN ('starting', 'running')")
         return [record for record in records if record.job.state in ("starting", "running")]
 
+    def counts(self) -> Counter[str]:
+        """How many jobs are in each state."""
+        with self._lock:
+            counts = Counter(dict(self._rows("SELECT state, count(*) FROM jobs GROUP BY state")))
+            for job_id, record in self._newer.items():
+                counts.subtract(state for (state,) in self._rows("SELECT state FROM jobs WHERE id = ?", job_id))
+                counts.update([record.job.state.value] if record else [])
+        return counts
+
     def shown(self, job: Job) -> Job:
         """With its place in the queue. That is never stored, since one job's start would change thousands."""
         position = self._queue_positions().get(job.id) if job.state is State.QUEUED else None

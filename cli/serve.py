@@ -1,5 +1,6 @@
 """`fusefleet serve`."""
 
+import gc
 import os
 import re
 import signal
@@ -7,7 +8,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -34,6 +35,13 @@ def serve(
     root_path: Annotated[str, typer.Option(metavar="PATH", help="The prefix under which a proxy shows the API.")] = "",
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Speak HTTPS, with this PEM chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if that is kept apart.")] = None,
+    log_format: Annotated[
+        Literal["text", "json"] | None,
+        typer.Option(help="Of the log, on standard error.", show_default="text on a terminal, else json"),
+    ] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning"], typer.Option(help="`debug` logs every request.")
+    ] = "info",
 ) -> None:
     """Run the coordinator: the REST API and the queue.
 
@@ -50,12 +58,13 @@ def serve(
     from fusefleet.api.dashboard.passes import new_secret
     from fusefleet.api.dashboard.sign_in import first_link
     from fusefleet.api.hosts import LOOPBACK
+    from fusefleet.api.monitoring.logs import start_logging
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Config, Settings, load_config
     from fusefleet.configs.errors import InputError
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("fusefleet").setLevel(logging.INFO)
+    start_logging(as_json=log_format == "json" if log_format else not sys.stderr.isatty(), level=log_level)
+    log = logging.getLogger("fusefleet.serve")
     home = home or platformdirs.user_data_path("fusefleet")
     chosen = load_config(config) if config else Config()
     if not re.fullmatch(r"[\w./~-]*", root_path, re.ASCII):
@@ -80,7 +89,14 @@ def serve(
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
         print(f"Listening on {url}\nThe token is in {source}\nDashboard: {first_link(url, settings)}", flush=True)
         if host not in LOOPBACK and not tls_cert:
-            print("warning: the token crosses the network in the clear; see --tls-cert", file=sys.stderr, flush=True)
-        while True:  # not signal.pause(), which sleeps through a signal that lands on another thread
-            time.sleep(0.5)
+            log.warning("the token crosses the network in the clear; see --tls-cert")
+        log.info("the coordinator has started", extra={"url": url, "home": home})
+        gc.freeze()  # or each full collection would walk all that the imports made, while requests wait
+        try:
+            while True:  # not signal.pause(), which sleeps through a signal that lands on another thread
+                time.sleep(0.5)
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):  # a second would cut short the store's last write
+                signal.signal(number, lambda *_: None)
+            log.info("the coordinator is stopping")
     print("Stopped. Running fleets go on, and the next coordinator on this home picks them up.")

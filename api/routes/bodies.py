@@ -2,7 +2,6 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
@@ -10,12 +9,6 @@ from starlette.concurrency import run_in_threadpool
 from fusefleet.api.problems import Problem
 from fusefleet.configs.errors import InputError
 
-FILE_BODY: dict[str, Any] = {
-    "requestBody": {
-        "required": True,
-        "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}},
-    }
-}
 _WRITE_BYTES = 1 << 20
 
 

@@ -6,9 +6,9 @@ import shutil
 from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import Annotated, BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import FileResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
@@ -16,9 +16,9 @@ from starlette.types import Message, Receive, Scope, Send
 from fusefleet.api.errands import Errands
 from fusefleet.api.fleet import FUSEFLEET
 from fusefleet.api.home import JobFolder
-from fusefleet.api.models import Checkpoint, Page
+from fusefleet.api.models import Checkpoint, Page, page_json
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
+from fusefleet.api.routes.context import CheckpointName, TheCoordinator, TheRecord, TheRun
 from fusefleet.checkpoints.run_folder import CheckpointInfo, RunFolder
 
 FORMATS = {  # the ending, and the media type
@@ -26,6 +26,10 @@ FORMATS = {  # the ending, and the media type
     "onnx": (".onnx", "application/octet-stream"),
     "safetensors": (".safetensors", "application/octet-stream"),
     "text": (".txt", "text/plain"),
+}
+_FILE: dict[str, Any] = {
+    "content": {media_type: {} for _, media_type in FORMATS.values()},
+    "headers": {"ETag": {"description": "The whole file's SHA-256, in quotes.", "schema": {"type": "string"}}},
 }
 
 router = APIRouter(tags=["checkpoints"])
@@ -52,26 +56,34 @@ class _OpenFileResponse(FileResponse):
             await super().__call__(scope, receive, send_unless_refused)
 
 
-@router.get("/jobs/{job_id}/checkpoints")
-def list_checkpoints(run: TheRun) -> Page[Checkpoint]:
+@router.get("/jobs/{job_id}/checkpoints", response_model=Page[Checkpoint])
+def list_checkpoints(run: TheRun) -> Response:
     """The checkpoints that are kept, oldest first."""
-    return Page(items=[Checkpoint.model_validate(info, from_attributes=True) for info in run.list_checkpoints()])
+    kept = (Checkpoint.model_validate(info, from_attributes=True) for info in run.list_checkpoints())
+    # Given a model, FastAPI would take a second trip to a thread to check it.
+    return Response(page_json((each.model_dump_json().encode() for each in kept), None), media_type="application/json")
 
 
 @router.head("/jobs/{job_id}/checkpoints/{name}", include_in_schema=False)
 @router.get(
     "/jobs/{job_id}/checkpoints/{name}",
     response_class=Response,
-    responses={200: {"content": {media_type: {} for _, media_type in FORMATS.values()}}},
+    responses={
+        200: _FILE,
+        206: _FILE | {"description": "The part that `Range` asked for."},
+        304: {"description": "`If-None-Match` has the file's ETag."},
+    },
 )
 async def download_checkpoint(
     record: TheRecord,
     coordinator: TheCoordinator,
-    name: str,
-    format: Literal["hdf5", "onnx", "safetensors", "text"] = "hdf5",
-    if_none_match: Annotated[str, Header()] = "",
+    name: CheckpointName,
+    format: Annotated[
+        Literal["hdf5", "onnx", "safetensors", "text"], Query(description="As it is, or an export.")
+    ] = "hdf5",
+    if_none_match: Annotated[str, Header(description="The ETag of a copy that you have.")] = "",
 ) -> Response:
-    """`name` is `step-N`, `latest` or `best`. The ETag is the file's SHA-256. Takes `Range` and `If-Range`."""
+    """The ETag is the file's SHA-256. `Range`, `If-Range` and `HEAD` work."""
     job, (suffix, media_type) = coordinator.home.job(record.job.id), FORMATS[format]
     if format == "hdf5":
         info, file = await run_in_threadpool(_open, job.run, name)

@@ -1,14 +1,15 @@
-"""What routes ask FastAPI for."""
+"""What routes ask FastAPI for. None of these asks for another: solving that would cost more than many a reply."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Path, Query, Request
 
 from fusefleet.api.datasets import Datasets
 from fusefleet.api.errands import Errands
 from fusefleet.api.home import Home
 from fusefleet.api.intake import Intake
+from fusefleet.api.monitoring.prometheus import Meters
 from fusefleet.api.record import Record
 from fusefleet.api.scheduler import Scheduler
 from fusefleet.api.store import Store
@@ -23,6 +24,7 @@ class Coordinator:
     scheduler: Scheduler
     datasets: Datasets
     errands: Errands
+    meters: Meters
 
 
 async def _coordinator(request: Request) -> Coordinator:
@@ -32,17 +34,24 @@ async def _coordinator(request: Request) -> Coordinator:
 TheCoordinator = Annotated[Coordinator, Depends(_coordinator)]
 
 
-async def _record(job_id: str, coordinator: TheCoordinator) -> Record:
-    return coordinator.scheduler.get(job_id)  # one row by its key: quicker than the hop to a thread
+JobId = Annotated[str, Path(description="The job's `id`.")]
+
+
+async def _record(job_id: JobId, request: Request) -> Record:
+    if "record" not in request.scope:
+        # One row by its key: quicker than the hop to a thread.
+        request.scope["record"] = request.app.state.coordinator.scheduler.get(job_id)
+    return request.scope["record"]
 
 
 TheRecord = Annotated[Record, Depends(_record)]
 
 
-async def _run(record: TheRecord, coordinator: TheCoordinator) -> RunFolder:
-    return coordinator.home.job(record.job.id).run
+async def _run(job_id: JobId, request: Request) -> RunFolder:
+    return request.app.state.coordinator.home.job((await _record(job_id, request)).job.id).run
 
 
 TheRun = Annotated[RunFolder, Depends(_run)]
 
+CheckpointName = Annotated[str, Path(description="`step-N`, `latest` or `best`.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items on a page.")]

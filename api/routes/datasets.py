@@ -11,14 +11,14 @@ from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.datasets import NAME_PATTERN, Dataset
 from fusefleet.api.models import Page
-from fusefleet.api.routes.bodies import FILE_BODY, save_body
+from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.context import Coordinator, TheCoordinator
 
 SPARE_BYTES = 256 << 20  # of the disk, which an upload leaves to the jobs
 
 router = APIRouter(tags=["datasets"])
 
-_Name = Annotated[str, Path(pattern=NAME_PATTERN)]
+_Name = Annotated[str, Path(pattern=NAME_PATTERN, description="What specs will call it in `data.path`.")]
 
 
 class DatasetPage(Page[Dataset]):
@@ -28,7 +28,6 @@ class DatasetPage(Page[Dataset]):
 @router.put(
     "/datasets/{name}",
     status_code=201,
-    openapi_extra=FILE_BODY,
     responses={200: {"model": Dataset, "description": "It replaced one, or was there already."}},
 )
 async def upload_dataset(name: _Name, request: Request, response: Response, coordinator: TheCoordinator) -> Dataset:

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, Field
 
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import TheRun
+from fusefleet.api.routes.context import CheckpointName, TheRun
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.strict_json import read_json
 
@@ -27,7 +27,7 @@ class Confusion(BaseModel):
     count: int = Field(description="How often.")
 
 
-class Mistake(BaseModel):
+class WrongSample(BaseModel):
     sample: str = Field(description="Its path in the data, or its place in the array.")
     loss: float | None = Field(description="Null if it is not finite.")
     label: str | None = Field(default=None, description="The true class; null for segmentation.")
@@ -41,12 +41,12 @@ class Evaluation(BaseModel):
     classes: list[ClassScores] = Field(description="Those that occur, as a label or as a prediction.")
     confusion_matrix: list[list[int]] | None = Field(description="By label, then prediction; null past 256 classes.")
     confusions: list[Confusion] = Field(description="The 100 commonest mistakes.")
-    worst: list[Mistake] = Field(description="The 25 mistakes of the highest loss.")
+    worst: list[WrongSample] = Field(description="The 25 mistakes of the highest loss.")
 
 
 @router.get("/jobs/{job_id}/checkpoints/{name}/evaluation")
-def get_evaluation(run: TheRun, name: str) -> Evaluation:
-    """Scores by class, the confusion matrix and the worst mistakes of `step-N`, `latest` or `best`."""
+def get_evaluation(run: TheRun, name: CheckpointName) -> Evaluation:
+    """Scores by class, the confusion matrix and the worst mistakes of a checkpoint."""
     return read_evaluation(run, name)
 
 

@@ -1,7 +1,7 @@
 """A job's life: submit, look, pause, resume, cancel, delete."""
 
 import hashlib
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from fusefleet.api.models import Facts, Job, Page, State, page_json
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord
+from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord
 from fusefleet.api.scheduler import wrong_state
 from fusefleet.api.store import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
@@ -17,22 +17,12 @@ from fusefleet.configs.spec import parse_spec
 
 router = APIRouter(tags=["jobs"])
 
+_LOCATION = {"Location": {"description": "The job's own path.", "schema": {"type": "string"}}}
 
-def _body(example: dict[str, Any], *, required: bool) -> dict[str, Any]:
-    """These routes read their bodies themselves, to bound them and to take YAML, so FastAPI cannot infer this."""
-    content = {"schema": {"type": "object"}, "example": example}
-    media_types = ("application/json", "application/yaml")
-    return {"requestBody": {"required": required, "content": dict.fromkeys(media_types, content)}}
-
-
-_SPEC = _body(
-    {"model": {"arch": "resnet20"}, "data": {"builtin": "fashion-mnist-sample"}, "train": {"epochs": 1}}, required=True
-)
-_CHANGES = _body({"train": {"epochs": 20, "optimizer": {"lr": 0.01}}}, required=False)
 _Key = Annotated[str | None, Header(min_length=1, max_length=255, description="Makes it safe to send this again.")]
 
 
-@router.post("/jobs", status_code=201, openapi_extra=_SPEC)
+@router.post("/jobs", status_code=201, responses={201: {"headers": _LOCATION}})
 async def submit_job(
     request: Request, response: Response, coordinator: TheCoordinator, idempotency_key: _Key = None
 ) -> Job:
@@ -49,7 +39,7 @@ async def submit_job(
     return coordinator.store.shown(job)
 
 
-@router.post("/jobs/validate", openapi_extra=_SPEC)
+@router.post("/jobs/validate")
 async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
     """Make every check that submitting would, and describe the job without queueing it."""
     spec = await run_in_threadpool(parse_spec, await read_spec_body(request))
@@ -60,7 +50,7 @@ async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
 @router.get("/jobs", response_model=Page[Job])
 async def list_jobs(
     coordinator: TheCoordinator,
-    cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None,
+    cursor: Annotated[int | None, Query(ge=0, lt=2**63, description="The `next` of the page before.")] = None,
     limit: Limit = 100,
     state: Annotated[list[State] | None, Query(description="Only jobs in this state. Repeat it for several.")] = None,
 ) -> Response:
@@ -70,28 +60,29 @@ async def list_jobs(
 
 @router.get("/jobs/{job_id}")
 async def get_job(record: TheRecord, coordinator: TheCoordinator) -> Job:
+    """Its state, its progress and its latest metrics."""
     return coordinator.store.shown(record.job)
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
-def delete_job(job_id: str, coordinator: TheCoordinator) -> None:
+def delete_job(job_id: JobId, coordinator: TheCoordinator) -> None:
     """Forget a queued or stopped job, and remove its checkpoints, events and logs."""
     coordinator.scheduler.delete(job_id)
 
 
 @router.post("/jobs/{job_id}/pause")
-def pause_job(job_id: str, coordinator: TheCoordinator) -> Job:
+def pause_job(job_id: JobId, coordinator: TheCoordinator) -> Job:
     """A running job saves a checkpoint first, and is `paused` once its last process has gone."""
     return coordinator.scheduler.stop(job_id, "pause")
 
 
 @router.post("/jobs/{job_id}/cancel")
-def cancel_job(job_id: str, coordinator: TheCoordinator) -> Job:
+def cancel_job(job_id: JobId, coordinator: TheCoordinator) -> Job:
     """A running job saves a checkpoint first, and is `cancelled` once its last process has gone."""
     return coordinator.scheduler.stop(job_id, "cancel")
 
 
-@router.post("/jobs/{job_id}/resume", openapi_extra=_CHANGES)
+@router.post("/jobs/{job_id}/resume")
 async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordinator) -> Job:
     """Queue a stopped job again, to go on from its last checkpoint.
 

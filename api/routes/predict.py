@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.fleet import FUSEFLEET
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.bodies import FILE_BODY, save_body
+from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.checkpoints import link_checkpoint
 from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.configs.errors import InputError
@@ -29,7 +29,7 @@ class Prediction(BaseModel):
     mask: str | None = Field(default=None, description="For segmentation: a PNG of class numbers, in base64.")
 
 
-@router.post("/jobs/{job_id}/predict", openapi_extra=FILE_BODY, response_model_exclude_none=True)
+@router.post("/jobs/{job_id}/predict", response_model_exclude_none=True)
 async def predict(
     request: Request,
     record: TheRecord,

@@ -94,8 +94,8 @@ def get_logs(
     record: TheRecord,
     run: TheRun,
     coordinator: TheCoordinator,
-    rank: Annotated[int, Query(ge=0, lt=2**31)] = 0,
-    follow: bool = False,
+    rank: Annotated[int, Query(ge=0, lt=2**31, description="Whose log.")] = 0,
+    follow: Annotated[bool, Query(description="Send new lines as they come.")] = False,
     offset: Annotated[int, Query(ge=0, lt=2**40, description="The bytes to leave out, as after a cut.")] = 0,
 ) -> StreamingResponse:
     """One rank's log. With `follow`, the reply stays open until the job stops."""

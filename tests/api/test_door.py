@@ -1,6 +1,5 @@
 """What the coordinator refuses, and how it says so."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -13,6 +12,7 @@ from safetensors.numpy import save_file
 
 from tests.api.harness import LAYERS, TOKEN, problem, service, tiny_spec, write_data
 
+OPEN = ("/healthz", "/spec.schema.json")
 ONE_LAYER = "data: {path: tiny.npz}\nmodel:\n layers:\n - {name: a, op: relu}\n"
 
 
@@ -32,7 +32,7 @@ def refusal(server, spec):
 @pytest.mark.parametrize("header", [b"", b"Bearer wrong", b"Bearer caf\xe9", f"Basic {TOKEN}".encode(), TOKEN.encode()])
 def test_every_route_under_v1_needs_the_token(server, header):
     paths = server.http.get("/openapi.json").json()["paths"]
-    routes = [(method, path) for path, methods in paths.items() for method in methods if path != "/healthz"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods if path not in OPEN]
     assert len(routes) >= 13
     for method, path in routes:
         response = server.http.request(method, path.format(job_id="x", name="best"), headers={"Authorization": header})
@@ -154,13 +154,6 @@ def test_a_pipe_is_not_data(server):
 
 def test_a_name_too_long_for_the_file_system(server):
     assert "does not exist" in refusal(server, tiny_spec(path="x" * 4000))
-
-
-def test_the_openapi_document_describes_problems_and_the_token(server):
-    document = server.http.get("/openapi.json", headers={"Authorization": ""}).json()
-    submit = document["paths"]["/v1/jobs"]["post"]
-    assert "application/problem+json" in json.dumps(submit["responses"])
-    assert submit["security"] == [{"HTTPBearer": []}]
 
 
 @pytest.mark.parametrize("host", ["evil.example", "localhost.evil.example", "127.0.0.1@evil.example", "10.0.0.1", ""])

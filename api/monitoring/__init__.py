@@ -1,0 +1,1 @@
+"""What an operator watches: logs, Prometheus metrics, and the requests under way."""
