@@ -69,7 +69,8 @@ class Track:
         if len(table) < MAX_POINTS // 2 and len(table) < table[:, EVENTS].sum() <= MAX_REREAD:
             table = _within(self._reread(table), low, high)
         undone = self._undone[(self._undone[:, LAST] >= low) & (self._undone[:, FIRST] <= high)]
-        return self._as_json(table) | {"undone": self._as_json(undone)}
+        end = max(self._last, int(self._undone[:, LAST].max(initial=0)))
+        return self._as_json(table) | {"undone": self._as_json(undone), "end": end}
 
     def _point(self, start: int, end: int, event: Event) -> tuple[Any, ...]:
         return event["step"], start, end, *map(event.get, self._fields)

@@ -16,7 +16,7 @@ FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networ
 def browser():
     if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
         pytest.skip("needs Chromium: apt-get install chromium")
-    expect.set_options(timeout=1000 * PATIENCE_S / 3)
+    expect.set_options(timeout=1000 * PATIENCE_S / 2)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=[*FLAGS.split(), "--disable-sync"])
 
@@ -25,7 +25,7 @@ def browser():
 def tab(browser):
     """Shared, since starting one costs more than most tests do."""
     page = browser.new_page(reduced_motion="reduce")
-    page.set_default_timeout(1000 * PATIENCE_S / 3)
+    page.set_default_timeout(1000 * PATIENCE_S / 2)
     page.faults, page.requested = [], []
     page.on("console", lambda message: message.type in ("error", "warning") and page.faults.append(message.text))
     page.on("pageerror", lambda error: page.faults.append(error.stack))

@@ -5,7 +5,14 @@ import { compact, count, number } from "./format.js";
 
 const HEIGHT = 210;
 const MARK_PX = 22; // nearer marks become one
-const KEYS = { "+": [0.5, 0], "=": [0.5, 0], "-": [2, 0], ArrowLeft: [1, -0.25], ArrowRight: [1, 0.25], 0: [Infinity, 0] };
+const KEYS = {
+  "+": [0.5, 0],
+  "=": [0.5, 0],
+  "-": [2, 0],
+  ArrowLeft: [1, -0.25],
+  ArrowRight: [1, 0.25],
+  0: [Infinity, 0],
+};
 
 /** Eight colours that stay apart, on light and on dark. */
 export const COLOURS = ["#4472f0", "#e8791d", "#12a383", "#d6459b", "#8b5cf6", "#b59a00", "#1aa7d4", "#8a8f9c"];
@@ -14,12 +21,19 @@ export const COLOURS = ["#4472f0", "#e8791d", "#12a383", "#d6459b", "#8b5cf6", "
  * A line is {label, colour, step, mean}, and may have `min` and `max` for a band, `dots` or `onlyDots`.
  * A mark is {step, label, open}. `onZoom` gets a range of steps, and `onMove` a factor and a shift of the present one.
  */
-export function createChart(signal, { title, format = number, tick = number, fromZero, onZoom, onMove }) {
+export function createChart(
+  signal,
+  { title, format = number, tick = number, fromZero, most = Infinity, onZoom, onMove },
+) {
   const [legend, canvas, note, markLayer] = [h("div.legend"), h("div.plot"), h("p.plot-note"), h("div.marks")];
   const element = h("section.card.chart", { "aria-label": title }, h("header", h("h2", title), legend), canvas, note);
   let [plot, shape, view] = [null, "", { lines: [], marks: [] }];
 
-  Object.assign(canvas, { tabIndex: 0, role: "group", ariaLabel: `${title} by step. Keys: + and - zoom, arrows pan, 0 resets.` });
+  Object.assign(canvas, {
+    tabIndex: 0,
+    role: "group",
+    ariaLabel: `${title} by step. Keys: + and - zoom, arrows pan, 0 resets.`,
+  });
   canvas.ondblclick = () => onMove(...KEYS[0]);
   canvas.onkeydown = (event) => {
     if (!KEYS[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
@@ -40,7 +54,8 @@ export function createChart(signal, { title, format = number, tick = number, fro
   function drawLegend() {
     const pointed = plot?.cursor.left >= 0 ? plot.posToVal(plot.cursor.left, "x") : null;
     const places = view.lines.map((line) => nearest(line.step, pointed ?? view.range[1]));
-    const step = pointed !== null && view.lines.length > 0 && h("span.muted", `step ${count(view.lines[0].step[places[0]])}`);
+    const step =
+      pointed !== null && view.lines.length > 0 && h("span.pointed", `step ${count(view.lines[0].step[places[0]])}`);
     const entries = view.lines.map((line, n) => {
       const swatch = h("i", { class: line.onlyDots && "dot", style: { color: line.colour } });
       return h("span", swatch, h("span.label", line.label), !line.onlyDots && h("b", format(line.mean[places[n]])));
@@ -74,20 +89,42 @@ export function createChart(signal, { title, format = number, tick = number, fro
   function create(data) {
     const ink = (property) => () => getComputedStyle(canvas)[property];
     const font = `11px ${getComputedStyle(canvas).fontFamily}`;
-    const axis = { font, stroke: ink("color"), grid: { stroke: ink("borderTopColor"), width: 1 }, ticks: { show: false } };
+    const axis = {
+      font,
+      stroke: ink("color"),
+      grid: { stroke: ink("borderTopColor"), width: 1 },
+      ticks: { show: false },
+    };
     const incrs = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((one) => one * 10 ** power)).flat();
-    const linear = (_, low, high) => (low == null ? [0, 1] : uPlot.rangeNum(fromZero ? 0 : low, high, 0.1, true));
+    const linear = (_, low, high) =>
+      low == null ? [0, 1] : uPlot.rangeNum(fromZero ? 0 : low, high, 0.1, true).map((edge) => Math.min(edge, most));
     const options = {
       ...size(),
       ...seriesOf(view.lines),
       padding: [12, 14, 0, 0],
       legend: { show: false },
-      cursor: { y: false, points: { show: false }, drag: { setScale: false }, bind: { dblclick: () => null },
-        sync: { key: "steps", filters: { pub: (type) => type === "mousemove" } } },
+      cursor: {
+        y: false,
+        points: { show: false },
+        drag: { setScale: false },
+        bind: { dblclick: () => null },
+        sync: { key: "steps", filters: { pub: (type) => type === "mousemove" } },
+      },
       scales: { x: { time: false, range: () => view.range }, y: view.log ? { distr: 3 } : { range: linear } },
       axes: [
-        { ...axis, size: 28, space: 70, incrs, values: (_, steps) => steps.map(steps[1] - steps[0] < 1e4 ? count : compact) },
-        { ...axis, size: 52, space: 32, values: (_, values) => values.map((value) => (value == null ? "" : tick(value))) },
+        {
+          ...axis,
+          size: 28,
+          space: 70,
+          incrs,
+          values: (_, steps) => steps.map(steps[1] - steps[0] < 1e4 ? count : compact),
+        },
+        {
+          ...axis,
+          size: 52,
+          space: 32,
+          values: (_, values) => values.map((value) => (value == null ? "" : tick(value))),
+        },
       ],
       hooks: { setCursor: [drawLegend], setSelect: [onSelect], draw: [drawMarks] },
     };

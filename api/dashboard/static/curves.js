@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { COLOURS, createChart } from "./chart.js";
 import { h, render } from "./dom.js";
-import { compact, count, number, percent } from "./format.js";
+import { compact, count, percent } from "./format.js";
 import { isActive, scoreOf } from "./jobs.js";
 import { busy, button } from "./widgets.js";
 
@@ -17,24 +17,27 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
   const chart = (options) => createChart(signal, { onZoom: zoomTo, onMove: move, ...options });
   const charts = {
     loss: chart({ title: "Loss" }),
-    score: chart({ title: scoreName, format: percent, tick: share }),
+    score: chart({ title: scoreName, format: percent, tick: share, most: 1 }),
     lr: chart({ title: "Learning rate", fromZero: true }),
     pace: chart({ title: "Images a second", fromZero: true, format: count, tick: compact }),
   };
-  const status = h("div.grow.muted");
+  const status = h("div.zoomed.muted");
   const setting = (change) => (event) => {
     change(event.target);
     draw();
   };
   const toolbar = h(
     "div.row",
-    h("div.joined",
+    h(
+      "div.joined",
       button("+", () => move(0.5, 0), { "aria-label": "Zoom in" }),
       button("−", () => move(2, 0), { "aria-label": "Zoom out" }),
       button("Whole run", () => zoomTo(null)),
     ),
     h("label.field", h("input", { type: "checkbox", onchange: setting((box) => (log = box.checked)) }), "Log loss"),
-    h("label.field", "Smooth",
+    h(
+      "label.field",
+      "Smooth",
       h("input", { type: "range", max: 0.98, step: 0.02, value: 0, oninput: setting((it) => (smoothing = +it.value)) }),
     ),
     status,
@@ -42,8 +45,8 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
   );
 
   function zoomTo(range) {
-    const width = range && Math.max(Math.round(range[1] - range[0]), FEWEST_STEPS);
-    const low = range && Math.max(Math.min(Math.round((range[0] + range[1] - width) / 2), end - width), 0);
+    const width = range && Math.max(range[1] - range[0], FEWEST_STEPS);
+    const low = range && Math.max(Math.min((range[0] + range[1] - width) / 2, end - width), 0);
     zoom = range && width < end ? [low, low + width] : null;
     draw(); // at once, from the points at hand
     refresh();
@@ -81,26 +84,33 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
       whyEmpty: "No evaluation yet. One follows each epoch, if there is validation data.",
     });
     charts.lr.draw({ lines: lines("step", "lr", ""), range, whyEmpty });
-    charts.pace.draw({ lines: lines("step", "images_per_s", "").map((line) => smoothed(line, smoothing)), range, whyEmpty });
+    charts.pace.draw({
+      lines: lines("step", "images_per_s", "").map((line) => smoothed(line, smoothing)),
+      range,
+      whyEmpty,
+    });
     const read = Math.min(...replies.map((reply) => reply.read));
-    const where = zoom ? `Steps ${number(zoom[0])} to ${number(zoom[1])}` : "Drag across a chart to zoom";
+    const where = zoom
+      ? `Steps ${count(zoom[0])} to ${count(zoom[1])}`
+      : h("span.minor", "Drag across a chart to zoom");
     render(status, read < 1 ? busy(`Reading the events, ${percent(read)}`) : where);
   }
 
   /** Gives the coordinator's replies, one for each job. */
   async function load(latest) {
-    const range = zoom;
-    const query = range ? `?low=${range[0]}&high=${range[1]}` : "";
+    const query = zoom ? `?low=${zoom[0]}&high=${zoom[1]}` : "";
     const fresh = await Promise.all(latest.map((job) => get(`/v1/dashboard/jobs/${job.id}/curves${query}`, signal)));
     [jobs, replies] = [latest, fresh];
-    const lasts = fresh.flatMap(({ step, eval: scores, blowups }) =>
-      [step.step.at(-1), step.undone.step.at(-1), scores.step.at(-1), ...blowups.map((one) => one.step)]);
-    end = Math.max(range ? end : 1, ...latest.map((job) => job.step), ...lasts.map((step) => step ?? 0));
+    const lasts = fresh.flatMap((reply) => [reply.step.end, reply.eval.end, ...reply.blowups.map((one) => one.step)]);
+    end = Math.max(1, ...latest.map((job) => job.step), ...lasts);
     draw();
     return fresh;
   }
 
-  const grid = h("div.columns", Object.values(charts).map((one) => one.element));
+  const grid = h(
+    "div.columns",
+    Object.values(charts).map((one) => one.element),
+  );
   return { element: h("div.stack", toolbar, grid), load };
 }
 
@@ -108,6 +118,8 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
 function smoothed(line, weight) {
   if (!weight || !line.mean) return line;
   let [sum, total] = [0, 0];
-  const mean = line.mean.map((value) => (value == null ? null : (sum = weight * sum + value) / (total = weight * total + 1)));
+  const mean = line.mean.map((value) =>
+    value == null ? null : (sum = weight * sum + value) / (total = weight * total + 1),
+  );
   return { min: line.mean, max: line.mean, ...line, mean };
 }

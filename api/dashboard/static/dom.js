@@ -55,7 +55,8 @@ function patch(old, fresh) {
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) {
     if (old.getAttribute(name) === value) continue;
-    if (name === "style") old.style.cssText = value; // the page's policy forbids setting the attribute
+    if (name === "style")
+      old.style.cssText = value; // the page's policy forbids setting the attribute
     else old.setAttribute(name, value);
   }
   for (const name of Object.keys(old.assigned ?? {})) if (!(name in fresh.assigned)) old[name] = null;

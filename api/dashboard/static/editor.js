@@ -7,7 +7,9 @@ export function listing(text, errors = []) {
   return text.split("\n").map((line, place) => {
     const own = errors.filter((error) => error.line === place + 1).map((error) => error.message.replaceAll("`", ""));
     const [, code, comment] = line.match(/^(.*?)((?:^|\s)#.*)?$/s);
-    const parts = code.split(/((?<![^\s{,])[\w-]+(?=:(?:\s|$)))/).map((part, n) => (n % 2 ? h("span.key", part) : part));
+    const parts = code
+      .split(/((?<![^\s{,])[\w-]+(?=:(?:\s|$)))/)
+      .map((part, n) => (n % 2 ? h("span.key", part) : part));
     const complaint = own.length > 0 && h("span.complaint", own.join("; "));
     return h("div.line", { class: complaint && "wrong" }, parts, comment && h("span.comment", comment), complaint);
   });

@@ -1,7 +1,10 @@
 // Numbers, sizes and times as people read them. What is missing is a dash.
 
 const NONE = "–";
-const known = (write) => (value, ...rest) => (value == null ? NONE : write(value, ...rest));
+const known =
+  (write) =>
+  (value, ...rest) =>
+    value == null ? NONE : write(value, ...rest);
 
 export const count = known((value) => Math.round(value).toLocaleString("en"));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
@@ -22,7 +25,12 @@ export const bytes = known((size) => {
 
 export const duration = known((seconds) => {
   const whole = Math.max(Math.round(seconds), 0);
-  const parts = [[whole / 86400, "d"], [(whole / 3600) % 24, "h"], [(whole / 60) % 60, "min"], [whole % 60, "s"]];
+  const parts = [
+    [whole / 86400, "d"],
+    [(whole / 3600) % 24, "h"],
+    [(whole / 60) % 60, "min"],
+    [whole % 60, "s"],
+  ];
   const largest = parts.findIndex(([amount]) => amount >= 1);
   const shown = parts.slice(largest, largest + 2).filter(([amount]) => amount >= 1);
   return shown.map(([amount, unit]) => `${Math.floor(amount)} ${unit}`).join(" ") || "0 s";

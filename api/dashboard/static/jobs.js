@@ -4,7 +4,13 @@ import { h } from "./dom.js";
 import { count, duration, percent } from "./format.js";
 import { bar } from "./widgets.js";
 
-const WAITS = { cores: "free cores", memory: "free memory", disk: "room on the disk", hosts: "free hosts", slurm: "Slurm" };
+const WAITS = {
+  cores: "free cores",
+  memory: "free memory",
+  disk: "room on the disk",
+  hosts: "free hosts",
+  slurm: "Slurm",
+};
 
 export const isActive = (job) => ["queued", "starting", "running"].includes(job.state);
 export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.name || job.id);
@@ -12,7 +18,8 @@ export const modelOf = (job) => job.spec.model.arch ?? "own layers";
 export const dataOf = (job) => job.spec.data.builtin ?? job.spec.data.path.split("/").at(-1);
 
 /** The evaluation's main figure: its field, and its name. */
-export const scoreOf = (job) => (job.spec.data.task === "segmentation" ? ["mean_iou", "Mean IoU"] : ["accuracy", "Accuracy"]);
+export const scoreOf = (job) =>
+  job.spec.data.task === "segmentation" ? ["mean_iou", "Mean IoU"] : ["accuracy", "Accuracy"];
 
 export function badge(job) {
   return h("span.badge", { class: job.state }, { pause: "pausing", cancel: "cancelling" }[job.stopping] ?? job.state);
@@ -37,5 +44,9 @@ export function progress(job) {
     share = total ? done / total : null;
     text = total ? `${phase}, ${percent(share)}` : phase;
   }
-  return h("div.progress", bar(share, "Progress", job.state), h("div.spread", h("span", text), h("span", outlook(job))));
+  return h(
+    "div.progress",
+    bar(share, "Progress", job.state),
+    h("div.spread", h("span", text), h("span", outlook(job))),
+  );
 }

@@ -20,16 +20,19 @@ const ROUTES = [
   [/^hosts$/, hostsView, "#/hosts"],
   [/^datasets$/, datasetsView, "#/datasets"],
   [/^new(?:\/((?:clone|data|recipe)\/[\w.-]+))?$/, submitView, "#/new"],
-  [/(?:)/, (root) => root.append(empty("No such page", "Check the address.", h("a.button", { href: "#/jobs" }, "Jobs")))],
+  [
+    /(?:)/,
+    (root) => root.append(empty("No such page", "Check the address.", h("a.button", { href: "#/jobs" }, "Jobs"))),
+  ],
 ];
 
 const main = document.querySelector("main");
 let shown = null;
 
 function show(view, subject, part) {
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   if (shown?.view !== view || shown.subject !== subject) {
     const [root, controller] = [h("div.stack"), new AbortController()];
-    for (const dialog of document.querySelectorAll("dialog")) dialog.close();
     main.replaceChildren(root);
     if (shown) {
       shown.controller.abort();

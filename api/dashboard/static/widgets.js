@@ -23,7 +23,11 @@ export const card = (title, ...children) => h("section.card", { "aria-label": ti
 export const empty = (title, text, ...more) => h("div.empty", h("h2", title), h("p", prose(text)), more);
 export const problem = (error) => h("p.notice.bad", { role: "alert" }, prose(sentence(error.message)));
 export const busy = (text) => h("p.busy", { role: "status" }, text);
-export const facts = (pairs) => h("dl.facts", pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 export const button = (label, onclick, more = {}) => h("button", { type: "button", onclick, ...more }, label);
 
 /** A bar that is `share` full, or that sweeps if that is null. */
@@ -36,9 +40,16 @@ export function bar(share, label, kind) {
 /** A column is a name, or a name and a class for its cells. A row is a list of cells, which may have a `key`. */
 export function table(label, columns, rows) {
   const [names, classes] = [0, 1].map((part) => columns.map((column) => [column].flat(1)[part]));
-  const head = h("tr", names.map((name, place) => h("th", { scope: "col", class: classes[place] }, name)));
+  const head = h(
+    "tr",
+    names.map((name, place) => h("th", { scope: "col", class: classes[place] }, name)),
+  );
   const body = rows.map((row) =>
-    h("tr", row.key === undefined ? {} : { key: row.key }, row.map((cell, at) => h("td", { class: classes[at] }, cell))),
+    h(
+      "tr",
+      row.key === undefined ? {} : { key: row.key },
+      row.map((cell, at) => h("td", { class: classes[at] }, cell)),
+    ),
   );
   return h("div.scrolls", h("table", { "aria-label": label }, h("thead", head), h("tbody", body)));
 }
@@ -62,7 +73,10 @@ export function toast(text, kind) {
 export function action(work) {
   return async ({ currentTarget: control }) => {
     if (control.working) return;
-    control.working = control.animate({ opacity: [1, 0.4] }, { duration: 500, iterations: Infinity, direction: "alternate" });
+    control.working = control.animate(
+      { opacity: [1, 0.4] },
+      { duration: 500, iterations: Infinity, direction: "alternate" },
+    );
     try {
       await work();
     } catch (error) {
@@ -97,7 +111,11 @@ export function ask({ title, text, fields, verb, danger, dismiss = "Back" }, wor
     }
     submit.ariaDisabled = null;
   };
-  const buttons = h("div.row.end", button(dismiss, () => element.close()), submit);
+  const buttons = h(
+    "div.row.end",
+    button(dismiss, () => element.close()),
+    submit,
+  );
   const element = dialog(title, h("form.stack", { onsubmit }, h("p", text), fields, trouble, buttons));
 }
 

@@ -15,18 +15,39 @@ export function checkpointsTab(root, signal, { id }, watch) {
     const shelf = await get(`/v1/dashboard/jobs/${id}/shelf`, signal);
     if (!shelf.length) return render(content, empty("No checkpoints yet", "The first is saved just before step 1."));
     const score = SCORES[job.spec.checkpoint.best_by];
-    const columns = ["Checkpoint", ["Epoch", "number minor"], [score, "number"], ["Size", "number minor"], ["SHA-256", "minor"], ["Download", "number"]];
-    render(content,
+    const columns = [
+      "Checkpoint",
+      ["Epoch", "number minor"],
+      [score, "number"],
+      ["Size", "number minor"],
+      ["SHA-256", "minor"],
+      ["Download", "number"],
+    ];
+    render(
+      content,
       h("div.card.flush", table("Checkpoints", columns, shelf.map(row))),
-      h("p.muted.small", prose(`HDF5 holds all that is needed to resume. To start another job from this one, set \`model.weights: job:${id}/best\`.`)),
+      h(
+        "p.muted.small",
+        prose(
+          `HDF5 holds all that is needed to resume. To start another job from this one, set \`model.weights: job:${id}/best\`.`,
+        ),
+      ),
     );
   });
 
   function row({ name, epoch, score, best, best_by, size, sha256 }, place) {
-    const save = (format) => action(() => download(`/v1/jobs/${id}/checkpoints/${name}?format=${format}`, { probe: true }));
-    const buttons = Object.entries(FORMATS).map(([format, label]) => button(label, save(format), { "aria-label": `Download ${name} as ${label}` }));
+    const save = (format) =>
+      action(() => download(`/v1/jobs/${id}/checkpoints/${name}?format=${format}`, { probe: true }));
+    const buttons = Object.entries(FORMATS).map(([format, label]) =>
+      button(label, save(format), { "aria-label": `Download ${name} as ${label}` }),
+    );
     return keyed(name, [
-      h("div.row", h("strong", name), best && h("span.badge.succeeded", "best"), place === 0 && h("span.badge", "latest")),
+      h(
+        "div.row",
+        h("strong", name),
+        best && h("span.badge.succeeded", "best"),
+        place === 0 && h("span.badge", "latest"),
+      ),
       count(epoch),
       best_by === "loss" ? number(score && -score) : percent(score), // a higher score is better, so a loss is negated
       bytes(size),

@@ -17,7 +17,12 @@ export function logsTab(root, signal, job, watch) {
     for (const line of lines) line.hidden = !line.textContent.toLowerCase().includes(search.value.toLowerCase());
     toEnd();
   };
-  const search = h("input.grow", { type: "search", "aria-label": "Filter", placeholder: "Filter lines", oninput: () => sift(pane.children) });
+  const search = h("input.grow", {
+    type: "search",
+    "aria-label": "Filter",
+    placeholder: "Filter lines",
+    oninput: () => sift(pane.children),
+  });
   const save = action(() => download(`/v1/jobs/${job.id}/logs?rank=${rank}`, { name: `${job.id}-rank-${rank}.log` }));
   root.append(h("div.row", chooser, search, h("label.field", follow, "Follow"), button("Download", save)), pane, note);
 
@@ -39,8 +44,21 @@ export function logsTab(root, signal, job, watch) {
     isCut ||= reply.skipped || pane.children.length > most || lines.length < reply.lines.length;
     for (let extra = pane.children.length - most; extra > 0; extra--) pane.firstChild.remove();
     sift(lines);
-    render(chooser, select("Rank", reply.ranks.map((one) => [one, one]), rank, choose));
-    render(note, isCut ? "These are the last lines. Download the log for all of them." : !offset && "This rank has logged nothing yet.");
+    render(
+      chooser,
+      select(
+        "Rank",
+        reply.ranks.map((one) => [one, one]),
+        rank,
+        choose,
+      ),
+    );
+    render(
+      note,
+      isCut
+        ? "These are the last lines. Download the log for all of them."
+        : !offset && "This rank has logged nothing yet.",
+    );
   });
 }
 

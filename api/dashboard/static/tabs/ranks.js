@@ -10,7 +10,8 @@ export function ranksTab(root, signal, { id }, watch) {
   root.append(content);
   watch(async (job) => {
     const reply = await get(`/v1/dashboard/jobs/${id}/ranks`, signal);
-    render(content,
+    render(
+      content,
       reply.images_per_s ? timings(job, reply) : empty("No timings yet", "They come with the first step."),
       reply.started && fleet(reply.started),
       job.crashes.length > 0 && crashes(job.crashes),
@@ -36,20 +37,40 @@ function timings(job, reply) {
     ];
   });
   const key = (name) => [h("span.swatched", { class: name.toLowerCase() }, name), "number"];
-  const columns = ["Rank", ["Host", "minor"], ["One step", "wide"], key("Compute"), key("Waiting"), ["Share waiting", "number minor"]];
+  const columns = [
+    "Rank",
+    ["Host", "minor"],
+    ["One step", "wide"],
+    key("Compute"),
+    key("Waiting"),
+    ["Share waiting", "number minor"],
+  ];
   const title = "Compute against waiting";
   const note = "Means over the last logged steps. If all ranks wait, the link is slow. If all but one do, that one is.";
   return card(title, h("p.muted.small", note), table(title, columns, rows));
 }
 
-const fleet = (started) => card("Fleet", facts([
-  ["Size", `${plural(started.ranks, "rank")} of ${plural(started.threads, "thread")}`],
-  ["Instructions", started.isa],
-  ["Precision", started.precision],
-  ["Batch norm", started.sync_bn ? "synchronised" : "by rank"],
-]));
+const fleet = (started) =>
+  card(
+    "Fleet",
+    facts([
+      ["Size", `${plural(started.ranks, "rank")} of ${plural(started.threads, "thread")}`],
+      ["Instructions", started.isa],
+      ["Precision", started.precision],
+      ["Batch norm", started.sync_bn ? "synchronised" : "by rank"],
+    ]),
+  );
 
 function crashes(all) {
-  const rows = all.map((one) => [moment(one.time), count(one.step), one.rank ?? "–", prose(sentence(one.message)), one.restarted ? "yes" : "no"]);
-  return card("Crashes", table("Crashes", [["Time", "when minor"], "Step", "Rank", "Cause", "Restarted"], rows.reverse()));
+  const rows = all.map((one) => [
+    moment(one.time),
+    count(one.step),
+    one.rank ?? "–",
+    prose(sentence(one.message)),
+    one.restarted ? "yes" : "no",
+  ]);
+  return card(
+    "Crashes",
+    table("Crashes", [["Time", "when minor"], "Step", "Rank", "Cause", "Restarted"], rows.reverse()),
+  );
 }

@@ -12,7 +12,11 @@ import { card, heading, table } from "../widgets.js";
 export function compareView(root, signal, list) {
   const ids = [...new Set(list.split(","))].slice(0, COLOURS.length);
   const [tables, charts] = [h("div.stack"), h("div")];
-  root.append(heading(`Compare ${ids.length} jobs`, h("a.button", { href: "#/jobs" }, "Choose others")), charts, tables);
+  root.append(
+    heading(`Compare ${ids.length} jobs`, h("a.button", { href: "#/jobs" }, "Choose others")),
+    charts,
+    tables,
+  );
   let curves, seen;
   const refresh = poll(root, signal, async (asked) => {
     const jobs = await Promise.all(ids.map((id) => get(`/v1/jobs/${id}`, signal)));
@@ -27,8 +31,10 @@ export function compareView(root, signal, list) {
   });
 }
 
-const columnsOf = (first, jobs) =>
-  [first, ...jobs.map((job, n) => h("span.swatched", { style: { "--colour": COLOURS[n] } }, jobLink(job)))];
+const columnsOf = (first, jobs) => [
+  first,
+  ...jobs.map((job, n) => h("span.swatched", { style: { "--colour": COLOURS[n] } }, jobLink(job))),
+];
 
 function results(jobs) {
   const [score, scoreName] = scoreOf(jobs[0]);
@@ -50,7 +56,10 @@ function differences(jobs) {
     .filter((key) => key !== "name" && specs.some((spec) => spec.get(key) !== specs[0].get(key)))
     .map((key) => [h("code", key), ...specs.map((spec) => spec.get(key) ?? h("span.muted", "not set"))]);
   const title = "Differences between the specs";
-  return card(title, rows.length ? h("div.even", table(title, columnsOf("Key", jobs), rows)) : h("p.muted", "None but their names."));
+  return card(
+    title,
+    rows.length ? h("div.even", table(title, columnsOf("Key", jobs), rows)) : h("p.muted", "None but their names."),
+  );
 }
 
 /** Each path in a spec, with its value as text. A list of plain values counts as one. */
@@ -58,5 +67,7 @@ function* leaves(value, path = "") {
   const isList = Array.isArray(value);
   if (value === null || typeof value !== "object") yield [path, String(value)];
   else if (isList && value.every((item) => typeof item !== "object")) yield [path, `[${value.join(", ")}]`];
-  else for (const [key, item] of Object.entries(value)) yield* leaves(item, isList ? `${path}[${key}]` : path ? `${path}.${key}` : key);
+  else
+    for (const [key, item] of Object.entries(value))
+      yield* leaves(item, isList ? `${path}[${key}]` : path ? `${path}.${key}` : key);
 }

@@ -41,7 +41,9 @@ export function jobView(root, signal, id) {
     } catch (error) {
       if (error.status !== 404) throw error;
       leaveTab?.abort();
-      return render(root, empty("No such job", `Job ${id} may have been deleted.`, h("a.button", { href: "#/jobs" }, "Jobs")));
+      return root.replaceChildren(
+        empty("No such job", `Job ${id} may have been deleted.`, h("a.button", { href: "#/jobs" }, "Jobs")),
+      );
     }
     setTitle(job.state === "running" ? `${Math.floor((100 * job.step) / job.total_steps)}% ${job.name}` : job.name);
     render(head, summary(job, refresh));
@@ -63,7 +65,12 @@ export function jobView(root, signal, id) {
         return again;
       });
     };
-    render(tabs, [...TABS.keys()].map((name) => h("a", { href: `#/jobs/${id}/${name}`, "aria-current": name === tab && "page" }, name)));
+    render(
+      tabs,
+      [...TABS.keys()].map((name) =>
+        h("a", { href: `#/jobs/${id}/${name}`, "aria-current": name === tab && "page" }, name),
+      ),
+    );
     panel.replaceChildren(element);
     TABS.get(tab)(element, left, job, watch);
   }
@@ -76,8 +83,10 @@ export function jobView(root, signal, id) {
 
 function summary(job, refresh) {
   const [{ metrics }, [score, scoreName]] = [job, scoreOf(job)];
-  const about = h("p.muted.small",
-    h("code", job.id), ` · ${modelOf(job)} · ${dataOf(job)} · `,
+  const about = h(
+    "p.muted.small",
+    h("code", job.id),
+    ` · ${modelOf(job)} · ${dataOf(job)} · `,
     h("span", { title: moment(job.created_at) }, `created ${ago(job.created_at)}`),
     job.restarts > 0 && ` · ${plural(job.restarts, "restart")}`,
   );
@@ -88,8 +97,19 @@ function summary(job, refresh) {
     ["Images a second", count(metrics.images_per_s)],
   ]);
   return [
-    h("div.heading", h("div", h("div.row", h("h1", job.name || job.id), badge(job)), about), h("div.row", jobActions(job, refresh))),
+    h(
+      "div.heading",
+      h("div", h("div.row", h("h1", job.name || job.id), badge(job)), about),
+      h("div.row", jobActions(job, refresh)),
+    ),
     h("section.card.summary", { "aria-label": "Summary" }, progress(job), figures),
-    job.error && h("p.notice.bad", { role: "alert" }, prose(sentence(job.error.message)), " ", h("a", { href: `#/jobs/${job.id}/logs` }, "See the logs")),
+    job.error &&
+      h(
+        "p.notice.bad",
+        { role: "alert" },
+        prose(sentence(job.error.message)),
+        " ",
+        h("a", { href: `#/jobs/${job.id}/logs` }, "See the logs"),
+      ),
   ];
 }

@@ -23,12 +23,22 @@ let [filter, words, pages] = ["All", "", 1];
 
 export function jobsView(root, signal) {
   let [jobs, hasOlder] = [[], false];
-  const [filters, compare, list] = [h("div.joined", { role: "group", "aria-label": "State" }), h("div"), h("div.stack")];
+  const [filters, compare, list] = [
+    h("div.joined", { role: "group", "aria-label": "State" }),
+    h("div"),
+    h("div.stack"),
+  ];
   const oninput = (event) => {
     words = event.target.value;
     draw();
   };
-  const search = h("input.grow", { type: "search", "aria-label": "Search", placeholder: "Name, id, model or data", value: words, oninput });
+  const search = h("input.grow", {
+    type: "search",
+    "aria-label": "Search",
+    placeholder: "Name, id, model or data",
+    value: words,
+    oninput,
+  });
   const toolbar = h("div.row", { hidden: true }, filters, search, compare);
   root.append(heading("Jobs", h("a.button.primary", { href: "#/new" }, "New job")), toolbar, list);
 
@@ -53,33 +63,51 @@ export function jobsView(root, signal) {
 
   function draw() {
     toolbar.hidden = !jobs.length;
-    render(filters, Object.entries(FILTERS).map(([name, test]) => {
-      const choose = () => {
-        filter = name;
-        draw();
-      };
-      return button([name, " ", h("span.muted", jobs.filter(test).length)], choose, { "aria-pressed": `${name === filter}` });
-    }));
-    render(compare, button(`Compare${chosen.size ? ` ${chosen.size}` : ""}`, () => (location.hash = `#/compare/${[...chosen]}`), {
-      disabled: chosen.size < 2,
-      title: `Tick from 2 to ${COLOURS.length} jobs`,
-    }));
+    render(
+      filters,
+      Object.entries(FILTERS).map(([name, test]) => {
+        const choose = () => {
+          filter = name;
+          draw();
+        };
+        return button([name, " ", h("span.muted", jobs.filter(test).length)], choose, {
+          "aria-pressed": `${name === filter}`,
+        });
+      }),
+    );
+    render(
+      compare,
+      button(`Compare${chosen.size ? ` ${chosen.size}` : ""}`, () => (location.hash = `#/compare/${[...chosen]}`), {
+        disabled: chosen.size < 2,
+        title: `Tick from 2 to ${COLOURS.length} jobs`,
+      }),
+    );
     if (!jobs.length) {
       const text = "Start from a recipe, or send a spec with `fusefleet submit spec.yaml`.";
       return render(list, empty("No jobs yet", text, h("a.button.primary", { href: "#/new" }, "Train a first model")));
     }
-    const matches = (job) => [job.name, job.id, modelOf(job), dataOf(job)].join(" ").toLowerCase().includes(words.trim().toLowerCase());
+    const matches = (job) =>
+      [job.name, job.id, modelOf(job), dataOf(job)].join(" ").toLowerCase().includes(words.trim().toLowerCase());
     const rows = jobs.filter(FILTERS[filter]).filter(matches).map(row);
     const columns = [
-      [h("span.unseen", "Compare"), "tick"], "Job", "State", ["Progress", "wide"],
-      ["Loss", "number minor"], ["Score", "number minor"], ["Images/s", "number minor"], ["Created", "number minor"],
+      [h("span.unseen", "Compare"), "tick"],
+      "Job",
+      "State",
+      ["Progress", "wide"],
+      ["Loss", "number minor"],
+      ["Score", "number minor"],
+      ["Images/s", "number minor"],
+      ["Created", "number minor"],
     ];
     const older = () => {
       pages += 1;
       refresh();
     };
-    render(list,
-      rows.length ? h("div.card.flush.jobs", table("Jobs", columns, rows)) : empty("No job matches", "Try other words, or another state."),
+    render(
+      list,
+      rows.length
+        ? h("div.card.flush.jobs", table("Jobs", columns, rows))
+        : empty("No job matches", "Try other words, or another state."),
       hasOlder && h("div.row", button("Load older jobs", older)),
     );
   }

@@ -13,13 +13,18 @@ export function signInView(root, signal, refused) {
     signIn(token.value.trim()).catch((error) => complain(error, "That is not this coordinator's token."));
   };
   root.append(
-    h("form.card.stack.sign-in", { onsubmit },
+    h(
+      "form.card.stack.sign-in",
+      { onsubmit },
       h("h1", "Sign in"),
       trouble,
       h("p", prose("Open the link that `fusefleet serve` printed, or get a new one from `fusefleet dashboard`.")),
       h("label.stack.tight", "Or paste the token", token),
       h("button.primary", "Sign in"),
-      h("p.muted", prose("It is `FUSEFLEET_TOKEN`, or the file `token` in the coordinator's home. This browser does not keep it.")),
+      h(
+        "p.muted",
+        prose("It is `FUSEFLEET_TOKEN`, or the file `token` in the coordinator's home. This browser does not keep it."),
+      ),
     ),
   );
   if (refused) complain(refused, "This link has expired, or has been used already.");

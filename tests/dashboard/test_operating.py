@@ -1,0 +1,143 @@
+"""Running jobs from the dashboard, and a job of a million steps."""
+
+import io
+import re
+import zipfile
+
+import pytest
+from playwright.sync_api import expect
+
+from fusefleet.configs.document import to_yaml
+from tests.api.harness import ENDLESS, hold_the_queue, service, tiny_spec, write_data
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    with service(tmp_path_factory.mktemp("operating"), limits={"cores": 1}) as running:
+        yield running
+
+
+def confirm(page, button, verb):
+    page.get_by_role("button", name=button, exact=True).click()
+    page.get_by_role("dialog").get_by_role("button", name=verb).click()
+
+
+def test_empty_and_missing_things_say_what_to_do(page, visit):
+    page.refusals.append(404)
+    visit("jobs")
+    page.get_by_role("link", name="Train a first model").click()
+    expect(page.get_by_label("Spec")).to_have_value(re.compile("fashion-mnist-sample"))
+    visit("jobs/nobody")
+    expect(page.get_by_text("Job nobody may have been deleted")).to_be_visible()
+
+
+def test_a_mistake_is_shown_on_its_line(page, visit):
+    page.refusals.append(422)
+    visit("new")
+    page.get_by_role("link", name="segmentation").click()
+    expect(editor := page.get_by_label("Spec")).to_have_value(re.compile("arch: unet"))
+    page.get_by_role("button", name="Submit").click()
+    expect(page.locator(".line.wrong")).to_contain_text(re.compile("path: scenes.*scenes does not exist"))
+
+    editor.fill(text := "model: {arch: resnet20}\ndata: {builtin: synthetic}\ntrain:\n  epoch: 3\nseed: 1\n")
+    expect(page.locator(".line").nth(3)).to_contain_text("did you mean epochs")  # with no button pressed
+    page.get_by_role("button", name="Line 4").click()
+    page.keyboard.type("0")
+    page.reload()
+    expect(editor).to_have_value(text.replace("3", "30"))
+
+
+def test_an_upload_is_listed_offered_for_training_and_deleted(page, visit, server, tmp_path):
+    page.refusals.append(422)
+    with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
+        file.writestr("../outside", "x")
+    visit("datasets")
+    chooser = page.locator("input[type=file]")
+    chooser.set_input_files({"name": "bad.zip", "mimeType": "application/zip", "buffer": archive.getvalue()})
+    page.get_by_role("button", name="Upload").click()
+    expect(page.get_by_role("alert")).to_contain_text("../outside")
+
+    chooser.set_input_files(write_data(tmp_path / "my data.npz"))
+    page.get_by_role("button", name="Upload").click()
+    page.get_by_role("link", name="Train on it").click()
+    expect(page.get_by_label("Spec")).to_have_value(re.compile('path: "my-data"'))
+    assert [(one.name, one.size) for one in server.client.datasets()] == [
+        ("my-data", (tmp_path / "my data.npz").stat().st_size)
+    ]
+    page.get_by_role("button", name="Check").click()
+    expect(page.get_by_role("region", name="Ready to train")).to_contain_text("256 + 32 to validate")
+    page.go_back()
+    confirm(page, "Delete", "Delete")
+    expect(page.get_by_text("No uploads yet")).to_be_visible()
+
+
+def test_a_job_is_submitted_watched_cloned_paused_resumed_cancelled_and_deleted(page, visit, server):
+    page.refusals.append(404)  # a poll may cross the deletion
+    visit("new/recipe/demo")
+    page.get_by_label("Spec").fill(to_yaml(tiny_spec(steps=ENDLESS, name="first")))
+    page.keyboard.press("Control+Enter")
+    state = page.locator(".heading .badge")
+    expect(state).to_have_text("running")
+    (first,) = server.client.jobs()
+    expect(loss := page.get_by_role("region", name="Loss").locator(".legend b").first).to_be_visible()
+    expect(loss).not_to_have_text(loss.inner_text())
+    page.get_by_role("link", name="logs").click()
+    expect(line := page.get_by_role("log").locator("div").last).to_be_in_viewport()
+    expect(line).not_to_have_text(line.inner_text())
+    expect(line).to_be_in_viewport()
+
+    page.get_by_role("link", name="Clone").click()
+    expect(editor := page.get_by_label("Spec")).to_have_value(re.compile("name: first"))
+    editor.fill(editor.input_value().replace("name: first", "name: second"))
+    page.get_by_role("button", name="Submit").click()
+    expect(state).to_have_text("queued")
+    second = next(iter(server.client.jobs()))
+    assert second.spec == first.spec | {"name": "second"}
+    visit("hosts")
+    expect(page.get_by_role("region").first).to_contain_text(re.compile("1 of 1 core.*first"))
+    visit("jobs")
+    rows = ["first.*running.* of 100,000,000 steps.* left", "second.*queued.*#1 in the queue, waiting for free cores"]
+    expect(page.locator("tbody tr")).to_have_text([re.compile(row) for row in rows])
+    page.get_by_role("link", name="second").click()
+    confirm(page, "Delete", "Delete the job")
+    expect(page.locator("tbody tr")).to_have_count(1)
+
+    page.get_by_role("link", name="first").click()
+    page.get_by_role("button", name="Pause").click()
+    expect(state).to_have_text("paused")
+    page.get_by_role("button", name="Resume").click()
+    page.get_by_label("Learning rate", exact=True).and_(page.locator("input")).fill("0.05")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("region", name="Learning rate").locator(".legend b")).to_have_text("0.05")
+    confirm(page, "Cancel", "Cancel the job")
+    expect(state).to_have_text("cancelled")
+    confirm(page, "Delete", "Delete the job")
+    expect(page.get_by_text("No jobs yet")).to_be_visible()
+    assert list((server.home / "jobs").iterdir()) == []
+
+
+def test_a_million_steps_reach_the_browser_as_a_thousand_points(page, visit, server, monkeypatch):
+    hold_the_queue(monkeypatch)
+    job = server.client.cancel(server.client.submit(tiny_spec(steps=10**6)).id)
+    (run := server.home / "jobs" / job.id / "run").mkdir(parents=True, exist_ok=True)
+    line = '{"seq": %d, "time": 0, "type": "step", "step": %d, "loss": %d, "lr": 0.1, "images_per_s": 900}\n'
+    with (run / "events.jsonl").open("w") as file:
+        file.writelines(line % (n, n, 77 if n == 500_000 else 1 + n % 2) for n in range(1, 10**6 + 1))
+
+    replies = []
+    page.on("response", keep := lambda response: "/curves" in response.url and replies.append(response))
+    visit(f"jobs/{job.id}")
+    expect(page.get_by_text("Drag across a chart")).to_be_visible()
+    whole = replies[-1].json()["step"]
+    assert 480 < len(whole["step"]) <= 1000
+    assert (whole["step"][-1] > 999_000, max(whole["loss"]["max"]), min(whole["loss"]["min"])) == (True, 77, 1)
+
+    loss = page.get_by_role("region", name="Loss")
+    loss.get_by_role("group").focus()
+    page.keyboard.type("+" * 18)
+    expect(page.get_by_text("Steps 499,998 to 500,002")).to_be_visible()
+    loss.locator(".u-over").hover()
+    expect(loss.locator(".legend")).to_have_text("step 500,000training77")
+    page.remove_listener("response", keep)
+    assert max(int(reply.headers["content-length"]) for reply in replies) < 100_000
+    (run / "events.jsonl").unlink()
