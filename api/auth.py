@@ -3,19 +3,14 @@
 import os
 import secrets
 from pathlib import Path
-from typing import Annotated
 
-from fastapi import Depends, Request
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi import Request
 
-from fusefleet.api.dashboard.passes import Passes
 from fusefleet.api.problems import Problem
 from fusefleet.configs.errors import InputError
 
 TOKEN_VARIABLE = "FUSEFLEET_TOKEN"
 TOKEN_FILE = "token"
-
-_bearer = HTTPBearer(auto_error=False)
 
 
 def load_token(home: Path) -> str:
@@ -34,11 +29,9 @@ def load_token(home: Path) -> str:
     return token
 
 
-async def _given(credentials: Annotated[HTTPAuthorizationCredentials | None, Depends(_bearer)]) -> str:
-    return credentials.credentials if credentials else ""
-
-
-TheBearer = Annotated[str, Depends(_given)]
+def bearer(request: Request) -> str:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" else ""
 
 
 def is_token(request: Request, given: str) -> bool:
@@ -49,22 +42,20 @@ def unauthorized(detail: str) -> Problem:
     return Problem(401, "unauthorized", detail, headers={"WWW-Authenticate": "Bearer"})
 
 
-async def require_token_itself(request: Request, given: TheBearer) -> None:
+async def require_token_itself(request: Request) -> None:
     """For what a browser has no business with: a fleet's routes, and making links that sign in."""
-    if not is_token(request, given):
+    if not is_token(request, given := bearer(request)):
         raise unauthorized("the token is wrong" if given else "send the token as `Authorization: Bearer TOKEN`")
 
 
-async def require_token(request: Request, given: TheBearer) -> None:
+async def require_token(request: Request) -> None:
     """A dashboard's session will do as well, and so will a ticket for this very download."""
-    if is_token(request, given):
-        return
-    passes: Passes = request.app.state.passes
-    if passes.is_session(given):
+    given, passes = bearer(request), request.app.state.passes
+    if is_token(request, given) or passes.is_session(given):
         return
     query, has_ticket, ticket = request.url.query.rpartition("&ticket=")
     if given or not has_ticket:
-        return await require_token_itself(request, given)
+        return await require_token_itself(request)
     path = request.url.path.removeprefix(f"{request.app.root_path}/").removeprefix("/")  # or a proxy has done so
     if request.method not in ("GET", "HEAD") or not passes.is_ticket(ticket, f"/{path}?{query}"):
         raise unauthorized("this download's link has expired; start it again from the dashboard")

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Depends, Query, Request
 
-from fusefleet.api.auth import TheBearer, is_token, require_token, require_token_itself, unauthorized
+from fusefleet.api.auth import bearer, is_token, require_token, require_token_itself, unauthorized
 from fusefleet.api.dashboard.passes import CODE_S, Passes
 from fusefleet.api.hosts import host_name
 from fusefleet.api.settings import Settings
@@ -39,19 +39,19 @@ def new_code(passes: _Passes) -> dict[str, str | int]:
 
 
 @router.post("/session")
-def sign_in(request: Request, given: TheBearer, passes: _Passes) -> dict[str, str]:
+def sign_in(request: Request, passes: _Passes) -> dict[str, str]:
     """The bearer is the token or a code. A session cannot make another, or signing out would not end it."""
-    if not (is_token(request, given) or passes.redeem(given)):
+    if not (is_token(request, given := bearer(request)) or passes.redeem(given)):
         raise unauthorized("this is neither the token nor a code that is still good")
     return {"session": passes.new_session()}
 
 
 @router.delete("/session", status_code=204, dependencies=[Depends(require_token)])
-def sign_out(given: TheBearer, passes: _Passes) -> None:
-    passes.end_session(given)
+def sign_out(request: Request, passes: _Passes) -> None:
+    passes.end_session(bearer(request))
 
 
 @router.post("/tickets", dependencies=[Depends(require_token)])
-def new_ticket(target: Annotated[str, Query(pattern=_DOWNLOAD)], given: TheBearer, passes: _Passes) -> dict[str, str]:
+def new_ticket(target: Annotated[str, Query(pattern=_DOWNLOAD)], request: Request, passes: _Passes) -> dict[str, str]:
     """A browser streams a file to disk only from a plain link, which can carry no header."""
-    return {"url": f"{target}&ticket={passes.new_ticket(given, target)}"}
+    return {"url": f"{target}&ticket={passes.new_ticket(bearer(request), target)}"}

@@ -1,24 +1,22 @@
 """Real Chromium. Every page is watched for errors, for alerts and for requests to other origins."""
 
 import re
-import shutil
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.api.harness import PATIENCE_S, TOKEN
-
-FLAGS = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+from tests.dashboard.chromium import CHROMIUM, launch
 
 
 @pytest.fixture(scope="module")  # no wider, since Playwright keeps an event loop running in this thread
 def browser():
-    if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
+    if CHROMIUM is None:
         pytest.skip("needs Chromium: apt-get install chromium")
     expect.set_options(timeout=1000 * PATIENCE_S / 2)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*FLAGS.split(), "--disable-sync"])
+        yield launch(playwright)
 
 
 @pytest.fixture(scope="module")
