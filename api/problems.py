@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from fusefleet.api.store import CannotStoreError
+from fusefleet.api.storage.store import CannotStoreError
 from fusefleet.configs.errors import InputError, Mistake
 from fusefleet.configs.places import locate
 

@@ -12,19 +12,19 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.concurrency import run_in_threadpool
 
+from fusefleet.api.admission.errands import Errands
+from fusefleet.api.admission.intake import Intake
 from fusefleet.api.app import create_app
 from fusefleet.api.auth import load_token
-from fusefleet.api.capacity import Capacity
-from fusefleet.api.datasets import Datasets
-from fusefleet.api.errands import Errands
-from fusefleet.api.home import claim_home
-from fusefleet.api.intake import Intake
 from fusefleet.api.monitoring.prometheus import Meters
 from fusefleet.api.monitoring.traffic import DRAIN_S, Traffic
 from fusefleet.api.routes.context import Coordinator
-from fusefleet.api.scheduler import Scheduler
+from fusefleet.api.scheduling.capacity import Capacity
+from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.settings import Settings
-from fusefleet.api.store import Store
+from fusefleet.api.storage.datasets import Datasets
+from fusefleet.api.storage.home import claim_home
+from fusefleet.api.storage.store import Store
 from fusefleet.configs.errors import InputError
 
 

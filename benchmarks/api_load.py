@@ -28,10 +28,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fusefleet.api.home import Home
 from fusefleet.api.models import Job, State
-from fusefleet.api.record import Record
-from fusefleet.api.store import Store
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Store
 from fusefleet.client import Client
 from fusefleet.configs.spec import validate_spec
 

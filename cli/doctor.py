@@ -104,7 +104,7 @@ def _kernels() -> str:
 
 
 def _two_ranks(launcher: str | None) -> str:
-    from fusefleet.api.fleet import FUSEFLEET, find_mpiexec
+    from fusefleet.api.fleets.fleet import FUSEFLEET, find_mpiexec
     from fusefleet.checkpoints.run_folder import RunFolder
 
     launcher = launcher or find_mpiexec()

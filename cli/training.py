@@ -117,7 +117,10 @@ def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Limits, Settings
 
-    for name in ("uvicorn", "fusefleet.api.errands"):  # they would report a check that Ctrl-C ended as a fault
+    for name in (
+        "uvicorn",
+        "fusefleet.api.admission.errands",
+    ):  # they would report a check that Ctrl-C ended as a fault
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("fusefleet.api").setLevel(logging.ERROR)  # the display tells of crashes
     settings = Settings(
@@ -237,7 +240,7 @@ def _collect(client: Client, job: Job, out: Path, *, local: bool) -> int:
 
 
 def _run_folder(out: Path, job: Job) -> Path:
-    from fusefleet.api.home import Home
+    from fusefleet.api.storage.home import Home
 
     return Home(out / HOME).job(job.id).out
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.roots import confine
+from fusefleet.api.admission.roots import confine
 from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.evaluations import read_evaluation
 from fusefleet.checkpoints.atomic import replacing

@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from fusefleet.api.capacity import Capacity, show_size
 from fusefleet.api.launchers.config import Launcher, Mpirun, Slurm, is_local
+from fusefleet.api.scheduling.capacity import Capacity, show_size
 from fusefleet.api.settings import Settings
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import suggest

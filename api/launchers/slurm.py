@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping
 from typing import Self
 
-from fusefleet.api.autopsy import Cause
-from fusefleet.api.fleet import mpi_command
-from fusefleet.api.home import JobFolder
+from fusefleet.api.fleets.autopsy import Cause
+from fusefleet.api.fleets.fleet import mpi_command
 from fusefleet.api.launchers.config import Slurm
 from fusefleet.api.launchers.errand import Errand
-from fusefleet.api.record import Record
+from fusefleet.api.storage.home import JobFolder
+from fusefleet.api.storage.record import Record
 from fusefleet.configs.sections.fleet import FleetSpec
 
 COMMAND_S = 120

@@ -7,11 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fusefleet.api.home import Home
 from fusefleet.api.models import State
-from fusefleet.api.record import Record
-from fusefleet.api.scheduler import Scheduler
-from fusefleet.api.store import Store
+from fusefleet.api.scheduling.scheduler import Scheduler
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Store
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.2, 1, 5, 30)
 _OF_A_JOB: dict[str, tuple[str, Callable[[Record], float | None]]] = {

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fusefleet.api.datasets import Dataset
 from fusefleet.api.models import Checkpoint, Facts, Host, Job, Layer, Rank, State
+from fusefleet.api.storage.datasets import Dataset
 from fusefleet.configs.spec import validate_spec
 
 _ID, _SHA256, _NOW = "5f2c9a1be7d0", "9c1f" * 16, datetime(2027, 1, 15, 8, 0, tzinfo=UTC)

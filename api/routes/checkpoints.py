@@ -13,12 +13,12 @@ from fastapi.responses import FileResponse
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Message, Receive, Scope, Send
 
-from fusefleet.api.errands import Errands
-from fusefleet.api.fleet import FUSEFLEET
-from fusefleet.api.home import JobFolder
+from fusefleet.api.admission.errands import Errands
+from fusefleet.api.fleets.fleet import FUSEFLEET
 from fusefleet.api.models import Checkpoint, Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import CheckpointName, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.storage.home import JobFolder
 from fusefleet.checkpoints.run_folder import CheckpointInfo, RunFolder
 
 FORMATS = {  # the ending, and the media type

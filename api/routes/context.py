@@ -5,14 +5,14 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
-from fusefleet.api.datasets import Datasets
-from fusefleet.api.errands import Errands
-from fusefleet.api.home import Home
-from fusefleet.api.intake import Intake
+from fusefleet.api.admission.errands import Errands
+from fusefleet.api.admission.intake import Intake
 from fusefleet.api.monitoring.prometheus import Meters
-from fusefleet.api.record import Record
-from fusefleet.api.scheduler import Scheduler
-from fusefleet.api.store import Store
+from fusefleet.api.scheduling.scheduler import Scheduler
+from fusefleet.api.storage.datasets import Datasets
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.run_folder import RunFolder
 
 

@@ -9,10 +9,10 @@ from fastapi import APIRouter, Path, Request, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.datasets import NAME_PATTERN, Dataset
 from fusefleet.api.models import Page
 from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.context import Coordinator, TheCoordinator
+from fusefleet.api.storage.datasets import NAME_PATTERN, Dataset
 
 SPARE_BYTES = 256 << 20  # of the disk, which an upload leaves to the jobs
 
@@ -41,7 +41,7 @@ async def upload_dataset(name: _Name, request: Request, response: Response, coor
             response.status_code = 200
             if old.sha256 == sha256:
                 return old
-        command = sys.executable, "-P", "-m", "fusefleet.api.unpack", folder / "body", folder / "new"
+        command = sys.executable, "-P", "-m", "fusefleet.api.admission.unpack", folder / "body", folder / "new"
         facts = json.loads(await errands.run("unpacking", (*command, str(_room(coordinator))), folder))
         dataset = Dataset(name=name, sha256=sha256, created_at=datetime.now(UTC), **facts)
         await run_in_threadpool(datasets.put, dataset, folder / "new")

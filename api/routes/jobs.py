@@ -10,8 +10,8 @@ from starlette.requests import ClientDisconnect
 from fusefleet.api.models import Facts, Job, Page, State, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord
-from fusefleet.api.scheduler import wrong_state
-from fusefleet.api.store import Idempotency
+from fusefleet.api.scheduling.scheduler import wrong_state
+from fusefleet.api.storage.store import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
 from fusefleet.configs.spec import parse_spec
 

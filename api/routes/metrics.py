@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from fusefleet.api import history
 from fusefleet.api.routes.context import TheRecord, TheRun
+from fusefleet.api.storage import history
 
 router = APIRouter(tags=["reports"])
 

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.fleet import FUSEFLEET
+from fusefleet.api.fleets.fleet import FUSEFLEET
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.checkpoints import link_checkpoint

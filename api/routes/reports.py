@@ -13,11 +13,11 @@ from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.event_pages import event_lines, event_page
 from fusefleet.api.models import Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord, TheRun
-from fusefleet.api.store import Store
+from fusefleet.api.storage.event_pages import event_lines, event_page
+from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.run_folder import RunFolder
 
 CHUNK_BYTES = 1 << 16

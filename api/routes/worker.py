@@ -17,7 +17,7 @@ from fastapi.responses import FileResponse
 from pydantic import Base64Bytes, BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api import external
+from fusefleet.api.fleets import external
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord
 from fusefleet.checkpoints.event_log import copy_events

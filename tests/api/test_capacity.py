@@ -2,7 +2,7 @@
 
 import pytest
 
-from fusefleet.api.capacity import Capacity
+from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.settings import Limits
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec

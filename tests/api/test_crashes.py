@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fusefleet.api import autopsy
-from fusefleet.api.fleet import find_mpiexec
+from fusefleet.api.fleets import autopsy
+from fusefleet.api.fleets.fleet import find_mpiexec
 from fusefleet.api.launchers.config import Mpirun
 from tests.api.harness import ENDLESS, problem, processes_under, service, stopped, tiny_spec, training, until
 
@@ -110,9 +110,9 @@ def test_a_quota_is_named_and_costs_no_restart_even_if_no_rank_could_write_of_it
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     with service(tmp_path, launchers={"mpirun": Mpirun(mpiexec="false")}) as server:
-        monkeypatch.setattr("fusefleet.api.room.tempfile.TemporaryFile", refuse)
+        monkeypatch.setattr("fusefleet.api.storage.room.tempfile.TemporaryFile", refuse)
         silent = stopped(server.client, server.client.submit(tiny_spec()))
-        monkeypatch.setattr("fusefleet.api.fleet.launch", refuse)
+        monkeypatch.setattr("fusefleet.api.fleets.fleet.launch", refuse)
         unlaunched = stopped(server.client, server.client.resume(silent.id))
     for job in (silent, unlaunched):
         assert (job.state, job.error.code, job.restarts) == ("failed", "disk_full", 0)

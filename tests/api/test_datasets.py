@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from fusefleet.api.unpack import unpack
+from fusefleet.api.admission.unpack import unpack
 from fusefleet.client import ApiError
 from fusefleet.configs.errors import InputError
 from tests.api.harness import TOKEN, environment, hold_the_queue, problem, run_command, service, tiny_spec, until

@@ -10,12 +10,14 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
+from fusefleet.api.admission.errands import Errands
+from fusefleet.api.scheduling.placer import Placer
 from fusefleet.configs.document import parse_document
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.places import locate
 from fusefleet.configs.spec import dump_spec, parse_spec, validate_spec
-from tests.api.harness import PATIENCE_S, TOKEN, hold_the_queue, service, stopped, tiny_spec
+from tests.api.harness import PATIENCE_S, TOKEN, service, stopped, tiny_spec
 from tests.configs.capped import run_capped
 
 fuzzing = settings(
@@ -48,9 +50,12 @@ generation = {{ max-examples = 8 }}
 [[operations]]
 include-method = "DELETE"
 parameters = {{ job_id = "{doomed}" }}
-[[operations]]  # each of these requests starts a process
-include-path-regex = "/predict$|/datasets/|/checkpoints/"
-generation = {{ max-examples = 3 }}
+[[operations]]
+include-path-regex = "/checkpoints/|/predict$"
+parameters = {{ job_id = "{finished}", name = "best", checkpoint = "best" }}
+[[operations]]  # to cover each key of a spec would take minutes, and the tests above do it
+include-operation-id = ["submit_job", "validate_job"]
+phases.coverage.enabled = false
 """
 
 
@@ -121,23 +126,30 @@ def test_floods_are_refused_under_a_cap_on_memory_and_time():
     assert [refusal.startswith("a spec may") for refusal in refusals] == [True] * 9, refusals
 
 
-def test_schemathesis_finds_no_500(tmp_path, monkeypatch):
+def test_schemathesis_finds_no_500_and_no_reply_that_openapi_does_not_describe(tmp_path, monkeypatch):
     async def refuse(*_):
         raise InputError("each of these would start a process; test_datasets and test_models let them")
 
-    monkeypatch.setattr("fusefleet.api.errands.Errands.run", refuse)
+    async def as_before(*_):
+        return facts
+
     with service(tmp_path) as server:
         finished = stopped(server.client, server.client.submit(tiny_spec(steps=2)))
-        hold_the_queue(monkeypatch)
+        facts = {key: value for key, value in server.client.validate(tiny_spec()).items() if key != "spec"}
+        monkeypatch.setattr(Errands, "run", refuse)
+        monkeypatch.setattr(Errands, "check", as_before)
+        monkeypatch.setattr(Placer, "place", lambda *_: "memory")  # no job that it makes up is ever started
         doomed = server.client.submit(tiny_spec())
         (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS.format(finished=finished.id, doomed=doomed.id))
+        checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
         command = [
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"),
-            *("--header", f"Authorization: Bearer {TOKEN}", "--phases", "coverage,fuzzing"),
-            *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
-            *("--request-timeout", str(PATIENCE_S), "--seed", "0", "--generation-database", "none"),
-            *("--request-timeout", "60"),  # some requests start a process
+            *("--header", f"Authorization: Bearer {TOKEN}", "--phases", "examples,coverage,fuzzing"),
+            *("--checks", checks, "--request-timeout", str(PATIENCE_S), "--seed", "0", "--generation-database", "none"),
         ]
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=3 * PATIENCE_S)
-        assert result.returncode == 0, result.stdout + result.stderr
+        print(result.stdout)
+        assert result.returncode == 0, result.stderr
+        routes = sum(map(len, server.http.get("/openapi.json").json()["paths"].values()))
+        assert f"Tested: {routes}\n" in result.stdout
         assert doomed.id not in [job.id for job in server.client.jobs()]  # so it did get past the door

@@ -9,7 +9,7 @@ import tracemalloc
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
-from fusefleet.api.history import as_csv, as_tensorboard, rows
+from fusefleet.api.storage.history import as_csv, as_tensorboard, rows
 
 
 def write_log(path, events, tail=""):

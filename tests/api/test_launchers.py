@@ -8,11 +8,11 @@ import signal
 import pytest
 
 from benchmarks.hosts import ADDRESSES, ENVIRONMENT, two_hosts, why_not
-from fusefleet.api.capacity import Capacity
-from fusefleet.api.fleet import find_mpiexec
+from fusefleet.api.fleets.fleet import find_mpiexec
 from fusefleet.api.launchers.cluster import HostsLostError, capacity_for
 from fusefleet.api.launchers.config import Mpirun, Slurm
 from fusefleet.api.launchers.roll_call import RollCall
+from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.settings import Settings, load_config
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec

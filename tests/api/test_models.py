@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file
 
-from fusefleet.api.home import Home
+from fusefleet.api.storage.home import Home
 from fusefleet.checkpoints.format import read_checkpoint, write_checkpoint
 from fusefleet.client import ApiError
 from tests.api.harness import TOKEN, environment, hold_the_queue, problem, run_command, service, tiny_spec

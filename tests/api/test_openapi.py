@@ -8,8 +8,8 @@ import jsonschema_rs
 import pytest
 import schemathesis
 
-from fusefleet.api import history
 from fusefleet.api.openapi import errors, examples
+from fusefleet.api.storage import history
 from fusefleet.configs.schema import spec_schema, subschemas
 from fusefleet.configs.spec import validate_spec
 from tests.api.harness import service

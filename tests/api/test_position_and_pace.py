@@ -4,10 +4,10 @@ import json
 from contextlib import closing
 from datetime import UTC, datetime
 
+from fusefleet.api.fleets.observer import with_events
 from fusefleet.api.models import Job, State
-from fusefleet.api.observer import with_events
-from fusefleet.api.record import Record
-from fusefleet.api.store import Store
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.run_folder import RunFolder
 
 

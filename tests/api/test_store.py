@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from fusefleet.api import store
-from fusefleet.api.home import Home
 from fusefleet.api.models import Job, State
-from fusefleet.api.record import Record
-from fusefleet.api.store import Store
+from fusefleet.api.storage import store
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Store
 from fusefleet.configs.errors import InputError
 from tests.api.harness import service, stopped
 

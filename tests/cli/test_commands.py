@@ -8,7 +8,7 @@ import httpx
 import pytest
 import trustme
 
-from fusefleet.api.fleet import find_mpiexec
+from fusefleet.api.fleets.fleet import find_mpiexec
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.client import ApiError, Client, ClientError
 from tests.api.harness import (

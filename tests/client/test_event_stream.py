@@ -4,11 +4,11 @@ import json
 from contextlib import closing
 from datetime import UTC, datetime
 
-from fusefleet.api.home import Home
 from fusefleet.api.models import Job
-from fusefleet.api.record import Record
 from fusefleet.api.routes import reports
-from fusefleet.api.store import Store
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.event_log import append_event
 from fusefleet.configs.events import Note
 from tests.api.harness import problem, service

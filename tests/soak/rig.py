@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fusefleet.api.home import Home
+from fusefleet.api.storage.home import Home
 from fusefleet.client import Client
 from tests.api.harness import TOKEN, end_processes_under, environment, started_command, until, write_data
 

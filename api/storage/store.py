@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fusefleet.api.models import Job, State
-from fusefleet.api.record import Record
+from fusefleet.api.storage.record import Record
 from fusefleet.configs.errors import InputError
 
 # Script n takes a database from version n to n + 1. Append only: a released script never changes.

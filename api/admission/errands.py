@@ -14,7 +14,7 @@ from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.fleet import FUSEFLEET, child_environment
+from fusefleet.api.fleets.fleet import FUSEFLEET, child_environment
 from fusefleet.api.problems import Problem
 from fusefleet.api.settings import Settings
 from fusefleet.configs.errors import InputError

@@ -4,9 +4,9 @@ import errno
 import os
 import tempfile
 
-from fusefleet.api.autopsy import Cause
-from fusefleet.api.home import Home
-from fusefleet.api.record import Record
+from fusefleet.api.fleets.autopsy import Cause
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
 
 SPARE_BYTES = 1 << 20  # for logs, events and the store, beside the next checkpoint
 

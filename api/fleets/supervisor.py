@@ -7,23 +7,23 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from fusefleet.api import fleet
-from fusefleet.api.autopsy import Cause, count_oom_kills, examine
-from fusefleet.api.capacity import with_size
-from fusefleet.api.fleet import Fleet
-from fusefleet.api.home import Home
+from fusefleet.api.admission.roots import confine, for_workers
+from fusefleet.api.fleets import fleet
+from fusefleet.api.fleets.autopsy import Cause, count_oom_kills, examine
+from fusefleet.api.fleets.fleet import Fleet
+from fusefleet.api.fleets.observer import with_events, with_statuses
+from fusefleet.api.fleets.verdict import judge
 from fusefleet.api.launchers.cluster import LostHosts
 from fusefleet.api.launchers.config import SRUN, Mpirun, Slurm
 from fusefleet.api.launchers.roll_call import RollCall
 from fusefleet.api.launchers.slurm import SlurmFleet
 from fusefleet.api.models import STATE_AFTER, JobError, State
-from fusefleet.api.observer import with_events, with_statuses
-from fusefleet.api.record import Record
-from fusefleet.api.room import disk_full, has_room, lack_of_room, over_quota
-from fusefleet.api.roots import confine, for_workers
+from fusefleet.api.scheduling.capacity import with_size
 from fusefleet.api.settings import Settings
-from fusefleet.api.store import CannotStoreError, Store
-from fusefleet.api.verdict import judge
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.room import disk_full, has_room, lack_of_room, over_quota
+from fusefleet.api.storage.store import CannotStoreError, Store
 from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import Failure, RankStatus
 from fusefleet.checkpoints.stalls import StallWatch

@@ -10,16 +10,16 @@ from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.capacity import Capacity, with_size
-from fusefleet.api.changes import changed_spec
-from fusefleet.api.errands import Errands
-from fusefleet.api.home import Home, JobFolder
+from fusefleet.api.admission.changes import changed_spec
+from fusefleet.api.admission.errands import Errands
+from fusefleet.api.admission.roots import confine, for_workers
 from fusefleet.api.launchers.cluster import Cluster, External, capacity_for
 from fusefleet.api.models import Facts, Job
-from fusefleet.api.record import Record
-from fusefleet.api.roots import confine, for_workers
+from fusefleet.api.scheduling.capacity import Capacity, with_size
 from fusefleet.api.settings import Settings
-from fusefleet.api.store import CannotStoreError, Store
+from fusefleet.api.storage.home import Home, JobFolder
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import CannotStoreError, Store
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusefleet.api.models import Progress, Rank, State
-from fusefleet.api.record import LastWord, Record
+from fusefleet.api.storage.record import LastWord, Record
 from fusefleet.checkpoints.run_folder import RankStatus, RunFolder
 
 EVENTS_AT_ONCE = 1000

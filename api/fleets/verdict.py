@@ -2,9 +2,9 @@
 
 from datetime import UTC, datetime
 
-from fusefleet.api.autopsy import Cause
+from fusefleet.api.fleets.autopsy import Cause
 from fusefleet.api.models import STATE_AFTER, Crash, JobError, State
-from fusefleet.api.record import Record
+from fusefleet.api.storage.record import Record
 from fusefleet.checkpoints.run_folder import Failure
 
 CRASHES_KEPT = 100

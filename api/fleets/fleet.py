@@ -14,13 +14,13 @@ from pathlib import Path
 
 import psutil
 
+from fusefleet.api.admission.roots import real_path
 from fusefleet.api.auth import TOKEN_VARIABLE
-from fusefleet.api.autopsy import Cause
-from fusefleet.api.home import JobFolder
+from fusefleet.api.fleets.autopsy import Cause
 from fusefleet.api.launchers.config import SRUN, Launcher, Mpirun
-from fusefleet.api.record import Record
-from fusefleet.api.roots import real_path
 from fusefleet.api.settings import Settings
+from fusefleet.api.storage.home import JobFolder
+from fusefleet.api.storage.record import Record
 
 # -P: a folder named like one of our imports in the working directory must not be taken for it.
 FUSEFLEET = (sys.executable, "-P", "-m", "fusefleet.cli")

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from fusefleet.api.problems import Problem
-from fusefleet.api.store import Store
+from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.atomic import replacing
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,99}$"

@@ -15,16 +15,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from fusefleet.api.autopsy import Cause
-from fusefleet.api.home import Home, JobFolder
+from fusefleet.api.admission.roots import confine, for_workers, real_path
+from fusefleet.api.fleets.autopsy import Cause
+from fusefleet.api.fleets.observer import with_events, with_statuses
+from fusefleet.api.fleets.verdict import judge
 from fusefleet.api.models import State
-from fusefleet.api.observer import with_events, with_statuses
 from fusefleet.api.problems import Problem
-from fusefleet.api.record import Record
-from fusefleet.api.room import lack_of_room
-from fusefleet.api.roots import confine, for_workers, real_path
 from fusefleet.api.settings import Settings
-from fusefleet.api.verdict import judge
+from fusefleet.api.storage.home import Home, JobFolder
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.room import lack_of_room
 from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.stalls import StallWatch

@@ -1,4 +1,4 @@
-"""Turns an upload into a data set, in a process of its own: `python -m fusefleet.api.unpack FILE TARGET LIMIT`.
+"""Turns an upload into a data set, in a process of its own, whose arguments are FILE TARGET LIMIT.
 
 An archive becomes a folder of plain files and nothing else, so no name in it can lead anywhere but down.
 """

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fusefleet.api.home import JobFolder
+from fusefleet.api.storage.home import JobFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.model import is_reference
 from fusefleet.configs.spec import JobSpec, with_paths

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from fusefleet.api.roots import confine
+from fusefleet.api.admission.roots import confine
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, validate_spec
 

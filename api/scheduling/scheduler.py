@@ -7,17 +7,17 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fusefleet.api.capacity import Capacity
-from fusefleet.api.external import ExternalSupervisor, is_external
-from fusefleet.api.home import Home
+from fusefleet.api.fleets.external import ExternalSupervisor, is_external
+from fusefleet.api.fleets.supervisor import Supervisor
 from fusefleet.api.launchers.cluster import LostHosts
 from fusefleet.api.models import STATE_AFTER, Host, Job, State
-from fusefleet.api.placer import Placer
 from fusefleet.api.problems import Problem
-from fusefleet.api.record import Record
+from fusefleet.api.scheduling.capacity import Capacity
+from fusefleet.api.scheduling.placer import Placer
 from fusefleet.api.settings import Settings
-from fusefleet.api.store import Idempotency, Store
-from fusefleet.api.supervisor import Supervisor
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.store import Idempotency, Store
 from fusefleet.checkpoints.run_folder import Stop
 
 TICK_S = 0.2

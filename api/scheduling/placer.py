@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 
 import psutil
 
-from fusefleet.api.capacity import Capacity
-from fusefleet.api.home import Home
 from fusefleet.api.launchers.cluster import Cluster, HostsLostError, LostHosts, capacity_for
 from fusefleet.api.launchers.config import Mpirun, Slurm, is_local
 from fusefleet.api.models import Host, JobError, Resource, State
-from fusefleet.api.record import Record
-from fusefleet.api.room import has_room
+from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.settings import Settings
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.record import Record
+from fusefleet.api.storage.room import has_room
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
 

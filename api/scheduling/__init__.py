@@ -1,0 +1,1 @@
+"""The queues: which job runs next, and where."""

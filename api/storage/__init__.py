@@ -1,0 +1,1 @@
+"""What a coordinator keeps in its home, and how it reads that back."""
