@@ -43,10 +43,10 @@ class Track:
         self._last = -1
 
     def add(self, start: int, end: int, event: Event) -> None:
-        if event["step"] <= self._last:  # a run that found no checkpoint starts again without a `resumed`
-            self.go_back_to(event["step"] - 1)
+        if (step := event["step"]) <= self._last:  # a run that found no checkpoint starts again without a `resumed`
+            self.go_back_to(step - 1)
         self._fresh.append(self._point(start, end, event))
-        self._last = event["step"]
+        self._last = step
         if len(self._fresh) >= MAX_BUCKETS:
             self._settle()
 
@@ -118,15 +118,19 @@ def _within(table: np.ndarray, low: float, high: float) -> np.ndarray:
 
 def _thinned(table: np.ndarray, width: int, most: int) -> tuple[np.ndarray, int]:
     """Merged into at most so many buckets, of `width` or as little more as will do; and that width."""
-    while len(table := _merged(table, width)) > most:
+    steps = table[:, FIRST].astype(np.int64)
+    while np.count_nonzero(np.diff(steps // width)) >= most:
         width *= 2
-    return table, width
+    return _merged(table, width), width
 
 
 def _merged(table: np.ndarray, width: int) -> np.ndarray:
     if not len(table):
         return table
-    starts, fields = np.flatnonzero(np.diff(table[:, FIRST] // width, prepend=-1)), (table.shape[1] - 5) // 4
+    starts, fields = (
+        np.flatnonzero(np.diff(table[:, FIRST].astype(np.int64) // width, prepend=-1)),
+        (table.shape[1] - 5) // 4,
+    )
     ways = [
         np.fmin,
         np.fmax,

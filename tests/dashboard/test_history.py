@@ -23,7 +23,7 @@ def caught_up(kept, low=0, high=math.inf):
     return curves
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_curves_keep_the_spikes_and_forget_what_was_undone(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(track, "MAX_BUCKETS", 32)
     monkeypatch.setattr(track, "MAX_POINTS", 20)

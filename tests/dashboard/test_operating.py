@@ -140,4 +140,13 @@ def test_a_million_steps_reach_the_browser_as_a_thousand_points(page, visit, ser
     expect(loss.locator(".legend")).to_have_text("step 500,000training77")
     page.remove_listener("response", keep)
     assert max(int(reply.headers["content-length"]) for reply in replies) < 100_000
+
+    # A loss near the top of float32, some of which a rollback then undoes.
+    with (run / "events.jsonl").open("a") as file:
+        file.writelines(line % (n, n, 3 * 10**38) for n in range(10**6 + 1, 10**6 + 9))
+        file.write('{"seq": 1000009, "time": 0, "type": "resumed", "step": 1000004, "reason": "rollback"}\n')
+    page.get_by_label("Log loss").check()
+    page.get_by_role("button", name="Whole run").click()
+    expect(loss.locator(".legend .label")).to_have_text(["training", "undone"])
+    expect(page.get_by_role("table", name="History")).to_contain_text("Went on from step 1,000,004: rollback")
     (run / "events.jsonl").unlink()

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import json
 import re
 
 import h5py
@@ -154,6 +155,24 @@ def test_the_worst_mistake_of_arrays(page, visit, poisoned, server):
     sample = np.load(server.data / "poisoned.npz")["val/images"][5, ..., 0]
     assert np.corrcoef(pixels(page.get_by_role("img", name="Sample 5")).ravel(), sample.ravel())[0, 1] > 0.999
     assert "choose from step-16" in problem(server.http.get(f"/v1/jobs/{poisoned.id}/checkpoints/x/evaluation"), 404)
+
+
+def test_many_classes_get_a_picture_for_a_matrix_or_else_a_list(page, visit, poisoned, server):
+    classes = [{"name": f"c{n}", "index": n, "count": 9, "precision": None, "recall": 1} for n in range(40)]
+    details = {"classes": classes, "confusions": [{"label": "c1", "predicted": "c2", "count": 7}], "worst": []}
+    path = server.home / "jobs" / poisoned.id / "run" / "evaluations" / "step-32.json"
+
+    def show(matrix):
+        path.write_text(json.dumps(details | {"confusion_matrix": matrix}))
+        visit("hosts")
+        visit(f"jobs/{poisoned.id}/evaluation")
+        page.get_by_label("Checkpoint").select_option("step-32")
+
+    show((9 * np.eye(40, dtype=int)).tolist())
+    page.get_by_role("img", name="Confusion matrix").hover(position={"x": 15, "y": 15})
+    expect(page.get_by_text("c1 taken for c1: 9 (100.0%)")).to_be_visible()
+    show(None)
+    expect(page.get_by_role("table", name="Commonest confusions").locator("td")).to_have_text(["c1", "c2", "7"])
 
 
 def test_a_dropped_image_gets_a_prediction(page, visit, photos, server):

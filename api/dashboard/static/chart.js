@@ -2,6 +2,7 @@
 
 import { h, render } from "./dom.js";
 import { compact, count, number } from "./format.js";
+import { heightsFor } from "./heights.js";
 
 const HEIGHT = 210;
 const MARK_PX = 22; // nearer marks become one
@@ -96,8 +97,10 @@ export function createChart(
       ticks: { show: false },
     };
     const incrs = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((one) => one * 10 ** power)).flat();
-    const linear = (_, low, high) =>
-      low == null ? [0, 1] : uPlot.rangeNum(fromZero ? 0 : low, high, 0.1, true).map((edge) => Math.min(edge, most));
+    const range = (_, low, high) => {
+      const [bottom, top] = low == null ? [0, 1] : uPlot.rangeNum(fromZero ? 0 : low, high, 0.1, true);
+      return [bottom, view.heights.from(top) > most ? most / view.heights.from(1) : top];
+    };
     const options = {
       ...size(),
       ...seriesOf(view.lines),
@@ -110,7 +113,7 @@ export function createChart(
         bind: { dblclick: () => null },
         sync: { key: "steps", filters: { pub: (type) => type === "mousemove" } },
       },
-      scales: { x: { time: false, range: () => view.range }, y: view.log ? { distr: 3 } : { range: linear } },
+      scales: { x: { time: false, range: () => view.range }, y: { range } },
       axes: [
         {
           ...axis,
@@ -123,7 +126,8 @@ export function createChart(
           ...axis,
           size: 52,
           space: 32,
-          values: (_, values) => values.map((value) => (value == null ? "" : tick(value))),
+          splits: (_, axis, low, high, gap) => view.heights.splits(low, high, gap),
+          values: (_, places) => places.map((place) => tick(view.heights.from(place))),
         },
       ],
       hooks: { setCursor: [drawLegend], setSelect: [onSelect], draw: [drawMarks] },
@@ -135,11 +139,12 @@ export function createChart(
 
   /** `whyEmpty` is shown if no line has a point. */
   function draw({ lines, marks = [], range, log = false, whyEmpty }) {
-    view = { lines: lines.filter((line) => line.mean?.length), marks, range, log };
-    const fit = (values) => (log ? values.map((value) => (value > 0 ? value : null)) : values);
+    const present = lines.filter((line) => line.mean?.length);
+    view = { lines: present, marks, range, heights: heightsFor(present, log) };
+    const fit = (values) => values.map(view.heights.to);
     const tables = view.lines.map(({ step, mean, min, max }) => [step, ...(min ? [max, min, mean] : [mean]).map(fit)]);
     const data = tables.length ? uPlot.join(tables) : [[], []];
-    const wanted = JSON.stringify([log, view.lines.map((line) => [line.colour, line.label, !line.min, hasDots(line)])]);
+    const wanted = JSON.stringify(present.map((line) => [line.colour, line.label, !line.min, hasDots(line)]));
     if (wanted === shape) plot.setData(data);
     else create(data);
     shape = wanted;
@@ -163,7 +168,7 @@ function seriesOf(lines) {
       bands.push({ series: [series.length, series.length + 1], fill: `${colour}26` });
       series.push(edge(), edge());
     }
-    const points = { show: hasDots(line), size: onlyDots ? 4 : 6, width: 0, fill: colour };
+    const points = { show: hasDots(line), size: onlyDots ? 4 : 6, width: 1, fill: colour };
     series.push({ stroke: colour, width: onlyDots ? 0 : 1.75, spanGaps: true, points });
   }
   return { series: lines.length ? series : [{}, {}], bands };
