@@ -2,28 +2,43 @@
 
 import atexit
 import gc
+import importlib
+import inspect
 import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
-from fusefleet.cli import cache, check, doctor, evaluate, export, model, predict, profile, serve, train, upload, worker
+from fusefleet.cli.terminal.printing import complain
 from fusefleet.configs.errors import InputError
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train.train)
-app.command()(serve.serve)
-app.command()(worker.worker)
-app.command()(check.check)
-app.command()(evaluate.evaluate)
-app.command()(predict.predict)
-app.command()(export.export)
-app.command()(upload.upload)
-app.command()(cache.cache)
-app.command()(profile.profile)
-app.command()(model.model)
-app.command()(doctor.doctor)
-app.command("_check", hidden=True)(worker.check_for_coordinator)
+# Each command, in the order of `--help`, and the module that has a function of its name.
+COMMANDS = {
+    "init": "specs.init",
+    "check": "specs.check",
+    "train": "jobs.train",
+    "evaluate": "models.evaluate",
+    "predict": "models.predict",
+    "export": "models.export",
+    "serve": "serve",
+    "submit": "jobs.submit",
+    "jobs": "jobs.status",
+    "status": "jobs.status",
+    "logs": "jobs.logs",
+    "pause": "jobs.control",
+    "resume": "jobs.submit",
+    "cancel": "jobs.control",
+    "delete": "jobs.control",
+    "upload": "jobs.upload",
+    "download": "jobs.download",
+    "worker": "machine.worker",
+    "profile": "specs.profile",
+    "model": "specs.model",
+    "doctor": "machine.doctor",
+    "cache": "machine.cache",
+    "_check": "machine.worker",
+}
 
 
 def _print_version(asked: bool) -> None:
@@ -34,21 +49,43 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Train convolutional networks on CPUs.
 
     Exit status: 0 done, 1 the job failed, 2 bad input.
+
+    Examples:
+      fusefleet train --data photos/ --arch resnet18 --weights hf:timm/resnet18.a1_in1k
+      fusefleet init && fusefleet train spec.yaml
+      fusefleet submit --help
     """
+
+
+def _help(function: object) -> str:
+    return (inspect.getdoc(function) or "").replace("\nExample", "\n\b\nExample")  # \b: keep this paragraph's lines
+
+
+def build_app(names: Iterable[str]) -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+    app = typer.Typer(
+        no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings=settings
+    )
+    app.callback(help=_help(_root))(_root)
+    for name in names:
+        function = getattr(importlib.import_module(f"fusefleet.cli.{COMMANDS[name]}"), name)
+        app.command(name, help=_help(function), hidden=name.startswith("_"))(function)
+    return app
 
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports and the compiler make many objects that last, and little garbage
     atexit.register(gc.freeze)  # which spares the exit a last search among them
+    # httpx would load a command line of its own, with click, rich and pygments: half of a client command's start.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
-        app(prog_name="fusefleet")
+        build_app(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="fusefleet")
     except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+        complain(f"error: {error}")
         sys.exit(2)

@@ -61,6 +61,7 @@ def serve(
     from fusefleet.api.monitoring.logs import start_logging
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Config, Settings, load_config
+    from fusefleet.client.local import announcing
     from fusefleet.configs.errors import InputError
 
     start_logging(as_json=log_format == "json" if log_format else not sys.stderr.isatty(), level=log_level)
@@ -85,7 +86,7 @@ def serve(
         launchers=chosen.launchers,
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), serving(settings) as url:
+    with suppress(KeyboardInterrupt), serving(settings) as url, announcing(home, url):
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
         print(f"Listening on {url}\nThe token is in {source}\nDashboard: {first_link(url, settings)}", flush=True)
         if host not in LOOPBACK and not tls_cert:

@@ -1,7 +1,7 @@
 """The coordinator's REST API, from Python."""
 
 from fusefleet.client.client import Client
-from fusefleet.client.errors import ApiError, ClientError
+from fusefleet.client.errors import ApiError, ClientError, UnreachableError
 from fusefleet.client.types import Checkpoint, Dataset, Job
 
-__all__ = ["ApiError", "Checkpoint", "Client", "ClientError", "Dataset", "Job"]
+__all__ = ["ApiError", "Checkpoint", "Client", "ClientError", "Dataset", "Job", "UnreachableError"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import quote
 
-from fusefleet.client.client import Client
+from fusefleet.client.connection import Connection
 from fusefleet.client.errors import ApiError, ClientError
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ RETRY_S = 0.5
 CHUNK_BYTES = 1 << 20
 
 
-class Relay(Client):
+class Relay(Connection):
     """All but the claim is tried again for `patience_s`, so that a fleet outlives its coordinator's restart."""
 
     def __init__(self, server: str, job_id: str) -> None:

@@ -1,33 +1,43 @@
 """Replies as the client reads them.
 
 They are looser than the coordinator's own models on purpose: unknown fields are ignored, and the spec stays a
-plain mapping, so that a client keeps working with a newer coordinator.
+plain mapping, so that a client keeps working with a newer coordinator. They are not pydantic's, which would double
+the time that a command takes to start.
 """
 
+from dataclasses import dataclass, field, fields, is_dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel
+from fusefleet.client.errors import ClientError
+
+T = TypeVar("T")
+
+Event = dict[str, Any]  # `seq`, `time`, `type`, and that type's fields
 
 
-class Rank(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Rank:
     rank: int
     host: str
     pid: int
 
 
-class Progress(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Progress:
     phase: str
     done: int
     total: int
 
 
-class JobError(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class JobError:
     code: str
     message: str
 
 
-class Crash(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Crash:
     time: datetime
     step: int
     code: str
@@ -37,24 +47,27 @@ class Crash(BaseModel, frozen=True):
     restarted: bool
 
 
-class Job(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Job:
     id: str
     name: str
     state: str
-    spec: dict[str, Any]
+    spec: dict[str, Any] = field(repr=False)
     step: int
     total_steps: int
-    metrics: dict[str, float | None]
-    progress: Progress | None
+    seconds_left: float | None = None
+    queue_position: int | None = None
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    progress: Progress | None = None
     waiting_for: str | None = None
     stopping: str | None = None
-    restarts: int
-    crashes: list[Crash] = []
+    restarts: int = 0
+    crashes: list[Crash] = field(default_factory=list)
     created_at: datetime
-    started_at: datetime | None
-    finished_at: datetime | None
-    ranks: list[Rank]
-    error: JobError | None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+    ranks: list[Rank] = field(default_factory=list)
+    error: JobError | None = None
 
     @property
     def stopped(self) -> bool:
@@ -62,7 +75,8 @@ class Job(BaseModel, frozen=True):
         return self.state not in ("queued", "starting", "running")
 
 
-class Dataset(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
     name: str
     size: int
     files: int
@@ -70,8 +84,29 @@ class Dataset(BaseModel, frozen=True):
     created_at: datetime
 
 
-class Checkpoint(BaseModel, frozen=True):
+@dataclass(frozen=True, kw_only=True)
+class Checkpoint:
     name: str
     step: int
     size: int
     sha256: str
+
+
+def from_reply(kind: type[T], reply: Any) -> T:
+    try:
+        return _converted(kind, reply)
+    except (TypeError, ValueError) as error:
+        raise ClientError(f"the coordinator's reply is no {kind.__name__.lower()}: {error}") from None
+
+
+def _converted(hint: Any, value: Any) -> Any:
+    for kind in () if value is None else (hint, *get_args(hint)):
+        if kind is datetime:
+            return datetime.fromisoformat(value)
+        if isinstance(kind, type) and is_dataclass(kind):
+            if kind is not hint and isinstance(value, list):
+                return [_converted(kind, item) for item in value]
+            return kind(
+                **{one.name: _converted(one.type, value[one.name]) for one in fields(kind) if one.name in value}
+            )
+    return value

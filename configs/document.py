@@ -5,15 +5,14 @@ import io
 import json
 import re
 from pathlib import Path
-from typing import Any
-
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML
+from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.errors import InputError, Mistake, encodable
-from fusefleet.configs.fields import suggest
 from fusefleet.configs.plain_yaml import TOO_DEEP, Budget, parse_yaml
+
+if TYPE_CHECKING:  # `fusefleet submit` reads a spec, and starts twice as fast without pydantic
+    from pydantic import ValidationError
+    from pydantic_core import ErrorDetails
 
 MAX_BYTES = 1 << 20
 _MAX_COMPLAINTS = 10
@@ -70,6 +69,8 @@ def _measure(value: Any, budget: Budget, depth: int) -> None:
 
 
 def to_yaml(document: Any) -> str:
+    from ruamel.yaml import YAML
+
     yaml = YAML(typ="safe", pure=True)
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.width = 1 << 16
@@ -78,7 +79,7 @@ def to_yaml(document: Any) -> str:
     return text.getvalue()
 
 
-def explain(error: ValidationError, document: Any, what: str = "spec") -> InputError:
+def explain(error: "ValidationError", document: Any, what: str = "spec") -> InputError:
     """With one line for each mistake, led by its path in the document."""
     mistakes = [
         Mistake(path=_clipped(_path(details, document)), message=_clipped(_complaint(details)))
@@ -94,7 +95,7 @@ def _clipped(text: str) -> str:
     return encodable(text if len(text) <= _LINE_LENGTH else f"{text[:_LINE_LENGTH]}...")
 
 
-def _path(details: ErrorDetails, document: Any) -> str:
+def _path(details: "ErrorDetails", document: Any) -> str:
     path = ""
     for part in details["loc"]:  # it also names union members, which are not in the document
         if isinstance(document, list) and isinstance(part, int):
@@ -108,7 +109,9 @@ def _path(details: ErrorDetails, document: Any) -> str:
     return path.removeprefix(".")
 
 
-def _complaint(details: ErrorDetails) -> str:
+def _complaint(details: "ErrorDetails") -> str:
+    from fusefleet.configs.fields import suggest
+
     context, given = details.get("ctx", {}), details["input"]
     match details["type"]:
         case "unknown_key":

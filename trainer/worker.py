@@ -50,6 +50,7 @@ def run_worker(
     resume: bool = False,
     reason: str | None = None,
     on_failure: Callable[[], None] = lambda: None,
+    load: Callable[[Path], JobSpec] = load_spec,
 ) -> int:
     """Be one rank of the job in `spec_path`, with `out` as its run folder. Returns the exit status.
 
@@ -70,7 +71,7 @@ def run_worker(
                     folder.clear_for_launch(keep_requests=reason is not None)
             refuse_unlike_programs(fleet)
             with all_or_none(fleet):
-                spec, report = load_spec(spec_path), Reporter(folder, fleet.rank, on_failure)
+                spec, report = load(spec_path), Reporter(folder, fleet.rank, on_failure)
             faulthandler.cancel_dump_traceback_later()
             return _live(spec, fleet, stops, report, reason or "resumed by hand")
         except Refused as error:

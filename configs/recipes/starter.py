@@ -4,27 +4,22 @@ from pathlib import Path
 from typing import Any
 
 from fusefleet.configs.models import IMAGE_SIZES
-from fusefleet.configs.spec import JobSpec, validate_spec
 
 
-def starter_spec(data: Path, arch: str | None, weights: str | None) -> JobSpec:
+def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str, Any]:
     """Settings that suit a few hundred or thousand of a user's own images."""
-    if weights and not weights.startswith(("hf:", "job:")):
-        weights = str(Path(weights).absolute())
     has_masks = any(next(data.glob(f"{above}[Mm]asks/"), None) for above in ("", "*/"))
     if arch is None:
         named = (weights or "").rpartition("/")[2].partition(".")[0]  # hf:timm/resnet50.a1_in1k
         arch = "unet" if has_masks else named if named in IMAGE_SIZES else "resnet18"
-    section: dict[str, Any] = {"path": str(data.absolute())}
+    section: dict[str, Any] = {"path": str(data)}
     if arch == "unet":
         section |= {"task": "segmentation", "augment": ["flip"]}
     elif data.suffix.lower() not in (".h5", ".hdf5", ".npz") and not any(data.glob("*-images*idx*")):
         section["augment"] = [{"name": "random_resized_crop", "scale": [0.5, 1.0]}, "flip"]
-    return validate_spec(
-        {
-            "name": "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job",
-            "model": {"arch": arch, "weights": weights},
-            "data": section,
-            "train": {"batch_size": 8 if arch == "unet" else 32},
-        }
-    )
+    return {
+        "name": "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job",
+        "model": {"arch": arch, "weights": weights},
+        "data": section,
+        "train": {"batch_size": 8 if arch == "unet" else 32},
+    }

@@ -58,7 +58,7 @@ def test_a_finished_job(server, route):
 
 @pytest.mark.parametrize("name", ["Job", "Rank", "Progress", "JobError", "Crash", "Checkpoint"])
 def test_the_client_knows_every_field(name):
-    assert getattr(types, name).model_fields.keys() == getattr(models, name).model_fields.keys()
+    assert getattr(types, name).__annotations__.keys() == getattr(models, name).model_fields.keys()
 
 
 def test_events_come_in_pages(server, route):

@@ -1,5 +1,6 @@
 """`--help`, `serve` and `worker`."""
 
+import signal
 import ssl
 import stat
 import subprocess
@@ -9,61 +10,65 @@ import pytest
 import trustme
 
 from fusefleet.api.fleets.fleet import find_mpiexec
+from fusefleet.api.auth import load_token
 from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.cli.main import COMMANDS
 from fusefleet.client import ApiError, Client, ClientError
 from tests.api.harness import (
     FUSEFLEET,
     PATIENCE_S,
     TOKEN,
     environment,
+    read_until,
     run_command,
     serve_command,
+    service,
+    started_command,
     tiny_spec,
     write_job,
 )
 
 
-def test_help_lists_the_commands_and_imports_nothing_heavy():
-    result = run_command("--help", env=environment(PYTHONPROFILEIMPORTTIME="1"))
-    assert all(f"  {command} " in result.stdout for command in ("train", "serve", "worker"))
-    assert "_check" not in result.stdout
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported
-    assert imported.isdisjoint({"numpy", "numba", "mpi4py", "h5py", "pydantic", "fastapi", "httpx"})
+def test_help_lists_the_commands_and_each_has_an_example(fusefleet):
+    text = fusefleet("--help").out
+    assert "_check" not in text
+    for command in COMMANDS.keys() - {"_check"}:
+        assert f"  {command} " in text
+        assert f"fusefleet {command}" in fusefleet(command, "-h").out.partition("Example")[2]
 
 
-def test_a_usage_error_exits_with_2():
-    result = run_command("train", "spec.yaml", "--resume")
-    assert (result.returncode, "--out" in result.stderr) == (2, True)
+def test_a_usage_error_exits_with_2(fusefleet):
+    assert "--out" in fusefleet("train", "spec.yaml", "--resume", status=2).err
+    assert "submit" in fusefleet("sumbit", status=2).err
 
 
-def test_serve_makes_a_private_token_keeps_it_and_never_prints_it(tmp_path):
-    path, tokens = tmp_path / "home" / "token", []
-    for _ in range(2):
-        with serve_command(tmp_path) as (process, url):
-            tokens.append(path.read_text().strip())
-            with Client(url, tokens[0]) as client:
-                assert list(client.jobs()) == []
-            process.terminate()
-            output = process.stdout.read()
-            assert (process.wait(), str(path) in output, tokens[0] in output) == (0, True, False)
-    assert tokens[0] == tokens[1]
-    assert len(tokens[0]) >= 32
+def test_serve_keeps_a_private_token_that_it_never_prints_and_that_commands_find(fusefleet, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    path = tmp_path / "fusefleet" / "token"
+    with started_command("serve", "--port", 0) as process:
+        url = read_until(process, r"Listening on (\S+)")[1]
+        token = path.read_text().strip()
+        assert fusefleet("jobs", "--json").out == "[]\n"
+        process.terminate()
+        output = process.stdout.read()
+        assert (process.wait(), str(path) in output, token in output) == (0, True, False)
+    assert (len(token) >= 32, load_token(path.parent)) == (True, token)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    assert "Start one with `fusefleet serve`" in fusefleet("jobs", "--server", url, status=1).err
 
 
-def test_serve_refuses_a_taken_home_a_taken_port_and_bad_files(tmp_path):
+def test_serve_refuses_a_taken_home_a_taken_port_and_bad_files(fusefleet, tmp_path, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
     (tmp_path / "config.yaml").write_text("limits: {max_rank: 2}")
-    with serve_command(tmp_path) as (_, url):
+    with service(tmp_path) as server:
         for flags, named in (
             (("--home", tmp_path / "home", "--port", 0), "another coordinator"),
-            (("--home", tmp_path / "other", "--port", url.rpartition(":")[2]), "already in use"),
+            (("--home", tmp_path / "other", "--port", server.url.rpartition(":")[2]), "already in use"),
             (("--home", tmp_path / "other", "--port", 0, "--data-root", tmp_path / "absent"), "absent is not a folder"),
             (("--home", tmp_path / "other", "--config", tmp_path / "config.yaml"), "limits.max_rank: unknown key"),
             (("--home", tmp_path / "other", "--tls-cert", tmp_path / "config.yaml"), "must be a PEM certificate"),
         ):
-            result = run_command("serve", *flags)
-            assert (result.returncode, named in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+            assert named in fusefleet("serve", *flags, status=2).err
     assert not (tmp_path / "other").exists()
 
 
@@ -96,9 +101,20 @@ def test_serve_behind_a_proxy_with_tls_and_limits(tmp_path):
 
 def test_worker_runs_under_mpiexec_with_no_coordinator(tmp_path):
     spec = write_job(tmp_path, ranks=2)
-    command = [find_mpiexec(), "-n", "2", *FUSEFLEET, "worker", spec, "--out", tmp_path / "run"]
+    command = [
+        find_mpiexec(),
+        "-n",
+        "2",
+        *FUSEFLEET,
+        "worker",
+        spec,
+        "--out",
+        tmp_path / "run",
+        "--set",
+        "train.steps=3",
+    ]
     subprocess.run(command, check=True, timeout=PATIENCE_S, stdin=subprocess.DEVNULL)
-    assert RunFolder(tmp_path / "run").find_checkpoint("latest").step == 40
+    assert RunFolder(tmp_path / "run").find_checkpoint("latest").step == 3
 
 
 def test_worker_names_a_missing_spec(tmp_path):

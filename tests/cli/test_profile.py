@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -17,19 +15,14 @@ fleet: {threads: 1}
 """
 
 
-def profile(*arguments):
-    command = [sys.executable, "-m", "fusefleet.cli", "profile", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
-
-
 @pytest.fixture
 def spec(tmp_path):
     (tmp_path / "spec.yaml").write_text(SPEC)
     return tmp_path / "spec.yaml"
 
 
-def test_each_layer_and_pass_has_its_algorithm_time_and_shares(spec):
-    result = json.loads(profile(spec, "--json").stdout)
+def test_each_layer_and_pass_has_its_algorithm_time_and_shares(fusefleet, spec):
+    result = json.loads(fusefleet("profile", spec, "--json").out)
     convs = [row for row in result["rows"] if row["arithmetic"]]
     assert [(row["layer"], row["pass"], row["algorithm"].split()[0]) for row in convs] == [
         ("a.conv", "forward", "direct"),
@@ -45,12 +38,11 @@ def test_each_layer_and_pass_has_its_algorithm_time_and_shares(spec):
     assert all(row["seconds"] > 0 and row["bandwidth"] > 0 for row in result["rows"])
 
 
-def test_the_table_names_layers_and_peaks(spec):
-    table = profile(spec, "--steps", 1).stdout
+def test_the_table_names_layers_and_peaks(fusefleet, spec):
+    table = fusefleet("profile", spec, "--steps", 1).out
     assert "a.bn" in table
     assert "GFLOP/s" in table
 
 
-def test_a_missing_spec_is_named(tmp_path):
-    result = profile(tmp_path / "absent.yaml")
-    assert (result.returncode, "absent.yaml" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+def test_a_missing_spec_is_named(fusefleet):
+    assert "absent.yaml" in fusefleet("profile", "absent.yaml", status=2).err

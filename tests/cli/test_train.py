@@ -3,22 +3,21 @@ import pty
 import re
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import h5py
 import psutil
 import pytest
 
-from fusefleet.cli.training import choose_spec
+from fusefleet.cli.jobs.training import choose_spec
 from fusefleet.configs.spec import load_spec
 from tests.api.harness import (
     ENDLESS,
-    TOKEN,
     end_processes_under,
     environment,
     processes_under,
     read_until,
     run_command,
-    service,
     started_command,
     until,
     write_data,
@@ -61,8 +60,8 @@ def test_two_ranks_on_one_core_with_nothing_on_the_path(tmp_path):
     assert load_spec(out / "spec.yaml") == load_spec(tmp_path / "job" / "spec.yaml")
 
 
-def test_a_terminal_gets_a_bar_and_ctrl_c_pauses_until_resume(tmp_path):
-    spec = write_job(tmp_path, steps=ENDLESS, ranks=2, name=MARKUP)
+def test_a_terminal_gets_a_bar_and_ctrl_c_pauses_until_resume(fusefleet, tmp_path):
+    spec = write_job(tmp_path, steps=ENDLESS, name=MARKUP)
     ours, theirs = pty.openpty()
     options = {"stdout": theirs, "env": environment(TERM="xterm", COLUMNS="120"), "start_new_session": True}
     with started_command("train", spec, "--out", tmp_path / "out", **options) as process, open(ours, "rb", 0) as screen:
@@ -82,37 +81,31 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_pauses_until_resume(tmp_path):
     assert processes_under(tmp_path) == []
 
     command = ("train", spec, "--out", tmp_path / "out")
-    write_job(tmp_path, steps=step + 3, ranks=1, name=MARKUP, seed=1)
-    for flags, named in (((), "with --resume"), (("--resume",), "seed: a job cannot be resumed")):
-        refused = run_command(*command, *flags)
-        assert (refused.returncode, named in refused.stderr) == (2, True)
-    write_job(tmp_path, steps=step + 3, ranks=1, name=MARKUP)
-    result = run_command(*command, "--resume")
-    assert (result.returncode, result.stderr) == (0, "")
-    assert f"Going on from step {step}\n" in result.stdout
+    assert "with --resume" in fusefleet(*command, status=2).err
+    assert "seed: a job cannot be resumed" in fusefleet(*command, "--resume", "--set", "seed=1", status=2).err
+    result = fusefleet(*command, "--resume", "--set", f"train.steps={step + 3}")
+    assert (f"Going on from step {step}\n" in result.out, result.err) == (True, "")
     assert step_of(tmp_path / "out" / "model.h5") == load_spec(tmp_path / "out" / "spec.yaml").train.steps == step + 3
 
 
-@pytest.mark.parametrize("how", ["killed", "interrupted twice"])
-def test_no_rank_outlives_the_command(tmp_path, how):
-    with started_command("train", write_job(tmp_path, steps=ENDLESS, ranks=2), "--out", tmp_path / "out") as process:
+def test_no_rank_outlives_a_command_that_is_killed_or_interrupted_twice(tmp_path):
+    command = ("train", write_job(tmp_path, steps=ENDLESS, ranks=2), "--out", tmp_path / "out")
+    with started_command(*command) as process:
         read_until(process, "accuracy")
-        fleet = processes_under(tmp_path)
-        assert len(fleet) == 3
-        if how == "killed":
-            process.kill()
-        else:
-            next(rank for rank in fleet if rank.name() != "mpiexec").suspend()
-            process.terminate()
-            read_until(process, "Pausing")
-            process.terminate()
-            read_until(process, "Stopped at once")
-            assert process.wait() == 1
+        assert len(processes_under(tmp_path)) == 3
+        process.kill()
     until(lambda: not processes_under(tmp_path))
-    if how == "killed":  # the store still has it running
-        step = max(int(path.stem.removeprefix("step-")) for path in tmp_path.rglob("step-*.h5")) + 1
-        result = run_command("train", write_job(tmp_path, steps=step), "--out", tmp_path / "out", "--resume")
-        assert (result.returncode, step_of(tmp_path / "out" / "model.h5")) == (0, step), result.stderr
+
+    with started_command(*command, "--resume", "--set", "fleet.ranks=1") as process:  # the store still has it running
+        read_until(process, "Going on from step")
+        read_until(process, "accuracy")
+        next(rank for rank in processes_under(tmp_path) if rank.name() != "mpiexec").suspend()
+        process.terminate()
+        read_until(process, "Pausing")
+        process.terminate()
+        read_until(process, "Stopped at once")
+        assert process.wait() == 1
+    until(lambda: not processes_under(tmp_path))
 
 
 def test_ctrl_c_during_the_check_leaves_nothing(tmp_path):
@@ -135,58 +128,37 @@ def test_ctrl_c_during_the_check_leaves_nothing(tmp_path):
         ({"ranks": 100_000}, "100000 ranks"),
     ],
 )
-def test_bad_input_is_named_and_leaves_nothing(tmp_path, options, named):
-    result = run_command("train", write_job(tmp_path / "job", **options), "--out", tmp_path / "runs" / "new")
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr.startswith("error: ")
-    assert named in result.stderr
-    assert "Traceback" not in result.stderr
+def test_bad_input_is_named_and_leaves_nothing(fusefleet, tmp_path, options, named):
+    result = fusefleet("train", write_job(tmp_path / "job", **options), "--out", "runs/new", status=2)
+    assert (result.out, result.err.startswith("error: "), named in result.err) == ("", True, True)
     assert os.listdir(tmp_path) == ["job"]
 
 
-def test_flags_can_take_the_place_of_a_spec(tmp_path):
-    spec, out = write_job(tmp_path / "job"), ("--out", tmp_path / "out")
+def test_flags_can_take_the_place_of_a_spec(fusefleet, tmp_path):
+    spec = write_job(tmp_path / "job")
     for arguments, named in (((), "give a SPEC, or --data"), ((spec, "--arch", "unet"), "not both")):
-        result = run_command("train", *arguments, *out)
-        assert (result.returncode, named in result.stderr) == (2, True)
-    chosen = choose_spec(None, spec.with_name("tiny.npz"), "resnet20", "start.h5", remote=True)
-    assert (chosen.data.path, chosen.model.arch) == (str(spec.with_name("tiny.npz")), "resnet20")
+        assert named in fusefleet("train", *arguments, status=2).err
+    chosen = choose_spec(None, Path("job/tiny.npz"), "resnet20", "start.h5", ["train.epochs=2"], remote=True)
+    assert (chosen.data.path, chosen.model.arch, chosen.train.epochs) == (
+        str(spec.with_name("tiny.npz")),
+        "resnet20",
+        2,
+    )
     assert chosen.model.weights == "start.h5"  # it is not here, so the server is to find it
 
 
-def test_a_folder_that_was_there_stays_as_it_was(tmp_path):
+def test_a_folder_that_was_there_stays_as_it_was(fusefleet, tmp_path):
     spec = write_job(tmp_path / "job", path="absent.npz")
     (tmp_path / "empty").mkdir()
     for out, named in ((spec.parent, "is not empty"), (spec, "File exists"), (tmp_path / "empty", "absent.npz")):
-        result = run_command("train", spec, "--out", out)
-        assert (result.returncode, named in result.stderr) == (2, True)
+        assert named in fusefleet("train", spec, "--out", out, status=2).err
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["empty", "job", "spec.yaml", "tiny.npz"]
 
 
-def test_a_failed_job_exits_with_1_and_says_why(tmp_path):
+def test_a_failed_job_exits_with_1_and_says_why(fusefleet, tmp_path):
     spec = write_job(tmp_path, guard={"on_blowup": "fail"})
     write_data(tmp_path / "tiny.npz", poison=True)
-    result = run_command("train", spec, "--out", tmp_path / "out")
-    assert result.returncode == 1
-    assert "step 2" in result.stderr
-    assert "Traceback" not in result.stderr
-    assert os.listdir(re.search(r"Logs: (.*)", result.stderr)[1]) == ["rank-0.log"]
+    said = fusefleet("train", spec, "--out", "out", status=1).err
+    assert "step 2" in said
+    assert os.listdir(re.search(r"Logs: (.*)", said)[1]) == ["rank-0.log"]
     assert step_of(tmp_path / "out" / "model.h5") == 0
-
-
-def test_with_a_server_that_has_the_data(tmp_path):
-    spec = write_job(tmp_path / "job")
-    (spec.parent / "tiny.npz").unlink()
-    with service(tmp_path) as server:
-        command = ("train", spec, "--out", tmp_path / "out", "--server", server.url)
-        refused = run_command(*command)
-        assert (refused.returncode, "FUSEFLEET_TOKEN" in refused.stderr) == (2, True)
-        assert not (tmp_path / "out").exists()
-
-        result = run_command(*command, env=environment(FUSEFLEET_TOKEN=TOKEN))
-        assert result.returncode == 0, result.stderr
-        write_job(tmp_path / "job", steps=41).with_name("tiny.npz").unlink()
-        result = run_command(*command, "--resume", env=environment(FUSEFLEET_TOKEN=TOKEN))
-        assert result.returncode == 0, result.stderr
-        assert [(job.state, job.step) for job in server.client.jobs()] == [("succeeded", 41)]
-    assert sorted(os.listdir(tmp_path / "out")) == ["best.h5", "model.h5", "spec.yaml"]

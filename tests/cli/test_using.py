@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,6 @@ from PIL import Image
 
 from fusefleet.checkpoints.format import read_checkpoint, write_checkpoint
 from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.cli.main import main
 from fusefleet.configs.recipes.clothes import set_up
 from fusefleet.configs.spec import load_spec
 from tests.comms.ranks import launch
@@ -22,21 +20,6 @@ from tests.trainer.untrained import PER_PIXEL, onnx_logits, onnx_session, untrai
 
 CLASSES = ("=ant", "bee", "cat", "dog\x1b[0m", "eel")
 AUGMENT = ["random_resized_crop", "flip", "color_jitter", "mixup"]
-
-
-@pytest.fixture
-def fusefleet(capsys, monkeypatch, tmp_path):
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["fusefleet", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        output = capsys.readouterr()
-        assert exit_.value.code == status, output.err
-        return output
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FUSEFLEET_IMAGE_CACHE", str(tmp_path / ".cache"))
-    return run
 
 
 def work(ranks, spec, out, *options, **environment):

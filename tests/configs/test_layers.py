@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from fusefleet.cli.model import model as print_model
+from fusefleet.cli.specs.model import model as print_model
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Add, BatchNorm, Conv, Frame, Relu, tensor_shapes
 from fusefleet.configs.layers import build_graph

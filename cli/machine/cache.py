@@ -9,15 +9,18 @@ from typing import Annotated
 
 import typer
 
-from fusefleet.cli.printing import table
+from fusefleet.cli.terminal.flags import Json
+from fusefleet.cli.terminal.printing import table
 from fusefleet.configs.errors import InputError
 
 
 def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Delete it all. Running jobs go on.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """List what is kept under FUSEFLEET_CACHE: compiled kernels, decoded images and downloaded data.
+    """List or clear what is kept under FUSEFLEET_CACHE.
+
+    That is compiled kernels, decoded images and downloaded data.
 
     Example: fusefleet cache --clear
     """

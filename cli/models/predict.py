@@ -5,12 +5,16 @@ import json
 import re
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fusefleet.cli.printing import find_checkpoint, printable, progress_line, warn
+from fusefleet.cli.models.finding import find_checkpoint
+from fusefleet.cli.terminal.flags import Checkpoint
+from fusefleet.cli.terminal.printing import printable, warn
+from fusefleet.cli.terminal.progress import progress_line
 from fusefleet.configs.errors import InputError
 
 Line = dict[str, Any]  # `path`, `label` and `scores`, and for segmentation `mask`
@@ -18,14 +22,16 @@ _TABLE_SCORES = 3
 
 
 def predict(
-    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a `train` folder.")],
+    checkpoint: Checkpoint,
     paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each image.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: path, label and probability.")] = False,
     top: Annotated[int | None, typer.Option(min=1, metavar="K", help="Give only the K highest scores.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="For masks; by default, predictions/.")] = None,
 ) -> None:
-    """Classify images, or write their masks. Unreadable files are named, and make the exit status 2.
+    """Classify images, or write their masks.
+
+    Unreadable files are named, and make the exit status 2.
 
     Example: fusefleet predict run/best.h5 new-photos/ --csv > labels.csv
     """
@@ -49,10 +55,11 @@ def predict(
     width = min(max(len(str(path)) for path in images), 60)
     emit = _print_json if as_json else _csv_printer(per_pixel) if as_csv else lambda line: _print_row(line, width)
     unreadable = 0
-    with engine:
+    with engine, nullcontext(_unseen) if sys.stdout.isatty() else progress_line() as progress:
         predictor = Predictor(model, engine)
         results = (predictor.segment if per_pixel else predictor.classify)(list(images))
-        for path, result in zip(images, results, strict=True):
+        for done, (path, result) in enumerate(zip(images, results, strict=True), 1):
+            progress("predicting", done, len(images))
             if not isinstance(result, np.ndarray) or not np.isfinite(result).all():
                 warn(f"{path}: {'its scores are not finite' if isinstance(result, np.ndarray) else result}")
                 unreadable += 1
@@ -69,6 +76,10 @@ def predict(
             emit(line | ({"mask": shown(masks[path])} if per_pixel else {}))
     if unreadable:
         raise InputError(f"{unreadable:,} of the {len(images):,} images have no prediction; see the warnings above")
+
+
+def _unseen(phase: str, done: int, total: int) -> None:
+    """On a terminal, the rows themselves show the progress."""
 
 
 def _images(paths: list[Path], skipping: Path | None) -> dict[Path, Path]:
@@ -122,7 +133,7 @@ def _csv_printer(per_pixel: bool) -> Callable[[Line], None]:
 
     def emit(line: Line) -> None:
         texts = (line[key] for key in ("path", "label", "mask") if key in line)
-        path, label, *mask = map(_as_text, texts)
+        path, label, *mask = map(_as_text, map(printable, texts) if sys.stdout.isatty() else texts)
         writer.writerow((path, label, f"{line['scores'][line['label']]:.6f}", *mask))
 
     return emit

@@ -6,7 +6,10 @@ from typing import Annotated, Any
 
 import typer
 
-from fusefleet.cli.printing import find_checkpoint, progress_line, table, warn
+from fusefleet.cli.models.finding import find_checkpoint
+from fusefleet.cli.terminal.flags import Checkpoint, Json
+from fusefleet.cli.terminal.printing import table, warn
+from fusefleet.cli.terminal.progress import progress_line
 
 _MAX_CLASSES, _MAX_MATRIX_CLASSES, _MAX_LISTED = 100, 12, 10  # in the tables
 
@@ -18,12 +21,14 @@ class SplitName(StrEnum):
 
 
 def evaluate(
-    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a `train` folder.")],
+    checkpoint: Checkpoint,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A folder, a manifest or arrays, as `data.path` is.")],
     split: Annotated[SplitName | None, typer.Option(help="By default the first of these that DATA has.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Measure a model on labelled data: accuracy, each class's precision and recall, and the worst mistakes.
+    """Measure a model on labelled data.
+
+    It gives the accuracy, each class's precision and recall, and the worst mistakes.
 
     Example: fusefleet evaluate run/best.h5 photos/test
     """

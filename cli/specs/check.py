@@ -7,24 +7,27 @@ from typing import Annotated, Any
 
 import typer
 
-from fusefleet.cli.printing import printable, progress_line, table
+from fusefleet.cli.terminal.flags import Json, Overrides, Spec
+from fusefleet.cli.terminal.printing import printable, table
+from fusefleet.cli.terminal.progress import progress_line
 from fusefleet.configs.errors import InputError
 
 _MAX_CLASSES = 100  # in the table
 
 
 def check(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
+    spec: Spec,
+    overrides: Overrides = None,
     sheet: Annotated[Path | None, typer.Option(metavar="PNG", help="Save a sheet of augmented samples.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Validate a spec, its starting weights and every file of its data, and describe them.
+    """Validate a spec and its data, and describe the job.
 
-    The decoded images stay in the cache, so training then starts at once.
+    It reads the starting weights and every image. The decoded images stay in the cache, so training starts at once.
 
     Example: fusefleet check spec.yaml --sheet samples.png
     """
-    from fusefleet.configs.spec import load_spec
+    from fusefleet.cli.specs.overrides import load
     from fusefleet.trainer.check import facts_of
     from fusefleet.trainer.data.census import census
     from fusefleet.trainer.job import open_job
@@ -36,7 +39,7 @@ def check(
             raise InputError(f"--sheet: {sheet} must end in .png")
         require_replaceable(sheet)
     with progress_line() as progress:
-        job = open_job(load_spec(spec), progress=progress)
+        job = open_job(load(spec, overrides), progress=progress)
         facts = facts_of(job) | census(job.data, progress)
         facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes}
         if sheet:
@@ -45,7 +48,10 @@ def check(
 
 
 def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
-    layers = [(one["name"], one["op"], _shape(one["shape"]), f"{one['parameters']:,}") for one in facts["layers"]]
+    layers = [
+        (one["name"], one["op"], _shape(one["shape"]), f"{one['parameters']:,}", _fusions(one))
+        for one in facts["layers"]
+    ]
     counts, unit = facts["class_counts"], " pixels" if per_pixel else ""
     splits = [name for name in ("train", "val") if name in counts[0]]
     classes = [(one["name"], *(f"{one[name]:,}" for name in splits)) for one in counts[:_MAX_CLASSES]]
@@ -67,10 +73,15 @@ def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
         *(f"Note: {printable(note)}" for note in facts["notes"]),
     ]
     return [
-        table(("layer", "op", "output", "parameters"), layers, left=2),
+        table(("layer", "op", "output", "parameters", "fusions"), layers, left=2, last=True),
         table(("class", *(name + unit for name in splits)), classes) + more,
         "\n".join(summary),
     ]
+
+
+def _fusions(layer: dict[str, Any]) -> str:
+    inside = [f"inside {', '.join(layer['fused_into'])}"] if layer["fused_into"] else []
+    return " ".join([*inside, *(f"+{word}" for word in layer["fusions"])])
 
 
 def _shape(sizes: list[int]) -> str:

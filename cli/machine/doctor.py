@@ -14,6 +14,9 @@ from typing import Annotated
 
 import typer
 
+from fusefleet.cli.terminal.flags import Json
+from fusefleet.cli.terminal.progress import open_meter
+
 PATIENCE_S = 120
 _TRIAL = {
     "model": {"layers": [{"name": "fc", "op": "linear", "features": "classes"}]},
@@ -32,9 +35,14 @@ def doctor(
     launcher: Annotated[
         str | None, typer.Option(metavar="PATH", help="The mpiexec to test; by default, the coordinator's own.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Check the CPU, the kernels, the MPI library and its launcher, with a job of two ranks."""
+    """Find out whether this machine can train.
+
+    It checks the CPU, the kernels, the MPI library and its launcher, with a job of two ranks.
+
+    Example: fusefleet doctor --launcher /usr/bin/mpiexec.openmpi
+    """
     checks: dict[str, Callable[[], str]] = {
         "fusefleet": _release,
         "cpu": _cpu,
@@ -45,7 +53,8 @@ def doctor(
     findings = {}
     for name, check in checks.items():
         try:
-            ok, detail = True, check()
+            with open_meter(f"checking {name}"):
+                ok, detail = True, check()
         except (Unwell, OSError, ImportError, RuntimeError) as error:
             ok, detail = False, str(error)
         findings[name] = {"ok": ok, "detail": detail}

@@ -2,32 +2,35 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusefleet.cli.printing import progress_line
+from fusefleet.cli.terminal.flags import Json, Overrides, Spec
+from fusefleet.cli.terminal.progress import progress_line
 
 if TYPE_CHECKING:
     from fusefleet.trainer.profile import Profile
 
 
 def profile(
-    spec: Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")],
+    spec: Spec,
+    overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, max=10_000, help="How many steps to time.")] = 5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: Json = False,
 ) -> None:
-    """Time each layer and pass on this machine, as one rank with the whole batch.
+    """Time each layer and pass on this machine.
 
-    Example: fusefleet profile spec.yaml
+    It runs as one rank with the whole batch.
+
+    Example: fusefleet profile spec.yaml --set train.precision=bf16
     """
-    from fusefleet.configs.spec import load_spec
+    from fusefleet.cli.specs.overrides import load
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.profile import profile_job
 
     with progress_line() as progress:
-        result = profile_job(open_job(load_spec(spec), progress=progress), steps, progress)
+        result = profile_job(open_job(load(spec, overrides), progress=progress), steps, progress)
     fields = dataclasses.asdict(result, dict_factory=lambda pairs: {name.rstrip("_"): value for name, value in pairs})
     print(json.dumps(fields) if as_json else _table(result))
 

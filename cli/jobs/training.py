@@ -6,47 +6,49 @@ import re
 import secrets
 import shutil
 import signal
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fusefleet.checkpoints.atomic import replacing
-from fusefleet.cli.display import Display, open_display
-from fusefleet.cli.uploading import with_uploads
+from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
+from fusefleet.cli.jobs.display import score
+from fusefleet.cli.jobs.uploading import with_uploads
+from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
+from fusefleet.cli.specs.overrides import Document, checked, overridden, read
+from fusefleet.cli.terminal.printing import complain, printable_lines
+from fusefleet.cli.terminal.progress import Meter
 from fusefleet.client import ApiError, Client, ClientError, Job
-from fusefleet.configs.document import parse_document, read_document, to_yaml
+from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.recipes.starter import starter_spec
-from fusefleet.configs.spec import JobSpec, load_spec, validate_spec, with_paths
+from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import read_topology
 
 HOME = "coordinator"
 SPEC = "spec.yaml"
 MAX_RANKS = 16  # allowed on any machine, so that a spec written for a larger one still runs
-POLL_S = 0.2
-SILENCE_S = 300.0  # how long a coordinator may be out of reach
 
 
 def choose_spec(
-    path: Path | None, data: Path | None, arch: str | None, weights: str | None, *, remote: bool
+    path: Path | None,
+    data: Path | None,
+    arch: str | None,
+    weights: str | None,
+    overrides: list[str] | None,
+    *,
+    remote: bool,
 ) -> JobSpec:
     if path is not None:
         if (data, arch, weights) != (None, None, None):
             raise InputError("--data, --arch and --weights take the place of SPEC; give them or it, not both")
-        spec = load_spec(path)
-        if not remote:
-            return spec
-        written = validate_spec(parse_document(read_document(path)))
-        return _for_server(spec, written.data.path, written.model.weights)
+        return checked(read(path, overrides, remote=remote), path)
     if data is None:
         raise InputError("give a SPEC, or --data with a folder of images")
-    spec = starter_spec(data, arch, weights)
-    return _for_server(spec, str(data), weights) if remote else spec
+    return checked(overridden(starter_spec(data, arch, weights), overrides, Path.cwd(), remote=remote), None)
 
 
-def run(spec: JobSpec, out: Path, server: str | None, resume: bool) -> int:
+def run(spec: JobSpec, out: Path, server: str | None, resume: bool, as_json: bool) -> int:
     """Returns the exit status."""
     job, is_old = None, resume and os.path.exists(out / (HOME if server is None else SPEC))
 
@@ -58,18 +60,20 @@ def run(spec: JobSpec, out: Path, server: str | None, resume: bool) -> int:
             stack.enter_context(_signals_call(_abort))
             if not is_old:
                 stack.enter_context(_output_folder(out, keep))
-            client = stack.enter_context(_own_coordinator(out, keep) if server is None else _remote_coordinator(server))
-            with open_display() as display:
-                with _refusals_as_input_errors(client):
+            client = stack.enter_context(_own_coordinator(out, keep) if server is None else open_client(server))
+            with job_meter("checking", as_json) as meter:
+                with refusals_as_input_errors(client):
                     earlier = _earlier_job(client, out, local=server is None) if is_old else None
                     job, seq = with_uploads(
                         client,
-                        spec,
-                        display.say,
-                        lambda spec: _resume(client, earlier, spec, display) if earlier else (client.submit(spec), 0),
+                        spec.model_dump(mode="json", exclude_none=earlier is None),  # a resume's nulls unset keys
+                        meter,
+                        lambda spec: _resume(client, earlier, spec, meter) if earlier else (client.submit(spec), 0),
                     )
-                job = _watch(client, job, seq, display, save_spec_in=out)
-            return _collect(client, job, out, local=server is None)
+                job = _watch(client, job, seq, meter, save_spec_in=out)
+                kept = _collect(client, job, out, meter)
+            _conclude(job, kept, out, server, as_json)
+            return exit_status(job)
     except KeyboardInterrupt:
         if job is None:
             message = f"Interrupted before the job began; nothing was {'changed' if is_old else 'kept'}."
@@ -79,17 +83,8 @@ def run(spec: JobSpec, out: Path, server: str | None, resume: bool) -> int:
             message = f"Stopped watching job {job.id}; the rest is up to {server}"
     except (ClientError, OSError) as error:
         message = f"error: {error}" + (f"\nJob {job.id} is still with {server}" if job and server else "")
-    print(message, file=sys.stderr)
+    complain(message)
     return 1
-
-
-def _for_server(here: JobSpec, data: str | None, weights: str | None) -> JobSpec:
-    """A path that does not exist here goes as it is written, for the server to find in its data roots."""
-
-    def choose(local: str | None, given: str | None) -> str | None:
-        return local if local and os.path.exists(local) else given
-
-    return with_paths(here, data=choose(here.data.path, data), weights=choose(here.model.weights, weights))
 
 
 @contextmanager
@@ -143,25 +138,6 @@ def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
             shutil.rmtree(settings.home)
 
 
-def _remote_coordinator(server: str) -> Client:
-    try:
-        return Client(server)
-    except ValueError as error:
-        raise InputError(str(error)) from None
-
-
-@contextmanager
-def _refusals_as_input_errors(client: Client) -> Iterator[None]:
-    try:
-        yield
-    except ApiError as error:
-        if error.status == 401:
-            raise InputError(f"{client.server} needs its token in FUSEFLEET_TOKEN, which is unset or wrong") from None
-        if error.status < 500:
-            raise InputError(error.detail) from None
-        raise
-
-
 def _earlier_job(client: Client, out: Path, *, local: bool) -> Job | None:
     if local:
         job = next(client.jobs(), None)
@@ -171,16 +147,16 @@ def _earlier_job(client: Client, out: Path, *, local: bool) -> Job | None:
     raise InputError(f"{out / SPEC} does not begin with `# Job ID`, so the job to resume is not known")
 
 
-def _resume(client: Client, job: Job, spec: JobSpec, display: Display) -> tuple[Job, int]:
+def _resume(client: Client, job: Job, spec: Document, meter: Meter) -> tuple[Job, int]:
     """The job, and the `seq` of its last event so far."""
-    seq = max((event["seq"] for event in client.events(job.id)), default=0)
+    seq = last_seq(client, job.id)
     if not job.stopped:
-        display.say(f"Job {job.id} has not stopped, so it goes on with the spec that it has")
+        meter.say(f"Job {job.id} has not stopped, so it goes on with the spec that it has")
         return job, seq
-    return client.resume(job.id, spec.model_dump(mode="json")), seq  # with its nulls, which unset keys
+    return client.resume(job.id, spec), seq
 
 
-def _watch(client: Client, job: Job, seq: int, display: Display, save_spec_in: Path) -> Job:
+def _watch(client: Client, job: Job, seq: int, meter: Meter, save_spec_in: Path) -> Job:
     """Follow the job until it stops. The first interruption pauses it; the second gives up waiting for that."""
     interrupted = asked = False
 
@@ -190,53 +166,46 @@ def _watch(client: Client, job: Job, seq: int, display: Display, save_spec_in: P
             _abort()
         interrupted = True
 
+    def pause_if_interrupted() -> None:
+        nonlocal asked
+        if interrupted and not asked:
+            asked = True
+            with suppress(ApiError):  # it has just ended by itself
+                client.pause(job.id)
+            meter.say("Pausing. Press Ctrl-C again not to wait for a checkpoint.")
+
     with _signals_call(interrupt):
         with replacing(save_spec_in / SPEC) as file:
             file.write(f"# Job {job.id}\n{to_yaml(job.spec)}".encode())
-        display.begin(job)
-        answered_at = time.monotonic()
-        while not job.stopped:
-            time.sleep(POLL_S)
-            try:
-                if interrupted and not asked:
-                    asked = True
-                    with suppress(ApiError):  # it has just ended by itself
-                        client.pause(job.id)
-                    display.say("Pausing. Press Ctrl-C again not to wait for a checkpoint.")
-                job, events = client.job(job.id), client.events(job.id, after=seq)
-            except ClientError as error:  # a coordinator can be restarted while its fleets go on
-                is_refusal = isinstance(error, ApiError) and error.status < 500
-                if is_refusal or interrupted or time.monotonic() - answered_at > SILENCE_S:
-                    raise
-                continue
-            answered_at, seq = time.monotonic(), events[-1]["seq"] if events else seq
-            display.update(job, events)
-    return job
+        meter.say(f"Job {job.id} ({job.name}): {job.total_steps} steps")
+        return watch(client, job, seq, meter, pause_if_interrupted)
 
 
-def _collect(client: Client, job: Job, out: Path, *, local: bool) -> int:
-    """Download what a stopped job has left, and say what became of it."""
-    if checkpoints := client.checkpoints(job.id):
-        model, best = (
-            client.download(job.id, "latest", out / "model.h5"),
-            client.download(job.id, "best", out / "best.h5"),
-        )
-        kept = f"Saved {model} (step {checkpoints[-1].step}) and {best}"
-    else:
-        kept = "There is no checkpoint to keep."
-    if job.state == "succeeded":
-        accuracy = job.metrics.get("accuracy")
-        score = "" if accuracy is None else f" with accuracy {accuracy:.2%}"
-        with suppress(BrokenPipeError):  # the reader has gone, but the job has succeeded all the same
-            print(f"Finished {job.step} steps{score}\n{kept}", flush=True)
-        return 0
-    if job.error is None:
+def _collect(client: Client, job: Job, out: Path, meter: Meter) -> str:
+    """Downloads what a stopped job has left, and returns that in words."""
+    if not (checkpoints := client.checkpoints(job.id)):
+        return "There is no checkpoint to keep."
+    model, best = (
+        client.download(job.id, name, out / file, progress=meter.transfer("saving"))
+        for name, file in (("latest", "model.h5"), ("best", "best.h5"))
+    )
+    return f"Saved {model} (step {checkpoints[-1].step}) and {best}"
+
+
+def _conclude(job: Job, kept: str, out: Path, server: str | None, as_json: bool) -> None:
+    with suppress(BrokenPipeError):  # the reader has gone, but the job has ended as it did all the same
+        if as_json:
+            print(reply_json(job, out=str(out)), flush=True)
+        elif job.state == "succeeded":
+            print(
+                printable_lines(f"Finished {job.step} steps{score(job) and f' with {score(job)}'}\n{kept}"), flush=True
+            )
+    if job.error:
+        logs = f"fusefleet logs {job.id} --server {server}" if server else _run_folder(out, job) / "logs"
+        complain(f"error: job {job.id} failed: {job.error.message}\n{kept}\nLogs: {logs}")
+    elif job.state != "succeeded":
         where = f"{job.state.capitalize()} at step {job.step} of {job.total_steps}"
-        print(f"{where}. {kept}\nTo go on, run the same command with --resume and --out {out}", file=sys.stderr)
-        return 1
-    logs = _run_folder(out, job) / "logs" if local else f"{client.server.rstrip('/')}/v1/jobs/{job.id}/logs"
-    print(f"error: job {job.id} failed: {job.error.message}\n{kept}\nLogs: {logs}", file=sys.stderr)
-    return 2 if job.error.code == "invalid_input" else 1
+        complain(f"{where}. {kept}\nTo go on, run the same command with --resume and --out {out}")
 
 
 def _run_folder(out: Path, job: Job) -> Path:

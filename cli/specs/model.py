@@ -1,25 +1,36 @@
 """`fusefleet model`."""
 
+import json
 from typing import Annotated, Any
 
 import typer
 
+from fusefleet.cli.terminal.flags import Json
+
 _FIRST = ("name", "op", "inputs")
 
 
-def model(arch: Annotated[str, typer.Argument(metavar="ARCH", help="A built-in model, such as resnet18.")]) -> None:
-    """Print a built-in model as the `layers` of a spec, to copy and edit.
+def model(
+    arch: Annotated[str, typer.Argument(metavar="ARCH", help="A built-in model, such as resnet18.")],
+    as_json: Json = False,
+) -> None:
+    """Print a built-in model as layers, to copy and edit.
 
     Example: fusefleet model resnet18 > spec.yaml
     """
     from fusefleet.configs.models import IMAGE_SIZES, builtin_layers
 
-    layers = builtin_layers(arch)
+    layers = [
+        layer.model_dump(mode="json", include=set(_FIRST), exclude_none=True)
+        | layer.model_dump(mode="json", exclude_defaults=True)
+        for layer in builtin_layers(arch)
+    ]
+    if as_json:
+        print(json.dumps({"model": {"layers": layers}}))
+        return
     print(f"# {arch}, designed for `data.image_size: {IMAGE_SIZES[arch]}`. Add a `data` section to make this a spec.")
     print("model:\n  layers:")
-    for layer in layers:
-        keys = layer.model_dump(mode="json", include=set(_FIRST), exclude_none=True)
-        keys |= layer.model_dump(mode="json", exclude_defaults=True)
+    for keys in layers:
         print("    - {" + ", ".join(f"{key}: {_short(value)}" for key, value in keys.items()) + "}")
 
 

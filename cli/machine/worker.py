@@ -7,12 +7,15 @@ from typing import Annotated
 
 import typer
 
+from fusefleet.cli.terminal.flags import Overrides
+
 
 def worker(
     spec: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="The job's spec, YAML or JSON.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder; it becomes the run folder.")
     ] = None,
+    overrides: Overrides = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the last checkpoint in DIR, or start afresh if it has none.")
     ] = False,
@@ -27,24 +30,27 @@ def worker(
 ) -> None:
     """Be one rank of a fleet that you start yourself.
 
-    With no coordinator: mpirun -n 2 fusefleet worker spec.yaml --out run
+    It needs no coordinator. Or it runs a coordinator's job, with FUSEFLEET_TOKEN set.
 
-    For a coordinator's job, with FUSEFLEET_TOKEN set: mpirun -n 2 fusefleet worker --server URL --job ID
+    Examples:
+      mpirun -n 2 fusefleet worker spec.yaml --out run
+      mpirun -n 2 fusefleet worker --server URL --job ID
     """
     from fusefleet.configs.errors import InputError
 
-    if job is not None and not (spec or out):
-        from fusefleet.cli.external import run_external
+    if job is not None and not (spec or out or overrides):
+        from fusefleet.cli.machine.external import run_external
 
         raise typer.Exit(run_external(server or "", job, data_root))
     if spec is None or out is None or server or job or data_root:
-        raise InputError("give either SPEC and --out DIR, or --server URL and --job ID")
+        raise InputError("give either SPEC and --out DIR (and any --set), or --server URL and --job ID")
+    from fusefleet.cli.specs.overrides import load
     from fusefleet.trainer.worker import run_worker
 
-    raise typer.Exit(run_worker(spec, out, resume=resume, reason=reason))
+    raise typer.Exit(run_worker(spec, out, resume=resume, reason=reason, load=lambda path: load(path, overrides)))
 
 
-def check_for_coordinator() -> None:
+def _check() -> None:
     """Read a spec from standard input, and print `{"facts": ...}` or `{"error": ...}` as the last line."""
     from fusefleet.configs.errors import InputError
     from fusefleet.configs.spec import parse_spec

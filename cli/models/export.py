@@ -1,19 +1,24 @@
 """`fusefleet export`: a checkpoint's model, for other programs."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fusefleet.cli.printing import find_checkpoint
+from fusefleet.cli.models.finding import find_checkpoint
+from fusefleet.cli.terminal.flags import Checkpoint, Json
+from fusefleet.cli.terminal.printing import printable
+from fusefleet.cli.terminal.progress import open_meter
 from fusefleet.configs.errors import InputError
 
 
 def export(
-    checkpoint: Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a `train` folder.")],
+    checkpoint: Checkpoint,
     to: Annotated[Path, typer.Option(metavar="FILE", help="Its ending picks .onnx, .safetensors or .txt.")],
+    as_json: Json = False,
 ) -> None:
-    """Write a model as ONNX, as safetensors for PyTorch, or as text.
+    """Write a model as ONNX, safetensors or text.
 
     Example: fusefleet export run/best.h5 --to model.onnx
     """
@@ -26,8 +31,10 @@ def export(
     model = read_checkpoint(find_checkpoint(checkpoint))
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(to) as file:
+        with open_meter("exporting"), replacing(to) as file:
             formats.export(model, kind, file)
     except OSError as error:
         raise InputError(f"cannot write {to}: {error.strerror}") from None
-    print(f"wrote {to} ({to.stat().st_size / 1e6:,.1f} MB)")
+    size = to.stat().st_size
+    facts = {"path": str(to), "format": kind, "size": size}
+    print(json.dumps(facts) if as_json else f"Wrote {printable(str(to))} ({size / 1e6:,.1f} MB)")

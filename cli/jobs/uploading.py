@@ -1,32 +1,32 @@
-"""Sends local data to a coordinator, for `fusefleet upload` and `fusefleet train --server`."""
+"""Sends local data to a coordinator, for `fusefleet upload`, `submit` and `train --server`."""
 
+import copy
 import csv
 import io
 import os
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
+from fusefleet.cli.specs.overrides import PATHS, Document, put, value_at
+from fusefleet.cli.terminal.progress import Meter
 from fusefleet.client import ApiError, Client, Dataset
 from fusefleet.client.packing import Body
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import JobSpec, with_paths
 
 MANIFEST = "labels.csv"  # its name on the server
-_LINE_S = 3.0  # between lines of progress
 
 T = TypeVar("T")
 
 
-def with_uploads(client: Client, spec: JobSpec, say: Callable[[str], None], attempt: Callable[[JobSpec], T]) -> T:
+def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable[[Document], T]) -> T:
     """Makes the attempt, uploading whichever of the spec's local paths the server says that it cannot read."""
-    paths = {"data.path": spec.data.path, "model.weights": spec.model.weights}
-    local = {key: Path(path) for key, path in paths.items() if path and os.path.isabs(path) and os.path.exists(path)}
+    spec, paths = copy.deepcopy(spec), {key: str(value_at(spec, key)) for key in PATHS}
+    local = {key: Path(path) for key, path in paths.items() if os.path.isabs(path) and os.path.exists(path)}
     while True:
         try:
-            return attempt(with_paths(spec, data=paths["data.path"], weights=paths["model.weights"]))
+            return attempt(spec)
         except ApiError as error:
             key = error.detail.partition(":")[0]
             if error.status != 422 or key not in local or not re.search("data root|does not exist", error.detail):
@@ -36,8 +36,9 @@ def with_uploads(client: Client, spec: JobSpec, say: Callable[[str], None], atte
         # The same files get the same name, so another run, or a resume, sends nothing.
         name = f"{name_for(path)[:80]}-{body.stamp[:12]}"
         if name not in (dataset.name for dataset in client.datasets()):
-            send(client, name, body, say)
-        paths[key] = name + inner
+            send(client, name, body, meter)
+            meter.show("checking")
+        put(spec, key, name + inner)
 
 
 def name_for(path: Path) -> str:
@@ -60,17 +61,20 @@ def pack(path: Path) -> tuple[Body, str]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def send(client: Client, name: str, body: Body, say: Callable[[str], None]) -> Dataset:
-    began = said_at = time.monotonic()
+def send(client: Client, name: str, body: Body, meter: Meter) -> Dataset:
+    show = meter.transfer(f"uploading {name}")
 
     def progress(sent: int, total: int) -> None:
-        nonlocal said_at
-        if sent == total or time.monotonic() - said_at >= _LINE_S:
-            said_at = time.monotonic()
-            speed = sent / 1e6 / max(said_at - began, 1e-3)
-            say(f"Uploading {name}: {sent / total:.0%} of {total / 1e6:,.1f} MB, at {speed:,.1f} MB/s")
+        if sent < total:
+            show(sent, total)
+        else:
+            meter.say(f"Uploading {name}: 100% of {total / 1e6:,.1f} MB")
+            meter.show("unpacking")
 
-    return client.upload(name, body, progress=progress)
+    try:
+        return client.upload(name, body, progress=progress)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _manifest_files(path: Path) -> dict[str, Path | bytes]:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fusefleet.cli.terminal.flags import Overrides
 from fusefleet.configs.errors import InputError
 
 
@@ -21,6 +22,7 @@ def train(
     weights: Annotated[
         str | None, typer.Option(metavar="FILE", help="With --data: starting weights, a file or hf:OWNER/NAME.")
     ] = None,
+    overrides: Overrides = None,
     server: Annotated[
         str | None,
         typer.Option(
@@ -30,18 +32,23 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the job in DIR, or start it if there is none.")
     ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the job, as JSON, at the end.")] = False,
 ) -> None:
     """Train a model, from spec to checkpoint.
 
     Leaves model.h5 (the latest checkpoint), best.h5 and the full spec.yaml in DIR. Ctrl-C pauses the job, and
     --resume goes on with it, with a longer run or another learning rate if SPEC now says so.
 
-    Example: fusefleet train spec.yaml --out runs/first
+    Examples:
+      fusefleet train --data photos/ --arch resnet18 --weights hf:timm/resnet18.a1_in1k
+      fusefleet train spec.yaml --out runs/first --set train.epochs=3
+      fusefleet train spec.yaml --out runs/first --resume
     """
-    from fusefleet.cli.training import choose_spec, run
+    from fusefleet.cli.jobs.training import choose_spec, run
 
     if out is None:
         if resume:
             raise InputError("--resume needs --out, with the folder of the job to go on with")
         out = Path("runs", time.strftime("%Y%m%d-%H%M%S"))
-    raise typer.Exit(run(choose_spec(spec, data, arch, weights, remote=server is not None), out, server, resume))
+    chosen = choose_spec(spec, data, arch, weights, overrides, remote=server is not None)
+    raise typer.Exit(run(chosen, out, server, resume, as_json))

@@ -16,7 +16,7 @@ from urllib.parse import unquote_to_bytes
 import platformdirs
 
 from fusefleet.checkpoints.run_folder import Failure, RunFolder
-from fusefleet.cli.mirror import Mirror
+from fusefleet.cli.machine.mirror import Mirror
 from fusefleet.client.errors import ClientError
 from fusefleet.client.relay import Relay
 from fusefleet.comms.fleet import Fleet

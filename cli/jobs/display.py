@@ -1,0 +1,77 @@
+"""A job and its events in words."""
+
+from datetime import timedelta
+
+from fusefleet.client import Job
+from fusefleet.client.types import Event
+
+
+def standing(job: Job) -> str:
+    """Its state, with all that is known of what it is doing or waiting for."""
+    if job.stopping:
+        return "pausing" if job.stopping == "pause" else "cancelling"
+    if job.waiting_for:
+        return f"waiting for {job.waiting_for}"
+    if job.queue_position:
+        return f"queued (#{job.queue_position})"
+    return job.progress.phase if job.progress else job.state
+
+
+def position(job: Job) -> tuple[str, int, int, str | None]:
+    """The phase, how much of it is done, out of how much, and that in words."""
+    if (phase := standing(job)) != "running":
+        return (phase, job.progress.done, job.progress.total, None) if job.progress else (phase, 0, 0, None)
+    parts = [f"{job.step}/{job.total_steps}"]
+    if "loss" in job.metrics:
+        parts.append(f"loss {number(job.metrics['loss'], '.4f')}")
+        parts.append(f"{number(job.metrics['images_per_s'], ',.0f')} images/s")
+    if job.seconds_left is not None:
+        parts.append(f"{duration(job.seconds_left)} left")
+    return "training", job.step, job.total_steps, "  ".join(parts)
+
+
+def score(job: Job) -> str:
+    """Of its latest evaluation, or nothing."""
+    for key, name in (("mean_iou", "mean IoU"), ("accuracy", "accuracy")):
+        if key in job.metrics:
+            return f"{name} {number(job.metrics[key], '.2%')}"
+    return ""
+
+
+def outcome(job: Job) -> str:
+    """What has become of it, in a sentence."""
+    if job.error:
+        return f"Job {job.id} failed at step {job.step}: {job.error.message}"
+    if job.state == "succeeded":
+        return f"Job {job.id} finished {job.step} steps" + (score(job) and f" with {score(job)}")
+    return f"Job {job.id} is {standing(job)} at step {job.step} of {job.total_steps}"
+
+
+def describe(event: Event) -> str | None:
+    """A line for each event that is worth keeping on the screen."""
+    match event["type"]:
+        case "started":
+            return "Training on {ranks} rank(s) of {threads} thread(s), {isa}, {precision}".format_map(event)
+        case "note":
+            return event["message"]
+        case "resumed":
+            return f"Going on from step {event['step']}"
+        case "blowup" if event["action"] != "fail":  # a failure has the last word anyway
+            return event["message"]
+        case "finished" if event["message"].startswith("stopped early"):
+            return event["message"]
+        case "eval":
+            iou = f"mean IoU {number(event['mean_iou'], '.2%')}, " if "mean_iou" in event else ""
+            return (
+                f"epoch {event['epoch']}, step {event['step']}: accuracy {number(event['accuracy'], '.2%')}, {iou}"
+                f"loss {number(event['loss'], '.4f')} on {event['samples']} validation images"
+            )
+    return None
+
+
+def number(value: float | None, style: str) -> str:
+    return "nan" if value is None else format(value, style)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, timedelta.max.days * 86_400))))

@@ -1,0 +1,1 @@
+"""Commands about this machine: a rank on it, its health and its cache."""

@@ -1,0 +1,1 @@
+"""Commands that write a spec or look into one."""

@@ -1,0 +1,138 @@
+"""A spec as the command line gives it: a file, and `--set` on top. Only `checked` has to load pydantic."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fusefleet.configs.document import parse_document, read_document
+from fusefleet.configs.errors import InputError
+
+if TYPE_CHECKING:
+    from fusefleet.configs.spec import JobSpec
+
+Document = dict[str, Any]
+
+PATHS = ("data.path", "model.weights")
+_KEY = re.compile(r"[A-Za-z_]\w*(\.\w+|\[[0-9]{1,9}\])*", re.ASCII)
+_NO_PATH = re.compile(r"hf:|job:|\w+://|$")
+_SOLVER = ("train.optimizer", "train.schedule")
+_EITHER = ("train.epochs", "train.steps"), ("data.path", "data.builtin"), ("model.arch", "model.layers")
+_REPLACES = {one: other for pair in _EITHER for one, other in (pair, pair[::-1])}
+
+
+def load(path: Path, overrides: Sequence[str] | None) -> "JobSpec":
+    return checked(read(path, overrides), path)
+
+
+def checked(document: Document, path: Path | None) -> "JobSpec":
+    from fusefleet.configs.spec import validate_spec
+
+    try:
+        return validate_spec(document)
+    except InputError as error:
+        raise InputError(f"{path}: {error}" if path else str(error)) from None
+
+
+def read(path: Path, overrides: Sequence[str] | None, *, remote: bool = False) -> Document:
+    """Paths in the file start from its folder, and those in `overrides` from the present one."""
+    try:
+        document = parse_document(read_document(path))
+        if not isinstance(document, dict):
+            raise InputError("the spec should be a mapping of keys to values, with at least `model` and `data`")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return overridden(document, overrides, path.absolute().parent, remote=remote)
+
+
+def overridden(document: Document, overrides: Sequence[str] | None, folder: Path, *, remote: bool) -> Document:
+    """With absolute paths. For a `remote` server, one that does not exist here stays as it is, for that to find."""
+    document = json.loads(json.dumps(document))  # a copy, in which YAML's aliases are no longer one value
+    before = {key: value_at(document, key) for key in PATHS}
+    keys = apply(document, overrides)
+    for key in PATHS:
+        if isinstance(given := value_at(document, key), str) and not _NO_PATH.match(given):
+            start = Path.cwd() if key in keys or given != before[key] else folder
+            found = Path.home() / given[2:] if given.startswith("~/") else start / given
+            if not remote or os.path.exists(found):
+                put(document, key, str(found))
+    return document
+
+
+def apply(document: Document, overrides: Sequence[str] | None) -> list[str]:
+    """Changes a whole spec in place, and returns the keys. `null` removes a key, which restores its default."""
+    changes = sorted(map(_parse, overrides or ()), key=lambda change: change[0].startswith(_SOLVER))
+    for key, value in changes:
+        if key.startswith(_SOLVER):
+            _spell_out_solver(document)
+        if key in _REPLACES and value is not None:
+            _at(document, _REPLACES[key], _remove)
+        _at(document, key, _remove) if value is None else put(document, key, value)
+    return [key for key, _ in changes]
+
+
+def patch(overrides: Sequence[str] | None) -> Document:
+    """The overrides alone, as the body of a request to resume."""
+    document: Document = {}
+    for key, value in map(_parse, overrides or ()):
+        put(document, key, value)
+    return overridden(document, None, Path.cwd(), remote=True)
+
+
+def value_at(document: Document, key: str) -> Any:
+    """Of a key such as `data.path`, in a spec that is not yet checked."""
+    section, _, name = key.partition(".")
+    return found.get(name) if isinstance(found := document.get(section), dict) else None
+
+
+def put(document: Document, key: str, value: Any) -> None:
+    _at(document, key, lambda parent, place: parent.__setitem__(place, value))
+
+
+def _remove(parent: Any, place: str | int) -> None:
+    with suppress(KeyError):
+        del parent[place]
+
+
+def _at(document: Document, key: str, change: Callable[[Any, str | int], None]) -> None:
+    parent: Any = document
+    names = re.findall(r"\w+", key)
+    for depth, name in enumerate(names):
+        place, above = int(name) if name.isdigit() else name, ".".join(names[:depth])
+        if not isinstance(parent, list if isinstance(place, int) else dict):
+            raise InputError(f"--set {key}: {above} has no {'items' if isinstance(place, int) else 'keys'}")
+        if isinstance(place, int) and place >= len(parent):
+            raise InputError(f"--set {key}: {above} has {len(parent)} items, counted from 0")
+        if depth == len(names) - 1:
+            return change(parent, place)
+        inner = parent[place] if isinstance(place, int) else parent.get(place)
+        if inner is None:
+            parent[place] = {}
+        elif isinstance(inner, str) and (isinstance(place, int) or place in ("optimizer", "schedule", "init")):
+            parent[place] = {"name": inner}  # which `schedule: cosine` is short for
+        parent = parent[place]
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not (equals and _KEY.fullmatch(key)):
+        raise InputError(f"--set takes KEY=VALUE, such as train.epochs=3 or 'data.augment=[flip]', not {override}")
+    if key in ("name", *PATHS) and text != "null":
+        return key, text
+    try:  # under its own name, which says whether `007` is text
+        (value,) = parse_document(f"{re.findall(r'[A-Za-z_][A-Za-z_0-9]*', key)[-1]}: {text}").values()
+    except (InputError, ValueError):
+        raise InputError(f"--set {key}: {text} is not one YAML value, such as 3, adamw, [a, b] or {{a: 1}}") from None
+    return key, value
+
+
+def _spell_out_solver(document: Document) -> None:
+    """The defaults depend on `optimizer` being absent, and a new learning rate must not bring SGD with no schedule."""
+    if value_at(document, "train.optimizer") is None:
+        with suppress(InputError):  # which the check of the whole will repeat
+            train = checked(document, None).train
+            put(document, "train.optimizer", {"name": train.optimizer.name})
+            document["train"].setdefault("schedule", train.schedule.model_dump(include={"name", "warmup_steps"}))

@@ -1,0 +1,44 @@
+"""Text for a terminal, in which users' text stays text."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+
+def printable(text: str) -> str:
+    """A file's or a class's name cannot then steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.expandtabs().split("\n")))
+
+
+def complain(text: str, end: str = "\n") -> None:
+    """For all that is not a command's result."""
+    with suppress(OSError):  # the terminal has been closed
+        print(printable_lines(text), end=end, file=sys.stderr, flush=True)
+
+
+def warn(text: str) -> None:
+    complain(f"warning: {printable(text)}")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1, last: bool = False) -> str:
+    """The first `left` columns hold text, as the `last` one may, and the others numbers."""
+    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(_width(row[column]) for row in cells) for column in range(len(header))]
+
+    def padded(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - _width(cell))
+        return cell + padding if column < left or (last and column == len(header) - 1) else padding + cell
+
+    return "\n".join("  ".join(padded(*place) for place in enumerate(row)).rstrip() for row in cells)
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
