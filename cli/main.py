@@ -35,6 +35,7 @@ COMMANDS = {
     "worker": "machine.worker",
     "profile": "specs.profile",
     "model": "specs.model",
+    "schema": "specs.schema",
     "doctor": "machine.doctor",
     "cache": "machine.cache",
     "_check": "machine.worker",

@@ -29,16 +29,28 @@ def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable
             return attempt(spec)
         except ApiError as error:
             key = error.detail.partition(":")[0]
-            if error.status != 422 or key not in local or not re.search("data root|does not exist", error.detail):
+            if error.code == "key_reused":  # perhaps by this very command, with uploads in the place of its paths
+                keys = [key for key, path in local.items() if _is_there(client, _name(path, pack(path)[0]))]
+            else:
+                is_unreadable = error.status == 422 and re.search("data root|does not exist", error.detail)
+                keys = [key] if is_unreadable and key in local else []
+            if not keys:
                 raise
-        path = local.pop(key)
-        body, inner = pack(path)
-        # The same files get the same name, so another run, or a resume, sends nothing.
-        name = f"{name_for(path)[:80]}-{body.stamp[:12]}"
-        if name not in (dataset.name for dataset in client.datasets()):
-            send(client, name, body, meter)
-            meter.show("checking")
-        put(spec, key, name + inner)
+        for key in keys:
+            body, inner = pack(path := local.pop(key))
+            if not _is_there(client, name := _name(path, body)):
+                send(client, name, body, meter)
+                meter.show("checking")
+            put(spec, key, name + inner)
+
+
+def _name(path: Path, body: Body) -> str:
+    """The same files get the same name, so another run, or a resume, sends nothing."""
+    return f"{name_for(path)[:80]}-{body.stamp[:12]}"
+
+
+def _is_there(client: Client, name: str) -> bool:
+    return any(dataset.name == name for dataset in client.datasets())
 
 
 def name_for(path: Path) -> str:

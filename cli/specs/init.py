@@ -13,6 +13,8 @@ from fusefleet.cli.terminal.printing import printable, table
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.recipes import NAMES, list_recipes, read_recipe
 
+SCHEMA = "fusefleet.schema.json"
+
 
 def init(
     recipe: Annotated[
@@ -26,6 +28,8 @@ def init(
 ) -> None:
     """Write a commented spec from a recipe.
 
+    Beside it goes fusefleet.schema.json, with which an editor completes and checks its keys.
+
     Examples:
       fusefleet init --list
       fusefleet init photos --set data.path=insects --set train.epochs=3
@@ -35,6 +39,8 @@ def init(
         rows = [(one.name, one.summary) for one in recipes]
         print(json.dumps(list(map(vars, recipes))) if as_json else table(("recipe", "what it is"), rows, left=2))
         return
+    from fusefleet.configs.schema import spec_schema
+
     if recipe.endswith((".yaml", ".yml")):
         raise InputError(f"the argument is a recipe's name; for a file, write --to {recipe}")
     text = read_recipe(recipe).text
@@ -44,11 +50,12 @@ def init(
         return
     try:
         with to.open("w" if force else "x", encoding="utf-8") as file:
-            file.write(text)
+            file.write(f"# yaml-language-server: $schema={SCHEMA}\n{text}")
+        to.with_name(SCHEMA).write_text(json.dumps(spec_schema(), indent=2), "utf-8")
     except FileExistsError:
         raise InputError(f"{to} exists; give another file with --to, or replace it with --force") from None
     except OSError as error:
-        raise InputError(f"cannot write {to}: {error.strerror}") from None
+        raise InputError(f"cannot write {error.filename or to}: {error.strerror}") from None
     if as_json:
         print(json.dumps({"path": str(to), "recipe": recipe}))
     else:

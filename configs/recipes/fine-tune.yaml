@@ -12,5 +12,5 @@ data:
 train:
   epochs: 5
   batch_size: 32
-  optimizer: {name: adamw, lr: 1.0e-3}
+  optimizer: {name: adamw, lr: 2.0e-3}
   schedule: {name: cosine, warmup_steps: auto}

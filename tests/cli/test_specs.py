@@ -15,7 +15,7 @@ from tests.api.harness import write_job
 SPEC = """
 model:
   layers:
-    - {name: a, op: conv, filters: 4, kernel: 1, init: &init {name: normal}}
+    - {name: a, op: conv, filters: 4, kernel: 1, init: &init {name: gaussian}}
     - {name: b, op: linear, features: 2, init: *init}
 data: {path: here, augment: [flip, cutout]}
 train: {epochs: 5}
@@ -37,6 +37,7 @@ def test_every_recipe_is_listed_and_init_writes_it_with_its_comments(fusefleet):
         fusefleet("init", one["name"], "--force")
         assert Path("spec.yaml").read_text().endswith(one["text"])
         assert (load_spec("spec.yaml").name, one["summary"][-1]) == (one["name"], ".")
+    assert "train" in json.loads(Path(Path("spec.yaml").read_text().split("=")[1].split()[0]).read_text())["properties"]
     assert "spec.yaml exists" in fusefleet("init", status=2).err
     assert "choose from photos" in fusefleet("init", "../photos", status=2).err
     assert "did you mean `epochs`" in fusefleet("init", "--to", "new.yaml", "--set", "train.epoch=1", status=2).err
@@ -74,7 +75,7 @@ def test_set_changes_the_key_that_it_names_and_no_other(spec, tmp_path):
         ("train.epochs.x=1", "train.epochs has no keys"),
         ("model.layers[2].bias=false", "model.layers has 2 items"),
         ("trian.epochs=1", "did you mean `train`"),
-        ("data.path=https://example.org/a.zip", "URL"),
+        ("data.path=https://example.org/a.zip", "only a local path"),
     ],
 )
 def test_a_bad_override_is_named(spec, override, named):

@@ -189,9 +189,10 @@ def test_cache_lists_and_clears_only_its_own(fusefleet, tmp_path, monkeypatch):
     assert [name for name in ours + theirs if (tmp_path / name).exists()] == theirs
 
 
-def test_the_example_is_two_specs_that_differ_in_their_weights(fusefleet, tmp_path):
+def test_the_example_is_two_specs_of_the_same_data_and_length(fusefleet, tmp_path):
     set_up(tmp_path / "example")
     tuned, scratch = (load_spec(f"example/{name}.yaml") for name in ("fine-tune", "from-scratch"))
-    assert (tuned.data, tuned.train, scratch.model.weights) == (scratch.data, scratch.train, None)
+    assert (tuned.data, tuned.model.arch, scratch.model.weights) == (scratch.data, scratch.model.arch, None)
+    assert tuned.train == scratch.train.model_copy(update={"optimizer": tuned.train.optimizer})
     facts = json.loads(fusefleet("check", "example/from-scratch.yaml", "--json").out)
-    assert (facts["train_samples"], facts["val_samples"], facts["total_steps"]) == (300, 500, 50)
+    assert (facts["train_samples"], facts["val_samples"], facts["total_steps"]) == (300, 300, 50)

@@ -4,8 +4,9 @@ import json
 
 
 def schema() -> None:
-    """Print the JSON Schema of a spec, with which an editor completes, explains and checks its keys.
+    """Print the JSON Schema of a spec.
 
+    With it an editor completes, explains and checks a spec's keys.
     Name the file in a spec's first line: # yaml-language-server: $schema=fusefleet.schema.json
 
     Example: fusefleet schema > fusefleet.schema.json
