@@ -112,10 +112,7 @@ def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Limits, Settings
 
-    for name in (
-        "uvicorn",
-        "fusefleet.api.admission.errands",
-    ):  # they would report a check that Ctrl-C ended as a fault
+    for name in ("uvicorn", "fusefleet.api.admission.errands"):  # they would call a check that Ctrl-C ended a fault
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("fusefleet.api").setLevel(logging.ERROR)  # the display tells of crashes
     settings = Settings(

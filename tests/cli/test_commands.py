@@ -9,8 +9,8 @@ import httpx
 import pytest
 import trustme
 
-from fusefleet.api.fleets.fleet import find_mpiexec
 from fusefleet.api.auth import load_token
+from fusefleet.api.fleets.fleet import find_mpiexec
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.cli.main import COMMANDS
 from fusefleet.client import ApiError, Client, ClientError
@@ -58,7 +58,8 @@ def test_serve_keeps_a_private_token_that_it_never_prints_and_that_commands_find
 
 
 def test_serve_refuses_a_taken_home_a_taken_port_and_bad_files(fusefleet, tmp_path, monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)  # these two would outlast the command
+    monkeypatch.setattr("fusefleet.api.monitoring.logs.start_logging", lambda **_: None)
     (tmp_path / "config.yaml").write_text("limits: {max_rank: 2}")
     with service(tmp_path) as server:
         for flags, named in (
