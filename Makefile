@@ -2,8 +2,9 @@ PYTHON ?= python3
 FOLDERS := api checkpoints cli client comms configs kernels trainer
 UV := .tools/bin/uv
 BIN := .venv/bin
+PACKAGES := chromium curl dataset-fashion-mnist iproute2 jq munge openmpi-bin openssh-server slurm-wlm systemd
 
-.PHONY: install demo test test-peer test-all lint bench peer soak
+.PHONY: install demo test test-peer test-all lint bench peer soak system-packages compose
 
 # Where Python may not write bytecode itself, every rank would compile our source afresh.
 install: .venv/.synced
@@ -26,6 +27,16 @@ test: install
 # pip, because uv would take a CUDA build even where pip is set up to find the CPU one.
 peer: install
 	$(BIN)/python -c "import torch" 2>/dev/null || $(PYTHON) -m pip --python $(BIN)/python install --quiet torch==2.13.0
+
+# What some tests skip without. This one needs Debian and root.
+system-packages:
+	dpkg -s $(PACKAGES) >/dev/null 2>&1 || { apt-get update -qq && \
+	  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $(PACKAGES); }
+
+# From conda-forge, since Debian 12 has only version 1.
+compose:
+	test -x .tools/compose/bin/docker-compose || \
+	  micromamba create --quiet --yes --prefix $(CURDIR)/.tools/compose --channel conda-forge docker-compose
 
 test-peer: peer
 	$(BIN)/pytest -m peer $(ARGS)
