@@ -8,8 +8,9 @@ import numpy as np
 
 from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.kernels.codegen.kernel import describe
-from fusefleet.kernels.codegen.values import round_up
-from fusefleet.kernels.convolution.passes import BothGradients, Forward, Pass
+from fusefleet.kernels.convolution.passes import BothGradients, InputGradient, Pass
+from fusefleet.kernels.convolution.scheme import Scheme
+from fusefleet.kernels.convolution.stems import stacked
 from fusefleet.kernels.peak import Peak, measure_peak
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.engine import Engine
@@ -82,8 +83,7 @@ def _flops(call: Call) -> float:
         return 0
     shape, m = work.layer.shape, call.choice.winograd
     flops = shape.flops * (call.choice.bundle or 1) * (2 if isinstance(work, BothGradients) else 1)
-    if not m:
-        return flops
-    height, width = shape.output if isinstance(work, Forward) else shape.size
-    products = round_up(height, m) * round_up(width, m) * ((m + 2) / m) ** 2
-    return flops * products / (9 * shape.output[0] * shape.output[1])
+    if call.choice.stacked:
+        shape = stacked(shape)
+        flops = shape.flops
+    return flops * Scheme(shape, m, isinstance(work, InputGradient | BothGradients)).share if m else flops

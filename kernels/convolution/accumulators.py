@@ -1,24 +1,31 @@
 """Where weight gradients gather, and the kernel that adds them up in a fixed order."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, minimum
+from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
-from fusefleet.kernels.convolution.transforms import from_points, matrices
+from fusefleet.kernels.convolution.transforms import from_points
 
 
 @dataclass(frozen=True)
 class Accumulators:
     """[split, chunk, part, panel, tile, plane, tile rows, tile width]. A work item owns one (split, chunk, part).
 
-    A plane is a Winograd point or a tap; or, where few channels lie close together, a whole row of taps.
+    A plane is one of Winograd's products or a tap; or, where few channels lie close together, a whole row of taps.
     """
 
     shape: ConvShape
     choice: Choice
     lanes: int
+    backward: bool = False  # the products are those of the input gradient's conv
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.shape, self.choice.winograd, self.backward)
 
     @property
     def taps_in_plane(self) -> int:
@@ -27,7 +34,7 @@ class Accumulators:
 
     @property
     def planes(self) -> int:
-        return (self.choice.winograd + 2) ** 2 if self.choice.winograd else self.shape.taps // self.taps_in_plane
+        return len(self.scheme.products) if self.choice.winograd else self.shape.taps // self.taps_in_plane
 
     @property
     def tiles(self) -> int:
@@ -93,7 +100,7 @@ class Collect:
                     row = first % layout.taps_in_plane * choice.chunk + channel % choice.chunk
                     place = layout.offset(owner, panel % choice.part, row // choice.rows, first // layout.taps_in_plane)
                     at = k[self.sums] + place + row % choice.rows * layout.width + column
-                    for tap, value in enumerate(self._winograd(k, at) if choice.winograd else self._totals(k, [at])):
+                    for tap, value in self._winograd(k, at) if choice.winograd else enumerate(self._totals(k, [at])):
                         k.check(value)
                         target = ((first + tap) * shape.channels + channel) * shape.filters + lanes.channel
                         k.store(k[self.gradient] + target, value, lanes.mask)
@@ -108,12 +115,12 @@ class Collect:
                 total.value += k.load(at)
         return [total.value for total in totals]
 
-    def _winograd(self, k: Emitter, at: Pointer) -> list[Value]:
-        size = self.layout.choice.winograd + 2
-        transform = from_points(k, matrices(size - 2).weights)
-        columns = [
-            transform(self._totals(k, [at + (i * size + j) * self.layout.tile_size for i in range(size)]))
-            for j in range(size)
-        ]
-        # The products were those of the input gradient's conv, whose taps are in reverse.
-        return [value for row in zip(*columns, strict=True) for value in transform(row)][::-1]
+    def _winograd(self, k: Emitter, at: Pointer) -> Iterator[tuple[int, Value]]:
+        for piece in self.layout.scheme.split:
+            down, across = from_points(k, piece.down.weights), from_points(k, piece.across.weights)
+            columns = [
+                down(self._totals(k, [at + plane * self.layout.tile_size for plane in places]))
+                for places in zip(*piece.planes, strict=True)
+            ]
+            for row, taps in zip(zip(*columns, strict=True), piece.taps, strict=True):
+                yield from zip(taps, across(row), strict=True)

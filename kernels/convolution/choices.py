@@ -8,6 +8,7 @@ from fusefleet.kernels.codegen.target import Isa
 from fusefleet.kernels.codegen.values import ceil_div, even_share, round_up
 from fusefleet.kernels.convolution.accumulators import Accumulators
 from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.tile import most_rows, tile_vectors
 
@@ -107,12 +108,13 @@ def depthwise_choices(gather: Gather, machine: Machine) -> list[Choice]:
     return list(dict.fromkeys(within(machine.l2_bytes // share) for share in (4, 8)))
 
 
-def winograd_choices(gather: Gather, m: int, machine: Machine, whole: bool = False) -> list[Choice]:
+def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> list[Choice]:
     """With `whole`, a work item takes all the filters."""
-    lanes, points = machine.isa.lanes, (m + 2) ** 2
-    total = machine.batch * ceil_div(gather.down.points, m) * ceil_div(gather.across.points, m)
+    gather = (Gather.backward if scheme.backward else Gather.forward)(scheme.shape)
+    lanes, products, total = machine.isa.lanes, len(scheme.products), machine.batch * scheme.tiles
+    inputs, results = (scheme.points, products) if scheme.backward else (products, scheme.points)
     # Weights that L2 cannot hold are read anew for each block, which must then be large.
-    resident = points * gather.depth * gather.width * 4 <= machine.l2_bytes * 2 // 3
+    resident = products * gather.depth * gather.width * 4 <= machine.l2_bytes * 2 // 3
     choices = []
     for most, vectors in _variants(machine.isa, gather.width, *((32, 16) if resident else (72, 36))):
         panels = ceil_div(gather.width, vectors * lanes)
@@ -120,14 +122,15 @@ def winograd_choices(gather: Gather, m: int, machine: Machine, whole: bool = Fal
         def cost(tiles: int, part: int, vectors: int = vectors, panels: int = panels) -> float:
             rows = _best_rows(tiles, vectors, machine.isa)
             step = ceil_div(tiles, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM)
-            cycles = points * gather.depth * part * step
-            cycles += tiles * points * _TRANSFORM * (ceil_div(gather.depth, lanes) + part * vectors)
+            cycles = products * gather.depth * part * step
+            cycles += tiles * _TRANSFORM * (inputs * ceil_div(gather.depth, lanes) + results * part * vectors)
             return ceil_div(ceil_div(total, tiles) * ceil_div(panels, part), machine.threads) * cycles
 
         options = itertools.product(range(min(most, total), 0, -1), [panels] if whole else _shares(panels))
         tiles, part = min(options, key=lambda option: cost(*option))
-        choices.append(Choice(m, _best_rows(tiles, vectors, machine.isa), vectors, gather.depth, part, tiles=tiles))
-    return list(dict.fromkeys(choices if m == 4 else choices[:1]))
+        rows = _best_rows(tiles, vectors, machine.isa)
+        choices.append(Choice(scheme.m, rows, vectors, gather.depth, part, tiles=tiles))
+    return list(dict.fromkeys(choices))
 
 
 def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
@@ -143,15 +146,14 @@ def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool) -> li
     l2 = machine.l2_bytes
     if not m:
         budgets = l2 // 8, l2 // 2
-    elif 36 * shape.channels * shape.filters * 4 > l2:  # each block makes a trip through the sums, so few blocks
-        budgets = l2 * 16, l2 // 2
+    elif len(Scheme(shape, m).products) * shape.channels * shape.filters * 4 > l2:
+        budgets = l2 * 16, l2 // 2  # each block makes a trip through the sums, so few blocks
     else:
         budgets = l2 // 3, l2
-    choices = [
+    return [
         min(_weight_options(shape, m, machine, vectors, budget, paired), key=lambda option: option[0])[1]
         for budget, vectors in _variants(machine.isa, shape.filters, *budgets)
     ]
-    return choices[:1] if m == 2 else choices
 
 
 def _weight_options(
@@ -159,7 +161,7 @@ def _weight_options(
 ) -> Iterator[tuple[float, Choice]]:
     """`budget` is the bytes that a block's operands may take."""
     isa, lanes, gather = machine.isa, machine.isa.lanes, Gather.forward(shape)
-    batch = ceil_div(machine.batch, 2) if paired else machine.batch
+    batch, scheme = ceil_div(machine.batch, 2) if paired else machine.batch, Scheme(shape, m)
     chunks = {min(shape.channels, share * 16) for share in _shares(ceil_div(shape.channels, 16))}
     for chunk, part in itertools.product(sorted(chunks), _shares(ceil_div(shape.filters, vectors * lanes))):
         layout = Accumulators(shape, Choice(m, 1, vectors, chunk, part), lanes)
@@ -169,11 +171,11 @@ def _weight_options(
         splits = max(1, machine.threads // owners) if layout.item_size * 4 <= machine.l2_bytes * 4 else 1
         images, band, tiles = 1, 1, 0
         if m:
-            total = batch * ceil_div(shape.size[0], m) * ceil_div(shape.size[1], m)
-            most = min(128, max(8, budget // (4 * layout.planes * (chunk + filters)) // 4 * 4))
+            total, planes, points = batch * scheme.tiles, len(scheme.products), scheme.points
+            most = min(128, max(8, budget // (4 * (planes * chunk + points * filters)) // 4 * 4))
             depth = tiles = round_up(even_share(ceil_div(total, splits), most), 4)
             blocks = ceil_div(total, tiles)
-            transformed = tiles * layout.planes * (ceil_div(chunk, lanes) + part * vectors)
+            transformed = tiles * (planes * ceil_div(chunk, lanes) + points * part * vectors)
             loading = transformed * _TRANSFORM * (1 if budget < machine.l2_bytes else 2)
         else:
             staged = 0

@@ -11,16 +11,18 @@ from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, Pointer, Value, bf16_bits, bf16_pair, ceil_div, minimum, round_up
 from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
-from fusefleet.kernels.convolution.transforms import matrices, to_points
+from fusefleet.kernels.convolution.transforms import to_points
 from fusefleet.kernels.solver import Update
 from fusefleet.kernels.transpose import transposed
 
 _CHANNELS = 4  # in a work item of the forward packing
 
 
-def packed_buffer(gather: Gather, choice: Choice, lanes: int) -> Buffer:
-    planes = (choice.winograd + 2) ** 2 if choice.winograd else gather.taps
+def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) -> Buffer:
+    gather = Gather.backward(shape) if backward else Gather.forward(shape)
+    planes = len(Scheme(shape, choice.winograd).products) if choice.winograd else gather.taps
     steps = ceil_div(gather.depth, choice.chunk) * ceil_div(choice.chunk, 2 if choice.paired else 1)
     size = planes * (steps * round_up(gather.width, choice.vectors * lanes) + plane_gap(choice))
     return Buffer(size, "bf16x2" if choice.paired else "f32")
@@ -65,7 +67,7 @@ class Pack:
 
     def _transposed(self, k: Emitter) -> None:
         width, together = self.choice.vectors * k.lanes, 2 if self.choice.paired else 1
-        squares = k.scratch(9 * k.lanes * k.lanes)
+        squares = k.scratch(self.shape.taps * k.lanes * k.lanes)
         across = ceil_div(self._depth, k.lanes)
         for item in k.share(ceil_div(self.shape.channels, width) * across):
             panel, first = item // across, item % across * k.lanes
@@ -88,9 +90,9 @@ class Pack:
         return round_up(self.gather.depth, self.choice.chunk)
 
     def _tap_sets(self, k: Emitter) -> Iterator[list[Value]]:
-        """Winograd takes all nine taps at once; the direct algorithm takes them one by one."""
+        """Winograd takes all taps at once; the direct algorithm takes them one by one."""
         if self.choice.winograd:
-            yield [k.constant(tap) for tap in range(9)]
+            yield [k.constant(tap) for tap in range(self.shape.taps)]
         else:
             yield from ([tap] for tap in k.range(self.shape.taps))
 
@@ -117,7 +119,7 @@ class Pack:
         width = choice.vectors * k.lanes
         panels, panel = ceil_div(gather.width, width), column // width
         at = k[self.packed] + column % width
-        if choice.winograd:  # [point, panel, depth, width]
+        if choice.winograd:  # [product, panel, depth, width]
             plane = panels * gather.depth * width + plane_gap(choice)
             self._transform(k, at + (panel * gather.depth + depth) * width, plane, [tap[0] for tap in values])
             return
@@ -137,9 +139,9 @@ class Pack:
             k.store(at + (run * steps + depth % choice.chunk // together) * width, word)
 
     def _transform(self, k: Emitter, at: Pointer, plane: int, taps: list[Value]) -> None:
-        taps = taps[::-1] if self.backward else taps
-        transform = to_points(k, matrices(self.choice.winograd).weights)
-        columns = [transform(taps[j::3]) for j in range(3)]
-        for i, row in enumerate(zip(*columns, strict=True)):
-            for j, value in enumerate(transform(row)):
-                k.store(at + (i * len(columns[0]) + j) * plane, value)
+        for piece in Scheme(self.shape, self.choice.winograd, self.backward).split:
+            down, across = to_points(k, piece.down.weights), to_points(k, piece.across.weights)
+            columns = [down([taps[tap] for tap in column]) for column in zip(*piece.taps, strict=True)]
+            for row, places in zip(zip(*columns, strict=True), piece.planes, strict=True):
+                for value, place in zip(across(row), places, strict=True):
+                    k.store(at + place * plane, value)

@@ -18,47 +18,15 @@ from fusefleet.kernels.convolution.depthwise import MOST_TAPS, CollectDepthwise,
 from fusefleet.kernels.convolution.direct import Direct
 from fusefleet.kernels.convolution.direct_weights import DirectWeights
 from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.packing import Pack, packed_buffer
-from fusefleet.kernels.convolution.shape import Choice, ConvShape
+from fusefleet.kernels.convolution.scheme import Scheme
+from fusefleet.kernels.convolution.shape import Choice
+from fusefleet.kernels.convolution.stems import StackPixels, StackWeights, is_stem, stacked
 from fusefleet.kernels.convolution.winograd import Correlation, Winograd, WinogradWeights
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.solver import Update
 from fusefleet.kernels.sources import Bundled, Source, Tensor, padded
-
-
-@dataclass(frozen=True)
-class Layer:
-    shape: ConvShape
-    algorithm: str = "auto"  # or direct, or winograd
-    bf16: bool = False
-
-    def __post_init__(self) -> None:
-        if self.algorithm == "winograd" and not self.shape.suits_winograd:
-            raise ValueError("Winograd needs a 3×3 kernel with stride 1 and dilation 1")
-
-    @property
-    def winograd_sizes(self) -> list[int]:
-        """The values of m worth trying, the likeliest first."""
-        shape = self.shape
-        if self.algorithm == "direct" or not shape.suits_winograd:
-            return []
-        if self.algorithm == "auto" and min(shape.channels, shape.filters) < 8:  # the transforms would cost more
-            return []
-        return [2] if max(shape.output) <= 2 else [4, 2] if max(shape.output) <= 10 else [4]
-
-    @property
-    def reversed_padding(self) -> tuple[int, int]:
-        return 2 - self.shape.padding[0][0], 2 - self.shape.padding[1][0]
-
-    def choices(self, gather: Gather, machine: Machine) -> list[Choice]:
-        winograd = [choice for m in self.winograd_sizes for choice in winograd_choices(gather, m, machine)]
-        return self.combine(winograd, direct_choices(gather, machine, self.bf16))
-
-    def combine(self, winograd: list[Choice], direct: list[Choice]) -> list[Choice]:
-        """Winograd nearly always wins where it applies, so one direct choice is enough beside it."""
-        return list(
-            dict.fromkeys(winograd if self.algorithm == "winograd" else winograd + direct[: 1 if winograd else None])
-        )
 
 
 class Pass:
@@ -75,6 +43,8 @@ class Pass:
     def choices(self, machine: Machine) -> list[Choice]:
         shape = self.layer.shape
         if shape.groups == 1:
+            if is_stem(shape) and self.layer.algorithm == "auto" and (ways := self._stacked_choices(machine)):
+                return [*(replace(choice, stacked=True) for choice in ways), self._dense_choices(machine)[0]]
             return self._dense_choices(machine)
         if shape.is_depthwise and shape.taps <= MOST_TAPS and self.layer.algorithm != "winograd":
             return depthwise_choices((Gather.forward if isinstance(self, Forward) else Gather.backward)(shape), machine)
@@ -88,7 +58,7 @@ class Pass:
         if choice.depthwise:
             return self._depthwise(choice, machine)
         if not choice.bundle:
-            return self._dense(choice, machine)
+            return (self._stacked if choice.stacked else self._dense)(choice, machine)
         shape = self.layer.shape
         count, size = shape.groups // choice.bundle, one_bundle(shape, choice.bundle).weights
         weights, gradient = Buffer(size), Buffer(size)
@@ -117,6 +87,18 @@ class Pass:
     def _depthwise(self, choice: Choice, machine: Machine) -> list[Kernel]:
         raise NotImplementedError
 
+    def _stacked_choices(self, machine: Machine) -> list[Choice]:
+        return []
+
+    def _stacked(self, choice: Choice, machine: Machine) -> list[Kernel]:
+        raise NotImplementedError
+
+    def _stack(self, x: Source, machine: Machine) -> tuple[StackPixels, Layer, Buffer]:
+        """A stem's stacked input, the layer that reads it, and room for its weights or their gradient."""
+        shape = stacked(self.layer.shape)
+        pixels = StackPixels(self.layer.shape, x, Tensor.new(machine.batch, *shape.size, shape.channels))
+        return pixels, replace(self.layer, shape=shape), Buffer(shape.weights)
+
 
 @dataclass(frozen=True)
 class Forward(Pass):
@@ -139,20 +121,28 @@ class Forward(Pass):
         )
 
     def _dense_choices(self, machine: Machine) -> list[Choice]:
-        return self.layer.choices(Gather.forward(self.layer.shape), machine)
+        return _gathering_choices(self.layer, False, machine)
 
     def _dense(self, choice: Choice, machine: Machine) -> list[Kernel]:
         shape = self.layer.shape
-        gather = Gather.forward(shape)
-        packed = packed_buffer(gather, choice, machine.isa.lanes)
+        packed = packed_buffer(shape, False, choice, machine.isa.lanes)
         pack = Pack(shape, False, choice, self.weights, packed, self.layer.bf16, self.update)
         if choice.winograd:
-            return [pack, Winograd(choice, (shape.padding[0][0], shape.padding[1][0]), self.x, packed, self.sink)]
-        return [pack, Direct(gather, choice, self.x, packed, self.sink)]
+            return [pack, Winograd(Scheme(shape, choice.winograd), choice, self.x, packed, self.sink)]
+        return [pack, Direct(Gather.forward(shape), choice, self.x, packed, self.sink)]
 
     def _depthwise(self, choice: Choice, machine: Machine) -> list[Kernel]:
         kernel = Depthwise(self.layer.shape, False, choice, self.x, Filtering(self.weights, self.layer.bf16, self.sink))
         return [self.update, kernel] if self.update else [kernel]
+
+    def _stacked_choices(self, machine: Machine) -> list[Choice]:
+        return winograd_choices(Scheme(stacked(self.layer.shape), 4), machine)
+
+    def _stacked(self, choice: Choice, machine: Machine) -> list[Kernel]:
+        pixels, layer, weights = self._stack(self.x, machine)
+        kernels: list[Kernel] = [StackWeights(self.layer.shape, self.weights, weights, to_stacked=True), pixels]
+        kernels += Forward(layer, pixels.target, weights, self.sink)._dense(choice, machine)
+        return [self.update, *kernels] if self.update else kernels
 
 
 @dataclass(frozen=True)
@@ -177,15 +167,16 @@ class InputGradient(Pass):
         )
 
     def _dense_choices(self, machine: Machine) -> list[Choice]:
-        return self.layer.choices(Gather.backward(self.layer.shape), machine)
+        return _gathering_choices(self.layer, True, machine)
 
     def _dense(self, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:
-        gather = Gather.backward(self.layer.shape)
-        packed = packed_buffer(gather, choice, machine.isa.lanes)
-        pack = Pack(self.layer.shape, True, choice, self.weights, packed, self.layer.bf16)
+        shape = self.layer.shape
+        packed = packed_buffer(shape, True, choice, machine.isa.lanes)
+        pack = Pack(shape, True, choice, self.weights, packed, self.layer.bf16)
         if choice.winograd:
-            return [pack, Winograd(choice, self.layer.reversed_padding, self.dy, packed, self.sink, correlation)]
-        return [pack, Direct(gather, choice, self.dy, packed, self.sink)]
+            scheme = Scheme(shape, choice.winograd, backward=True)
+            return [pack, Winograd(scheme, choice, self.dy, packed, self.sink, correlation)]
+        return [pack, Direct(Gather.backward(shape), choice, self.dy, packed, self.sink)]
 
     @property
     def filtering(self) -> Filtering:
@@ -215,16 +206,17 @@ class WeightGradient(Pass):
         )
 
     def _dense_choices(self, machine: Machine) -> list[Choice]:
-        layer = self.layer
-        winograd = [choice for m in layer.winograd_sizes for choice in weight_choices(layer.shape, m, machine, False)]
-        return layer.combine(winograd, weight_choices(layer.shape, 0, machine, layer.bf16))
+        shape, bf16 = self.layer.shape, self.layer.bf16
+        return self.layer.choices(
+            lambda m: weight_choices(shape, m, machine, False), weight_choices(shape, 0, machine, bf16)
+        )
 
     def _dense(self, choice: Choice, machine: Machine) -> list[Kernel]:
         layout = Accumulators(self.layer.shape, choice, machine.isa.lanes)
         sums = layout.buffer()
         collect = Collect(layout, sums, self.gradient)
         if choice.winograd:
-            return [WinogradWeights(self.layer.reversed_padding, self.dy, Correlation(layout, self.x, sums)), collect]
+            return [WinogradWeights(self.dy, Correlation(layout, self.x, sums)), collect]
         return [DirectWeights(layout, self.x, self.dy, sums), collect]
 
     def _depthwise(self, choice: Choice, machine: Machine, filtering: Filtering | None = None) -> list[Kernel]:
@@ -232,6 +224,14 @@ class WeightGradient(Pass):
         sums = Buffer(machine.threads * shape.taps * padded(shape.channels), "f64")
         kernel = Depthwise(shape, True, choice, self.dy, filtering, Correlating(self.x, sums))
         return [kernel, CollectDepthwise(shape, sums, self.gradient)]
+
+    def _stacked_choices(self, machine: Machine) -> list[Choice]:
+        return weight_choices(stacked(self.layer.shape), 4, machine, False)
+
+    def _stacked(self, choice: Choice, machine: Machine) -> list[Kernel]:
+        pixels, layer, gradient = self._stack(self.x, machine)
+        kernels = WeightGradient(layer, pixels.target, self.dy, gradient)._dense(choice, machine)
+        return [pixels, *kernels, StackWeights(self.layer.shape, self.gradient, gradient, to_stacked=False)]
 
 
 @dataclass(frozen=True)
@@ -273,17 +273,24 @@ class BothGradients(Pass):
         )
 
     def _dense_choices(self, machine: Machine) -> list[Choice]:
-        shape, gather = self.layer.shape, Gather.backward(self.layer.shape)
-        if shape.channels * shape.filters * 36 * 4 > machine.l2_bytes * 2 // 3:
+        shape, sizes = self.layer.shape, self.layer.winograd_sizes
+        if not sizes or shape.stride != (1, 1):
             return []
-        return [c for m in self.layer.winograd_sizes[:1] for c in winograd_choices(gather, m, machine, whole=True)]
+        scheme = Scheme(shape, sizes[0], backward=True)
+        fits = shape.channels * shape.filters * scheme.points * 4 <= machine.l2_bytes * 2 // 3
+        return winograd_choices(scheme, machine, whole=True) if fits else []
 
     def _dense(self, choice: Choice, machine: Machine) -> list[Kernel]:
         inner = replace(within(self.layer.shape, choice, machine), splits=machine.threads)
-        layout = Accumulators(self.layer.shape, inner, machine.isa.lanes)
+        layout = Accumulators(self.layer.shape, inner, machine.isa.lanes, backward=True)
         correlation = Correlation(layout, self.of_weights.x, layout.buffer())
         collect = Collect(layout, correlation.sums, self.gradient)
         return [*self.of_inputs._dense(choice, machine, correlation), collect]
 
     def _depthwise(self, choice: Choice, machine: Machine) -> list[Kernel]:
         return self.of_weights._depthwise(choice, machine, self.of_inputs.filtering)
+
+
+def _gathering_choices(layer: Layer, backward: bool, machine: Machine) -> list[Choice]:
+    direct = direct_choices((Gather.backward if backward else Gather.forward)(layer.shape), machine, layer.bf16)
+    return layer.choices(lambda m: winograd_choices(Scheme(layer.shape, m, backward), machine), direct)

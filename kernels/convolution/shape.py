@@ -55,7 +55,7 @@ class Choice:
     A weight gradient is [depth, pixels] × [pixels, width], with the channels as depth and the filters as width.
     """
 
-    winograd: int  # m of F(m×m, 3×3), or 0 for the direct algorithm
+    winograd: int  # m of F(m×m, r×r), or 0 for the direct algorithm
     rows: int  # the register tile
     vectors: int
     chunk: int  # channels of the depth that are taken at a time
@@ -67,6 +67,7 @@ class Choice:
     paired: bool = False  # use the bf16 dot product
     bundle: int = 0  # a grouped conv: the groups that run together as one dense conv
     depthwise: bool = False
+    stacked: bool = False  # a stem, with its pixels stacked
 
     @property
     def algorithm(self) -> str:

@@ -1,6 +1,6 @@
-"""The matrices of Winograd's F(m×m, 3×3), and code that applies them.
+"""The matrices of Winograd's F(m, r), which makes m outputs of r taps, and code that applies them.
 
-y = Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A, by Toom-Cook interpolation at 0, at pairs ±p, and at infinity.
+y = Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A, by Toom-Cook interpolation at pairs ±p, at infinity, and at 0 if one more is needed.
 """
 
 import functools
@@ -12,8 +12,9 @@ import numpy as np
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import Value
 
-# Pairs near each other's reciprocal lose far less to rounding than the usual 1 and 2. With FMA they cost no more.
-_PAIRS = {2: (1.0,), 4: (0.625, 1.5)}
+# By the number of points. These lose far less to rounding than the usual 1 and 2, and with FMA they cost no more.
+# Seven lose twice as much as six. Eight would lose six times as much, which is past 1e-5.
+_PAIRS = {4: (1.0,), 5: (0.375, 1.25), 6: (0.625, 1.5), 7: (0.375, 0.875, 1.625)}
 
 Transform = Callable[[Sequence[Value]], list[Value]]
 
@@ -22,35 +23,44 @@ Transform = Callable[[Sequence[Value]], list[Value]]
 class Matrices:
     """Each has one row for each point."""
 
-    inputs: np.ndarray  # Bᵀ: [m + 2, m + 2]
-    weights: np.ndarray  # G: [m + 2, 3]
-    outputs: np.ndarray  # A: [m + 2, m]
+    inputs: np.ndarray  # Bᵀ: [points, m + r - 1]
+    weights: np.ndarray  # G: [points, r]
+    outputs: np.ndarray  # A: [points, m]
+
+    def shortened(self) -> "Matrices":
+        """For one tap fewer, at the same points. Only the last tap reaches infinity, so that point goes."""
+        return Matrices(self.inputs[:-1, :-1], self.weights[:-1, :-1], self.outputs[:-1])
 
 
 @functools.cache
-def matrices(m: int) -> Matrices:
-    points = np.array([0.0, *(sign * p for p in _PAIRS[m] for sign in (1, -1))])
-    others = [np.delete(points, i) for i in range(len(points))]
-    inputs = [[*np.poly(rest)[::-1], 0] for rest in others] + [np.poly(points)[::-1]]
-    scales = [1 / np.prod(point - rest) for point, rest in zip(points, others, strict=True)] + [1]
+def matrices(m: int, taps: int) -> Matrices:
+    count = m + taps - 1
+    points = np.array([0.0] * (1 - count % 2) + [sign * p for p in _PAIRS[count] for sign in (1, -1)])
+    # Each finite point has a polynomial that is zero at the others. That of −p mirrors that of p.
+    rows = [np.poly(points[points != abs(p)])[::-1] * np.copysign(1, p) ** np.arange(count - 1) for p in points]
+    scales = [1 / np.polyval(row[::-1], p) for row, p in zip(rows, points, strict=True)] + [1]
+    inputs = [[*row, 0] for row in rows] + [np.poly(points)[::-1]]
 
     def powers(count: int) -> np.ndarray:
         return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
 
-    return Matrices(np.array(inputs), powers(3) * np.array(scales)[:, None], powers(m))
+    return Matrices(np.array(inputs), powers(taps) * np.array(scales)[:, None], powers(m))
 
 
 def to_points(k: Emitter, matrix: np.ndarray) -> Transform:
     """matrix × values. The rows for p and −p share their even and their odd terms."""
 
     def apply(values: Sequence[Value]) -> list[Value]:
-        result = [_dot(k, matrix[0], values)]
-        for row in matrix[1:-1:2]:
-            odd = row[1::2]
-            unit = next((f for f in odd if f and np.all((odd / f).astype(np.float32) == odd / f)), odd[0])
-            evens, odds = _dot(k, row[::2], values[::2]), _dot(k, odd / unit, values[1::2])
-            result += [k.fma(float(unit), odds, evens), k.fma(float(-unit), odds, evens)]
-        return [*result, _dot(k, matrix[-1], values)]
+        result = []
+        for first, is_pair in _points(matrix):
+            row, odd = matrix[first], matrix[first, 1::2]
+            if is_pair and odd.any():
+                unit = next((f for f in odd if f and np.all((odd / f).astype(np.float32) == odd / f)), odd[0])
+                evens, odds = _dot(k, row[::2], values[::2]), _dot(k, odd / unit, values[1::2])
+                result += [k.fma(float(unit), odds, evens), k.fma(float(-unit), odds, evens)]
+            else:
+                result += [_dot(k, row, values)] * (1 + is_pair)
+        return result
 
     return apply
 
@@ -59,12 +69,23 @@ def from_points(k: Emitter, matrix: np.ndarray) -> Transform:
     """matrixᵀ × values, through the sum and the difference of the values at p and −p."""
 
     def apply(values: Sequence[Value]) -> list[Value]:
-        pairs = list(zip(values[1:-1:2], values[2:-1:2], strict=True))
-        folded = [p + q for p, q in pairs], [p - q for p, q in pairs]
-        factors = np.vstack([matrix[0], matrix[1:-1:2], matrix[-1]]).T
-        return [_dot(k, column, [values[0], *folded[i % 2], values[-1]]) for i, column in enumerate(factors)]
+        points = _points(matrix)
+        sums = [values[i] + values[i + 1] if is_pair else values[i] for i, is_pair in points]
+        differences = [values[i] - values[i + 1] if is_pair else values[i] for i, is_pair in points]
+        columns = matrix[[i for i, _ in points]].T
+        return [_dot(k, column, differences if i % 2 else sums) for i, column in enumerate(columns)]
 
     return apply
+
+
+def _points(matrix: np.ndarray) -> list[tuple[int, bool]]:
+    """Each row that is no mirror image of the one before, and whether the next is its own."""
+    mirrored, points, row = matrix * (-1) ** np.arange(matrix.shape[1]), [], 0
+    while row < len(matrix):
+        is_pair = row + 1 < len(matrix) and np.allclose(mirrored[row], matrix[row + 1], rtol=1e-12, atol=0)
+        points.append((row, is_pair))
+        row += 1 + is_pair
+    return points
 
 
 def _dot(k: Emitter, factors: np.ndarray, values: Sequence[Value]) -> Value:

@@ -1,13 +1,14 @@
 """Moves a block of tiles between a map and Winograd's planes, [point, tile, channel], in a thread's cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Literal
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import F32, I32, Index, Pointer, Value, ceil_div, round_up
+from fusefleet.kernels.convolution.scheme import Piece
 from fusefleet.kernels.convolution.staging import pitch_for
-from fusefleet.kernels.convolution.transforms import from_points, matrices, to_points
+from fusefleet.kernels.convolution.transforms import from_points, to_points
 from fusefleet.kernels.prefetch import Region, pixels_of
 from fusefleet.kernels.sinks import Writer
 from fusefleet.kernels.sources import Source, Tensor
@@ -16,20 +17,33 @@ from fusefleet.kernels.sources import Source, Tensor
 @dataclass(frozen=True)
 class Planes:
     start: Pointer
+    count: int
     pitch: int  # from one tile to the next
-    size: int  # from one point to the next
+    size: int  # from one plane to the next
 
     @classmethod
     def allocate(cls, k: Emitter, count: int, tiles: int, channels: int) -> "Planes":
-        pitch = pitch_for(round_up(channels, k.lanes), k.lanes)
-        size = (ceil_div(tiles * pitch, 16) | 1) * 16  # an odd number of lines, or the planes share their cache sets
-        return cls(k.scratch(count * size + 16), pitch, size)
+        pitch, size = _spacing(k, tiles, channels)
+        return cls(k.scratch(count * size + 16), count, pitch, size)
 
-    def shifted(self, planes: int) -> "Planes":
-        return Planes(self.start + planes * self.size, self.pitch, self.size)
+    @classmethod
+    def in_place(
+        cls, k: Emitter, steps: Sequence[tuple[int, int]], tiles: int, channels: tuple[int, int]
+    ) -> tuple["Planes", "Planes"]:
+        """Inputs and results, for `steps` that each read a plane and write one, over inputs that are still in L1."""
+        (pitch, size), (result_pitch, result_size) = (_spacing(k, tiles, count) for count in channels)
+        inputs, results = (last + 1 for last in steps[-1])
+        lead = max((written + 1) * result_size - read * size for read, written in steps)
+        start = k.scratch(lead + inputs * size + 16)
+        return cls(start + lead, inputs, pitch, size), cls(start, results, result_pitch, result_size)
 
     def at(self, point: Index, tile: Index = 0, channel: Index = 0) -> Pointer:
         return self.start + tile * self.pitch + channel + point * self.size
+
+
+def _spacing(k: Emitter, tiles: int, channels: int) -> tuple[int, int]:
+    pitch = pitch_for(round_up(channels, k.lanes), k.lanes)
+    return pitch, (ceil_div(tiles * pitch, 16) | 1) * 16  # an odd number of lines, or the planes share their cache sets
 
 
 @dataclass(frozen=True)
@@ -49,10 +63,6 @@ class Tiling:
     def per_image(self) -> int:
         return ceil_div(self.height, self.m) * self.across
 
-    @property
-    def points(self) -> int:
-        return (self.m + 2) ** 2
-
     def locate(self, tile: Value) -> tuple[Value, Value, Value]:
         """The image, row and column of a tile's corner."""
         place = tile % self.per_image
@@ -61,7 +71,8 @@ class Tiling:
     def load(
         self,
         source: Source,
-        matrix: np.ndarray,
+        pieces: list[Piece],
+        matrix: Literal["inputs", "outputs"],
         padding: tuple[int, int],
         tiles: tuple[Value, Value],
         channels: tuple[Index, int],
@@ -69,56 +80,70 @@ class Tiling:
     ) -> None:
         """Transforms the patches of (first, count) `tiles` and `channels`. A patch starts `padding` before its tile."""
         k, (height, width, total) = self.k, source.shape
-        transform, size = to_points(k, matrix), matrix.shape[1]
         for tile in k.range(tiles[1]):
             image, top, left = self.locate(tiles[0] + tile)
-            rows = self._edges(top, padding[0], size, self.height, height)
-            columns = self._edges(left, padding[1], size, self.width, width)
-            for channel in k.range(0, channels[1], k.lanes):
-                read = source.reader(k, k.channels(channels[0] + channel, 1, total, round_up(channels[1], k.lanes))[0])
-                transformed = []
-                for column, column_step, column_weight in columns:
-                    values = [
-                        read((image * height + row) * width + column + (row_step * width + column_step)) * row_weight
-                        for row, row_step, row_weight in rows
-                    ]
-                    transformed.append([value * column_weight for value in transform(values)])
-                for i, line in enumerate(zip(*transformed, strict=True)):
-                    for j, value in enumerate(transform(line)):
-                        k.store(planes.at(i * (self.m + 2) + j, tile, channel), value)
+            for piece in pieces:
+                down, across = getattr(piece.down, matrix), getattr(piece.across, matrix)
+                rows = self._edges(top, piece.stride, piece.offset[0] - padding[0], down.shape[1], 0, height)
+                columns = self._edges(left, piece.stride, piece.offset[1] - padding[1], across.shape[1], 1, width)
+                for channel in k.range(0, channels[1], k.lanes):
+                    (lanes,) = k.channels(channels[0] + channel, 1, total, round_up(channels[1], k.lanes))
+                    read, transformed = source.reader(k, lanes), []
+                    for column, column_step, column_weight in columns:
+                        values = [
+                            read((image * height + row) * width + column + (step * width + column_step)) * weight
+                            for row, step, weight in rows
+                        ]
+                        transformed.append([value * column_weight for value in to_points(k, down)(values)])
+                    for line, places in zip(zip(*transformed, strict=True), piece.planes, strict=True):
+                        for value, plane in zip(to_points(k, across)(line), places, strict=True):
+                            k.store(planes.at(plane, tile, channel), value)
 
     def _edges(
-        self, corner: Value, padding: int, count: int, tiled: int, size: int
+        self, corner: Value, stride: int, first: int, count: int, axis: int, size: int
     ) -> list[tuple[Value, int, Value | float]]:
         """(base, step, weight) for each line of a patch. One that falls outside reads line 0, and weighs nothing."""
-        last_corner = (ceil_div(tiled, self.m) - 1) * self.m
         lines: list[tuple[Value, int, Value | float]] = []
-        for step in range(-padding, count - padding):
-            if step >= 0 and last_corner + step < size:
+        corner *= stride
+        for step in range(first, first + count * stride, stride):
+            if step >= 0 and self._last_corner(axis) * stride + step < size:
                 lines.append((corner, step, 1))
             else:
                 inside = (corner + step >= 0) & (corner + step < size)
                 lines.append((inside.choose(corner + step, 0), 0, inside.to(I32).to(F32).splat(self.k.lanes)))
         return lines
 
-    def store(self, planes: Planes, tiles: tuple[Value, Value], channels: tuple[Value, Value], writer: Writer) -> None:
+    def _last_corner(self, axis: int) -> int:
+        return ((self.height, self.width)[axis] - 1) // self.m * self.m
+
+    def store(
+        self,
+        planes: Planes,
+        pieces: list[Piece],
+        tiles: tuple[Value, Value],
+        channels: tuple[Value, Value],
+        writer: Writer,
+    ) -> None:
         """Transforms (first, count) `tiles` and `channels` back, into a sink."""
-        k, m = self.k, self.m
-        transform = from_points(k, matrices(m).outputs)
+        k, (height, width, total) = self.k, writer.sink.shape
         for tile in k.range(tiles[1]):
-            image, top, left = self.locate(tiles[0] + tile)
-            corner = (image * self.height + top) * self.width + left
-            for channel in k.range(0, channels[1], k.lanes):
-                columns = [
-                    transform([k.load(planes.at(i * (m + 2) + j, tile, channel)) for i in range(m + 2)])
-                    for j in range(m + 2)
-                ]
-                with writer.columns(k.channels(channels[0] + channel, 1, writer.sink.shape[2])) as (column,):
-                    for i, line in enumerate(zip(*columns, strict=True)):
-                        with k.when(i <= (self.height - 1) % m or top + i < self.height):
-                            for j, value in enumerate(transform(line)):
-                                with k.when(j <= (self.width - 1) % m or left + j < self.width):
-                                    column.put(corner + (i * self.width + j), value, may_be_first=i == j == 0)
+            image, *place = self.locate(tiles[0] + tile)
+            for piece in pieces:
+                top, left = (line * piece.stride + offset for line, offset in zip(place, piece.offset, strict=True))
+                lowest, rightmost = (self._last_corner(axis) * piece.stride + piece.offset[axis] for axis in (0, 1))
+                corner, steps = (image * height + top) * width + left, range(0, self.m * piece.stride, piece.stride)
+                down, across = (from_points(k, side.outputs) for side in (piece.down, piece.across))
+                for channel in k.range(0, channels[1], k.lanes):
+                    columns = [
+                        down([k.load(planes.at(plane, tile, channel)) for plane in places])
+                        for places in zip(*piece.planes, strict=True)
+                    ]
+                    with writer.columns(k.channels(channels[0] + channel, 1, total)) as (column,):
+                        for i, line in zip(steps, zip(*columns, strict=True), strict=True):
+                            with k.when(lowest + i < height or top + i < height):
+                                for j, value in zip(steps, across(line), strict=True):
+                                    with k.when(rightmost + j < width or left + j < width):
+                                        column.put(corner + (i * width + j), value, may_be_first=i == j == 0)
 
     def regions(
         self, tensors: tuple[Tensor, ...], tiles: tuple[Value, int], channels: tuple[Index, int], halo: int = 0

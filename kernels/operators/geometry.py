@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusefleet.kernels.convolution.passes import Layer
+from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array, Padding, PerAxis

@@ -3,7 +3,8 @@ import pytest
 
 from fusefleet.kernels import reference
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.convolution.passes import Forward, Layer
+from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.normalisation import Factor, InputFactors, Merge, Normalise, ParameterGradients

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fusefleet.kernels import reference
-from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sinks import Sink
 from tests.kernels.harness import BF16, WIDTHS, error, rig
@@ -91,6 +92,29 @@ def test_winograd(isa, shape):
 def test_every_choice_of_a_wide_layer(shape):
     with rig(threads=2) as r:
         check(r, shape, 5, "auto", pick=list)
+
+
+@pytest.mark.parametrize(
+    ("isa", "shape", "m"),
+    [
+        ("avx2", square((14, 13), 33, 40, 3, padding=1), 5),
+        ("avx512", square((16, 15), 17, 33, 3, stride=2, padding=1), 4),
+        ("neon", ConvShape((19, 21), 32, 16, (3, 3), (2, 2), ((1, 1), (1, 0))), 5),
+        ("avx512", square((21, 18), 3, 40, 7, stride=2, padding=3), 4),
+        ("avx2", ConvShape((9, 14), 1, 8, (5, 5), (2, 2), ((0, 1), (2, 2))), 4),
+    ],
+    ids=str,
+)
+def test_winograd_with_larger_tiles_strides_and_stems(isa, shape, m):
+    sizes = []
+
+    def first(choices):
+        sizes.extend(choice.winograd for choice in choices[:1])
+        return choices[:1]
+
+    with rig(isa, threads=3, l2_bytes=1 << 17, bounds=True) as r:
+        check(r, shape, 3, "auto", capacity=4, pick=first)
+    assert sizes.count(m) >= 2  # a stem's input gradient is direct
 
 
 def test_winograd_error_at_a_resnet_layer_s_depth():

@@ -18,7 +18,8 @@ from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS, Target, host
 from fusefleet.kernels.convolution.choices import Machine
-from fusefleet.kernels.convolution.passes import Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.passes import Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.runtime.memory import place

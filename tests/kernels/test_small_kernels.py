@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from fusefleet.kernels import reference
-from fusefleet.kernels.convolution.passes import Forward, Layer
+from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
 from fusefleet.kernels.loss import CrossEntropy, Learning

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
 from fusefleet.configs.graph import Conv, Convolving, Linear, Node, Shape
-from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Layer, WeightGradient
+from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.normalisation import Merge

@@ -3,7 +3,7 @@
 import math
 
 from fusefleet.configs.graph import Linear
-from fusefleet.kernels.convolution.passes import Layer
+from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor

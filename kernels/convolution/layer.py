@@ -1,0 +1,41 @@
+"""A conv layer, and the algorithms that are worth trying for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusefleet.kernels.convolution.scheme import Scheme
+from fusefleet.kernels.convolution.shape import Choice, ConvShape
+
+
+@dataclass(frozen=True)
+class Layer:
+    shape: ConvShape
+    algorithm: str = "auto"  # or direct, or winograd
+    bf16: bool = False
+
+    def __post_init__(self) -> None:
+        if self.algorithm == "winograd" and not self.shape.suits_winograd:
+            raise ValueError("Winograd needs a 3×3 kernel with stride 1 and dilation 1")
+
+    @property
+    def winograd_sizes(self) -> list[int]:
+        """The values of m worth trying, the likeliest first."""
+        shape = self.shape
+        fewest, most = sorted((shape.channels, shape.filters))
+        if self.algorithm == "direct" or (shape.kernel, shape.dilation) != ((3, 3), (1, 1)):
+            return []
+        if shape.stride == (2, 2) and shape.padding[0][0] == shape.padding[1][0] == 1 and min(shape.size) > 1:
+            best = min(Scheme(shape, 4), Scheme(shape, 5), key=lambda scheme: scheme.share)
+            return [best.m] if fewest >= 16 and most >= 32 and best.share <= 0.65 else []
+        if shape.stride != (1, 1) or (self.algorithm == "auto" and fewest < 8):  # the transforms would cost more
+            return []
+        sizes = [2] if max(shape.output) <= 2 else [4, 2] if max(shape.output) <= 10 else [4]
+        # Tiles of 5 cover some maps with less waste. Their rounding is past 1e-5 in deeper sums than these.
+        if fewest >= 32 and most <= 256 and Scheme(shape, 5).share <= 0.85 * Scheme(shape, sizes[0]).share:
+            return [5, 4]
+        return sizes
+
+    def choices(self, winograd: Callable[[int], list[Choice]], direct: list[Choice]) -> list[Choice]:
+        """The likeliest algorithm in all its variants, and each of the others in one."""
+        first, *others = *map(winograd, self.winograd_sizes), *([] if self.algorithm == "winograd" else [direct])
+        return list(dict.fromkeys(first + [choices[0] for choices in others]))
