@@ -62,6 +62,7 @@ class Emitter:
         function = ir.Function(self.module, _SIGNATURE, name)
         function.attributes.add("nounwind")
         self._prologue = ir.IRBuilder(function.append_basic_block())
+        self._declared: dict[tuple[str, ir.Type, tuple[ir.Type, ...]], ir.Function] = {}
         self._body = function.append_basic_block()
         self.builder = ir.IRBuilder(self._body)
         self.arguments, self.context = (Pointer(self.builder, raw, "i64") for raw in function.args[:2])
@@ -114,10 +115,11 @@ class Emitter:
 
     def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> Value:
         """Calls an LLVM intrinsic (named without its type suffix) or a function of the C library."""
-        kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        same = (f for f in self.module.functions if f.name.startswith(name) and f.function_type == kind)
-        # LLVM gives an overloaded intrinsic its true suffix when it parses the module.
-        function = next(same, None) or ir.Function(self.module, kind, self.module.get_unique_name(name))
+        kinds = tuple(argument.type for argument in arguments)
+        if (function := self._declared.get((name, result, kinds))) is None:
+            # LLVM gives an overloaded intrinsic its true suffix when it parses the module.
+            function = ir.Function(self.module, ir.FunctionType(result, kinds), self.module.get_unique_name(name))
+            self._declared[name, result, kinds] = function
         return Value(self.builder, self.builder.call(function, arguments))
 
     def fma(self, a: Value | float, b: Value, c: Value) -> Value:

@@ -5,6 +5,7 @@ No instruction carries fast-math flags, so LLVM neither reorders sums nor assume
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -17,6 +18,28 @@ F32, F64, PTR = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 STORED = {"f32": F32, "f64": F64, "bf16": I16, "bf16x2": I32, "u8": I8, "i32": I32, "i64": I64}
 ITEM_BYTES = {"f32": 4, "f64": 8, "bf16": 2, "bf16x2": 4, "u8": 1, "i32": 4, "i64": 8}
 LINE = 64  # bytes in a cache line
+
+
+class _Splat(ir.Constant):
+    """llvmlite would spell out each lane."""
+
+    def __init__(self, scalar: ir.Constant, lanes: int) -> None:
+        self.type, self.constant = ir.VectorType(scalar.type, lanes), f"splat ({scalar})"
+
+    def get_reference(self) -> str:
+        return self.constant
+
+
+@functools.cache
+def _constant(element: ir.Type, number: str, lanes: int) -> ir.Constant:
+    """Making and printing constants would else be a third of a generator's time. As text, 0 and −0 differ."""
+    scalar = element(int(number) if isinstance(element, ir.IntType) else float(number))
+    return _Splat(scalar, lanes) if lanes else scalar
+
+
+@functools.cache
+def _picks(lanes: tuple[int, ...]) -> ir.Constant:
+    return ir.VectorType(I32, len(lanes))(list(lanes))
 
 
 class Value:
@@ -36,26 +59,26 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.element in (F32, F64)
+        return isinstance(self.element, ir.FloatType | ir.DoubleType)
 
     def like(self, other: Value | float) -> Value:
         """`other` with this value's lanes; a Python number takes its type too."""
         if isinstance(other, Value):
             return other.splat(self.lanes)
-        return Value(self.builder, self.element(float(other) if self.is_float else int(other))).splat(self.lanes)
+        number = float(other) if self.is_float else int(other)
+        return Value(self.builder, _constant(self.element, repr(number), self.lanes))
 
     def splat(self, lanes: int) -> Value:
         if self.lanes or not lanes:
             return self
-        kind = ir.VectorType(self.raw.type, lanes)
         if isinstance(self.raw, ir.Constant):
-            return Value(self.builder, kind([self.raw] * lanes))
+            return Value(self.builder, _Splat(self.raw, lanes))
+        kind = ir.VectorType(self.raw.type, lanes)
         one = self.builder.insert_element(kind(ir.Undefined), self.raw, I32(0))
-        return Value(self.builder, self.builder.shuffle_vector(one, one, ir.VectorType(I32, lanes)([0] * lanes)))
+        return Value(self.builder, self.builder.shuffle_vector(one, one, _picks((0,) * lanes)))
 
     def shuffle(self, other: Value, picks: list[int]) -> Value:
-        mask = ir.VectorType(I32, len(picks))(picks)
-        return Value(self.builder, self.builder.shuffle_vector(self.raw, other.raw, mask))
+        return Value(self.builder, self.builder.shuffle_vector(self.raw, other.raw, _picks(tuple(picks))))
 
     def to(self, element: ir.Type) -> Value:
         """The same number in another type. Integers widen as unsigned."""

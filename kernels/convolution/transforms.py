@@ -49,10 +49,11 @@ def matrices(m: int, taps: int) -> Matrices:
 
 def to_points(k: Emitter, matrix: np.ndarray) -> Transform:
     """matrix × values. The rows for p and −p share their even and their odd terms."""
+    points = _points(matrix)
 
     def apply(values: Sequence[Value]) -> list[Value]:
         result = []
-        for first, is_pair in _points(matrix):
+        for first, is_pair in points:
             row, odd = matrix[first], matrix[first, 1::2]
             if is_pair and odd.any():
                 unit = next((f for f in odd if f and np.all((odd / f).astype(np.float32) == odd / f)), odd[0])
@@ -67,9 +68,9 @@ def to_points(k: Emitter, matrix: np.ndarray) -> Transform:
 
 def from_points(k: Emitter, matrix: np.ndarray) -> Transform:
     """matrixᵀ × values, through the sum and the difference of the values at p and −p."""
+    points = _points(matrix)
 
     def apply(values: Sequence[Value]) -> list[Value]:
-        points = _points(matrix)
         sums = [values[i] + values[i + 1] if is_pair else values[i] for i, is_pair in points]
         differences = [values[i] - values[i + 1] if is_pair else values[i] for i, is_pair in points]
         columns = matrix[[i for i, _ in points]].T

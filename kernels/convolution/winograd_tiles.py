@@ -84,6 +84,7 @@ class Tiling:
             image, top, left = self.locate(tiles[0] + tile)
             for piece in pieces:
                 down, across = getattr(piece.down, matrix), getattr(piece.across, matrix)
+                by_rows, by_columns = to_points(k, down), to_points(k, across)
                 rows = self._edges(top, piece.stride, piece.offset[0] - padding[0], down.shape[1], 0, height)
                 columns = self._edges(left, piece.stride, piece.offset[1] - padding[1], across.shape[1], 1, width)
                 for channel in k.range(0, channels[1], k.lanes):
@@ -94,9 +95,9 @@ class Tiling:
                             read((image * height + row) * width + column + (step * width + column_step)) * weight
                             for row, step, weight in rows
                         ]
-                        transformed.append([value * column_weight for value in to_points(k, down)(values)])
+                        transformed.append([value * column_weight for value in by_rows(values)])
                     for line, places in zip(zip(*transformed, strict=True), piece.planes, strict=True):
-                        for value, plane in zip(to_points(k, across)(line), places, strict=True):
+                        for value, plane in zip(by_columns(line), places, strict=True):
                             k.store(planes.at(plane, tile, channel), value)
 
     def _edges(
