@@ -10,6 +10,7 @@ import numpy as np
 from fusefleet.kernels.codegen.cache import digest
 from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
 from fusefleet.kernels.convolution.choices import Machine
+from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import BothGradients, Pass
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.memory import allocate
@@ -45,7 +46,7 @@ class Tuner:
         return json.dumps({job.name: dataclasses.asdict(choice) for job, choice in way}).encode()
 
     def _best(self, job: Pass) -> Way:
-        ways: list[Way] = [[(job, choice)] for choice in job.choices(self.machine)]
+        ways: list[Way] = [[(job, choice)] for choice in choices_for(job, self.machine)]
         if isinstance(job, BothGradients) and (self.timed or not ways):
             ways.append([chosen for half in job.halves for chosen in self._best(half)])
         return ways[int(np.argmin(self._seconds(ways)))] if self.timed and len(ways) > 1 else ways[0]
@@ -60,7 +61,7 @@ class Tuner:
         programs: list[Program] = []
         for way in ways:
             jobs = [(_detached(job, stand_ins, batch / machine.batch), choice) for job, choice in way]
-            kernels = [kernel for job, choice in jobs for kernel in job.kernels(choice, machine)]
+            kernels = [kernel for job, choice in jobs for kernel in kernels_for(job, choice, machine)]
             programs.append(Program(self.pool, kernels, arena=programs[-1].arena if programs else None))
         for program in programs:
             program.arena[::4096] = 0  # so that no first run pays for its pages

@@ -110,7 +110,7 @@ def depthwise_choices(gather: Gather, machine: Machine) -> list[Choice]:
 
 def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> list[Choice]:
     """With `whole`, a work item takes all the filters."""
-    gather = (Gather.backward if scheme.backward else Gather.forward)(scheme.shape)
+    gather = Gather.of(scheme.shape, scheme.backward)
     lanes, products, total = machine.isa.lanes, len(scheme.products), machine.batch * scheme.tiles
     inputs, results = (scheme.points, products) if scheme.backward else (products, scheme.points)
     # Weights that L2 cannot hold are read anew for each block, which must then be large.

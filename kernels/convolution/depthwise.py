@@ -56,7 +56,7 @@ class _Nest:
     def __init__(self, k: Emitter, kernel: Depthwise) -> None:
         self.k, self.shape, self.choice = k, kernel.shape, kernel.choice
         self.filtering, self.correlating = kernel.filtering, kernel.correlating
-        self.gather = gather = (Gather.backward if kernel.backward else Gather.forward)(kernel.shape)
+        self.gather = gather = Gather.of(kernel.shape, kernel.backward)
         self.height, self.width, chunk = gather.down.target_size, gather.across.target_size, self.choice.chunk
         self.blocks = Blocks(k, k.batch, gather.down.points, self.choice.images, self.choice.band)
         self.chunks, pitch = ceil_div(self.shape.channels, chunk), pitch_for(chunk, k.lanes)

@@ -66,6 +66,10 @@ class Gather:
     width: int  # the target's
 
     @classmethod
+    def of(cls, shape: ConvShape, backward: bool) -> "Gather":
+        return cls.backward(shape) if backward else cls.forward(shape)
+
+    @classmethod
     def forward(cls, s: ConvShape) -> "Gather":
         down, across = (
             Axis(s.output[a], 1, s.stride[a], s.dilation[a], (Phase(0, tuple(range(s.kernel[a])), -s.padding[a][0]),))

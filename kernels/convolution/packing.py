@@ -21,7 +21,7 @@ _CHANNELS = 4  # in a work item of the forward packing
 
 
 def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) -> Buffer:
-    gather = Gather.backward(shape) if backward else Gather.forward(shape)
+    gather = Gather.of(shape, backward)
     planes = len(Scheme(shape, choice.winograd).products) if choice.winograd else gather.taps
     steps = ceil_div(gather.depth, choice.chunk) * ceil_div(choice.chunk, 2 if choice.paired else 1)
     size = planes * (steps * round_up(gather.width, choice.vectors * lanes) + plane_gap(choice))
@@ -45,7 +45,7 @@ class Pack:
 
     @property
     def gather(self) -> Gather:
-        return Gather.backward(self.shape) if self.backward else Gather.forward(self.shape)
+        return Gather.of(self.shape, self.backward)
 
     def emit(self, k: Emitter) -> None:
         (self._transposed if self.backward else self._straight)(k)

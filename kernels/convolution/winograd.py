@@ -203,7 +203,7 @@ class WinogradWeights:
 
 def _tiling(k: Emitter, scheme: Scheme) -> tuple[Tiling, tuple[int, int]]:
     """And how far before its tile a patch starts."""
-    gather = (Gather.backward if scheme.backward else Gather.forward)(scheme.shape)
+    gather = Gather.of(scheme.shape, scheme.backward)
     return Tiling(k, scheme.m, gather.down.points, gather.across.points), (-gather.down.low, -gather.across.low)
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.codegen.target import Target, host
+from fusefleet.kernels.convolution.lowering import kernels_for
 from fusefleet.kernels.convolution.passes import Pass
 from fusefleet.kernels.operators.cpus import affinity, thread_count
 from fusefleet.kernels.runtime.pool import Pool
@@ -66,7 +67,9 @@ class Runtime:
         if not isinstance(work, Pass):
             return [work]
         tuner = Tuner(self.pool, batch, timed=work.layer.shape.flops * batch >= _WORTH_TIMING)
-        return [kernel for part, choice in tuner.choose(work) or () for kernel in part.kernels(choice, tuner.machine)]
+        return [
+            kernel for part, choice in tuner.choose(work) or () for kernel in kernels_for(part, choice, tuner.machine)
+        ]
 
     def _trim(self) -> None:
         size = sum(plan.arena.size for plan in self.plans.values())

@@ -4,6 +4,7 @@ import pytest
 from fusefleet.kernels import reference
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
@@ -82,7 +83,7 @@ def test_the_epilogue_s_variance_survives_a_large_mean(algorithm):
         weights, bias = r.buffer(rng.standard_normal((3, 3, 16, 17)) / 12), r.buffer(np.full(17, 10_000))
         moments, totals = partials(r, 3, 17), r.buffer(np.zeros((3, 32)), np.float64)
         job, machine = Forward(Layer(shape, algorithm), x, weights, Sink(y, bias, moments=moments)), r.machine(16)
-        r.run([*job.kernels(job.choices(machine)[0], machine), Merge(17, moments, 3, (0, 1, 2), totals)], 16)
+        r.run([*kernels_for(job, choices_for(job, machine)[0], machine), Merge(17, moments, 3, (0, 1, 2), totals)], 16)
     count, total, squares = totals.array[:, :17]
     assert (count == 16 * 30 * 30).all()
     assert not totals.array[:, 17:].any()

@@ -5,6 +5,7 @@ import pytest
 
 from fusefleet.kernels import reference
 from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sinks import Sink
@@ -41,10 +42,10 @@ def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda cho
         (BothGradients(*backward), ["dx", "dw"]),
     ]
     for job, names in jobs:
-        for choice in pick(job.choices(machine)):
+        for choice in pick(choices_for(job, machine)):
             for name in names:
                 results[name][0][:] = np.nan
-            assert not r.run(job.kernels(choice, machine), batch).any(), (job, choice)
+            assert not r.run(kernels_for(job, choice, machine), batch).any(), (job, choice)
             for name in names:
                 got, right = results[name]
                 if right.size:

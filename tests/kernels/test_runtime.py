@@ -19,6 +19,7 @@ from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS, Target, host
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
@@ -54,7 +55,7 @@ def test_weight_gradient_scratch_is_not_threads_times_weights(shape):
 
     def largest(threads):
         machine = Machine(ISAS["avx512"], 1 << 20, threads, 64)
-        return max(job.kernels(choice, machine)[-1].sums.nbytes for choice in job.choices(machine))
+        return max(kernels_for(job, choice, machine)[-1].sums.nbytes for choice in choices_for(job, machine))
 
     assert largest(64) <= 4 * largest(1)
 
@@ -165,8 +166,8 @@ def test_each_cpu_gets_its_own_instructions(isa, triple, cpu, instruction):
     machine = Machine(row, 1 << 20, 1, 8)
     jobs = Forward(layer, x, weights, Sink(y)), InputGradient(layer, y, weights, Sink(x))
     for job in (*jobs, WeightGradient(layer, x, y, weights)):
-        choice = job.choices(machine)[0]
-        blocks = re.split(r"\n\.LBB", "".join(map(compiler.assembly, job.kernels(choice, machine))))
+        choice = choices_for(job, machine)[0]
+        blocks = re.split(r"\n\.LBB", "".join(map(compiler.assembly, kernels_for(job, choice, machine))))
         loop = max(blocks, key=lambda block: len(re.findall(instruction, block)))
         assert len(re.findall(instruction, loop)) >= 4 * choice.rows * choice.vectors
         assert not re.search(r"mov[au]ps\s+%[yz]mm\d+, .*%r[sb]p\)|st[rp]\s+q.*\[sp", loop), "the tile spills"

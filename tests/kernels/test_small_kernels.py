@@ -5,6 +5,7 @@ import pytest
 
 from fusefleet.kernels import reference
 from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
@@ -188,7 +189,7 @@ def test_one_bad_last_value_raises_each_alarm(isa, bad):
         for algorithm in ("direct", "winograd"):
             layer = Layer(ConvShape((5, 5), 17, 17, (3, 3), padding=((1, 1), (1, 1))), algorithm)
             job = Forward(layer, x, r.buffer(np.ones((9, 17, 17))), Sink(out))
-            kernels += job.kernels(job.choices(r.machine(3))[0], r.machine(3))
+            kernels += kernels_for(job, choices_for(job, r.machine(3))[0], r.machine(3))
         assert not r.run(kernels, 3).any()
         x.buffer.array[-1, -1, -1, -1] = bad
         assert r.run(kernels, 3).tolist() == [1, 1, 1, 0, 1, 0, 1]

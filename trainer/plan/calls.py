@@ -7,6 +7,7 @@ from fusefleet.kernels.codegen.cache import sharing_work
 from fusefleet.kernels.codegen.compiler import Progress
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.convolution.choices import Machine
+from fusefleet.kernels.convolution.lowering import kernels_for
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.elementwise import Check
@@ -82,7 +83,7 @@ def _conv_calls(task: Task, work: Pass, order: int, choices: Choices, machine: M
             yield from _conv_calls(task, half, order, choices, machine)
         return
     choice = choices[_key(task.layer, work)]
-    for kernel in work.kernels(choice, machine):
+    for kernel in kernels_for(work, choice, machine):
         yield Call(kernel, _role(task, work, describe(kernel)[1]), order, choice)
 
 

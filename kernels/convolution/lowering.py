@@ -1,0 +1,152 @@
+"""The choices that a pass has, and the kernels that carry one out. Stems and groups become dense passes."""
+
+from dataclasses import replace
+
+from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.convolution.accumulators import Accumulators, Collect
+from fusefleet.kernels.convolution.bundles import Regroup, bundle_sizes, for_each_bundle, one_bundle
+from fusefleet.kernels.convolution.choices import (
+    Machine,
+    depthwise_choices,
+    direct_choices,
+    weight_choices,
+    winograd_choices,
+    within,
+)
+from fusefleet.kernels.convolution.depthwise import MOST_TAPS, CollectDepthwise, Correlating, Depthwise, Filtering
+from fusefleet.kernels.convolution.direct import Direct
+from fusefleet.kernels.convolution.direct_weights import DirectWeights
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.packing import Pack, packed_buffer
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
+from fusefleet.kernels.convolution.scheme import Scheme
+from fusefleet.kernels.convolution.shape import Choice
+from fusefleet.kernels.convolution.stems import StackPixels, StackWeights, is_stem, stacked
+from fusefleet.kernels.convolution.winograd import Correlation, Winograd, WinogradWeights
+from fusefleet.kernels.sources import Bundled, Tensor, padded
+
+
+def choices_for(work: Pass, machine: Machine) -> list[Choice]:
+    """The likeliest first. Both gradients may have none, and must then run as their halves."""
+    layer, shape = work.layer, work.layer.shape
+    if is_stem(shape) and layer.algorithm == "auto" and isinstance(work, Forward | WeightGradient):
+        if isinstance(work, Forward):
+            ways = winograd_choices(Scheme(stacked(shape), 4), machine)
+        else:
+            ways = weight_choices(stacked(shape), 4, machine, bf16=False)
+        return [*(replace(choice, stacked=True) for choice in ways), _dense_choices(work, machine)[0]]
+    if shape.groups == 1:
+        return _dense_choices(work, machine)
+    if shape.is_depthwise and shape.taps <= MOST_TAPS and layer.algorithm != "winograd":
+        return depthwise_choices(Gather.of(shape, not isinstance(work, Forward)), machine)
+    return [
+        replace(choice, bundle=groups)
+        for groups in bundle_sizes(shape, machine.isa.lanes)
+        for choice in _dense_choices(_one_bundle(work, groups, Buffer(0), Buffer(0)), machine)[:1]
+    ]
+
+
+def kernels_for(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
+    if not (choice.depthwise or choice.bundle or choice.stacked):
+        return _dense(work, choice, machine)  # its packing applies the update
+    kernels = (_depthwise if choice.depthwise else _bundled if choice.bundle else _stacked)(work, choice, machine)
+    return [work.update, *kernels] if isinstance(work, Forward) and work.update else kernels
+
+
+def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
+    layer, shape, backward = work.layer, work.layer.shape, not isinstance(work, Forward)
+    if isinstance(work, WeightGradient):
+        direct = weight_choices(shape, 0, machine, layer.bf16)
+        return layer.choices(lambda m: weight_choices(shape, m, machine, bf16=False), direct)
+    if isinstance(work, BothGradients):
+        if not layer.winograd_sizes or shape.stride != (1, 1):
+            return []
+        scheme = Scheme(shape, layer.winograd_sizes[0], backward)
+        fits = shape.channels * shape.filters * scheme.points * 4 <= machine.l2_bytes * 2 // 3
+        return winograd_choices(scheme, machine, whole=True) if fits else []
+    direct = direct_choices(Gather.of(shape, backward), machine, layer.bf16)
+    return layer.choices(lambda m: winograd_choices(Scheme(shape, m, backward), machine), direct)
+
+
+def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:
+    shape, lanes = work.layer.shape, machine.isa.lanes
+    if isinstance(work, BothGradients):
+        layout = Accumulators(shape, replace(within(shape, choice, machine), splits=machine.threads), lanes, True)
+        both = Correlation(layout, work.of_weights.x, layout.buffer())
+        return [*_dense(work.of_inputs, choice, machine, both), Collect(layout, both.sums, work.gradient)]
+    if isinstance(work, WeightGradient):
+        layout = Accumulators(shape, choice, lanes)
+        collect = Collect(layout, sums := layout.buffer(), work.gradient)
+        if choice.winograd:
+            return [WinogradWeights(work.dy, Correlation(layout, work.x, sums)), collect]
+        return [DirectWeights(layout, work.x, work.dy, sums), collect]
+    backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
+    packed = packed_buffer(shape, backward, choice, lanes)
+    pack = Pack(shape, backward, choice, work.weights, packed, work.layer.bf16, update)
+    if choice.winograd:
+        return [
+            pack,
+            Winograd(Scheme(shape, choice.winograd, backward), choice, source, packed, work.sink, correlation),
+        ]
+    return [pack, Direct(Gather.of(shape, backward), choice, source, packed, work.sink)]
+
+
+def _depthwise(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
+    shape = work.layer.shape
+    filtering = None if isinstance(work, WeightGradient) else Filtering(work.weights, work.layer.bf16, work.sink)
+    if isinstance(work, Forward):
+        return [Depthwise(shape, False, choice, work.x, filtering)]
+    if isinstance(work, InputGradient):
+        return [Depthwise(shape, True, choice, work.dy, filtering)]
+    weights = work.of_weights if isinstance(work, BothGradients) else work
+    sums = Buffer(machine.threads * shape.taps * padded(shape.channels), "f64")
+    kernel = Depthwise(shape, True, choice, weights.dy, filtering, Correlating(weights.x, sums))
+    return [kernel, CollectDepthwise(shape, sums, work.gradient)]
+
+
+def _stacked(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
+    assert isinstance(work, Forward | WeightGradient)
+    shape, layer = work.layer.shape, replace(work.layer, shape=stacked(work.layer.shape))
+    x, weights = Tensor.new(machine.batch, *layer.shape.size, layer.shape.channels), Buffer(layer.shape.weights)
+    pixels = StackPixels(shape, work.x, x)
+    if isinstance(work, Forward):
+        dense = _dense(Forward(layer, x, weights, work.sink), choice, machine)
+        return [StackWeights(shape, work.weights, weights, to_stacked=True), pixels, *dense]
+    dense = _dense(WeightGradient(layer, x, work.dy, weights), choice, machine)
+    return [pixels, *dense, StackWeights(shape, work.gradient, weights, to_stacked=False)]
+
+
+def _bundled(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
+    shape = work.layer.shape
+    count, size = shape.groups // choice.bundle, one_bundle(shape, choice.bundle).weights
+    weights, gradient = Buffer(size), Buffer(size)
+    wider = {weights: Buffer(count * size), gradient: Buffer(count * size)}
+    one = _dense(_one_bundle(work, choice.bundle, weights, gradient), choice, machine)
+    kernels = for_each_bundle(one, count, describe(work)[1], wider)
+    if not isinstance(work, WeightGradient):
+        kernels.insert(0, Regroup(shape, choice.bundle, work.weights, wider[weights], to_dense=True))
+    if isinstance(work, WeightGradient | BothGradients):
+        kernels.append(Regroup(shape, choice.bundle, work.gradient, wider[gradient], to_dense=False))
+    return kernels
+
+
+def _one_bundle(work: Pass, groups: int, weights: Buffer, gradient: Buffer) -> Pass:
+    """The dense pass of one bundle, on these dense weights or into this dense gradient."""
+    layer = replace(work.layer, shape=one_bundle(work.layer.shape, groups))
+    channels, filters = layer.shape.channels, layer.shape.filters
+
+    def of_inputs(work: InputGradient) -> InputGradient:
+        return InputGradient(layer, Bundled(work.dy, filters), weights, replace(work.sink, bundle=channels))
+
+    def of_weights(work: WeightGradient) -> WeightGradient:
+        return WeightGradient(layer, Bundled(work.x, channels), Bundled(work.dy, filters), gradient)
+
+    match work:
+        case Forward():
+            return Forward(layer, Bundled(work.x, channels), weights, replace(work.sink, bundle=filters))
+        case InputGradient():
+            return of_inputs(work)
+        case WeightGradient():
+            return of_weights(work)
+        case BothGradients():
+            return BothGradients(of_inputs(work.of_inputs), of_weights(work.of_weights))
