@@ -21,6 +21,7 @@ def main() -> None:
         outcome = soak(Path(folder).resolve(), options.kinds, options.faults, options.seed)
     print(
         f"\n{outcome.struck.total()} faults in {time.monotonic() - start:.0f} s: {dict(outcome.struck)}\n"
+        f"By moment: {dict(outcome.moments)}. {len(outcome.stalls)} were taken for stalls, and struck again.\n"
         f"All {outcome.jobs} jobs ended with the bits of an undisturbed run, and no process is left."
     )
 

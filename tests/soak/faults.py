@@ -1,4 +1,4 @@
-"""The faults. Each begins with rank 0 held still in mid-run, proves that it struck, and says what it did."""
+"""The faults. Each begins with rank 0 held still, proves that it struck, and says what it did."""
 
 import random
 import signal
@@ -22,12 +22,17 @@ class Missed(Exception):
     """The fleet ended before this fault could strike, so it is tried again."""
 
 
+class TakenForStall(Missed):
+    """With so short a `stall_seconds`, a busy machine can stall a fleet before our fault is noticed."""
+
+
 @dataclass(frozen=True)
 class Victim:
     rig: Rig
     job: Job  # as it was before the fault
     ranks: list[psutil.Process]
     random: random.Random
+    has_met: bool = True  # until MPI has started, its launcher cannot tell which rank died
 
     @property
     def run(self) -> RunFolder:
@@ -49,8 +54,8 @@ class Victim:
         now = self.now()
         assert now.restarts > self.job.restarts, f"the job was not restarted: {now.state}, {now.error}"
         crash = now.crashes[self.job.restarts - now.restarts]
-        if crash.code not in codes and was_slow(now):
-            raise Missed
+        if crash.code == "stall" and "stall" not in codes:
+            raise TakenForStall(crash.message)
         assert crash.code in codes, crash
         assert not any(map(is_alive, self.ranks)), "a rank has outlived its fleet"
         return crash
@@ -62,7 +67,8 @@ def killed_rank(victim: Victim) -> str:
     victim.ranks[rank].send_signal(number)
     victim.release()
     crash = victim.crash("killed")
-    assert (crash.rank, crash.signal) == (rank, number.name), crash
+    assert crash.signal == number.name, crash
+    assert crash.rank == rank or (crash.rank is None and not victim.has_met), crash
     return crash.message
 
 
@@ -99,7 +105,10 @@ def killed_coordinator(victim: Victim) -> str:
     victim.release()
     rig.start_coordinator()
     now = victim.now()
-    assert now.state == "succeeded" or (now.state, now.ranks) == ("running", victim.job.ranks) or was_slow(now), now
+    if now.restarts > victim.job.restarts:
+        victim.crash()  # which nothing but a stall can excuse
+    assert now.state in ("starting", "running", "succeeded"), now
+    assert {rank.pid for rank in now.ranks} <= {rank.pid for rank in victim.ranks}, "the fleet was not adopted"
     return f"its successor found the job {now.state}"
 
 
@@ -161,8 +170,3 @@ def is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def was_slow(job: Job) -> bool:
-    """With so short a `stall_seconds`, a busy machine can cause a stall that is none of ours."""
-    return bool(job.crashes) and job.crashes[-1].code == "stall"

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from fusefleet.api.storage.home import Home
 from fusefleet.client import Client
 from tests.api.harness import TOKEN, end_processes_under, environment, started_command, until, write_data
@@ -72,7 +74,9 @@ class Rig:
 def open_rig(folder: Path, *, with_small_disk: bool) -> Iterator[Rig]:
     for name in ("data", "disk"):
         (folder / name).mkdir()
-    write_data(folder / "data" / "tiny.npz")
+    with np.load(path := write_data(folder / "data" / "tiny.npz")) as arrays:  # with evaluations long enough to strike
+        longer = {name: np.repeat(array, 16 if "val" in name else 1, axis=0) for name, array in arrays.items()}
+    np.savez(path, **longer)
     with ExitStack() as stack:
         if with_small_disk:
             stack.enter_context(small_disk(folder / "disk"))

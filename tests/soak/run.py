@@ -10,45 +10,51 @@ from pathlib import Path
 import psutil
 
 from fusefleet.client import Job
-from tests.api.harness import bits, processes_under, stopped, tiny_spec, until
+from tests.api.harness import bits, processes_under, stopped, tiny_spec
 from tests.soak import faults
-from tests.soak.faults import Missed, Victim
+from tests.soak.faults import Missed, TakenForStall, Victim
+from tests.soak.moments import STEPS, Moment, evaluation, launch, loading, training
 from tests.soak.rig import Rig, open_rig
 
-STEPS = 800  # 50 epochs, each with an evaluation and a checkpoint
-LAST_STEPS = 100  # in which no fault begins, so that each has time to strike
 STALL_S = 2
 MAX_MISSES = 20  # in a row
+FAULTS_PER_STALL = 25  # one in so many may be taken for a stall, and two more; but no fault twice
 
-FAULTS: dict[str, Callable[[Victim], str]] = {
-    fault.__name__: fault
-    for fault in (
-        *(faults.killed_rank, faults.stopped_rank, faults.killed_launcher),
-        *(faults.killed_coordinator, faults.kill_in_checkpoint, faults.full_disk),
-    )
+# Each kind takes its moments in turn. A rank that is stopped before its first heartbeat is missed only after 2 minutes.
+_MOMENTS: dict[Callable[[Victim], str], tuple[Moment, ...]] = {
+    faults.killed_rank: (launch, training, loading, evaluation),
+    faults.stopped_rank: (evaluation, training, loading),
+    faults.killed_launcher: (loading, training, launch, evaluation),
+    faults.killed_coordinator: (training, launch, evaluation, loading),
+    faults.kill_in_checkpoint: (training,),
+    faults.full_disk: (training, loading, evaluation, launch),
 }
+FAULTS = {fault.__name__: fault for fault in _MOMENTS}
 
 
 @dataclass(frozen=True)
 class Outcome:
     struck: Counter[str]
+    moments: Counter[str]
+    stalls: list[str]  # of the faults that were taken for one, and so were struck again
     jobs: int
 
 
 def soak(folder: Path, kinds: Sequence[str], count: int, seed: int) -> Outcome:
     """Raises an AssertionError at the first thing that is not as it should be."""
-    chance, struck = random.Random(seed), Counter[str]()
-    plan = list(itertools.islice(itertools.cycle(kinds), count))
+    chance, stalls = random.Random(seed), list[str]()
+    turns = {kind: itertools.cycle(_MOMENTS[FAULTS[kind]]) for kind in kinds}
+    plan = [(kind, next(turns[kind])) for kind in itertools.islice(itertools.cycle(kinds), count)]
     chance.shuffle(plan)
     with open_rig(folder, with_small_disk="full_disk" in kinds) as rig:
         # It goes first, and so has compiled the kernels before any job has a short `stall_seconds`.
         undisturbed = stopped(rig.client, rig.client.submit(_spec(stall_seconds=300)))
         assert (undisturbed.state, undisturbed.restarts) == ("succeeded", 0), undisturbed
         jobs = [undisturbed]
-        for number, kind in enumerate(plan, 1):
-            report = _strike(rig, jobs, kind, seed=chance.random())
-            struck[kind] += 1
-            print(f"{number:3} {kind:18} job {len(jobs) - 1}, {report.splitlines()[0][:150]}", flush=True)
+        for number, (kind, moment) in enumerate(plan, 1):
+            report = _strike(rig, jobs, kind, moment, stalls, seed=chance.random()).splitlines()[0]
+            print(f"{number:3} {kind:18} {moment.__name__:10} job {len(jobs) - 1}, {report[:150]}", flush=True)
+            assert len(stalls) <= 2 + count // FAULTS_PER_STALL, f"too many faults were taken for stalls: {stalls}"
             assert [job.id for job in rig.client.jobs()] == [job.id for job in reversed(jobs)], "a job is lost"
         expected = _result(rig, undisturbed, folder)
         for job in jobs[1:]:
@@ -56,7 +62,8 @@ def soak(folder: Path, kinds: Sequence[str], count: int, seed: int) -> Outcome:
         assert processes_under(rig.home.path) == psutil.Process(rig.coordinator.pid).children(recursive=True) == []
         assert list(rig.home.path.rglob(".step-*.partial")) == []
         assert "Traceback" not in rig.logs()
-    return Outcome(struck, len(jobs) - 1)
+    struck, moments = Counter(kind for kind, _ in plan), Counter(moment.__name__ for _, moment in plan)
+    return Outcome(struck, moments, stalls, len(jobs) - 1)
 
 
 def _spec(stall_seconds: float) -> dict:
@@ -66,44 +73,24 @@ def _spec(stall_seconds: float) -> dict:
     return spec | {"checkpoint": {"every_steps": 23}}  # in mid-epoch
 
 
-def _strike(rig: Rig, jobs: list[Job], kind: str, seed: float) -> str:
-    """Adds to `jobs` whenever the last has ended."""
+def _strike(rig: Rig, jobs: list[Job], kind: str, moment: Moment, stalls: list[str], seed: float) -> str:
+    """Adds to `jobs` whenever the last has ended, and to `stalls` if the fault is taken for one."""
+    before = len(stalls)
     for _ in range(MAX_MISSES):
         if rig.client.job(jobs[-1].id).stopped:
             jobs.append(rig.client.submit(_spec(STALL_S)))
-        chance = random.Random(seed)
+        victim = None
         try:
-            victim, step = _catch(rig, jobs[-1], chance)
-            return f"step {step}: {FAULTS[kind](victim)}"
+            victim = moment(rig, jobs[-1], random.Random(seed))
+            return f"after step {victim.job.step}: {FAULTS[kind](victim)}"
+        except TakenForStall as stall:
+            stalls.append(f"{kind} in {moment.__name__}: {stall}")
+            print(f"    taken for a stall, and struck again: {stalls[-1]}", flush=True)
+            assert len(stalls) == before + 1, f"a fault was twice taken for a stall: {stalls[-1]}"
         except (Missed, psutil.NoSuchProcess):
-            continue
-    raise AssertionError(f"{kind} found no moment to strike")
-
-
-def _catch(rig: Rig, job: Job, chance: random.Random) -> tuple[Victim, int]:
-    """Let the job's fleet take some steps, and hold it there."""
-    run, steps = rig.home.job(job.id).run, chance.randint(1, 80)
-    seq = max((event["seq"] for event in run.read_events()), default=0)
-
-    def has_stepped() -> bool:
-        taken = sum(event["type"] == "step" for event in run.read_events(seq))
-        return taken >= steps or rig.client.job(job.id).stopped
-
-    until(has_stepped)
-    try:
-        ranks = [psutil.Process(status.pid) for status in run.read_statuses()]
-    except psutil.NoSuchProcess:
-        ranks = []
-    if len(ranks) == 2:
-        faults.hold(ranks[0])
-        step = [event["step"] for event in run.read_events() if event["type"] == "step"][-1]
-        if step <= STEPS - LAST_STEPS:
-            job = until(lambda: (now := rig.client.job(job.id)).state != "starting" and now)
-            if [rank.pid for rank in job.ranks] == [rank.pid for rank in ranks]:
-                return Victim(rig, job, ranks, chance), step
-        ranks[0].resume()
-    until(lambda: not any(map(faults.is_alive, ranks)) and rig.client.job(job.id).state != "running")
-    raise Missed
+            if victim:
+                victim.release()
+    raise AssertionError(f"{kind} found no moment to strike in {moment.__name__}")
 
 
 def _result(rig: Rig, job: Job, folder: Path) -> tuple[dict, dict, dict]:
