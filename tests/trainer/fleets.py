@@ -80,7 +80,7 @@ def random_run(model, size, shares, lr=0.1, classes=5, **settings):
 
 def train_on(ranks, runs, environment=None):
     """For each named run, each rank's Result. One fleet does them all, since starting it takes longest."""
-    by_rank = on_ranks(ranks, _train_all, runs, environment=environment)
+    by_rank = on_ranks(ranks, _train_all, runs, environment=environment) if ranks > 1 else [_train_all(None, runs)]
     return {name: [results[name] for results in by_rank] for name in runs}
 
 
@@ -92,21 +92,24 @@ def assert_same_bits(results):
 
 
 def _train_all(fleet, runs):
-    return {name: _train(fleet, run) for name, run in runs.items()}
+    return {name: train(fleet, run) for name, run in runs.items()}
 
 
-def _train(fleet, run):
+def train(fleet, run):
+    """On one rank of `fleet`; or, with none, in this process."""
     from fusefleet.trainer.engine import BlowUp, Engine, Settings
 
     _, height, width, channels = run.steps[0].images.shape
     graph = build_graph(ModelSpec(**run.model), (channels, height, width), run.classes)
-    settings = Settings(capacity=max(max(step.shares) for step in run.steps), reproducible=True, **run.settings)
-    losses = []
+    settings = Settings(
+        **{"capacity": max(max(step.shares) for step in run.steps), "reproducible": True} | run.settings
+    )
+    losses, rank = [], fleet.rank if fleet else 0
     with Engine(graph, settings, fleet) as engine:
-        engine.load(run.state if fleet.rank == 0 else None)
+        engine.load(run.state if rank == 0 else None)
         try:
             for number, step in enumerate(run.steps, 1):
-                images, labels = step.share(fleet.rank)
+                images, labels = step.share(rank)
                 engine.images[:] = np.nan  # rows past the count must never be read
                 engine.images[: len(labels)], engine.labels[: len(labels)] = images, labels
                 losses.append(engine.step(number, len(labels), len(step.labels), step.lr).loss)

@@ -12,12 +12,12 @@ from fusefleet.trainer.engine import BlowUp, Engine, Settings
 from fusefleet.trainer.plan.buckets import sending_order
 from tests.comms.ranks import on_ranks
 from tests.kernels.harness import error
-from tests.trainer.plain import HEAD, conv, joined, make_graph, random_state
+from tests.trainer.plain import HEAD, conv, joined, make_graph, plain_step, random_state
 
 GRAPH = make_graph({"layers": [*(conv(name, "conv_bn", filters=16, relu=True) for name in "abc"), *HEAD]}, (3, 4, 4))
 STATE = random_state(GRAPH, np.random.default_rng(0))
 MESSAGES = {"messages": {"bucket": 1024, "chunk": 4096}}  # so that this small network has many
-BATCHES = [7, 2, 6, 7]  # the second leaves some ranks empty
+BATCHES = [7, 2, 6, 7, 1]  # the second and the last leave some ranks empty
 FANCY = {"optimizer": AdamW(eps=1e-3), "clip_norm": 0.5, "class_weights": [1, 2, 3, 4, 5]}
 WAYS = {
     "plain": {},
@@ -36,10 +36,14 @@ def open_engine(fleet, way, **keys):
     return engine
 
 
+def batch_of(number):
+    rng, total = np.random.default_rng(number), BATCHES[number - 1]
+    return rng.standard_normal((total, 4, 4, 3)), rng.integers(5, size=total)
+
+
 def take(engine, fleet, step, parts=1, lr=0.05, spoiled=False, batch=None, **keys):
-    rng, (rank, ranks) = np.random.default_rng(batch or step), (fleet.rank, fleet.size) if fleet else (0, 1)
-    total = BATCHES[(batch or step) - 1]
-    images, labels = rng.standard_normal((total, 4, 4, 3)), rng.integers(5, size=total)
+    (images, labels), (rank, ranks) = batch_of(batch or step), (fleet.rank, fleet.size) if fleet else (0, 1)
+    total = len(labels)
     images[-1, 0, 0, 0] += np.inf if spoiled else 0
     for number, part in enumerate(np.array_split(np.arange(total), parts), 1):
         mine = np.array_split(part, ranks)[rank]
@@ -85,6 +89,15 @@ def mean_gradient(fleet, way):
         return np.mean(gradients, 0, np.float64), gradients[-1]
 
 
+def synchronised(fleet):
+    """For an uneven batch, and one that only rank 0 has a share of: the loss, the gradients and the statistics."""
+    results = {}
+    for number in (1, 5):
+        with open_engine(fleet, "plain", optimizer=Sgd()) as engine:
+            results[number] = take(engine, fleet, 1, batch=number).loss, *saved(engine)
+    return results
+
+
 def drift(fleet):
     with open_engine(fleet, "plain") as engine, pytest.raises(OSError, match="differ") as caught:
         engine.model.parameters.weights[0] += 1e-6 * (fleet.rank == 1)
@@ -108,7 +121,8 @@ def everything(fleet):
     if fleet.size == 3:
         results |= {f"{way}, mean": mean_gradient(fleet, way) for way in ("plain", "bf16", "int8")}
         results |= {f"{way}, timeline": timeline(fleet, way) for way in ("plain", "in turn")} | {"drift": drift(fleet)}
-    return results | {"host": fleet.host}
+        results["awaits"] = awaits(fleet)
+    return results | {"host": fleet.host, "synchronised": synchronised(fleet)}
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +148,23 @@ def distance(state, other):
 
 def test_the_five_ranks_are_on_two_hosts(fleets):
     assert len({results["host"] for results in fleets[5]}) == 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_synchronised_bn_gives_the_whole_batch_s_result_with_uneven_and_empty_shares(fleets, ranks):
+    if ranks in fleets:
+        results = fleets[ranks][0]["synchronised"]
+    else:
+        results = on_ranks(ranks, synchronised)[0] if ranks > 1 else synchronised(None)
+    for number, (loss, state, solver) in results.items():
+        right_loss, gradients, values = plain_step(GRAPH, STATE, *batch_of(number))
+        assert loss == pytest.approx(right_loss, rel=1e-5)
+        assert error(joined(solver, [f"momentum/{name}" for name in gradients]), joined(gradients, gradients)) < 2e-5
+        for name in "abc":
+            y = values[f"{name}.conv"]
+            for moment, right in {"mean": y.mean((0, 1, 2)), "var": y.var((0, 1, 2), ddof=1)}.items():
+                key = f"{name}.bn.running_{moment}"
+                assert error(state[key], 0.9 * STATE[key] + 0.1 * right) < 1e-5, key
 
 
 @pytest.mark.parametrize("ranks", [3, 5])
@@ -224,15 +255,14 @@ def awaits(fleet):
         return log
 
 
-def sixteen(fleet):
-    return {"state": train(fleet, "plain")[1], "awaits": awaits(fleet)}
-
-
-def test_sixteen_ranks_on_four_hosts_await_each_bucket_just_before_its_layer(alone):
-    first, *others = on_ranks(16, sixteen, environment={"MPIR_CVAR_NUM_CLIQUES": "4"})
-    assert distance(first["state"], alone["plain"][1]) < 1e-5
-    assert all(bits(other["state"]) == bits(first["state"]) for other in others)
-    log = first["awaits"]
+def test_each_bucket_is_awaited_just_before_its_layer(fleets):
+    log = fleets[3][0]["awaits"]
     awaited = [(members, log[i + 1]) for i, members in enumerate(log) if isinstance(members, tuple)]
     assert len(awaited) >= 3
     assert all(members[-1].rpartition(".")[0] == following for members, following in awaited)
+
+
+def test_sixteen_ranks_on_four_hosts(alone):
+    (_, first, *_), *others = on_ranks(16, train, "plain", environment={"MPIR_CVAR_NUM_CLIQUES": "4"})
+    assert distance(first, alone["plain"][1]) < 1e-5
+    assert all(bits(state) == bits(first) for _, state, *_ in others)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fusefleet.configs.sections.train import Sgd
-from tests.trainer.fleets import SMALL, Run, assert_same_bits, random_run, scalars, train_on
+from tests.trainer.fleets import SMALL, Run, assert_same_bits, random_run, scalars, train, train_on
 
 FC = {"name": "fc", "op": "linear", "features": "classes", "bias": False}
 FIRST_LOGIT = {"fc.weight": np.array([[1], [0]], np.float32)}  # the logits are (x, 0)
@@ -32,23 +32,27 @@ def small_runs(ranks):
     }
 
 
-@pytest.fixture(scope="module")
-def pair():
+def known_runs():
     three_and_one = scalars([1, 2, 3, 10], [1, 1, 1, 1], (3, 1))
-    runs = {
+    return {
         "linear": Run({"layers": [FC]}, 2, FIRST_LOGIT, [three_and_one]),
         "bn sync": normalising(three_and_one, sync=True),
         "bn own": normalising(three_and_one, sync=False),
         "bn one value": normalising(scalars([5], [1], (1, 0)), sync=False),
     }
-    return train_on(2, runs)
+
+
+@pytest.fixture(scope="module")
+def pair():
+    return train_on(2, known_runs() | small_runs(2))
 
 
 @pytest.fixture(scope="module", params=[2, 3])
-def fleet(request):
+def fleet(request, pair):
     """The small network's results on each rank, and on a single process that takes whole batches."""
     runs = small_runs(request.param)
-    return train_on(request.param, runs), train_on(None, {name: alone(run) for name, run in runs.items()})
+    single = {name: [train(None, alone(run))] for name, run in runs.items()}
+    return pair if request.param == 2 else train_on(request.param, runs), single
 
 
 def mean_loss(first_logits):
