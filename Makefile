@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 BIN := .venv/bin
 PACKAGES := chromium curl dataset-fashion-mnist iproute2 jq munge openmpi-bin openssh-server slurm-wlm systemd
 
-.PHONY: install demo test test-peer test-all lint bench peer soak system-packages compose
+.PHONY: install demo test test-peer test-all test-long docs lint bench peer soak system-packages compose
 
 # Where Python may not write bytecode itself, every rank would compile our source afresh.
 install: .venv/.synced
@@ -22,7 +22,7 @@ demo: install
 	$(BIN)/fusefleet train configs/recipes/demo.yaml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: install
-	$(BIN)/pytest -m "not peer" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not peer and not long" -n 2 --dist loadfile $(ARGS)
 
 # pip, because uv would take a CUDA build even where pip is set up to find the CPU one.
 peer: install
@@ -42,7 +42,14 @@ test-peer: peer
 	$(BIN)/pytest -m peer $(ARGS)
 
 test-all: peer
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not long" -n 2 --dist loadfile $(ARGS)
+
+test-long: install
+	$(BIN)/pytest -m long $(ARGS)
+
+# The manual's tables of spec keys and flags.
+docs: install
+	$(BIN)/python -m tests.manual.tables
 
 # mypy needs the folders under one name.
 lint: install

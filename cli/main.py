@@ -22,6 +22,7 @@ COMMANDS = {
     "predict": "models.predict",
     "export": "models.export",
     "serve": "serve",
+    "dashboard": "jobs.dashboard",
     "submit": "jobs.submit",
     "jobs": "jobs.status",
     "status": "jobs.status",

@@ -16,31 +16,46 @@ import typer
 def serve(
     home: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Where jobs and the token are kept.", show_default="the user's data folder"),
+        typer.Option(
+            metavar="DIR",
+            help="For jobs and the token; one coordinator to a home.",
+            show_default="~/.local/share/fusefleet",
+        ),
     ] = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="P", min=0, max=65535, help="0 takes a free port.")] = 8470,
     data_root: Annotated[
-        list[Path] | None, typer.Option(metavar="DIR", help="A folder whose files jobs may read. Repeat it for more.")
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="A folder that jobs may read, beside uploads. Repeat it for more."),
     ] = None,
     max_ranks: Annotated[
         int | None,
-        typer.Option(metavar="N", min=1, help="The most ranks in one fleet.", show_default="the number of cores"),
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="The most ranks in one fleet; it may exceed the cores.",
+            show_default="the number of cores",
+        ),
     ] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limits and launchers.")] = None,
     allow_host: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="Another name to answer to, such as a proxy's. Repeat it, or use `*`."),
+        typer.Option(
+            metavar="NAME", help="Another name to answer to, such as a proxy's. Repeat it, or use `*.example.org`."
+        ),
     ] = None,
-    root_path: Annotated[str, typer.Option(metavar="PATH", help="The prefix under which a proxy shows the API.")] = "",
+    root_path: Annotated[
+        str,
+        typer.Option(metavar="PATH", help="The prefix under which a proxy shows the API, whether or not it strips it."),
+    ] = "",
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Speak HTTPS, with this PEM chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if that is kept apart.")] = None,
     log_format: Annotated[
         Literal["text", "json"] | None,
-        typer.Option(help="Of the log, on standard error.", show_default="text on a terminal, else json"),
+        typer.Option(help="`text` or `json`, on standard error.", show_default="text on a terminal, else json"),
     ] = None,
     log_level: Annotated[
-        Literal["debug", "info", "warning"], typer.Option(help="`debug` logs every request.")
+        Literal["debug", "info", "warning"], typer.Option(help="Or `warning`, or `debug`, which logs every request.")
     ] = "info",
 ) -> None:
     """Run the coordinator: the REST API and the queue.

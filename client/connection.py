@@ -124,6 +124,12 @@ class Connection:
             raise UnreachableError(f"no answer from the coordinator at {self.server}: {error}") from error
 
 
+def sign_in_link(connection: Connection) -> tuple[str, int]:
+    """And the seconds that it lasts. No method of the client, since the dashboard's routes are private."""
+    reply = connection._ask("POST", "/v1/dashboard/codes")
+    return f"{connection.server.rstrip('/')}/#code={reply['code']}", reply["seconds"]
+
+
 def _parse_server(server: str) -> httpx.URL:
     try:
         url = httpx.URL(server)

@@ -29,15 +29,18 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "arch": "A built-in model. Its input channels and its classes come from the data.",
         "layers": "A network of your own, in order.",
         "weights": "Weights to start from: a safetensors file, a checkpoint, `hf:OWNER/NAME` or `job:ID/best`.",
-        "init": "How weights are drawn, for every conv and linear layer without an `init` of its own.",
+        "init": "How weights are drawn for each layer with no `init` of its own. By default, as in torchvision.",
         "zero_gamma": "Start the gamma of each residual branch's last BN at 0.",
         "freeze": "Names or shell patterns of layers that get no update; their BN uses its running statistics.",
-        "multipliers": "Rates and decays for some layers. A later entry overrides an earlier one.",
+        "multipliers": "A list of `{layers, lr_mult, decay_mult}`, which scale the rate and the weight decay.",
         "batch_norm": "For every BN layer that does not say otherwise.",
     },
     model.BatchNormSpec: {
         "": "Batch norm, as in PyTorch.",
-        "sync": "Normalise with the global batch's statistics. `auto`: where a rank has fewer than 16 samples.",
+        "sync": (
+            "`true` normalises with the global batch's statistics, and `false` with each rank's own. `auto` is `true` "
+            "when a full batch gives a rank fewer than 16 samples."
+        ),
         "momentum": "The share of each batch in the running statistics.",
         "eps": "Added to the variance.",
     },
@@ -116,13 +119,13 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     data.DataSpec: {
         "": "Give either `path` or `builtin`.",
         "path": "A folder of images, a CSV manifest, an HDF5 or NPZ file, a folder of IDX files, or an upload's name.",
-        "builtin": "A built-in data set.",
+        "builtin": "In place of `path`: `fashion-mnist-sample`, `fashion-mnist` or `synthetic`.",
         "samples": "How many `builtin: synthetic` makes. By default 1024.",
-        "task": "A label for each image, or for each pixel.",
+        "task": "`classification` has a label for each image, and `segmentation` one for each pixel.",
         "ignore_label": "The value in a mask that counts in no loss and no metric.",
         "image_size": "The model's input: a number, or [height, width]. By default, the arrays' own or the model's.",
         "channels": "Image files are converted to it. By default 3 if any is in colour, else 1.",
-        "classes": "By default, from the data.",
+        "classes": "By default, from the data. Arrays and masks may have more than their largest label shows.",
         "val_fraction": "Held out where the data has no validation split. 0 means no evaluation.",
         "shuffle": "Take a new order each epoch.",
         "augment": "Augmentations, each a name or {name, ...}.",
@@ -142,19 +145,25 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     data.Mixup: {"alpha": "Higher blends more."},
     train.TrainSpec: {
         "": "Give `epochs` or `steps`. With neither, it is 10 epochs.",
-        "epochs": "Passes over the training split.",
+        "epochs": "Passes over the training split. By default 10.",
         "steps": "Updates, in place of `epochs`.",
         "batch_size": "The global batch, whatever the number of ranks.",
-        "accumulate": "Run each batch in this many pieces, to save memory.",
-        "precision": "Of activations and weights; master weights and sums stay float32. `auto` takes the faster.",
+        "accumulate": (
+            "Run each batch in this many pieces, to save memory, and make one update. BN normalises one piece at a "
+            "time, and its running statistics take the whole batch."
+        ),
+        "precision": (
+            "`fp32`, or `bf16` for activations and weights, with float32 master weights and sums. `auto` times both; "
+            "with `reproducible`, it takes bf16 where the CPU has its dot product."
+        ),
         "optimizer": "A name, or {name, ...}. By default `sgd`, or `adamw` with `model.weights`.",
         "schedule": "A name, or {name, ...}. By default `constant`, or with no `optimizer`, `cosine` with a warm-up.",
-        "clip_norm": "Scale the whole gradient down to this L2 norm.",
+        "clip_norm": "Scale the whole gradient down to this L2 norm, as PyTorch's `clip_grad_norm_` does.",
         "label_smoothing": "As in PyTorch's `cross_entropy`.",
         "class_weights": "A number for each class, as `weight` in PyTorch's `cross_entropy`.",
-        "early_stopping": "End the job when it no longer improves.",
+        "early_stopping": "`{patience: n}` stops after n evaluations in a row with no better `checkpoint.best_by`.",
         "log_every": "Steps between `step` events.",
-        "stats_every": "Steps between events with each layer's statistics.",
+        "stats_every": "Steps between events with the statistics of each layer's outputs, weights and gradients.",
         "reproducible": "Choose kernels by fixed rule and not by timing, so that separate runs give the same bits.",
     },
     train.Sgd: {
@@ -195,28 +204,39 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     fleet.FleetSpec: {
         "": "The processes that train.",
         "launcher": "`mpirun`, `slurm`, `external` for a fleet that you start, or a name from the server's config.",
-        "ranks": "Processes. `auto` never leaves one fewer than 16 samples of a batch.",
-        "threads": "For each rank. `auto` shares out all the cores.",
-        "hosts": "How many of the launcher's hosts, or their names.",
-        "min_ranks": "The fewest with which to go on when hosts are lost.",
-        "time_limit": "Of each Slurm job: minutes, or [DAYS-]HOURS:MM:SS.",
+        "ranks": (
+            "`auto` is one for each NUMA node or L3 cache, or on a cluster for each host, but never leaves a rank "
+            "fewer than 16 samples of a batch. A number is spread evenly over the hosts."
+        ),
+        "threads": (
+            "For each rank. `auto` shares out all of a host's cores, so give numbers to run jobs side by side."
+        ),
+        "hosts": (
+            "How many of the launcher's hosts, or their names. By default all, but no more than there are ranks; in "
+            "Slurm, what the ranks need."
+        ),
+        "min_ranks": "The fewest with which to go on when hosts are lost. By default, all.",
+        "time_limit": "Of each Slurm job: minutes, or `[DAYS-]HOURS:MM:SS`. By default, the launcher's.",
         "max_restarts": "After crashes, since the job was submitted or last resumed.",
         "priority": "The highest leaves the queue first.",
     },
     comms.CommsSpec: {
         "": "The exchange of gradients.",
-        "overlap": "Send while computing.",
+        "overlap": "Send while computing. `false` sends after the backward pass, for comparison.",
         "compression": "`bf16` halves the bytes between hosts, and `int8` quarters them.",
         "shard_update": "Each rank updates only its share of the weights.",
-        "check_every": "Steps between checks that all ranks hold the same weights.",
-        "timeline_steps": "Record this many steps as `timeline.json`, for Perfetto.",
+        "check_every": (
+            "Steps between checks that all ranks hold the same weights. One that differs is named, and the job "
+            "restarts."
+        ),
+        "timeline_steps": "Record this many steps, up to 100, as `timeline.json` in the run folder, for Perfetto.",
     },
     safety.GuardSpec: {
         "": "Every value is checked for NaN and Inf.",
         "on_blowup": "`recover` skips the step, and then rolls back; `fail` ends the job at once.",
         "max_skips": "This many blow-ups in a row cause a rollback.",
         "max_rollbacks": "In the whole run. Needing one more fails the job.",
-        "lr_factor": "Each rollback multiplies the learning rate by this.",
+        "lr_factor": "Each rollback multiplies the learning rate by this, for the rest of the run.",
         "stall_seconds": "How long a rank may go without progress. It must be longer than one step.",
     },
     safety.CheckpointSpec: {
@@ -225,6 +245,9 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "every_steps": "Also save at multiples of this step.",
         "keep_last": "How many of the latest are kept. The best is kept too.",
         "keep_every": "Also keep that of every n-th epoch.",
-        "best_by": "What makes a checkpoint the best. For segmentation the default is `mean_iou`.",
+        "best_by": (
+            "`accuracy`, `loss`, or `mean_iou`, which is the default for segmentation. A tie goes to the earlier; "
+            "with no evaluation, the best is the latest."
+        ),
     },
 }

@@ -17,8 +17,9 @@ from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.sections.train import Constant, Sgd
 from fusefleet.configs.spec import JobSpec
 
-_ONE_OF_THESE = {ModelSpec: ("arch", "layers"), DataSpec: ("path", "builtin")}
-_FILLED_IN = {PoolLayer: "stride", Sgd: "name", Constant: "name"}  # by validators, which pydantic cannot see into
+_ONE_OF_THESE: dict[type, tuple[str, str]] = {ModelSpec: ("arch", "layers"), DataSpec: ("path", "builtin")}
+# By validators, which pydantic cannot see into.
+_FILLED_IN: dict[type, str] = {PoolLayer: "stride", Sgd: "name", Constant: "name"}
 _NAMES_TO_COME = "names to come"
 
 

@@ -7,10 +7,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from fusefleet.configs.document import explain, parse_document, read_document, to_yaml
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.fields import (
-    Section,
-    Text,
-)
+from fusefleet.configs.fields import Section, Text
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec

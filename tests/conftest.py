@@ -11,7 +11,7 @@ gc.set_threshold(50_000)  # as the command does
 # These start first, so that neither of xdist's workers is left with a long file at the end.
 LONGEST = (
     *("peer/test_models", "cli/test_train", "kernels/test_conv", "peer/test_training", "api/test_launchers"),
-    *("api/test_fuzz", "trainer/test_exchange", "test_demo", "dashboard/", "soak/", "test_install"),
+    *("api/test_fuzz", "trainer/test_exchange", "manual/test_examples", "dashboard/", "soak/", "test_install"),
     *("trainer/test_engine", "operators/test_properties", "trainer/test_faults", "checkpoints/test_export"),
     *("api/test_fleets", "peer/", "trainer/test_hosts", "api/", "operators/test_numbers", "comms/", "cli/"),
     *("trainer/test_worker", "trainer/test_resume", "trainer/test_random_graphs", "trainer/test_guard"),

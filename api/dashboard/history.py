@@ -117,7 +117,8 @@ class Histories:
     def of(self, path: Path) -> Iterator[History]:
         """It reads the file, so call it off the event loop."""
         with self._lock:
-            history = self._kept[path] = self._kept.pop(path, None) or History(path)
+            history = self._kept[path] = self._kept.get(path) or History(path)
+            self._kept.move_to_end(path)
             if len(self._kept) > MAX_JOBS:
                 self._kept.popitem(last=False)
         with history.lock:

@@ -56,7 +56,7 @@ class Track:
         self._settle()
         kept, undone = np.split(self._table, [np.searchsorted(self._table[:, LAST], step, side="right")])
         if len(undone) and undone[0, FIRST] <= step:  # the step lies inside this bucket
-            before, after = np.split(points := self._reread(undone[:1]), [np.sum(points[:, LAST] <= step)])
+            before, after = np.split(points := self._reread(undone[:1]), [int(np.sum(points[:, LAST] <= step))])
             kept, undone = np.vstack([kept, _merged(before, self._width)]), np.vstack([after, undone[1:]])
         undone = np.vstack([self._undone, undone])
         self._undone = _thinned(undone[np.argsort(undone[:, FIRST], kind="stable")], 1, MAX_BUCKETS)[0]

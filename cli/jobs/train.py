@@ -13,7 +13,8 @@ from fusefleet.configs.errors import InputError
 def train(
     spec: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="The job's spec, YAML or JSON.")] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new or empty folder for the results; by default, in runs/.")
+        Path | None,
+        typer.Option(metavar="DIR", help="A new or empty folder for the results.", show_default="runs/DATE-TIME"),
     ] = None,
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a manifest or arrays.")
@@ -32,7 +33,7 @@ def train(
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the job in DIR, or start it if there is none.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only the job, as JSON, at the end.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the job and `out`, as JSON, at the end.")] = False,
 ) -> None:
     """Train a model, from spec to checkpoint.
 

@@ -108,7 +108,7 @@ def _at(document: Document, key: str, change: Callable[[Any, str | int], None]) 
             raise InputError(f"--set {key}: {above} has {len(parent)} items, counted from 0")
         if depth == len(names) - 1:
             return change(parent, place)
-        inner = parent[place] if isinstance(place, int) else parent.get(place)
+        inner = parent.get(place) if isinstance(parent, dict) else parent[int(place)]
         if inner is None:
             parent[place] = {}
         elif isinstance(inner, str) and (isinstance(place, int) or place in ("optimizer", "schedule", "init")):

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 def profile(
     spec: Spec,
     overrides: Overrides = None,
-    steps: Annotated[int, typer.Option(min=1, max=10_000, help="How many steps to time.")] = 5,
+    steps: Annotated[
+        int, typer.Option(min=1, max=10_000, metavar="N", help="Each call's time is its median over so many.")
+    ] = 5,
     as_json: Json = False,
 ) -> None:
     """Time each layer and pass on this machine.

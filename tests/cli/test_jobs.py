@@ -49,6 +49,14 @@ def test_jobs_and_status_show_a_job_as_text_and_as_the_api_has_it(fusefleet, ser
     assert "there is no job .." in fusefleet("status", "..", status=2).err
 
 
+def test_dashboard_prints_a_link_that_signs_in_once(fusefleet, server):
+    place, _, code = fusefleet("dashboard").out.strip().partition("#code=")
+    assert (place, TOKEN in code) == (f"{server.url}/", False)
+    headers = {"Authorization": f"Bearer {code}"}
+    assert [server.http.post("/v1/dashboard/session", headers=headers).status_code for _ in range(2)] == [200, 401]
+    assert code not in json.loads(fusefleet("dashboard", "--json").out)["url"]
+
+
 def test_logs_cannot_steer_the_terminal(fusefleet, server, job):
     with (server.home / "jobs" / job.id / "run" / "logs" / "rank-0.log").open("a") as log:
         log.write("a\x1b]0;title\x07\u2028b\n")

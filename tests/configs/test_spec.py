@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.train import AdamW, Cosine, OneCycle
 from fusefleet.configs.spec import JobSpec, dump_spec, load_spec, parse_spec
 from tests.configs.capped import run_capped
@@ -185,12 +184,6 @@ def test_segmentation_is_judged_by_mean_iou_unless_told_otherwise():
 @pytest.mark.parametrize("name", ["demo", "fashion-mnist"])
 def test_recipes_load(name):
     assert load_spec(str(files("fusefleet.configs") / "recipes" / f"{name}.yaml")).name == name
-
-
-def test_the_manuals_examples_are_valid_specs():
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("spec", "models"))
-    specs = [parse_spec(example) for example in re.findall(r"```yaml\n(.*?)```", text, re.DOTALL)]
-    assert [build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel) for spec in specs]
 
 
 @pytest.mark.parametrize(
