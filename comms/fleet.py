@@ -29,6 +29,7 @@ EAGER_S = 0.02  # a wait within a step is shorter than this, and only yields; a 
 NAP_S = 0.0002
 POLLS_PER_NAP = 32  # one poll moves little, so a large message would crawl at one poll for each nap
 IDLE_POLL_S, LONGEST_POLLING_S = 60e-6, 0.002
+SHORTEST_GAP_S = 0.0005
 # UCX sends over TCP in pieces of 8 KiB, about one for each poll. Both ends must have the same sizes.
 TCP_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "256k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 
@@ -85,8 +86,7 @@ class Fleet:
         # Holding them also keeps their arrays alive, even if whoever began them is gone.
         self.under_way: dict[UnderWay, None] = {}
         self.timeline: list[Span] | None = None  # while one is being recorded
-        self.poll_gap_s = 0.0  # the least compute between two polls from a kernel
-        self._next_poll = 0.0
+        self.poll_gap_s = SHORTEST_GAP_S  # the least compute between two polls from a kernel
         self._error: BaseException | None = None
         self._hook = ctypes.CFUNCTYPE(None)(self._poll_from_kernel)
         # The address of a C function, which compiled code on the main thread calls to keep messages moving.
@@ -175,15 +175,12 @@ class Fleet:
     def _poll_from_kernel(self) -> None:
         """A poll moves only a few packets. One that took long has found some, so there may be more."""
         start = now = time.perf_counter()
-        if now < self._next_poll:
-            return
         try:
             while self._error is None:
                 self.poll()
                 before, now = now, time.perf_counter()
                 if now - before < IDLE_POLL_S or now - start > LONGEST_POLLING_S:
                     break
-            self._next_poll = now + self.poll_gap_s
         except BaseException as error:  # it cannot pass through compiled code, so the next wait raises it
             self._error = error
 

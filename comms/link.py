@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusefleet.comms.fleet import Fleet
+from fusefleet.comms.fleet import SHORTEST_GAP_S, Fleet
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 23  # bytes
 _LONG_ENOUGH_S = 0.03  # to outlast a switch's buffers
@@ -35,7 +35,7 @@ class Link:
 
     def poll_gap(self, chunk_bytes: int, ranks: int) -> float:
         """A poll costs a system call and cold caches, so only as many as take a chunk through its rounds in time."""
-        return min(chunk_bytes / self.bandwidth / (4 * math.log2(ranks)), _LONGEST_GAP_S)
+        return min(max(chunk_bytes / self.bandwidth / (4 * math.log2(ranks)), SHORTEST_GAP_S), _LONGEST_GAP_S)
 
 
 @functools.cache

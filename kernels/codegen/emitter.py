@@ -32,7 +32,6 @@ from fusefleet.kernels.codegen.values import (
     round_up,
 )
 
-_POLL_NANOSECONDS = 500_000  # an idle poll takes a few microseconds
 NOT_FINITE, OUT_OF_BOUNDS = 1, 2  # the bits of a call's alarm
 _SIGNATURE = ir.FunctionType(ir.VoidType(), [PTR, PTR, I64, PTR])
 
@@ -44,6 +43,7 @@ class Context(IntEnum):
     BATCH = 1
     NEXT_POLL = 2  # on the monotonic clock, in nanoseconds
     POLL = 3  # a C function that keeps messages moving, or 0
+    POLL_GAP = 4  # nanoseconds from the end of one poll to the next
 
 
 @dataclass(frozen=True)
@@ -296,13 +296,15 @@ class Emitter:
     def poll(self) -> None:
         """On the first thread, lets messages that are in flight move on. It costs a look at the clock."""
         hook, due = self.context + Context.POLL, self.context + Context.NEXT_POLL
-        with self.when(self.thread.equals(0) & ~self.scalar(hook).equals(0)):
-            clock = Pointer(self.builder, self.stack(ir.ArrayType(I64, 2)), "i64")
-            self.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock.raw)
-            now = self.scalar(clock) * 10**9 + self.scalar(clock + 1)
-            with self.when(now >= self.scalar(due)):
-                self.store(due, now + _POLL_NANOSECONDS)
+        with self.when(self.thread.equals(0) & ~self.scalar(hook).equals(0)):  # noqa: SIM117 (two branches)
+            with self.when(self._now() >= self.scalar(due)):
                 self.call_address(self.scalar(hook))
+                self.store(due, self._now() + self.scalar(self.context + Context.POLL_GAP))
+
+    def _now(self) -> Value:
+        clock = Pointer(self.builder, self.stack(ir.ArrayType(I64, 2)), "i64")
+        self.call("clock_gettime", I32, I32(time.CLOCK_MONOTONIC), clock.raw)
+        return self.scalar(clock) * 10**9 + self.scalar(clock + 1)
 
     def call_address(self, address: Value, *arguments: ir.Value) -> None:
         kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])

@@ -44,9 +44,9 @@ class Pool:
         """Gives the scratch memory back."""
         self._scratch = []
 
-    def poll_with(self, function: int) -> None:
-        """Has the first thread call the C function at this address between tiles; or none, given 0."""
-        self._context[Context.POLL] = function
+    def poll_with(self, function: int, gap_s: float = 0) -> None:
+        """Has the first thread call the C function at this address between tiles, `gap_s` apart; or none, given 0."""
+        self._context[Context.POLL], self._context[Context.POLL_GAP] = function, int(gap_s * 1e9)
 
     def run(self, calls: int, count: int, batch: int) -> None:
         """Runs `count` (function, arguments) pairs from the address `calls`."""

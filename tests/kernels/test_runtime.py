@@ -84,20 +84,15 @@ def test_threads_are_pinned_wake_from_sleep_and_let_go():
     assert os.sched_getaffinity(0) == before
 
 
-def test_the_first_thread_polls_inside_a_kernel():
+@pytest.mark.parametrize("gap_s", [0, 3600])
+def test_the_first_thread_polls_inside_a_kernel_when_it_is_due(gap_s):
     seen = []
-
-    @ctypes.CFUNCTYPE(None)
-    def hook():
-        seen.append(threading.get_ident())
-        time.sleep(0.002)  # so that the next poll is due
-
+    hook = ctypes.CFUNCTYPE(None)(lambda: seen.append(threading.get_ident()))
     with rig(threads=2) as r:
         x = r.tensor(np.ones((8, 16, 16, 16)))
-        r.pool.poll_with(ctypes.cast(hook, ctypes.c_void_p).value)
+        r.pool.poll_with(ctypes.cast(hook, ctypes.c_void_p).value, gap_s)
         r.run([Copy(x, Sink(x))], 8)
-    assert len(seen) > 1
-    assert set(seen) == {threading.get_ident()}
+    assert (len(seen) > 1, set(seen)) == (gap_s == 0, {threading.get_ident()})
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):

@@ -70,7 +70,8 @@ class Exchange:
         self._moments.append(fleet.start_sum(values))
 
     def _compute(self, count: int, start: int, stop: int) -> None:
-        self._pool.poll_with(self._fleet.progress if self._fleet and self._fleet.under_way else 0)
+        if self._fleet and self._fleet.under_way:
+            self._pool.poll_with(self._fleet.progress, self._fleet.poll_gap_s)
         if self.timeline is None:
             self._program.run(count, start, stop)
         else:
