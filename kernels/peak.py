@@ -39,13 +39,14 @@ class _Multiply:
 def measure_peak(pool: Pool) -> Peak:
     isa = pool.compiler.target.isa
     chains = isa.registers - 4
-    arithmetic = _seconds(pool, _Multiply(Buffer.over(allocate(isa.registers * isa.lanes)), chains), 1)
-    megabytes = max(512, 16 * pool.threads)  # well past any cache
-    stream = Tensor.new(megabytes, 64, 64, 64)
-    copying = _seconds(pool, Copy(stream, Sink(stream)), megabytes)
-    return Peak(2 * _ROUNDS * chains * isa.lanes * pool.threads / arithmetic, 2 * stream.buffer.nbytes / copying)
+    arithmetic = _seconds(pool, [_Multiply(Buffer.over(allocate(isa.registers * isa.lanes)), chains)], 1)
+    megabytes = max(256, 8 * pool.threads)  # well past any cache
+    # There and back, since pages that were never written would all be one page.
+    here, there = (Tensor.new(megabytes, 64, 64, 64) for _ in range(2))
+    copying = _seconds(pool, [Copy(here, Sink(there)), Copy(there, Sink(here))], megabytes)
+    return Peak(2 * _ROUNDS * chains * isa.lanes * pool.threads / arithmetic, 4 * here.buffer.nbytes / copying)
 
 
-def _seconds(pool: Pool, kernel: Kernel, batch: int) -> float:
-    program = Program(pool, [kernel])
+def _seconds(pool: Pool, kernels: list[Kernel], batch: int) -> float:
+    program = Program(pool, kernels)
     return min(program.seconds(batch) for _ in range(5))
