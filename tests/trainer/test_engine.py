@@ -46,6 +46,15 @@ MODELS = {
         layer("gap", "global_avg_pool"),
         layer("n", "batch_norm"),
     ],
+    # Sums that only 1×1 convs and other sums read, with and without a ReLU.
+    "bottleneck": [
+        conv("stem", "conv_bn", relu=True),
+        conv("a", "conv_bn", kernel=1, padding=0, residual="stem", relu=True),
+        conv("b", "conv_bn", kernel=1, padding=0, residual="a", relu=True),
+        conv("c", "conv_bn", kernel=1, padding=0, residual="b"),
+        conv("d", "conv_bn", kernel=1, padding=0, stride=2),
+        *HEAD,
+    ],
     "mobile": [
         conv("wide", "conv_bn", kernel=1, padding=0, filters=36),
         layer("r1", "relu6"),
@@ -77,6 +86,7 @@ MODELS = {
         ("residual", "neon", 32),
         ("tangled", "avx512", 3),
         ("convolutional_head", "avx2", 1),
+        ("bottleneck", "avx512", 2),
         ("mobile", "avx512", 3),
         ("segmenting", "avx512", 2),
     ],
@@ -134,11 +144,12 @@ def test_bf16_follows_float64_to_its_own_rounding(model, isa):
         assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(right), rel=0.03)
 
 
-def test_bn_and_relu_cost_no_pass_of_their_own():
-    with Engine(make_graph({"layers": MODELS["residual"]}), settings()) as engine:
+@pytest.mark.parametrize(("model", "stored"), [("residual", ["b.relu", "down.relu"]), ("bottleneck", ["b.relu"])])
+def test_bn_and_relu_cost_no_pass_of_their_own(model, stored):
+    with Engine(make_graph({"layers": MODELS[model]}), settings()) as engine:
         passes = [(call.task.layer, call.task.phase) for call in engine.calls if isinstance(call.kernel, Copy)]
-    # One for each residual sum, and one for the gradient of the linear layer's bias.
-    assert passes == [("b.relu", "forward"), ("down.relu", "forward"), ("fc", "backward")]
+    # One for each residual sum that is stored, and one for the gradient of the linear layer's bias.
+    assert passes == [*((layer, "forward") for layer in stored), ("fc", "backward")]
 
 
 def test_tuned_choices_are_remembered_and_repeat_bit_for_bit(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from fusefleet.configs.graph import Add, BatchNorm, Concat, Node, Relu, Shape
+from fusefleet.configs.graph import Add, BatchNorm, Concat, Conv, Node, Relu, Shape
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel
 from fusefleet.kernels.convolution.passes import Forward, Pass
 from fusefleet.kernels.elementwise import Copy
@@ -132,7 +132,12 @@ class Builder:
         """Makes an expression the layer's value. One that reads several tensors is stored, after its ReLU if any."""
         self.values[node.name] = value
         readers = self._readers[node.name]
-        if len(value.tensors) > 1 and not (len(readers) == 1 and isinstance(readers[0], Relu)):
+        if len(value.tensors) == 1 or (len(readers) == 1 and isinstance(readers[0], Relu)):
+            return
+        # But readers that take each value once fetch less from two tensors than it would cost to store their sum.
+        if self.setup.training and len(value.tensors) == 2 and readers and all(map(_reads_once, readers)):
+            self.values[node.name] = _checked(value)
+        else:
             self.stored(node.name)
 
     def stored(self, name: str) -> Tensor:
@@ -148,7 +153,7 @@ class Builder:
             self.tasks.append(Task(work, task.layer, "forward", sink.target))
             barred = {tensor.buffer for tensor in norm.tensors + conv.x.tensors}
         else:
-            value, barred = replace(value, checked=True) if isinstance(value, Rectified) else value, set()
+            value, barred = _checked(value), set()
             self.tasks.append(Task(Copy(value, sink), name, "forward", sink.target))
         spare = [tensor.buffer for tensor in value.tensors if tensor.buffer not in barred]
         if spare and not any(tensor.others for tensor in (sink.target, *value.tensors)):
@@ -234,6 +239,14 @@ class Builder:
             return []
         alone = (self._nodes[name] for name in self.flow.onward(node) if self.flow.owed[name] == 1)
         return [norm for before in alone if not isinstance(before, Relu) for norm in self._norms_behind(before)]
+
+
+def _reads_once(node: Node) -> bool:
+    return isinstance(node, Add) or (isinstance(node, Conv) and node.kernel == (1, 1))
+
+
+def _checked(value: Source) -> Source:
+    return replace(value, checked=True) if isinstance(value, Rectified) else value
 
 
 def _sum(sources: list[Source]) -> Source | None:
