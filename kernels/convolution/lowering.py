@@ -25,6 +25,8 @@ from fusefleet.kernels.convolution.stems import StackPixels, StackWeights, is_st
 from fusefleet.kernels.convolution.winograd import Correlation, Winograd, WinogradWeights
 from fusefleet.kernels.sources import Bundled, Tensor, padded
 
+_ALL_SUMS = 32 << 20  # bytes
+
 
 def choices_for(work: Pass, machine: Machine) -> list[Choice]:
     """The likeliest first. Both gradients may have none, and must then run as their halves."""
@@ -62,7 +64,10 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
         if not layer.winograd_sizes or shape.stride != (1, 1):
             return []
         scheme = Scheme(shape, layer.winograd_sizes[0], backward)
-        fits = shape.channels * shape.filters * scheme.points * 4 <= machine.l2_bytes * 2 // 3
+        # Each thread has sums of its own for all the weights, so they must stay within reach of the caches.
+        fits = shape.channels * shape.filters * scheme.points * 4 <= max(
+            4 * machine.l2_bytes, _ALL_SUMS // machine.threads
+        )
         return winograd_choices(scheme, machine, whole=True) if fits else []
     direct = direct_choices(Gather.of(shape, backward), machine, layer.bf16)
     return layer.choices(lambda m: winograd_choices(Scheme(shape, m, backward), machine), direct)

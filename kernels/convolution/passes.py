@@ -57,7 +57,7 @@ class WeightGradient:
 
 @dataclass(frozen=True)
 class BothGradients:
-    """Both in one kernel that reads `dy` once, where a thread's cache can hold the weights and their gradient."""
+    """Both in one kernel that reads `dy` once, where each thread can have a copy of the weights' gradient."""
 
     of_inputs: InputGradient
     of_weights: WeightGradient

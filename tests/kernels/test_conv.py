@@ -118,9 +118,14 @@ def test_winograd_with_larger_tiles_strides_and_stems(isa, shape, m):
     assert sizes.count(m) >= 2  # a stem's input gradient is direct
 
 
-def test_winograd_error_at_a_resnet_layer_s_depth():
+@pytest.mark.parametrize(
+    "shape",
+    [square(7, 512, 512, 3, padding=1), square(14, 256, 256, 3, padding=1), square(112, 3, 64, 7, stride=2, padding=3)],
+    ids=str,
+)
+def test_winograd_error_at_a_resnet_layer_s_depth(shape):
     with rig(threads=2) as r:
-        check(r, square(7, 512, 512, 3, padding=1), 4, "winograd")
+        check(r, shape, 4, "auto")
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "winograd"])
