@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
 def test_train_uploads_what_the_server_lacks_and_only_once(trained):
     server, job, _, (first, second) = trained
     assert [dataset.name.partition("-")[0] for dataset in server.client.datasets()] == ["photos", "start"]
-    assert (job.state, job.step, first.count("100% of"), "Uploading" in second) == ("succeeded", 3, 2, False)
+    assert (job.state, job.step, first.count("Uploading"), "Uploading" in second) == ("succeeded", 3, 2, False)
 
 
 def test_predict_agrees_with_the_onnx_download(trained):

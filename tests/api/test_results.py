@@ -48,6 +48,7 @@ def test_a_finished_job(server, route):
     assert job.keys() == {
         *("id", "name", "state", "spec", "step", "total_steps", "metrics", "progress", "restarts"),
         *("created_at", "started_at", "finished_at", "ranks", "error", "waiting_for", "stopping", "crashes"),
+        *("seconds_left", "queue_position"),
     }
     assert (job["state"], job["error"], job["step"], job["progress"]) == ("succeeded", None, 40, None)
     assert job["metrics"]["accuracy"] > 0.9

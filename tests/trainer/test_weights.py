@@ -10,7 +10,7 @@ from fusefleet.checkpoints.format import write_checkpoint
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.configs.layers import build_graph
-from fusefleet.configs.recipes import starter_spec
+from fusefleet.configs.recipes.starter import starter_spec
 from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.source import quietly
@@ -166,9 +166,9 @@ def test_a_fetched_model_needs_no_network_and_a_missing_one_says_what_to_do(tmp_
 
 
 def test_the_starter_spec_suits_what_it_is_given(tmp_path):
-    spec = starter_spec(tmp_path, None, "hf:timm/resnet50.a1_in1k")
+    spec = validate_spec(starter_spec(tmp_path, None, "hf:timm/resnet50.a1_in1k"))
     assert (spec.model.arch, spec.train.optimizer.name, spec.data.augments("flip")) == ("resnet50", "adamw", True)
     assert starter_spec(tmp_path / "digits.npz", "resnet20", None).data.augment == ()
     (tmp_path / "train" / "masks").mkdir(parents=True)
-    spec = starter_spec(tmp_path, None, None)
+    spec = validate_spec(starter_spec(tmp_path, None, None))
     assert (spec.model.arch, spec.data.task) == ("unet", "segmentation")
