@@ -9,7 +9,7 @@ from fastapi import Depends, FastAPI
 from fusefleet.api import problems
 from fusefleet.api.auth import require_token, require_token_itself
 from fusefleet.api.dashboard.site import add_dashboard
-from fusefleet.api.hosts import LOOPBACK, HostCheck
+from fusefleet.api.host_check import LOOPBACK, HostCheck
 from fusefleet.api.openapi.document import describe
 from fusefleet.api.routes import checkpoints, datasets, evaluations, hosts, jobs, metrics, predict, reports, service
 from fusefleet.api.routes import worker as external_worker

@@ -19,8 +19,8 @@ from benchmarks.scaling import Layer, Network, scaled, step_seconds
 from benchmarks.steps import parse_case
 from benchmarks.trainers import spec_of
 from fusefleet.configs.graph import tensor_shapes
+from fusefleet.trainer.inspection.profile import profile_job
 from fusefleet.trainer.job import open_job
-from fusefleet.trainer.profile import profile_job
 
 BUCKETS_MIB = (1, 5, 25)  # the last is PyTorch's default
 OURS = Entry("fusefleet", threads=1)
@@ -31,7 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("case", nargs="?", type=parse_case, default="resnet18", help="MODEL[:SIZE[:GLOBAL BATCH]]")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--no-peer", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--only-hidden", action="store_true", help="measure that share alone; it needs many rounds")
     options = parser.parse_args()
     if reason := two.why_not():
         sys.exit(reason)
@@ -47,11 +47,13 @@ def main() -> None:
         before = hosts.bytes_sent()
         field["overlap"] = held.enter_context(started(case, OURS, hosts))
         assert hosts.bytes_sent() - before > 2 * size, "the ranks bypassed the link"
-        field["no overlap"] = held.enter_context(started(case, replace(OURS, overlap=False), hosts))
-        if not options.no_peer:
+        if not options.only_hidden:
+            field["no overlap"] = held.enter_context(started(case, replace(OURS, overlap=False), hosts))
             field["DDP"] = held.enter_context(started(case, _best_peer(case, hosts), hosts))
         print(f"{case}, {size / 1e6:.0f} MB of gradient, {rate / 1e6:.0f} Mbit/s")
         _report(_race(field, options.rounds))
+        if options.only_hidden:
+            return
 
         print("\nThe model against two hosts\n\n| Mbit/s | step, measured | step, modelled |\n|---|---|---|")
         for slower in (1, 2, 4):
@@ -106,13 +108,14 @@ def _race(field: dict[str, Pair], rounds: int, steps: int = 2) -> dict[str, list
 
 def _report(runs: dict[str, list[float]]) -> None:
     figures = {f"{name}, seconds": times for name, times in runs.items()}
-    for name in ("overlap", "no overlap"):
+    for name in sorted(runs.keys() & {"overlap", "no overlap"}):
         turns = zip(runs[name], runs["no link"], runs["allreduce"], strict=True)
         figures[f"hidden, {name}"] = [1 - (step - alone) / allreduce for step, alone, allreduce in turns]
     if "DDP" in runs:
         figures["speed against DDP"] = [peer / ours for peer, ours in zip(runs["DDP"], runs["overlap"], strict=True)]
     for name, values in figures.items():
-        print(f"{name:24}{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})", flush=True)
+        low, median, high = statistics.quantiles(values)
+        print(f"{name:24}{median:.3f} (quartiles {low:.2f} and {high:.2f})", flush=True)
 
 
 def _project(layers: list[Layer], measured_images: int, cpu_per_byte: float) -> None:

@@ -49,10 +49,10 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     from fusefleet.comms.fleet import join
     from fusefleet.trainer.data.sampling import train_batches
     from fusefleet.trainer.engine import Engine
-    from fusefleet.trainer.initialisation import random_state
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.launch import engine_settings
     from fusefleet.trainer.stepper import Stepper
+    from fusefleet.trainer.weights.initialisation import random_state
 
     fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
     batches = train_batches(job.spec, len(job.data.train))
@@ -77,8 +77,8 @@ def allreduce(case: Case, entry: Entry) -> Iterator[Trainer]:
 
 def _untrained(case: Case, entry: Entry) -> Any:
     from fusefleet.checkpoints.format import Checkpoint
-    from fusefleet.trainer.initialisation import random_state
     from fusefleet.trainer.job import open_job
+    from fusefleet.trainer.weights.initialisation import random_state
 
     job = open_job(spec_of(case, entry))
     known = {"classes": job.data.classes, "preprocessing": job.data.preprocessing, "spec": job.spec}

@@ -7,6 +7,7 @@ import json
 import os
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,26 +20,17 @@ LOCK_S = 3.0
 
 def append_event(path: Path, event: Event) -> int:
     """Returns the event's `seq`."""
-    with path.open("a+b") as file:
-        _lock(file)
-        seq, torn = _tail(file)
+    with _appending(path) as (file, seq):
         line = to_json({"seq": seq + 1, "time": round(time.time(), 3), "type": event.type, **event.fields()})
-        if torn:
-            file.truncate(file.seek(-torn, os.SEEK_END))
         file.write(line.encode() + b"\n")
     return seq + 1
 
 
 def copy_events(path: Path, records: list[Record]) -> None:
     """Append those of another log's events that this one lacks."""
-    if not records:
-        return
-    with path.open("a+b") as file:
-        _lock(file)
-        seq, torn = _tail(file)
-        if torn:
-            file.truncate(file.seek(-torn, os.SEEK_END))
-        file.write(b"".join(to_json(record).encode() + b"\n" for record in records if record["seq"] > seq))
+    if records:
+        with _appending(path) as (file, seq):
+            file.write(b"".join(to_json(record).encode() + b"\n" for record in records if record["seq"] > seq))
 
 
 def read_events(path: Path, after: int = 0, limit: int | None = None) -> list[Record]:
@@ -53,6 +45,17 @@ def read_events(path: Path, after: int = 0, limit: int | None = None) -> list[Re
 
         start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_new) if after > 0 else 0
         return list(itertools.islice((record for record in _records(file, start) if record["seq"] > after), limit))
+
+
+@contextmanager
+def _appending(path: Path) -> Iterator[tuple[BinaryIO, int]]:
+    """The file, locked and ending in a whole line, and its last `seq`."""
+    with path.open("a+b") as file:
+        _lock(file)
+        seq, torn = _tail(file)
+        if torn:
+            file.truncate(file.seek(-torn, os.SEEK_END))
+        yield file, seq
 
 
 def _lock(file: BinaryIO) -> None:

@@ -72,7 +72,7 @@ def serve(
     from fusefleet.api.auth import TOKEN_FILE, TOKEN_VARIABLE
     from fusefleet.api.dashboard.passes import new_secret
     from fusefleet.api.dashboard.sign_in import first_link
-    from fusefleet.api.hosts import LOOPBACK
+    from fusefleet.api.host_check import LOOPBACK
     from fusefleet.api.monitoring.logs import start_logging
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Config, Settings, load_config

@@ -14,17 +14,18 @@ from fusefleet.configs.graph import Dropout, Graph
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.target import host
 from fusefleet.kernels.runtime.pool import Pool
-from fusefleet.trainer import guard
 from fusefleet.trainer.data.draws import draw
+from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.exchange import timeline
 from fusefleet.trainer.exchange.gradients import Gradients, SummedGradients
 from fusefleet.trainer.exchange.sharding import ShardedGradients
 from fusefleet.trainer.exchange.step import Action, Exchange
-from fusefleet.trainer.guard import BlowUp
-from fusefleet.trainer.layer_statistics import LayerStatistics
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.planner import Planned, Planner, Progress
+from fusefleet.trainer.plan.planner import Planned, Planner
+from fusefleet.trainer.reports.layer_statistics import LayerStatistics
+from fusefleet.trainer.safety import guard
+from fusefleet.trainer.safety.guard import BlowUp
 from fusefleet.trainer.settings import Settings
 
 __all__ = ["BlowUp", "Engine", "Outcome", "Scores", "Settings"]
@@ -61,7 +62,7 @@ class Engine:
     def __init__(
         self, graph: Graph, settings: Settings, fleet: Fleet | None = None, progress: Progress | None = None
     ) -> None:
-        self._settings, progress = settings, progress or (lambda phase, done, total: None)
+        self._settings, progress = settings, progress or quietly
         self._fleet = fleet if fleet and fleet.size > 1 else None
         self.model = Model(graph, settings.optimizer, settings.training)
         batch = Batch(graph, settings.capacity, settings.class_weights, settings.label_smoothing, settings.mixup)

@@ -10,8 +10,8 @@ from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import Dataset, open_dataset
 from fusefleet.trainer.data.sampling import total_steps
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.pretrained import read_pretrained
-from fusefleet.trainer.weights import fit
+from fusefleet.trainer.weights.fitting import fit
+from fusefleet.trainer.weights.pretrained import read_pretrained
 
 
 @dataclass(frozen=True)

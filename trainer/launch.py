@@ -13,12 +13,13 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Finished, Resumed, Started
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import place_rank, read_topology
-from fusefleet.trainer.agreement import all_or_none, refuse_unlike
 from fusefleet.trainer.engine import Engine, Settings
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.loop import Loop, ending, owes_evaluation
-from fusefleet.trainer.reporter import Reporter
-from fusefleet.trainer.saver import Saver
+from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.safety.agreement import all_or_none, refuse_unlike
+from fusefleet.trainer.safety.saver import Saver
+from fusefleet.trainer.safety.stops import Stopped, Stops
 from fusefleet.trainer.settings import settings_for
 from fusefleet.trainer.start import (
     Plan,
@@ -29,8 +30,7 @@ from fusefleet.trainer.start import (
     refuse_other_data,
     share_position,
 )
-from fusefleet.trainer.stops import Stopped, Stops
-from fusefleet.trainer.weights import initial_state
+from fusefleet.trainer.weights.fitting import initial_state
 
 
 class Launch:

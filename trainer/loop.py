@@ -12,16 +12,16 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Eval, Finished, Step
 from fusefleet.trainer.data.sampling import Batch, steps_per_epoch, train_batches
 from fusefleet.trainer.engine import BlowUp, Engine
-from fusefleet.trainer.evaluation import evaluate
 from fusefleet.trainer.job import Job
-from fusefleet.trainer.meter import Meter
-from fusefleet.trainer.recovery import Recovery
-from fusefleet.trainer.reporter import Reporter
-from fusefleet.trainer.saver import Saver
+from fusefleet.trainer.reports.meter import Meter
+from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.safety.recovery import Recovery
+from fusefleet.trainer.safety.saver import Saver
+from fusefleet.trainer.safety.stops import Stops, verdict
 from fusefleet.trainer.schedule import learning_rate
+from fusefleet.trainer.scoring.evaluation import evaluate
 from fusefleet.trainer.start import Position
 from fusefleet.trainer.stepper import Stepper
-from fusefleet.trainer.stops import Stops, verdict
 
 LONG_EVALUATION_S = 5.0
 

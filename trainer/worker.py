@@ -19,15 +19,13 @@ from fusefleet.comms.launcher import LaunchError
 from fusefleet.comms.shared_memory import check_shared_memory
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, load_spec
-from fusefleet.trainer.agreement import Refused, all_or_none, refuse_unlike_programs
-from fusefleet.trainer.failures import BAD_INPUT, DONE, FAILED, failure_from
-from fusefleet.trainer.heartbeat import Heartbeat
-from fusefleet.trainer.launch import Launch, engine_settings
-from fusefleet.trainer.recovery import GaveUp
-from fusefleet.trainer.reporter import Reporter
-from fusefleet.trainer.stops import Stops
-
-__all__ = ["engine_settings", "meet", "run_worker"]
+from fusefleet.trainer.launch import Launch
+from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.safety.agreement import Refused, all_or_none, refuse_unlike_programs
+from fusefleet.trainer.safety.failures import BAD_INPUT, DONE, FAILED, failure_from
+from fusefleet.trainer.safety.heartbeat import Heartbeat
+from fusefleet.trainer.safety.recovery import GaveUp
+from fusefleet.trainer.safety.stops import Stops
 
 JOIN_S = 600.0  # for the ranks to meet; until then there is no heartbeat to show which one is missing
 

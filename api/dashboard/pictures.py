@@ -35,7 +35,7 @@ async def pictures(
     async with coordinator.errands.folder() as folder:
         (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
         (folder / "samples.json").write_bytes(samples)
-        command = sys.executable, "-P", "-m", "fusefleet.trainer.thumbnails", folder
+        command = sys.executable, "-P", "-m", "fusefleet.trainer.scoring.thumbnails", folder
         drawn = await coordinator.errands.run("drawing the samples", command, folder)
     await run_in_threadpool(_keep, kept, drawn)
     return Response(drawn, media_type="application/json")

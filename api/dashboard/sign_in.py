@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request
 
 from fusefleet.api.auth import bearer, is_token, require_token, require_token_itself, unauthorized
 from fusefleet.api.dashboard.passes import CODE_S, Passes
-from fusefleet.api.hosts import host_name
+from fusefleet.api.host_check import host_name
 from fusefleet.api.settings import Settings
 
 _DOWNLOAD = r"^/v1/jobs/\w+/(checkpoints/[\w-]+|metrics|logs)\?\w+=\w+$"

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 
 from fusefleet.api.launchers.config import Mpirun
-from fusefleet.api.launchers.errand import Errand
+from fusefleet.api.launchers.side_command import SideCommand
 
 ANSWER_S = 30
 AT_ONCE = 64  # each holds two open files
@@ -22,7 +22,7 @@ class RollCall:
         own = ("localhost", socket.gethostname())
         self._due = deque(host for host in chosen if host not in own)
         self._rest = [host for host in launcher.hosts if host not in (*chosen, *own)]
-        self._asked: dict[str, Errand] = {}
+        self._asked: dict[str, SideCommand] = {}
         self._silent: dict[str, str] = {}
 
     def silent(self) -> dict[str, str] | None:
@@ -35,7 +35,9 @@ class RollCall:
                     self._due.extend(self._rest)
                     self._rest = []
         while self._due and len(self._asked) < AT_ONCE:
-            self._asked[self._due[0]] = Errand([self._ssh, "-x", self._due[0], "true"], self._environment, ANSWER_S)
+            self._asked[self._due[0]] = SideCommand(
+                [self._ssh, "-x", self._due[0], "true"], self._environment, ANSWER_S
+            )
             self._due.popleft()
         return None if self._asked else self._silent
 

@@ -9,7 +9,7 @@ from typing import Self
 from fusefleet.api.fleets.autopsy import Cause
 from fusefleet.api.fleets.fleet import mpi_command
 from fusefleet.api.launchers.config import Slurm
-from fusefleet.api.launchers.errand import Errand
+from fusefleet.api.launchers.side_command import SideCommand
 from fusefleet.api.storage.home import JobFolder
 from fusefleet.api.storage.record import Record
 from fusefleet.configs.sections.fleet import FleetSpec
@@ -41,9 +41,9 @@ class SlurmFleet:
         self._name, self._launcher = f"fusefleet-{record.job.id}-{record.launch}", launcher
         self._environment = {name: value for name, value in environment.items() if not name.startswith(_FILTERS)}
         self._state = "PENDING"
-        self._submitting: Errand | None = None
-        self._looking: Errand | None = None
-        self._cancelling: Errand | None = None
+        self._submitting: SideCommand | None = None
+        self._looking: SideCommand | None = None
+        self._cancelling: SideCommand | None = None
         self._looked_at, self._every_s = -math.inf, launcher.poll_seconds
         self._refusal: Cause | None = None
 
@@ -119,5 +119,5 @@ class SlurmFleet:
             self._cancelling = self._run("scancel", f"--name={self._name}")
         return False
 
-    def _run(self, *command: str) -> Errand:
-        return Errand(command, self._environment, COMMAND_S)
+    def _run(self, *command: str) -> SideCommand:
+        return SideCommand(command, self._environment, COMMAND_S)

@@ -1,7 +1,6 @@
 """`fusefleet cache`."""
 
 import json
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -24,11 +23,10 @@ def cache(
 
     Example: fusefleet cache --clear
     """
-    import platformdirs
-
+    from fusefleet.configs.cache_root import cache_root
     from fusefleet.trainer.data.files.cache import cache_folder, cached_files
 
-    root = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet"))
+    root = cache_root()
     # The root may be a folder that holds a user's own things too, so only what has our names is touched.
     folders = {
         "kernels": list((root / "kernels").glob("[0-9a-f]" * 24)),

@@ -13,17 +13,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
-import platformdirs
-
 from fusefleet.checkpoints.run_folder import Failure, RunFolder
 from fusefleet.cli.machine.mirror import Mirror
 from fusefleet.client.errors import ClientError
 from fusefleet.client.relay import Relay
 from fusefleet.comms.fleet import Fleet
+from fusefleet.configs.cache_root import cache_root
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import dump_spec, validate_spec, with_paths
-from fusefleet.trainer.agreement import Refused, all_or_none, refuse_unlike_programs
-from fusefleet.trainer.failures import BAD_INPUT, FAILED
+from fusefleet.trainer.safety.agreement import Refused, all_or_none, refuse_unlike_programs
+from fusefleet.trainer.safety.failures import BAD_INPUT, FAILED
 
 
 def run_external(server: str, job_id: str, data_root: Path | None) -> int:
@@ -40,7 +39,7 @@ def run_external(server: str, job_id: str, data_root: Path | None) -> int:
     relay.launch, relay.patience_s = claim["launch"], claim["spec"]["guard"]["stall_seconds"]
 
     # Hosts may share a home folder, so each has its own place in it.
-    cache = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet")).absolute()
+    cache = cache_root().absolute()
     place = cache / "external" / f"{job_id}-{fleet.host}"
     folder = place / str(relay.launch)
     run = RunFolder(folder / "run")

@@ -54,7 +54,7 @@ def _check() -> None:
     """Read a spec from standard input, and print `{"facts": ...}` or `{"error": ...}` as the last line."""
     from fusefleet.configs.errors import InputError
     from fusefleet.configs.spec import parse_spec
-    from fusefleet.trainer.check import check_job
+    from fusefleet.trainer.inspection.check import check_job
 
     try:
         print(json.dumps({"facts": check_job(parse_spec(sys.stdin.buffer.read()))}))

@@ -34,9 +34,9 @@ def evaluate(
     """
     from fusefleet.checkpoints.format import read_checkpoint
     from fusefleet.checkpoints.strict_json import to_json
-    from fusefleet.trainer import evaluation
     from fusefleet.trainer.data.opening import open_test_set
-    from fusefleet.trainer.inference import inference_engine
+    from fusefleet.trainer.scoring import evaluation
+    from fusefleet.trainer.scoring.inference import inference_engine
 
     model = read_checkpoint(find_checkpoint(checkpoint))
     with progress_line() as progress:

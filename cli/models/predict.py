@@ -40,7 +40,7 @@ def predict(
     from fusefleet.checkpoints.format import read_checkpoint
     from fusefleet.trainer.data.files.drawing import write_mask
     from fusefleet.trainer.data.files.listing import shown
-    from fusefleet.trainer.inference import Predictor, inference_engine
+    from fusefleet.trainer.scoring.inference import Predictor, inference_engine
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")

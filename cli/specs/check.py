@@ -28,8 +28,8 @@ def check(
     Example: fusefleet check spec.yaml --sheet samples.png
     """
     from fusefleet.cli.specs.overrides import load
-    from fusefleet.trainer.check import facts_of
     from fusefleet.trainer.data.census import census
+    from fusefleet.trainer.inspection.check import facts_of
     from fusefleet.trainer.job import open_job
 
     if sheet:

@@ -10,7 +10,7 @@ from fusefleet.cli.terminal.flags import Json, Overrides, Spec
 from fusefleet.cli.terminal.progress import progress_line
 
 if TYPE_CHECKING:
-    from fusefleet.trainer.profile import Profile
+    from fusefleet.trainer.inspection.profile import Profile
 
 
 def profile(
@@ -28,8 +28,8 @@ def profile(
     Example: fusefleet profile spec.yaml --set train.precision=bf16
     """
     from fusefleet.cli.specs.overrides import load
+    from fusefleet.trainer.inspection.profile import profile_job
     from fusefleet.trainer.job import open_job
-    from fusefleet.trainer.profile import profile_job
 
     with progress_line() as progress:
         result = profile_job(open_job(load(spec, overrides), progress=progress), steps, progress)

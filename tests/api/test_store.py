@@ -12,6 +12,7 @@ from fusefleet.api.storage import store
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
+from fusefleet.checkpoints.format import read_checkpoint
 from fusefleet.configs.errors import InputError
 from tests.api.harness import service, stopped
 
@@ -65,6 +66,21 @@ def test_a_version_1_store_is_taken_over(tmp_path):
         assert server.http.get("/v1/jobs").json()["items"][-1] == server.http.get(f"/v1/jobs/{succeeded.id}").json()
         assert running.state == "cancelled"
         assert (stopped(server.client, queued).state, server.client.job(queued.id).step) == ("succeeded", 2)
+
+
+def test_a_home_of_the_first_release_is_shown_whole_and_its_paused_job_goes_on(tmp_path):
+    """The fixture is never rewritten: a store at version 4, and the run folder of a job that was paused."""
+    shutil.copytree(Path(__file__).parent / "fixtures" / "home-0.1.0", tmp_path / "home")
+    with service(tmp_path) as server:
+        client, (job,) = server.client, server.client.jobs()
+        kinds = {event["type"] for event in client.events(job.id)}
+        assert (job.state, kinds) == ("paused", {"started", "step", "eval", "checkpoint", "finished"})
+        assert "paused" in list(client.logs(job.id))[-1]
+        assert read_checkpoint(client.download(job.id, "latest", tmp_path / "old.h5")).step == job.step
+        assert server.http.get(f"/v1/jobs/{job.id}/checkpoints/best/evaluation").json()["classes"]
+        after = stopped(client, client.resume(job.id, {"train": {"steps": job.step + 2}}))
+        assert (after.state, after.step) == ("succeeded", job.step + 2)
+        assert [event["step"] for event in client.events(job.id) if event["type"] == "resumed"] == [job.step]
 
 
 def test_a_full_store_refuses_promises_and_remembers_facts(tmp_path):

@@ -13,7 +13,7 @@ from fusefleet.checkpoints.export import export, graph_of
 from fusefleet.configs import graph
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.model import Arch
-from fusefleet.trainer.inference import inference_engine
+from fusefleet.trainer.scoring.inference import inference_engine
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import noise
 from tests.trainer.untrained import onnx_logits, onnx_session, untrained

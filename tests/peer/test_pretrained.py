@@ -10,9 +10,9 @@ from fusefleet.checkpoints.export import export
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.loader import fill
-from fusefleet.trainer.inference import inference_engine
 from fusefleet.trainer.job import open_job
-from fusefleet.trainer.weights import initial_state
+from fusefleet.trainer.scoring.inference import inference_engine
+from fusefleet.trainer.weights.fitting import initial_state
 from tests.trainer.photos import noise
 
 pytestmark = pytest.mark.peer

@@ -14,7 +14,7 @@ import pytest
 
 from benchmarks import hosts
 from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.trainer.meter import slow_rank
+from fusefleet.trainer.reports.meter import slow_rank
 from tests.api.harness import environment, run_command
 from tests.comms.ranks import MPIEXEC, ROOT, on_ranks
 from tests.trainer.workers import (
@@ -51,7 +51,8 @@ def dawdle(run):
 
 def scenes(fleet, folder):
     from fusefleet.kernels.codegen.target import ISAS, host
-    from fusefleet.trainer import agreement, engine, worker
+    from fusefleet.trainer import engine, worker
+    from fusefleet.trainer.safety import agreement
 
     statuses = in_turn(
         fleet,

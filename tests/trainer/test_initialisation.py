@@ -3,7 +3,7 @@ import pytest
 
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.initialisation import random_state
+from fusefleet.trainer.weights.initialisation import random_state
 
 HEAD = {"name": "fc", "op": "linear", "features": "classes"}
 CONV = {"name": "c", "op": "conv", "filters": 128, "kernel": 3}  # over 32 channels: fans of 288 and 1152

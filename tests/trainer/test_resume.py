@@ -67,7 +67,7 @@ def move_the_data(run):
 
 
 def pause_while_compiling(run):
-    from fusefleet.trainer.reporter import Reporter
+    from fusefleet.trainer.reports.reporter import Reporter
 
     preparing = Reporter.preparing
 

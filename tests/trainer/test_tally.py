@@ -8,7 +8,7 @@ import pytest
 
 from fusefleet.trainer.data import Split
 from fusefleet.trainer.data.source import ArraySource
-from fusefleet.trainer.tally import Tally, conclude
+from fusefleet.trainer.scoring.tally import Tally, conclude
 
 
 def evaluated(labels, logits, ranks=1, losses=None, ignored=-1):

@@ -15,7 +15,7 @@ from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.job import open_job
-from fusefleet.trainer.weights import initial_state
+from fusefleet.trainer.weights.fitting import initial_state
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import class_folders, noise, save
 from tests.trainer.untrained import untrained

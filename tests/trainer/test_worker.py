@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.check import check_job
+from fusefleet.trainer.inspection.check import check_job
 from tests.comms.ranks import call, launch
 from tests.trainer.fleets import SMALL
 from tests.trainer.workers import LINEAR, SPEC, checkpoint, events, saved, scalar_data, story, work, write_spec
@@ -154,5 +154,5 @@ def test_check_reads_the_weights(tmp_path):
 
 
 def test_check_loads_neither_mpi_nor_numba():
-    code = "import sys, fusefleet.trainer.check; print({'mpi4py', 'numba'} & set(sys.modules))"
+    code = "import sys, fusefleet.trainer.inspection.check; print({'mpi4py', 'numba'} & set(sys.modules))"
     assert launch(None, "-c", code).stdout == "set()\n"

@@ -8,7 +8,7 @@ from fusefleet.checkpoints.export import export
 from fusefleet.checkpoints.format import Checkpoint, Preprocessing
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.initialisation import random_state
+from fusefleet.trainer.weights.initialisation import random_state
 
 PER_PIXEL = {
     "layers": [

@@ -6,9 +6,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-import platformdirs
-
 from fusefleet.checkpoints.atomic import replacing
+from fusefleet.configs.cache_root import cache_root
 from fusefleet.configs.errors import InputError
 
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
@@ -27,7 +26,7 @@ _MAX_FILE_BYTES = 64 << 20
 
 def locate(*, system: Path = DEBIAN, url: str = PUBLISHER, checksums: Mapping[str, str] = SHA256) -> Path:
     """A folder with the full data set's IDX files: the cache, else Debian's, else the cache after a download."""
-    cache = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet"), "data", "fashion-mnist")
+    cache = cache_root() / "data" / "fashion-mnist"
     for folder in (cache, system):
         if all(os.path.isfile(folder / name) or os.path.isfile(folder / f"{name}.gz") for name in checksums):
             return folder

@@ -20,10 +20,10 @@ from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.solver import Squares
-from fusefleet.trainer import guard
 from fusefleet.trainer.plan.buckets import cut, sending_order
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.plan.parameters import copies
+from fusefleet.trainer.safety import guard
 from fusefleet.trainer.settings import Settings
 
 _USUAL_LINK = Link(latency=5e-5, bandwidth=3e8)  # sets the sizes of messages where timing may not

@@ -10,10 +10,10 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.pipeline import Pipeline, Stages
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
-from fusefleet.trainer import guard
 from fusefleet.trainer.exchange.gradients import SummedGradients
-from fusefleet.trainer.guard import BlowUp
 from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.safety import guard
+from fusefleet.trainer.safety.guard import BlowUp
 from fusefleet.trainer.settings import Settings
 
 

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import filelock
-import platformdirs
 
 from fusefleet.checkpoints.atomic import replacing
+from fusefleet.configs.cache_root import cache_root
 from fusefleet.configs.errors import InputError
 
 DEFAULT_GB = 50
@@ -30,7 +30,7 @@ _OURS = re.compile(r"\.?([0-9a-f]{32})\.(pixels|index|lock|lease)")  # the folde
 
 
 def cache_folder() -> Path:
-    root = os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet")
+    root = cache_root()
     return Path(os.environ.get("FUSEFLEET_IMAGE_CACHE") or Path(root, "images"))
 
 

@@ -1,7 +1,6 @@
 """Makes a rank's programs: chooses the precision and each pass's algorithm, or follows an earlier plan."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +11,12 @@ from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.tuner import Tuner
+from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.builder import Builder, Setup
 from fusefleet.trainer.plan.calls import Call, choose, expand, plan_tasks
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.settings import Settings
-
-Progress = Callable[[str, int, int], None]  # (phase, done, total)
 
 
 @dataclass(frozen=True)

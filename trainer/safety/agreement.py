@@ -11,7 +11,7 @@ from typing import Any
 from fusefleet import comms, configs, kernels, trainer
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.stops import Stopped
+from fusefleet.trainer.safety.stops import Stopped
 
 
 class Refused(InputError):

@@ -1,7 +1,6 @@
 """Times each layer's passes inside real training steps, against what this machine can do."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +12,12 @@ from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.stems import stacked
 from fusefleet.kernels.peak import Peak, measure_peak
 from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.engine import Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.plan.calls import Call
 from fusefleet.trainer.settings import settings_for
-from fusefleet.trainer.weights import initial_state
+from fusefleet.trainer.weights.fitting import initial_state
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Profile:
     rows: list[Row]
 
 
-def profile_job(job: Job, steps: int, progress: Callable[[str, int, int], None]) -> Profile:
+def profile_job(job: Job, steps: int, progress: Progress) -> Profile:
     """One rank takes the whole batch. A call's time is its median over the steps."""
     topology = read_topology()
     settings = settings_for(job, 1, place_rank(topology, [topology.cpus], 0, job.spec.fleet.threads))

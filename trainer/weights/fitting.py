@@ -7,8 +7,8 @@ import numpy as np
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.graph import Conv, Convolving, Frame, Graph, Input, Linear, tensor_shapes
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.initialisation import COUNTER, State, dtype_of, random_state
-from fusefleet.trainer.pretrained import Pretrained, read_pretrained
+from fusefleet.trainer.weights.initialisation import COUNTER, State, dtype_of, random_state
+from fusefleet.trainer.weights.pretrained import Pretrained, read_pretrained
 
 
 def initial_state(graph: Graph, spec: JobSpec, classes: Sequence[str] = ()) -> State:

@@ -13,8 +13,8 @@ from fusefleet.checkpoints.run_folder import Failure
 from fusefleet.checkpoints.stalls import DONE, StallWatch
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.launcher import end_launcher, recognise
-from fusefleet.trainer.failures import FAILED, failure_from
-from fusefleet.trainer.reporter import Reporter
+from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.safety.failures import FAILED, failure_from
 
 BEAT_S = 0.25
 LAST_WORDS_S = 10.0

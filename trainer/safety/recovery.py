@@ -10,7 +10,7 @@ from fusefleet.configs.events import Action, Blowup, Resumed
 from fusefleet.trainer.data.sampling import train_batches
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
-from fusefleet.trainer.reporter import Reporter
+from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.start import Position, share_position
 from fusefleet.trainer.stepper import Stepper
 

@@ -14,7 +14,7 @@ from fusefleet.trainer.data.loader import render, render_masks
 from fusefleet.trainer.data.sampling import eval_batches, share
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.engine import Engine
-from fusefleet.trainer.tally import Evaluation, Tally, conclude
+from fusefleet.trainer.scoring.tally import Evaluation, Tally, conclude
 
 if TYPE_CHECKING:
     from fusefleet.comms.fleet import Fleet

@@ -15,7 +15,7 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import CheckpointSaved
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
-from fusefleet.trainer.reporter import Reporter
+from fusefleet.trainer.reports.reporter import Reporter
 
 # A new thread inherits its maker's CPUs, and the main thread will be pinned to one that is always busy.
 _ALL_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None

@@ -15,7 +15,7 @@ class Result:
     output: str  # standard output if it went well, and else why not
 
 
-class Errand:
+class SideCommand:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], seconds: float) -> None:
         self._seconds, self._deadline = seconds, time.monotonic() + seconds
         self._result: Result | None = None

@@ -1,0 +1,1 @@
+"""Looking into a job without training it: `fusefleet check` and `fusefleet profile`."""

@@ -1,0 +1,1 @@
+"""What a rank tells of its training: events, logs, pace and layer statistics."""

@@ -1,0 +1,1 @@
+"""What keeps a run from being lost: the guard, recovery, checkpoints, stops and heartbeats."""

@@ -1,0 +1,1 @@
+"""A model at work: evaluation, prediction and their results."""
