@@ -21,8 +21,9 @@ $(UV):
 demo: install
 	$(BIN)/fusefleet train configs/recipes/demo.yaml --out runs/demo-$$(date +%Y%m%d-%H%M%S)
 
+# Three at a time even on two cores, since many tests spend much of their time waiting.
 test: install
-	$(BIN)/pytest -m "not peer and not long" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not peer and not long" -n 3 --dist loadfile $(ARGS)
 
 # pip, because uv would take a CUDA build even where pip is set up to find the CPU one.
 peer: install
@@ -42,9 +43,9 @@ test-peer: peer
 	$(BIN)/pytest -m peer $(ARGS)
 
 test-all: peer
-	$(BIN)/pytest -m "not long" -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not long" -n 3 --dist loadfile $(ARGS)
 
-test-long: install
+test-long: peer
 	$(BIN)/pytest -m long $(ARGS)
 
 # The manual's tables of spec keys and flags.

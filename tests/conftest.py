@@ -8,7 +8,7 @@ import pytest
 os.environ.setdefault("FUSEFLEET_CACHE", str(Path(__file__).parents[1] / ".tools" / "test-cache"))
 gc.set_threshold(50_000)  # as the command does
 
-# These start first, so that neither of xdist's workers is left with a long file at the end.
+# These start first, so that none of xdist's workers is left with a long file at the end.
 LONGEST = (
     *("peer/test_models", "cli/test_train", "kernels/test_conv", "peer/test_training", "api/test_launchers"),
     *("api/test_fuzz", "trainer/test_exchange", "manual/test_examples", "dashboard/", "soak/", "test_install"),

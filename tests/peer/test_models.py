@@ -60,7 +60,10 @@ def lose_a_little_gradient(model):
 FAULTS = {"resnext50_32x4d": lose_a_little_gradient, "mobilenet_v2": lose_a_little_gradient, "unet": swap_the_skip}
 
 
-@pytest.mark.parametrize("arch", ["resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet"])
+DEEPER = [pytest.param(arch, marks=pytest.mark.long) for arch in ("resnet34", "resnet101")]  # but of the same blocks
+
+
+@pytest.mark.parametrize("arch", ["resnet50", "resnext50_32x4d", "mobilenet_v2", "unet", *DEEPER])
 def test_steps_are_pytorchs(tmp_path, arch):
     job = job_for(arch)
     ours = run_ours(tmp_path, {arch: job})(arch)
