@@ -61,6 +61,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peer", choices=["eager", "compile", "none"], default="eager", help="PyTorch's mode")
     parser.add_argument("--store", action="store_true", help="make this run's loss curve the stored one")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change our spec")
     options, data = parser.parse_args(), fashion_mnist.locate()
     with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
         scratch = Path(folder)
@@ -76,7 +77,8 @@ def main() -> None:
             runner.take_turn()
             return runner
 
-        runners = [start("ours", 10, ["fusefleet.cli", "train", RECIPE, "--out", scratch / "run"], caches)]
+        changes = [f"--set={change}" for change in options.set]
+        runners = [start("ours", 10, ["fusefleet.cli", "train", RECIPE, "--out", scratch / "run", *changes], caches)]
         if options.peer != "none":  # longer turns, so that both last about as many
             script = ["benchmarks.peer_recipe", data, *["--compile"] * (options.peer == "compile")]
             runners.append(start("peer", 25, script, caches | TUNED_MALLOC))
