@@ -43,7 +43,8 @@ def main() -> None:
             "allreduce": held.enter_context(started(case, replace(OURS, trainer="allreduce"), hosts)),
         }
         cpu_per_byte = field["allreduce"].take_steps(5) / size  # with the link as fast as the CPU
-        rate = _slow_down(hosts, field["allreduce"], size, field["no link"].take_steps(3) / 2)
+        step = statistics.median(field["no link"].take_steps(2) for _ in range(7))
+        rate = _slow_down(hosts, field["allreduce"], size, step / 2)
         before = hosts.bytes_sent()
         field["overlap"] = held.enter_context(started(case, OURS, hosts))
         assert hosts.bytes_sent() - before > 2 * size, "the ranks bypassed the link"
@@ -84,7 +85,7 @@ def _layers(case: Case) -> list[Layer]:
 
 def _slow_down(hosts: two.Hosts, allreduce: Pair, size: int, seconds: float) -> float:
     hosts.limit(rate := 8 * size / seconds)
-    hosts.limit(rate := rate * allreduce.take_steps(1) / seconds)
+    hosts.limit(rate := rate * min(allreduce.take_steps(1) for _ in range(3)) / seconds)
     return rate
 
 

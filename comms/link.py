@@ -12,7 +12,8 @@ from fusefleet.comms.fleet import SHORTEST_GAP_S, Fleet
 _SMALLEST, _LARGEST = 1 << 16, 1 << 23  # bytes
 _LONG_ENOUGH_S = 0.03  # to outlast a switch's buffers
 _CHUNK_S = 0.024  # a message that cannot wait queues behind a few chunks
-_LONGEST_GAP_S = 0.005
+_LONGEST_GAP_S = 0.002
+_POLLS = 12  # for each doubling of the ranks, in a chunk's time; with few, the next forward pass waits for the last
 _LATENCIES = 20  # in a chunk's time, so that latency is a small part of it
 
 
@@ -35,7 +36,7 @@ class Link:
 
     def poll_gap(self, chunk_bytes: int, ranks: int) -> float:
         """A poll costs a system call and cold caches, so only as many as take a chunk through its rounds in time."""
-        return min(max(chunk_bytes / self.bandwidth / (4 * math.log2(ranks)), SHORTEST_GAP_S), _LONGEST_GAP_S)
+        return min(max(chunk_bytes / self.bandwidth / (_POLLS * math.log2(ranks)), SHORTEST_GAP_S), _LONGEST_GAP_S)
 
 
 @functools.cache
