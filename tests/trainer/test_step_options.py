@@ -173,7 +173,7 @@ def test_inference_alone_has_no_gradient_or_solver_memory():
 
 def test_the_footprint_grows_with_the_batch_and_is_near_the_true_size():
     graph = make_graph({"arch": "resnet50"}, (3, 224, 224))
-    assert 2100 < footprint(graph, 32, "fp32") >> 20 < 2700  # a worker peaks at 2,642 MiB
+    assert 1800 < footprint(graph, 32, "fp32") >> 20 < 2300  # a worker peaks at 2,273 MiB
     assert footprint(graph, 2**20, "fp32") > 1.8 * footprint(graph, 2**20, "bf16") > 2**44
 
 
