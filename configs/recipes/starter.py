@@ -5,6 +5,8 @@ from typing import Any
 
 from fusefleet.configs.models import IMAGE_SIZES
 
+_HEADS = {"mobilenet_v2": "classifier", "unet": "head"}
+
 
 def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str, Any]:
     """Settings that suit a few hundred or thousand of a user's own images."""
@@ -17,9 +19,12 @@ def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str,
         section |= {"task": "segmentation", "augment": ["flip"]}
     elif data.suffix.lower() not in (".h5", ".hdf5", ".npz") and not any(data.glob("*-images*idx*")):
         section["augment"] = [{"name": "random_resized_crop", "scale": [0.5, 1.0]}, "flip"]
+    model: dict[str, Any] = {"arch": arch, "weights": weights}
+    if weights:  # at the rate that suits the other layers, a new head learns little in a small data set's few steps
+        model["multipliers"] = [{"layers": _HEADS.get(arch, "fc"), "lr_mult": 10}]
     return {
         "name": "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job",
-        "model": {"arch": arch, "weights": weights},
+        "model": model,
         "data": section,
         "train": {"batch_size": 8 if arch == "unet" else 32},
     }

@@ -1,5 +1,6 @@
 import json
 import re
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.recipes.starter import starter_spec
-from fusefleet.configs.sections.model import ModelSpec
+from fusefleet.configs.sections.model import Arch, ModelSpec
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.job import open_job
@@ -163,6 +164,14 @@ def test_a_fetched_model_needs_no_network_and_a_missing_one_says_what_to_do(tmp_
     np.testing.assert_equal(state_of(weights="hf:me/net"), given)
     with pytest.raises(InputError, match=r"(?s)cannot fetch hf:me/other.*copy its model\.safetensors"):
         state_of(weights="hf:me/other")
+
+
+@pytest.mark.parametrize("arch", get_args(Arch))
+def test_the_starter_spec_has_the_head_alone_learn_faster(arch, tmp_path):
+    spec = validate_spec(starter_spec(tmp_path, arch, "w.safetensors"))
+    nodes = build_graph(spec.model, (3, 32, 32), 2, per_pixel=spec.data.per_pixel).nodes
+    assert [node.shape[0] for node in nodes if node.lr_mult == (10, 10) and hasattr(node, "bias")] == [2]
+    assert validate_spec(starter_spec(tmp_path, arch, None)).model.multipliers == ()
 
 
 def test_the_starter_spec_suits_what_it_is_given(tmp_path):
