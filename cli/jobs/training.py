@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import shutil
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
 from fusefleet.cli.specs.overrides import Document, checked, overridden, read
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import Meter
+from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
@@ -57,7 +57,8 @@ def run(spec: JobSpec, out: Path, server: str | None, resume: bool, as_json: boo
 
     try:
         with ExitStack() as stack:
-            stack.enter_context(_signals_call(_abort))
+            stack.enter_context(waking_main_thread())
+            stack.enter_context(signals_call(_abort))
             if not is_old:
                 stack.enter_context(_output_folder(out, keep))
             client = stack.enter_context(_own_coordinator(out, keep) if server is None else open_client(server))
@@ -171,7 +172,7 @@ def _watch(client: Client, job: Job, seq: int, meter: Meter, save_spec_in: Path)
                 client.pause(job.id)
             meter.say("Pausing. Press Ctrl-C again not to wait for a checkpoint.")
 
-    with _signals_call(interrupt):
+    with signals_call(interrupt):
         with replacing(save_spec_in / SPEC) as file:
             file.write(f"# Job {job.id}\n{to_yaml(job.spec)}".encode())
         meter.say(f"Job {job.id} ({job.name}): {job.total_steps} steps")
@@ -213,17 +214,3 @@ def _run_folder(out: Path, job: Job) -> Path:
 
 def _abort() -> None:
     raise KeyboardInterrupt
-
-
-@contextmanager
-def _signals_call(action: Callable[[], None]) -> Iterator[None]:
-    """Treat `kill` and a closed terminal like Ctrl-C. A signal that is ignored, as under nohup, stays so."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    for number, handler in before.items():
-        if handler is not signal.SIG_IGN:
-            signal.signal(number, lambda *_: action())
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,1 +1,1 @@
-"""What all commands share: flags, tables and progress."""
+"""What all commands share: flags, tables, progress and signals."""

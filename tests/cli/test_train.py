@@ -13,6 +13,7 @@ from fusefleet.cli.jobs.training import choose_spec
 from fusefleet.configs.spec import load_spec
 from tests.api.harness import (
     ENDLESS,
+    PATIENCE_S,
     end_processes_under,
     environment,
     processes_under,
@@ -108,13 +109,17 @@ def test_no_rank_outlives_a_command_that_is_killed_or_interrupted_twice(tmp_path
     until(lambda: not processes_under(tmp_path))
 
 
-def test_ctrl_c_during_the_check_leaves_nothing(tmp_path):
+@pytest.mark.parametrize("lands_on_another_thread", [False, True])
+def test_ctrl_c_during_the_check_leaves_nothing(tmp_path, lands_on_another_thread):
     spec = write_job(tmp_path)
     with started_command("train", spec, "--out", tmp_path / "out", start_new_session=True) as process:
         (check,) = until(lambda: [c for c in psutil.Process(process.pid).children() if "_check" in c.cmdline()])
         check.suspend()
-        os.killpg(process.pid, signal.SIGINT)
-        assert process.communicate()[0] == "Interrupted before the job began; nothing was kept.\n"
+        if lands_on_another_thread:  # Linux prefers the thread whose id is given
+            os.kill(psutil.Process(process.pid).threads()[-1].id, signal.SIGINT)
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+        assert process.communicate(timeout=PATIENCE_S)[0] == "Interrupted before the job began; nothing was kept.\n"
     assert not (tmp_path / "out").exists()
     assert not check.is_running()
 
