@@ -18,7 +18,7 @@ from urllib.parse import quote, unquote_to_bytes
 from fusefleet.api.admission.roots import confine, for_workers, real_path
 from fusefleet.api.fleets.autopsy import Cause
 from fusefleet.api.fleets.observer import with_events, with_statuses
-from fusefleet.api.fleets.verdict import judge
+from fusefleet.api.fleets.verdict import end_events, judge
 from fusefleet.api.models import State
 from fusefleet.api.problems import Problem
 from fusefleet.api.settings import Settings
@@ -29,7 +29,6 @@ from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.checkpoints.strict_json import read_json, write_json
-from fusefleet.configs.events import Failed
 from fusefleet.configs.spec import JobSpec, validate_spec
 
 SILENT_S = 10.0  # after this, a fleet may be replaced, and a job that is asked to stop does not wait for it
@@ -69,9 +68,7 @@ class ExternalSupervisor:
             stall = None
         cause = (lack_of_room(self._home) if is_lost else None) or _LOST  # we may have been unable to listen
         judged = judge(record, failure or stall, cause, sys.maxsize)  # a restart costs us nothing: it is the user's
-        if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
-            with suppress(OSError):
-                run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
+        end_events(run, record, judged)
         return judged.with_job(state=State.QUEUED) if judged.job.state is State.STARTING else judged
 
     def kill(self) -> bool:

@@ -12,7 +12,7 @@ from fusefleet.api.fleets import fleet
 from fusefleet.api.fleets.autopsy import Cause, count_oom_kills, examine
 from fusefleet.api.fleets.fleet import Fleet
 from fusefleet.api.fleets.observer import with_events, with_statuses
-from fusefleet.api.fleets.verdict import judge
+from fusefleet.api.fleets.verdict import end_events, judge
 from fusefleet.api.launchers.cluster import LostHosts
 from fusefleet.api.launchers.config import SRUN, Mpirun, Slurm
 from fusefleet.api.launchers.roll_call import RollCall
@@ -28,7 +28,6 @@ from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import Failure, RankStatus
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.events import Failed
 from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.safety import GuardSpec
 from fusefleet.configs.spec import dump_spec, validate_spec
@@ -205,9 +204,7 @@ class Supervisor:
         judged = judge(record, failure, cause, self._max_restarts, told, died=not self._was_killed)
         with suppress(OSError):  # half a checkpoint may hold the room that the next launch waits for
             remove_partial_files(self._run.path / "checkpoints")
-        if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
-            with suppress(OSError):  # the events are to end as the job did
-                self._run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
+        end_events(self._run, record, judged)
         return judged
 
 

@@ -1,11 +1,13 @@
 """What becomes of a job once its fleet has gone."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from fusefleet.api.fleets.autopsy import Cause
 from fusefleet.api.models import STATE_AFTER, Crash, JobError, State
 from fusefleet.api.storage.record import Record
-from fusefleet.checkpoints.run_folder import Failure
+from fusefleet.checkpoints.run_folder import Failure, RunFolder
+from fusefleet.configs.events import Failed
 
 CRASHES_KEPT = 100
 MESSAGE_LENGTH = 4000
@@ -59,6 +61,13 @@ def judge(
         "" if cause.repeats or not restarts else f" (after {restarts} restart(s), all that `fleet.max_restarts` allows)"
     )
     return record.stopped(State.FAILED, JobError(code=cause.code, message=cause.message + spent))
+
+
+def end_events(run: RunFolder, record: Record, judged: Record) -> None:
+    """The events are to end as the job did, even if no rank lived to report its failure."""
+    if judged.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
+        with suppress(OSError):
+            run.append_event(Failed(step=record.job.step, message=judged.job.error.message))
 
 
 def _with_crash(record: Record, cause: Cause, *, restarted: bool) -> Record:

@@ -14,6 +14,7 @@ from dataclasses import asdict, replace
 from typing import NoReturn
 
 from fusefleet.checkpoints.run_folder import RankStatus, RunFolder
+from fusefleet.checkpoints.stalls import DONE
 from fusefleet.checkpoints.strict_json import read_json
 from fusefleet.client.errors import ClientError
 from fusefleet.client.relay import Relay
@@ -115,7 +116,7 @@ class Mirror:
         if own := read_json(self._run.path / "ranks" / f"status-{self._rank}.json"):
             status = RankStatus(**own)
             # After its end a rank is only uploading, and that must not pass for progress before then.
-            return replace(status, work=status.work + self._relay.bytes_moved) if status.phase == "done" else status
+            return replace(status, work=status.work + self._relay.bytes_moved) if status.phase == DONE else status
         return RankStatus(
             rank=self._rank,
             host=socket.gethostname(),
