@@ -17,9 +17,10 @@ from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Shape
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.upgrade import upgrade_spec
 
 FORMAT = "fusefleet"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CHUNK_BYTES = 1 << 22
 
 
@@ -114,42 +115,58 @@ def _write_array(group: h5py.Group, name: str, array: np.ndarray) -> None:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read and verify all of a checkpoint. A damaged or foreign file is an InputError that names it."""
     with open_hdf5(path) as file:
-        if str(file.attrs.get("format")) != FORMAT:
-            raise InputError(f"{path} is not a fusefleet checkpoint")
-        if (version := int(file.attrs["format_version"])) != FORMAT_VERSION:
-            raise NewerFormatError(
-                f"{path} has format version {version}, which this release cannot read; upgrade fusefleet"
-            )
-        budget = path.stat().st_size
-
-        def read(dataset: h5py.Dataset, kinds: str = "S") -> np.ndarray:
-            nonlocal budget  # nothing is compressed, so a small file cannot ask for much memory
-            if not isinstance(dataset, h5py.Dataset) or (budget := budget - dataset.nbytes) < 0:
-                raise InputError(f"{path} is damaged: it does not hold the arrays that it lists")
-            if dataset.dtype.kind not in kinds or dataset.shape is None:
-                raise InputError(f"{path} is damaged: `{dataset.name}` holds the wrong kind of values")
-            return np.asarray(dataset[()])
-
-        def tensors(group: str) -> dict[str, np.ndarray]:
-            if not isinstance(file[group], h5py.Group):
-                raise InputError(f"{path} is damaged: `{group}` is not a group")
-            names: list[str] = []
-            file[group].visit_links(names.append) if group == "solver" else names.extend(file[group])
-            items = ((name, file[group][name]) for name in names)
-            return {name: read(item, "fi") for name, item in items if not isinstance(item, h5py.Group)}
-
-        def document(name: str) -> Any:
-            return json.loads(read(file[name]).item())
-
+        reader = _Reader(path, file)
+        tensors, document = reader.tensors, reader.document
         return Checkpoint(
             step=int(file.attrs["step"]),
             model=tensors("model"),
             solver=tensors("solver"),
-            classes=tuple(str(name, "utf-8") for name in read(file["classes"])),
-            spec=JobSpec.model_validate(document("spec")),
+            classes=tuple(str(name, "utf-8") for name in reader.array(file["classes"])),
+            spec=reader.spec(),
             preprocessing=TypeAdapter(Preprocessing).validate_python(document("preprocessing")),
             data_fingerprint=document("data")["fingerprint"],
             plan=TypeAdapter(dict[str, Any]).validate_python(document("plan")),
             metrics=TypeAdapter(dict[str, float | None]).validate_python(document("metrics")),
             course=TypeAdapter(Course).validate_python(document("course") if "course" in file else {}),
         )
+
+
+def read_spec(path: Path) -> JobSpec:
+    """A checkpoint's spec, without reading its tensors."""
+    with open_hdf5(path) as file:
+        return _Reader(path, file).spec()
+
+
+class _Reader:
+    def __init__(self, path: Path, file: h5py.File) -> None:
+        if str(file.attrs.get("format")) != FORMAT:
+            raise InputError(f"{path} is not a fusefleet checkpoint")
+        self._path, self._file, self._version = path, file, int(file.attrs["format_version"])
+        if not 1 <= self._version <= FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{path} has format version {self._version}, which this release cannot read; upgrade fusefleet"
+            )
+        self._budget = path.stat().st_size  # nothing is compressed, so a small file cannot ask for much memory
+
+    def array(self, dataset: h5py.Dataset, kinds: str = "S") -> np.ndarray:
+        if not isinstance(dataset, h5py.Dataset) or dataset.nbytes > self._budget:
+            raise InputError(f"{self._path} is damaged: it does not hold the arrays that it lists")
+        if dataset.dtype.kind not in kinds or dataset.shape is None:
+            raise InputError(f"{self._path} is damaged: `{dataset.name}` holds the wrong kind of values")
+        self._budget -= dataset.nbytes
+        return np.asarray(dataset[()])
+
+    def tensors(self, group_name: str) -> dict[str, np.ndarray]:
+        if not isinstance(group := self._file[group_name], h5py.Group):
+            raise InputError(f"{self._path} is damaged: `{group_name}` is not a group")
+        names: list[str] = []
+        group.visit_links(names.append) if group_name == "solver" else names.extend(group)
+        items = ((name, group[name]) for name in names)
+        return {name: self.array(item, "fi") for name, item in items if not isinstance(item, h5py.Group)}
+
+    def document(self, name: str) -> Any:
+        return json.loads(self.array(self._file[name]).item())
+
+    def spec(self) -> JobSpec:
+        stored = self.document("spec")
+        return JobSpec.model_validate(upgrade_spec(stored) if self._version == 1 else stored)

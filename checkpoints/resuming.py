@@ -14,7 +14,7 @@ from fusefleet.configs.spec import JobSpec
 Warn = Callable[[str], None]
 
 # With any other value for these, the checkpoint's tensors or its place in the data would mean something else.
-_FIXED = ("seed", "model", "data", "train.batch_size", "train.optimizer.name")
+_FIXED = ("seed", "model", "data", "train.batch_size", "train.last_batch", "train.optimizer.name")
 _MAX_NAMED = 8
 
 
@@ -39,7 +39,7 @@ def refuse_changes(old: JobSpec, new: JobSpec) -> None:
     if found := [text for key, text in changes(old, new).items() if f"{key}.".startswith(fixed)]:
         more = f"; and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
         raise InputError(
-            f"a resume cannot change the model, the data, the seed, the batch size or the kind of optimizer: "
+            f"a resume cannot change the model, the data, the seed, the batches or the kind of optimizer: "
             f"{'; '.join(found[:_MAX_NAMED])}{more}. Undo that, or start a new run in another folder"
         )
 

@@ -7,6 +7,7 @@ before it; a resume mends whatever a crash left between the two.
 import hashlib
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from fusefleet.checkpoints.atomic import remove_partial_files, sync_folder
 from fusefleet.checkpoints.course import Rollbacks
-from fusefleet.checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
+from fusefleet.checkpoints.format import Checkpoint, read_checkpoint, read_spec, write_checkpoint
 from fusefleet.checkpoints.strict_json import read_json, write_json
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.safety import CheckpointSpec
+from fusefleet.configs.spec import JobSpec
 
 _NAME = re.compile(r"step-([0-9]{1,18})")
 
@@ -74,6 +76,13 @@ class Shelf:
         if checkpoint.step != step or (listed and listed.sha256 != sha256):
             raise InputError(f"{path} is damaged: it is not the file that was saved")
         return checkpoint
+
+    def stored_spec(self) -> JobSpec | None:
+        """That of the latest checkpoint that can be read. Loading a checkpoint reports what is wrong with it."""
+        for step in reversed(self.stored_steps()):
+            with suppress(InputError, OSError):
+                return read_spec(self._file(step))
+        return None
 
     def evaluation_path(self, step: int) -> Path:
         return self.path / "evaluations" / f"step-{step}.json"

@@ -148,6 +148,10 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "epochs": "Passes over the training split. By default 10.",
         "steps": "Updates, in place of `epochs`.",
         "batch_size": "The global batch, whatever the number of ranks.",
+        "last_batch": (
+            "Where `batch_size` does not divide the samples, `even` makes an epoch's batches equal to within one "
+            "sample, and `short` ends it with a batch of what is left. With `data.shuffle: false`, by default `short`."
+        ),
         "accumulate": (
             "Run each batch in this many pieces, to save memory, and make one update. BN normalises one piece at a "
             "time, and its running statistics take the whole batch."

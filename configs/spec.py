@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 from fusefleet.configs.document import explain, parse_document, read_document, to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import Section, Text
+from fusefleet.configs.inheriting import inherit
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
@@ -47,6 +48,16 @@ class JobSpec(Section):
                 return {**given, "checkpoint": {"best_by": "mean_iou"} | checkpoint}
         return given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_ordered_batches(cls, given: Any) -> Any:
+        """Without shuffling, step k takes the k-th `batch_size` samples, as other frameworks' steps do."""
+        if isinstance(given, dict) and _key(given, "data", "shuffle") is False:
+            train = given.get("train", {})
+            if isinstance(train, dict):
+                return {**given, "train": {"last_batch": "short"} | train}
+        return given
+
     @model_validator(mode="after")
     def _best_by_is_measured(self) -> Self:
         if self.checkpoint.best_by == "mean_iou" and not self.data.per_pixel:
@@ -73,10 +84,10 @@ def parse_spec(text: str | bytes) -> JobSpec:
     return validate_spec(parse_document(text))
 
 
-def load_spec(path: str | Path) -> JobSpec:
-    """The spec in a file, with its paths made absolute from that file's folder."""
+def load_spec(path: str | Path, stored: JobSpec | None = None) -> JobSpec:
+    """The spec in a file, with its paths made absolute from that file's folder. A resume inherits from `stored`."""
     try:
-        spec = parse_spec(read_document(Path(path)))
+        spec = validate_spec(inherit(parse_document(read_document(Path(path))), stored))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -18,7 +18,7 @@ from fusefleet.comms.fleet import Fleet, join
 from fusefleet.comms.launcher import LaunchError
 from fusefleet.comms.shared_memory import check_shared_memory
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import JobSpec, load_spec
+from fusefleet.configs.spec import JobSpec, load_spec, validate_spec
 from fusefleet.trainer.launch import Launch
 from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.safety.agreement import Refused, all_or_none, refuse_unlike_programs
@@ -48,11 +48,12 @@ def run_worker(
     resume: bool = False,
     reason: str | None = None,
     on_failure: Callable[[], None] = lambda: None,
-    load: Callable[[Path], JobSpec] = load_spec,
+    load: Callable[[Path, JobSpec | None], JobSpec] = load_spec,
 ) -> int:
     """Be one rank of the job in `spec_path`, with `out` as its run folder. Returns the exit status.
 
     A coordinator gives a `reason`. It has cleared the folder for this launch, so any request to stop is meant for us.
+    `load` reads the spec, given the stored one that a resume inherits from.
     `on_failure` is called once a failure is recorded, since the process may then end without returning.
     """
     if (fleet := meet()) is None:
@@ -68,8 +69,9 @@ def run_worker(
                     is_ours = True
                     folder.clear_for_launch(keep_requests=reason is not None)
             refuse_unlike_programs(fleet)
+            stored = _stored_spec(folder, fleet)
             with all_or_none(fleet):
-                spec, report = load(spec_path), Reporter(folder, fleet.rank, on_failure)
+                spec, report = load(spec_path, stored), Reporter(folder, fleet.rank, on_failure)
             faulthandler.cancel_dump_traceback_later()
             return _live(spec, fleet, stops, report, reason or "resumed by hand")
         except Refused as error:
@@ -84,6 +86,13 @@ def run_worker(
                     folder.discard(keep_folder=not is_new)
             fleet.all_gather(None)  # a launcher may end all ranks when one exits with an error
             return BAD_INPUT
+
+
+def _stored_spec(folder: RunFolder, fleet: Fleet) -> JobSpec | None:
+    """Collective, since only rank 0 is sure to see the checkpoints."""
+    mine = folder.stored_spec() if fleet.rank == 0 else None
+    document = fleet.all_gather(mine and mine.model_dump(mode="json", exclude_none=True))[0]
+    return validate_spec(document) if document else None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`fusefleet train`."""
 
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -51,5 +52,5 @@ def train(
         if resume:
             raise InputError("--resume needs --out, with the folder of the job to go on with")
         out = Path("runs", time.strftime("%Y%m%d-%H%M%S"))
-    chosen = choose_spec(spec, data, arch, weights, overrides, remote=server is not None)
-    raise typer.Exit(run(chosen, out, server, resume, as_json))
+    choose = partial(choose_spec, spec, data, arch, weights, overrides, remote=server is not None)
+    raise typer.Exit(run(choose, out, server, resume, as_json))

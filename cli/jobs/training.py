@@ -21,8 +21,9 @@ from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.inheriting import inherit
 from fusefleet.configs.recipes.starter import starter_spec
-from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.spec import JobSpec, validate_spec
 from fusefleet.configs.topology import read_topology
 
 HOME = "coordinator"
@@ -36,21 +37,29 @@ def choose_spec(
     arch: str | None,
     weights: str | None,
     overrides: list[str] | None,
+    stored: JobSpec | None = None,
     *,
     remote: bool,
 ) -> JobSpec:
+    """A resume takes what the user leaves unsaid from the job's `stored` spec."""
     if path is not None:
         if (data, arch, weights) != (None, None, None):
             raise InputError("--data, --arch and --weights take the place of SPEC; give them or it, not both")
-        return checked(read(path, overrides, remote=remote), path)
+        return checked(read(path, overrides, remote=remote, stored=stored), path)
     if data is None:
         raise InputError("give a SPEC, or --data with a folder of images")
-    return checked(overridden(starter_spec(data, arch, weights), overrides, Path.cwd(), remote=remote), None)
+    if stored is None:
+        document = starter_spec(data, arch, weights)
+    else:  # a new job might get other settings today
+        said = {"name": stored.name, "model": {"arch": arch, "weights": weights}, "data": {"path": str(data)}}
+        document = inherit(said, stored)
+    return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None)
 
 
-def run(spec: JobSpec, out: Path, server: str | None, resume: bool, as_json: bool) -> int:
-    """Returns the exit status."""
+def run(choose: Callable[[JobSpec | None], JobSpec], out: Path, server: str | None, resume: bool, as_json: bool) -> int:
+    """`choose` makes the spec, given the stored one of a job that is resumed. Returns the exit status."""
     job, is_old = None, resume and os.path.exists(out / (HOME if server is None else SPEC))
+    new_spec = None if is_old else choose(None)
 
     def keep() -> bool:
         return is_old or job is not None
@@ -65,6 +74,7 @@ def run(spec: JobSpec, out: Path, server: str | None, resume: bool, as_json: boo
             with job_meter("checking", as_json) as meter:
                 with refusals_as_input_errors(client):
                     earlier = _earlier_job(client, out, local=server is None) if is_old else None
+                    spec = new_spec or choose(validate_spec(earlier.spec) if earlier else None)
                     job, seq = with_uploads(
                         client,
                         spec.model_dump(mode="json", exclude_none=earlier is None),  # a resume's nulls unset keys

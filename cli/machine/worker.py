@@ -47,7 +47,8 @@ def worker(
     from fusefleet.cli.specs.overrides import load
     from fusefleet.trainer.worker import run_worker
 
-    raise typer.Exit(run_worker(spec, out, resume=resume, reason=reason, load=lambda path: load(path, overrides)))
+    status = run_worker(spec, out, resume=resume, reason=reason, load=lambda path, old: load(path, overrides, old))
+    raise typer.Exit(status)
 
 
 def _check() -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.document import parse_document, read_document
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.inheriting import alternatives_to, inherit
 
 if TYPE_CHECKING:
     from fusefleet.configs.spec import JobSpec
@@ -20,12 +21,10 @@ PATHS = ("data.path", "model.weights")
 _KEY = re.compile(r"[A-Za-z_]\w*(\.\w+|\[[0-9]{1,9}\])*", re.ASCII)
 _NO_PATH = re.compile(r"hf:|job:|\w+://|$")
 _SOLVER = ("train.optimizer", "train.schedule")
-_EITHER = ("train.epochs", "train.steps"), ("data.path", "data.builtin"), ("model.arch", "model.layers")
-_REPLACES = {one: other for pair in _EITHER for one, other in (pair, pair[::-1])}
 
 
-def load(path: Path, overrides: Sequence[str] | None) -> "JobSpec":
-    return checked(read(path, overrides), path)
+def load(path: Path, overrides: Sequence[str] | None, stored: "JobSpec | None" = None) -> "JobSpec":
+    return checked(read(path, overrides, stored=stored), path)
 
 
 def checked(document: Document, path: Path | None) -> "JobSpec":
@@ -37,7 +36,9 @@ def checked(document: Document, path: Path | None) -> "JobSpec":
         raise InputError(f"{path}: {error}" if path else str(error)) from None
 
 
-def read(path: Path, overrides: Sequence[str] | None, *, remote: bool = False) -> Document:
+def read(
+    path: Path, overrides: Sequence[str] | None, *, remote: bool = False, stored: "JobSpec | None" = None
+) -> Document:
     """Paths in the file start from its folder, and those in `overrides` from the present one."""
     try:
         document = parse_document(read_document(path))
@@ -45,33 +46,42 @@ def read(path: Path, overrides: Sequence[str] | None, *, remote: bool = False) -
             raise InputError("the spec should be a mapping of keys to values, with at least `model` and `data`")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return overridden(document, overrides, path.absolute().parent, remote=remote)
+    return overridden(document, overrides, path.absolute().parent, remote=remote, stored=stored)
 
 
-def overridden(document: Document, overrides: Sequence[str] | None, folder: Path, *, remote: bool) -> Document:
-    """With absolute paths. For a `remote` server, one that does not exist here stays as it is, for that to find."""
+def overridden(
+    document: Document, overrides: Sequence[str] | None, folder: Path, *, remote: bool, stored: "JobSpec | None" = None
+) -> Document:
+    """With absolute paths. For a `remote` server, one that does not exist here stays as it is, for that to find.
+
+    A resume gives the run's `stored` spec, from which it inherits.
+    """
     document = json.loads(json.dumps(document))  # a copy, in which YAML's aliases are no longer one value
     before = {key: value_at(document, key) for key in PATHS}
-    keys = apply(document, overrides)
+    changes = apply(document, overrides, is_resume=stored is not None)
     for key in PATHS:
         if isinstance(given := value_at(document, key), str) and not _NO_PATH.match(given):
-            start = Path.cwd() if key in keys or given != before[key] else folder
+            start = Path.cwd() if key in changes or given != before[key] else folder
             found = Path.home() / given[2:] if given.startswith("~/") else start / given
             if not remote or os.path.exists(found):
                 put(document, key, str(found))
+    document = inherit(document, stored)
+    for key, value in changes.items() if stored else ():
+        if value is None and key.startswith("train.") and not any(other.startswith(f"{key}.") for other in changes):
+            _at(document, key, _remove)  # `null` still asks for the default
     return document
 
 
-def apply(document: Document, overrides: Sequence[str] | None) -> list[str]:
-    """Changes a whole spec in place, and returns the keys. `null` removes a key, which restores its default."""
+def apply(document: Document, overrides: Sequence[str] | None, *, is_resume: bool = False) -> dict[str, Any]:
+    """Changes a whole spec in place, and returns the changes. `null` removes a key, which restores its default."""
     changes = sorted(map(_parse, overrides or ()), key=lambda change: change[0].startswith(_SOLVER))
     for key, value in changes:
-        if key.startswith(_SOLVER):
+        if key.startswith(_SOLVER) and not is_resume:
             _spell_out_solver(document)
-        if key in _REPLACES and value is not None:
-            _at(document, _REPLACES[key], _remove)
+        for other in alternatives_to(key) if value is not None else ():
+            _at(document, other, _remove)
         _at(document, key, _remove) if value is None else put(document, key, value)
-    return [key for key, _ in changes]
+    return dict(changes)
 
 
 def patch(overrides: Sequence[str] | None) -> Document:

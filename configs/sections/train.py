@@ -111,6 +111,7 @@ class TrainSpec(Section):
     epochs: Count | None = None
     steps: Count | None = None
     batch_size: Annotated[int, Field(strict=True, ge=1, le=2**20)] = 128
+    last_batch: Literal["even", "short"] = "even"
     accumulate: Count = 1
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     optimizer: Optimizer = Sgd()

@@ -40,7 +40,7 @@ def test_counters_keep_their_type_under_any_name(path):
 
 def test_h5py_alone_can_read_it(path):
     with h5py.File(path) as file:
-        assert dict(file.attrs) == {"format": "fusefleet", "format_version": 1, "step": 1}
+        assert dict(file.attrs) == {"format": "fusefleet", "format_version": 2, "step": 1}
         assert list(file["model"]) == ["conv1.weight", "bn1.num_batches_tracked"]
         weight, count = file["model"].values()
         assert (weight.dtype, weight.shape, weight.fletcher32) == (np.float32, (4, 3, 3, 3), True)
@@ -120,7 +120,7 @@ def test_a_flipped_bit_is_refused_or_harmless(path):
     ("change", "message"),
     [
         (lambda file: file.attrs.pop("format"), "is not a fusefleet checkpoint"),
-        (lambda file: file.attrs.modify("format_version", 2), "format version 2"),
+        (lambda file: file.attrs.modify("format_version", 3), "format version 3"),
         (lambda file: file.pop("spec"), "is damaged"),
         (lambda file: file.create_dataset("model/huge", (1 << 20,), "f4"), "does not hold the arrays that it lists"),
     ],

@@ -82,7 +82,7 @@ def test_a_failed_read_or_a_newer_format_is_not_damage(run, monkeypatch):
         patch.setattr(h5py, "File", unreadable)
         find_resume_point(run, SPEC, pytest.fail)
     with h5py.File(run.find_checkpoint("latest").path, "r+") as file:
-        file.attrs["format_version"] = 2
+        file.attrs["format_version"] = 3
     with pytest.raises(InputError, match="upgrade fusefleet"):
         find_resume_point(run, SPEC, pytest.fail)
 

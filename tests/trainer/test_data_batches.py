@@ -61,7 +61,7 @@ def test_each_epoch_is_a_new_order_that_any_step_can_rejoin():
     assert total_steps(spec.train, 50) == 14
     assert sorted(whole[:50]) == sorted(whole[50:]) == list(range(50))
     assert whole[:50] != whole[50:]
-    assert order(spec, first_step=10) == whole[66:]
+    assert order(spec, first_step=10) == whole[64:]
     assert order(job(train=train | {"batch_size": 7})) == whole != order(job(seed=1, train=train))
 
 
@@ -146,3 +146,19 @@ def test_the_loader_works_with_nowhere_to_cache(tmp_path):
     }
     code = "from fusefleet.trainer.data.pixels import blend; print(blend.stats.cache_path)"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "None\n"
+
+
+@pytest.mark.parametrize(
+    ("samples", "keys", "sizes"),
+    [
+        (97, {}, [24, 24, 24, 25]),
+        (96, {}, [32, 32, 32]),
+        (33, {}, [16, 17]),
+        (5, {}, [5]),
+        (97, {"last_batch": "short"}, [32, 32, 32, 1]),
+    ],
+)
+def test_no_shuffled_batch_is_tiny(samples, keys, sizes):
+    batches = [batch.samples for batch in train_batches(job(train={"epochs": 1, "batch_size": 32} | keys), samples)]
+    assert [len(batch) for batch in batches] == sizes
+    assert sorted(np.concatenate(batches)) == list(range(samples))

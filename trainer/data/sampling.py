@@ -28,14 +28,17 @@ def total_steps(train: TrainSpec, samples: int) -> int:
 
 
 def train_batches(spec: JobSpec, samples: int, first_step: int = 1) -> Iterator[Batch]:
-    """The job's batches from `first_step` to its end. An epoch's last batch may be short."""
+    """The job's batches from `first_step` to its end. An epoch holds each sample once."""
     size, per_epoch = spec.train.batch_size, steps_per_epoch(spec.train, samples)
     order = np.arange(samples)
     for step in range(first_step, total_steps(spec.train, samples) + 1):
         past_epochs, index = divmod(step - 1, per_epoch)
         if spec.data.shuffle and (index == 0 or step == first_step):
             order = permutation(spec.seed, "order", past_epochs + 1, samples)
-        chosen = order[index * size : (index + 1) * size]
+        if spec.train.last_batch == "even":  # a tiny batch would upset the weights and BN's running statistics
+            chosen = order[index * samples // per_epoch : (index + 1) * samples // per_epoch]
+        else:
+            chosen = order[index * size : (index + 1) * size]
         yield Batch(step=step, epoch=past_epochs + 1, samples=chosen, ends_epoch=index == per_epoch - 1)
 
 

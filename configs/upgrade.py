@@ -1,0 +1,15 @@
+"""Turns a spec that 0.1.0 stored into today's spec with the same meaning.
+
+Where a default has changed since, the old behaviour is written out as an ordinary value, so no other code has to know
+which release stored a spec. A new key needs nothing here if its default is what 0.1.0 did.
+"""
+
+import copy
+from typing import Any
+
+
+def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
+    """`stored` is a plain document with 0.1.0's defaults filled in. It is left as it is."""
+    spec = copy.deepcopy(stored)
+    spec.setdefault("train", {}).setdefault("last_batch", "short")
+    return spec
