@@ -33,6 +33,7 @@ class Resumed(Event):
     type = "resumed"
     step: int
     reason: str
+    changes: tuple[str, ...] | None = None  # in words, each key whose value differs from the checkpoint's spec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ class Launch:
         self._spec, self._fleet, self._stops, self._report, self._reason = spec, fleet, stops, report, reason
         self._checkpoint: Checkpoint | None = None  # rank 0's, to go on from
         self._notes: list[str] = []  # held back, since a refused launch must leave the events as they were
-        self._changed: list[str] = []  # the keys that differ from the checkpoint's spec
+        self._changed: dict[str, str] = {}  # the keys that differ from the checkpoint's spec, and how
         self._has_started = False
 
     def run(self) -> Finished:
@@ -48,7 +48,7 @@ class Launch:
                 job, start = self._open()
                 message = ending(job, start.step, start.course) if start else None
                 if start and message is not None and not owes_evaluation(job, start):
-                    report.event(Resumed(step=start.step, reason=self._reason))
+                    report.event(self._resumed(start))
                     return Finished(step=start.step, message=message)
                 settings = engine_settings(job, fleet, start.plan if start else None)
                 report.log(f"rank {fleet.rank} of {fleet.size}, process {os.getpid()}: {replace(settings, plan=None)}")
@@ -89,7 +89,7 @@ class Launch:
                 report.log(note)
             folder.go_on_from(start.step if start else None, spec.checkpoint)
         changed = changes(self._checkpoint.spec, spec) if self._checkpoint else {}
-        self._changed = fleet.all_gather(list(changed))[0]
+        self._changed = fleet.all_gather(changed)[0]
         for change in changed.values():
             report.say(change)
         return job, start
@@ -114,11 +114,14 @@ class Launch:
         report.log(f"plan: {json.dumps(plan)}")
         report.event(started)
         if start:
-            report.event(Resumed(step=start.step, reason=self._reason))
-            report.say(compare_plans(start.plan, plan, self._changed))
+            report.event(self._resumed(start))
+            report.say(compare_plans(start.plan, plan, list(self._changed)))
         for note in self._notes:
             report.note(note)
         return plan
+
+    def _resumed(self, start: Position) -> Resumed:
+        return Resumed(step=start.step, reason=self._reason, changes=tuple(self._changed.values()) or None)
 
     def _progress(self, phase: str, done: int, total: int) -> None:
         if self._has_started:  # some kernels are compiled only when they are first needed

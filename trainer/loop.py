@@ -105,6 +105,8 @@ class Loop:
                 )
             if self._course.epoch:
                 self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
+        if evaluating and ending(job, step, self._course) is not None:
+            self._recovery.check_final_weights(step, self._course, metrics.get("loss"))
         self._saver.save(step, self._course, metrics, details)
 
     def _while_evaluating(self, step: int) -> Callable[[str, int, int], None]:

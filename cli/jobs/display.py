@@ -55,7 +55,7 @@ def describe(event: Event) -> str | None:
         case "note":
             return event["message"]
         case "resumed":
-            return f"Going on from step {event['step']}"
+            return "; ".join([f"Going on from step {event['step']}", *event.get("changes", ())])
         case "blowup" if event["action"] != "fail":  # a failure has the last word anyway
             return event["message"]
         case "finished" if event["message"].startswith("stopped early"):

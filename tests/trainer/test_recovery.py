@@ -7,7 +7,19 @@ import pytest
 from safetensors.numpy import save_file
 
 from fusefleet.checkpoints.run_folder import RunFolder
-from tests.trainer.workers import LINEAR, CopyOf, Turn, bits, events, kept, saved, scalar_data, story, take_turns
+from tests.trainer.workers import (
+    LINEAR,
+    CopyOf,
+    Turn,
+    bits,
+    checkpoint,
+    events,
+    kept,
+    saved,
+    scalar_data,
+    story,
+    take_turns,
+)
 
 
 def spoil_the_solver_once(run):
@@ -52,7 +64,21 @@ def turns(folder):
     # The third update is 1e40, which is too much for float32.
     too_fast = scalars("too fast", [0, 0, -1e10, 1, 1], lr=1e30, guard={"lr_factor": 1e-20})
     too_fast["checkpoint"] = {"every_steps": 2}
+
+    def overflowing(name, values, val=(1e10,), **changes):
+        """The second step makes weights of 5e29, which overflow on a sample of 1e10."""
+        spec = scalars(name, values, lr=1e30, guard={"lr_factor": 1e-20}) | changes
+        data = scalar_data(folder / f"{name}.npz", np.repeat(values, 4), val)
+        if not val:
+            np.savez(data["path"], **{key: array for key, array in np.load(data["path"]).items() if "train" in key})
+        return spec | {"data": data | {"val_fraction": 0}}
+
     return [
+        Turn("ends in skips", overflowing("skips", [0, -1, 1e10, 1e10])),
+        Turn("ends in skips, unvalidated", overflowing("unvalidated", [0, -1, 1e10], val=())),
+        Turn("ends too large", overflowing("large", [0, -1])),
+        Turn("ends too large, for good", overflowing("large", [0, -1], guard={"lr_factor": 1})),
+        Turn("bad validation", overflowing("validation", [0, 0], val=(1, np.nan))),
         Turn("one bad", one_bad),
         Turn("one bad, paused", one_bad, {3: "pause"}),
         Turn("one bad, paused", one_bad),
@@ -133,6 +159,7 @@ def test_a_failed_run_resumes_at_exactly_the_new_rate(runs):
     assert status == 0
     assert story(run).endswith("failed 6, started, resumed 5, skip 6, step 7, eval 7, finished 7")
     assert (events(run, "step")[-1]["lr"], run.read_failure()) == (0.3, None)
+    assert "`train.optimizer.lr` was 0.1 and is now 0.3" in events(run, "resumed")[-1]["changes"]
 
 
 def test_a_bad_update_is_rolled_back_and_the_run_recovers(runs):
@@ -161,3 +188,28 @@ def test_state_that_is_not_finite_is_never_written(runs):
     assert (status, saved(run)) == (0, [0, 1, 2, 3])
     assert story(run) == "started, step 1, step 2, rollback 2, resumed 1, step 2, step 3, eval 3, finished 3"
     assert events(run, "blowup")[0]["tensor"] == "momentum/fc.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "trouble"),
+    [
+        ("ends in skips", "skip 3, skip 4, eval 4, rollback 4, resumed 1, step 2, step 3, step 4, eval 4, finished 4"),
+        ("ends in skips, unvalidated", "skip 3, rollback 3, resumed 1, step 2, step 3, finished 3"),
+        ("ends too large", "eval 2, rollback 2, resumed 1, step 2, eval 2, finished 2"),
+    ],
+)
+def test_a_run_that_would_end_with_weights_that_overflow_rolls_back(runs, name, trouble):
+    status, run = runs[name]
+    assert (status, story(run)) == (0, f"started, step 1, step 2, {trouble}")
+    assert np.abs(checkpoint(run).model["fc.weight"]).max() < 1e25
+
+
+def test_a_run_that_can_only_end_so_fails(runs):
+    status, run = runs["ends too large, for good"]
+    assert (status, run.read_failure().code) == (1, "blowup")
+    assert "`val_loss`" in run.read_failure().message and 2 not in kept(run)
+
+
+def test_a_bad_validation_image_causes_no_rollback(runs):
+    status, run = runs["bad validation"]
+    assert (status, story(run)) == (0, "started, step 1, step 2, eval 2, finished 2")

@@ -19,6 +19,7 @@ class Meter:
     def __init__(self, fleet: Fleet, say: Callable[[str], None]) -> None:
         self._fleet, self._say = fleet, say
         self._steps = self._images = self._seconds = self._waited = 0.0
+        self._measured = 0  # steps in this launch; the first also pays for starting up, and unevenly among the ranks
         self._slow: int | None = None
         self._slow_readings, self._complained_at = 0, -math.inf
 
@@ -26,13 +27,19 @@ class Meter:
     def measuring(self, images: int) -> Iterator[None]:
         start, waited = time.perf_counter(), self._fleet.waited_s
         yield
+        self._measured += 1
+        if self._measured == 2:
+            self._steps = self._images = self._seconds = self._waited = 0.0
         self._steps += 1
         self._images += images
         self._seconds += time.perf_counter() - start
         self._waited += self._fleet.waited_s - waited
 
     def read(self) -> dict[str, Any]:
-        """Collective. A `step` event's means over the steps since the last reading."""
+        """Collective. A `step` event's means over the steps since the last reading.
+
+        A launch's first step counts only in a reading of its own, which blames no rank.
+        """
         reading = {"images_per_s": self._images / self._seconds, "comm_wait_s": self._waited / self._steps}
         seconds = np.zeros((2, self._fleet.size))
         seconds[:, self._fleet.rank] = (self._seconds - self._waited) / self._steps, self._waited / self._steps
@@ -41,7 +48,7 @@ class Meter:
             return reading
         self._fleet.sum(seconds)
         compute, wait = map(tuple, seconds.round(6).tolist())
-        self._note(slow := slow_rank(compute), compute)
+        self._note(slow := slow_rank(compute) if self._measured > 1 else None, compute)
         return reading | {"compute_s": compute, "wait_s": wait, "slow_rank": slow}
 
     def _note(self, slow: int | None, compute: Sequence[float]) -> None:

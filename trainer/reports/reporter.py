@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.events import Blowup, Event, Note, Step
+from fusefleet.configs.events import Blowup, Event, LayerStats, Note, Step
 
 ECHO_S = 2.0  # between a terminal's lines of progress
 
@@ -43,16 +43,18 @@ class Reporter:
         self.event(Note(message=text))
 
     def event(self, event: Event) -> None:
-        """Every rank logs it, and rank 0 records it."""
+        """Rank 0 records it. Every rank logs it, but for layer statistics, whose many lines would bury the rest."""
+        if self.rank == 0:
+            with self._recording:
+                self.folder.append_event(event)
+        if isinstance(event, LayerStats):
+            return
         shown = {k: v for k, v in event.fields().items() if v != "" and not isinstance(v, tuple)}
         fields = (f"{k}={v:.5g}" if isinstance(v, float) else f"{k}={v}" for k, v in shown.items())
         line = f"{event.type}: {event.message if isinstance(event, Blowup | Note) else ' '.join(fields)}"
         self.log(line)
-        if self.rank == 0:
-            with self._recording:
-                self.folder.append_event(event)
-            if not isinstance(event, Step) or time.monotonic() - self._echoed_at >= ECHO_S:
-                self._echo(line)
+        if self.rank == 0 and (not isinstance(event, Step) or time.monotonic() - self._echoed_at >= ECHO_S):
+            self._echo(line)
 
     def progress(self, phase: str, done: int = 0, total: int = 0) -> None:
         """For the heartbeat. Call it as often as you like."""

@@ -1,6 +1,9 @@
 """What a fleet does about a blow-up: skip the step, go back to a checkpoint, or give up with a diagnosis."""
 
+import math
 from dataclasses import asdict, replace
+
+import numpy as np
 
 from fusefleet.checkpoints.course import Course, Rollbacks
 from fusefleet.checkpoints.resuming import find_rollback_point
@@ -11,6 +14,7 @@ from fusefleet.trainer.data.sampling import train_batches
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.scoring.evaluation import evaluate
 from fusefleet.trainer.start import Position, share_position
 from fusefleet.trainer.stepper import Stepper
 
@@ -30,6 +34,7 @@ class Recovery:
     def __init__(self, job: Job, engine: Engine, stepper: Stepper, fleet: Fleet, report: Reporter) -> None:
         self._job, self._engine, self._stepper, self._fleet, self._report = job, engine, stepper, fleet, report
         self._policy = job.spec.guard
+        self._skipped: BlowUp | None = None  # the latest
 
     def skip(self, blowup: BlowUp, course: Course) -> bool:
         """Report the step as skipped, if that is enough."""
@@ -38,7 +43,32 @@ class Recovery:
             return False
         outcome = f"Skipped the step ({in_a_row} in a row; {policy.max_skips} cause a rollback)"
         self._report.event(self._describe(blowup, "skip", outcome))
+        self._skipped = blowup
         return True
+
+    def check_final_weights(self, step: int, course: Course, val_loss: float | None) -> None:
+        """Raise `BlowUp` if the run would end with weights that overflow, since no later step is left to show it."""
+        skipped = self._skipped if course.skips else None
+        if val_loss is None:  # there is no validation split, so the last step is the only evidence
+            if skipped and skipped.layer != "input":
+                raise skipped
+        elif not math.isfinite(val_loss) and (course.skips or self._validation_is_finite()):
+            layer = self._job.graph.nodes[-1].name
+            raise skipped or BlowUp(step, 0, layer, "update", "val_loss", "nan" if math.isnan(val_loss) else "inf", 1)
+
+    def _validation_is_finite(self) -> bool:
+        """Collective. A NaN in a validation image spoils the loss of any weights, and no rollback would mend that."""
+        data, images, faults = self._job.data, self._engine.images, np.zeros(1, np.int64)
+        assert data.val
+
+        def look(phase: str, done: int, total: int) -> None:  # it is called after each batch
+            faults[0] += not np.isfinite(images).all()
+            self._report.progress(phase, done, total)
+
+        images[:] = 0
+        evaluate(self._engine, data, data.val, self._fleet, look)
+        self._fleet.sum(faults)
+        return not faults[0]
 
     def roll_back(self, blowup: BlowUp, course: Course) -> Position:
         """Load an earlier checkpoint, or raise `GaveUp`. No checkpoint may be in the middle of being written."""
@@ -74,6 +104,7 @@ class Recovery:
         self._engine.load(checkpoint.model if checkpoint else None, checkpoint.solver if checkpoint else None)
         report.step = position.step
         report.event(Resumed(step=position.step, reason=reason))
+        self._skipped = None
         return replace(position, course=replace(position.course, skips=0, rollbacks=rollbacks))
 
     def _give_up(self, blowup: BlowUp, why: str) -> GaveUp:
