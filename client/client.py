@@ -16,6 +16,7 @@ from fusefleet.client.connection import Backoff, Connection
 from fusefleet.client.downloads import Partial
 from fusefleet.client.errors import ApiError, ClientError
 from fusefleet.client.packing import Body, Source
+from fusefleet.client.specs import spec_body
 from fusefleet.client.types import Checkpoint, Dataset, Event, Job, from_reply
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.25
 _SILENCE_SECONDS = 50.0  # a live stream of events has a keep-alive every 15
 
-Document: TypeAlias = "str | Mapping[str, Any] | JobSpec"
+Document: TypeAlias = "str | bytes | os.PathLike[str] | Mapping[str, Any] | JobSpec"
 Format = Literal["hdf5", "onnx", "safetensors", "text"]
 OnProgress = Callable[[int, int], None]  # the bytes that have been moved, and all of them
 
@@ -42,9 +43,10 @@ class Client(Connection):
     """
 
     def submit(self, spec: Document, *, idempotency_key: str | None = None) -> Job:
-        """Queue a job, given as YAML or JSON text, a mapping or a `JobSpec`. Waits while its data is checked.
+        """Queue a job, given as YAML or JSON text, a file's `Path`, a mapping or a `JobSpec`.
 
-        Called again with the same `idempotency_key`, it returns the same job. Without one, each call has its own.
+        Waits while its data is checked. Called again with the same `idempotency_key`, it returns the same job.
+        Without one, each call has its own.
         """
         key = os.urandom(16).hex() if idempotency_key is None else idempotency_key
         if not (key.isascii() and key.isprintable() and key == key.strip()):
@@ -244,9 +246,7 @@ class Client(Connection):
 
     def _with(self, document: Document, headers: dict[str, str]) -> dict[str, Any]:
         """The options of a request whose body is a spec, or a part of one."""
-        if not isinstance(document, str | Mapping):
-            document = document.model_dump(mode="json", exclude_none=True)
-        kind, text = ("yaml", document) if isinstance(document, str) else ("json", json.dumps(dict(document)))
+        kind, text = spec_body(document)
         return {"content": text, "headers": headers | {"Content-Type": f"application/{kind}"}, "timeout": self._patient}
 
     def _items(self, route: str, cursor_name: str, **params: Any) -> Iterator[dict[str, Any]]:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusefleet.configs.errors import InputError, Mistake, encodable
+from fusefleet.configs.errors import MAX_MISTAKES, InputError, Mistake, encodable
 from fusefleet.configs.plain_yaml import TOO_DEEP, Budget, parse_yaml
 
 if TYPE_CHECKING:  # `fusefleet submit` reads a spec, and starts twice as fast without pydantic
@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # `fusefleet submit` reads a spec, and starts twice as fast w
     from pydantic_core import ErrorDetails
 
 MAX_BYTES = 1 << 20
-_MAX_COMPLAINTS = 10
+PATHS = ("data.path", "model.weights")  # the keys that name files
 _LINE_LENGTH = 1000
 # Under these keys `2024`, `007` and `1.10` are text, exactly as they are written.
 _TEXT_KEYS = frozenset({"name", "path", "weights", "inputs", "residual", "like", "freeze", "layers"})
@@ -83,11 +83,11 @@ def explain(error: "ValidationError", document: Any, what: str = "spec") -> Inpu
     """With one line for each mistake, led by its path in the document."""
     mistakes = [
         Mistake(path=_clipped(_path(details, document)), message=_clipped(_complaint(details)))
-        for details in error.errors()[:_MAX_COMPLAINTS]
+        for details in error.errors()[:MAX_MISTAKES]
     ]
     lines = [_clipped(f"{mistake.path or f'the {what}'}: {mistake.message}") for mistake in mistakes]
-    if error.error_count() > _MAX_COMPLAINTS:
-        lines.append(f"and {error.error_count() - _MAX_COMPLAINTS} more")
+    if error.error_count() > MAX_MISTAKES:
+        lines.append(f"and {error.error_count() - MAX_MISTAKES} more")
     return InputError("\n".join(lines), mistakes)
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+MAX_MISTAKES = 50  # that one check lists
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mistake:
@@ -22,6 +24,21 @@ class InputError(Exception):
     def __init__(self, message: str, mistakes: Sequence[Mistake] = ()) -> None:
         super().__init__(encodable(message))
         self.mistakes = tuple(mistakes)
+
+
+class FlawedTextError(InputError):
+    """The text is wrong, but `document` is plainly what it means, so that can be searched for more mistakes."""
+
+    def __init__(self, message: str, mistakes: Sequence[Mistake] = (), document: object = None) -> None:
+        super().__init__(message, mistakes)
+        self.document = document
+
+
+def joined(errors: Sequence[InputError]) -> InputError:
+    """One error that says all that these do, and nothing twice."""
+    distinct = list({str(error): error for error in errors}.values())
+    mistakes = [mistake for error in distinct for mistake in error.mistakes or [Mistake(message=str(error))]]
+    return InputError("\n".join(map(str, distinct)), mistakes)
 
 
 def encodable(text: str) -> str:

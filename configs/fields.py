@@ -16,14 +16,21 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
+from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
+
+from fusefleet.configs.errors import encodable
+
+_MAX_UNKNOWN_KEYS = 10  # that are named in one section
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
     """The end of a message about a word that is not one of the `known`."""
     known = list(known)
-    nearest = difflib.get_close_matches(str(word).lower(), known, n=1)
-    return f"did you mean `{nearest[0]}`?" if nearest else f"choose from {', '.join(known[:20])}"
+    return f"did you mean `{meant}`?" if (meant := _nearest(word, known)) else f"choose from {', '.join(known[:20])}"
+
+
+def _nearest(word: object, known: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(str(word).lower(), list(known), n=1)), None)
 
 
 class Section(BaseModel):
@@ -31,17 +38,43 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                context = {
-                    "key": str(key)[:80].encode(errors="replace").decode(),
-                    "hint": suggest(key, cls.model_fields),
-                }
-                raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
-        return given
+    def _find_every_mistake(cls, given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        """By itself pydantic suggests no key, and tries the rules that join keys only once each key is right."""
+        if not isinstance(given, dict):
+            return handler(given)
+        known = {key: value for key, value in given.items() if key in cls.model_fields}
+        unknown = [encodable(str(key)[:80]) for key in given if key not in known][:_MAX_UNKNOWN_KEYS]
+        try:
+            section, errors = handler(known), []
+        except ValidationError as error:
+            section, errors = None, error.errors()
+        if not (errors or unknown):
+            return section
+        # A key that is misspelt or wrong is one mistake. That it is then also lacking is not another.
+        meant = {key for typo in unknown if (key := _nearest(typo, cls.model_fields))}
+        errors = [one for one in errors if not (one["type"] == "missing" and one["loc"] in [(key,) for key in meant])]
+        wrong = {str(one["loc"][0]) for one in errors if one["loc"]} & known.keys()
+        if wrong or unknown:
+            errors += cls._broken_rules({key: known[key] for key in known if key not in wrong}, but_for=wrong | meant)
+        found = [_detail(one["type"], one["msg"], one.get("ctx"), one["loc"], one["input"]) for one in errors]
+        hints = [{"key": typo, "hint": suggest(typo, cls.model_fields)} for typo in unknown]
+        found += [_detail("unknown_key", "unknown key; {hint}", hint, (), given) for hint in hints]
+        raise ValidationError.from_exception_data(cls.__name__, found)
+
+    @classmethod
+    def _broken_rules(cls, keys: dict[str, Any], but_for: set[str]) -> list[ErrorDetails]:
+        """The complaints about these keys together, unless they name one that was left out."""
+        try:
+            cls.model_validate(keys)
+        except ValidationError as error:
+            return [one for one in error.errors() if not (one["loc"] or but_for & set(re.findall(r"\w+", one["msg"])))]
+        return []
+
+
+def _detail(kind: str, message: str, context: Any, place: tuple[int | str, ...], given: Any) -> InitErrorDetails:
+    return {"type": PydanticCustomError(kind, message, context), "loc": place, "input": given}
 
 
 def expect(description: str) -> WrapValidator:

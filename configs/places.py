@@ -6,6 +6,7 @@ from dataclasses import replace
 from fusefleet.configs.document import MAX_BYTES, decode
 from fusefleet.configs.errors import InputError, Mistake
 from fusefleet.configs.plain_yaml import Node, outline
+from fusefleet.configs.spaces import mend_spaces
 from fusefleet.configs.spec import JobSpec
 
 # The checks of a spec against its data and the machine, some in other processes, lead their messages with these.
@@ -16,10 +17,11 @@ _LAYER = re.compile(r"(?:the last )?layer,? `([^`]+)`")
 def locate(error: InputError, text: str | bytes) -> list[Mistake]:
     """At least one. A key that the text lacks gets the line of the nearest section that it has."""
     try:
-        root = outline(decode(text)) if len(text) <= MAX_BYTES else None
+        root = outline(mend_spaces(decode(text))[0]) if len(text) <= MAX_BYTES else None
     except InputError:
         root = None
-    mistakes = error.mistakes or (_from_message(str(error), root),)
+    given = error.mistakes or (Mistake(message=str(error)),)
+    mistakes = [one if one.path or one.line else _from_message(one.message, root) for one in given]
     return [replace(mistake, line=mistake.line or _find(root, mistake.path)[1]) for mistake in mistakes]
 
 

@@ -5,13 +5,14 @@ PyYAML's loaders follow YAML 1.1, take repeated keys, and leave aliases to be ex
 """
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
-from fusefleet.configs.errors import InputError, Mistake, encodable
+from fusefleet.configs.errors import MAX_MISTAKES, FlawedTextError, InputError, Mistake, encodable
+from fusefleet.configs.spaces import has_odd_space, mend_spaces
 
 MAX_DEPTH = 20
 MAX_VALUES = 50_000  # counted with aliases expanded
@@ -68,8 +69,41 @@ class Node:
 
 def parse_yaml(text: str, text_keys: Collection[str]) -> Any:
     """None for a text with no value. Scalars under `text_keys` stay as they are written."""
-    root = outline(text)
-    return _build(root, text_keys, Budget(), depth=0, as_text=False) if root else None
+    written = _read(text, text_keys)
+    if written.error or written.has_stray_spaces:
+        mended, odd_lines = mend_spaces(text)
+        meant = _read(mended, text_keys) if odd_lines else written
+        if meant.error is None and odd_lines:
+            raise _flawed([*odd_lines, *meant.repeats], meant.document)
+        if meant.error and str(meant.error) != str(written.error):  # else they did no harm, as tabs in JSON do none
+            raise _on_lines(odd_lines)
+    if written.error:
+        raise written.error
+    if written.repeats:
+        raise _flawed(written.repeats, written.document)
+    return written.document
+
+
+@dataclass
+class _Reading:
+    """One pass over a text, and what it has found."""
+
+    text_keys: Collection[str]
+    budget: Budget = field(default_factory=Budget)
+    document: Any = None
+    error: InputError | None = None  # which ended it
+    repeats: list[Mistake] = field(default_factory=list)
+    has_stray_spaces: bool = False  # odd ones, in a key or in a value that is no name or path
+
+
+def _read(text: str, text_keys: Collection[str]) -> _Reading:
+    reading = _Reading(text_keys)
+    try:
+        if root := outline(text):
+            reading.document = _build(root, reading, depth=0, as_text=False)
+    except InputError as error:
+        reading.error = error
+    return reading
 
 
 def outline(text: str) -> Node | None:
@@ -108,22 +142,24 @@ def _compose(events: Iterator[Any]) -> list[Node]:
     return unclosed[0].children
 
 
-def _build(node: Node, text_keys: Collection[str], budget: Budget, *, depth: int, as_text: bool) -> Any:
-    budget.spend(depth, node.text)
+def _build(node: Node, reading: _Reading, *, depth: int, as_text: bool) -> Any:
+    reading.budget.spend(depth, node.text)
     tag = "" if node.event.tag is None else "str" if node.event.tag == "!" else node.event.tag.removeprefix(_TAG)
     if tag not in {"", "map", "seq", "str", "timestamp", *_KINDS}:
         raise _at(node, f"a spec is plain data, and cannot hold the tag `{tag[:80]}`")
     if isinstance(node.event, yaml.ScalarEvent):
+        reading.has_stray_spaces |= not as_text and has_odd_space(node.event.value)
         return _scalar(node, tag, as_text)
     if isinstance(node.event, yaml.SequenceStartEvent):
-        return [_build(item, text_keys, budget, depth=depth + 1, as_text=as_text) for item in node.children]
+        return [_build(item, reading, depth=depth + 1, as_text=as_text) for item in node.children]
     mapping: dict[str, Any] = {}
     for key, value in zip(node.children[::2], node.children[1::2], strict=True):
         if not isinstance(key.event, yaml.ScalarEvent):
             raise _at(key, "a key must be text")
         if (name := key.event.value) in mapping:
-            raise _at(key, f"the key `{name[:80]}` is repeated; keep one")
-        mapping[name] = _build(value, text_keys, budget, depth=depth + 1, as_text=name in text_keys)
+            reading.repeats += _at(key, f"the key `{name[:80]}` is repeated; keep one").mistakes
+        reading.has_stray_spaces |= has_odd_space(name)
+        mapping.setdefault(name, _build(value, reading, depth=depth + 1, as_text=name in reading.text_keys))
     return _merge(mapping, node)
 
 
@@ -164,4 +200,14 @@ def _at(node: Node, message: str) -> InputError:
 
 
 def _on_line(line: int, message: str) -> InputError:
-    return InputError(f"line {line}: {message}", [Mistake(line=line, message=encodable(message))])
+    return _on_lines([Mistake(line=line, message=encodable(message))])
+
+
+def _on_lines(mistakes: Sequence[Mistake]) -> InputError:
+    first = list(dict.fromkeys(mistakes))[:MAX_MISTAKES]  # each use of an alias finds its mistakes again
+    return InputError("\n".join(f"line {mistake.line}: {mistake.message}" for mistake in first), first)
+
+
+def _flawed(mistakes: Sequence[Mistake], document: Any) -> FlawedTextError:
+    error = _on_lines(mistakes)
+    return FlawedTextError(str(error), error.mistakes, document)

@@ -27,12 +27,14 @@ def for_workers(spec: JobSpec, folder: JobFolder) -> JobSpec:
     return spec
 
 
-def _resolve(key: str, given: str, roots: Sequence[Path], *, must_exist: bool) -> str:
+def find_path(key: str, given: str, roots: Sequence[Path], *, must_exist: bool = True) -> Path:
+    """Where a spec's path leads. Only `confine` also looks at the links below it."""
+    roots = [real_path(root) for root in roots]
     # Outside the roots, the answer must not depend on whether the file exists.
     allowed = [real_path(root / given) for root in roots if _is_inside(root / given, roots)]
     path = next((path for path in allowed if os.path.exists(path)), None)
     if path is None and allowed and not must_exist:
-        return str(allowed[0])
+        return allowed[0]
     if path is None and len(allowed) < max(len(roots), 1):
         raise InputError(f"{key}: {given} is outside the coordinator's data roots")
     if path is None:
@@ -40,6 +42,11 @@ def _resolve(key: str, given: str, roots: Sequence[Path], *, must_exist: bool) -
         raise InputError(f"{key}: {given} does not exist{where}")
     if not (path.is_file() or path.is_dir()):  # reading a pipe would wait for ever
         raise InputError(f"{key}: {given} is neither a file nor a folder")
+    return path
+
+
+def _resolve(key: str, given: str, roots: Sequence[Path], *, must_exist: bool) -> str:
+    path = find_path(key, given, roots, must_exist=must_exist)
     for link in () if Path("/") in roots else _links_below(path):
         if not _is_inside(link, roots):
             raise InputError(f"{key}: {link} is a link that leaves the coordinator's data roots")

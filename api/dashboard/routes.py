@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
+from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.dashboard.history import History
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import TheRecord, TheRun
@@ -17,7 +18,6 @@ from fusefleet.api.routes.jobs import read_spec_body
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.document import to_yaml
 from fusefleet.configs.recipes import Recipe, list_recipes
-from fusefleet.configs.spec import parse_spec
 
 LOG_BYTES = 256 << 10  # in one reply
 
@@ -87,8 +87,10 @@ def spec_text(record: TheRecord) -> dict[str, str]:
 
 @router.post("/lint", status_code=204)
 async def lint(request: Request) -> None:
-    """The checks that need no data, and so are quick enough to make while somebody types."""
-    await run_in_threadpool(parse_spec, await read_spec_body(request))
+    """The checks that open no data, and so are quick enough to make while somebody types."""
+    text, roots = await read_spec_body(request), request.app.state.settings.data_roots
+    if error := await run_in_threadpool(mistakes_in, text, roots):
+        raise error
 
 
 @router.get("/recipes")

@@ -1,19 +1,23 @@
 """A job's life: submit, look, pause, resume, cancel, delete."""
 
 import hashlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
+from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.models import Facts, Job, Page, State, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord
 from fusefleet.api.scheduling.scheduler import wrong_state
 from fusefleet.api.storage.store import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
-from fusefleet.configs.spec import parse_spec
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import JobSpec, parse_spec
 
 router = APIRouter(tags=["jobs"])
 
@@ -27,14 +31,14 @@ async def submit_job(
     request: Request, response: Response, coordinator: TheCoordinator, idempotency_key: _Key = None
 ) -> Job:
     """Check a spec against its data and queue it. A refused spec leaves nothing behind."""
-    spec = await run_in_threadpool(parse_spec, await read_spec_body(request))
-    digest = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
-    idempotency = Idempotency(idempotency_key, digest) if idempotency_key else None
-    if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
-        async with coordinator.intake.candidate(spec) as (record, _):
-            if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
-                raise ClientDisconnect
-            job = await run_in_threadpool(coordinator.scheduler.submit, record, idempotency)
+    async with _posted_spec(request) as spec:
+        digest = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
+        idempotency = Idempotency(idempotency_key, digest) if idempotency_key else None
+        if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
+            async with coordinator.intake.candidate(spec) as (record, _):
+                if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
+                    raise ClientDisconnect
+                job = await run_in_threadpool(coordinator.scheduler.submit, record, idempotency)
     response.headers["Location"] = request.url_for("get_job", job_id=job.id).path
     return coordinator.store.shown(job)
 
@@ -42,8 +46,7 @@ async def submit_job(
 @router.post("/jobs/validate")
 async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
     """Make every check that submitting would, and describe the job without queueing it."""
-    spec = await run_in_threadpool(parse_spec, await read_spec_body(request))
-    async with coordinator.intake.candidate(spec) as (_, facts):
+    async with _posted_spec(request) as spec, coordinator.intake.candidate(spec) as (_, facts):
         return facts
 
 
@@ -93,6 +96,16 @@ async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordi
     changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
     changed = await coordinator.intake.changed(record, changes)
     return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
+
+
+@asynccontextmanager
+async def _posted_spec(request: Request) -> AsyncIterator[JobSpec]:
+    """If it is refused, here or in the block, the refusal names its other mistakes too."""
+    text, roots = await read_spec_body(request), request.app.state.settings.data_roots
+    try:
+        yield await run_in_threadpool(parse_spec, text)
+    except InputError as first:
+        raise (await run_in_threadpool(mistakes_in, text, roots, first) or first) from None
 
 
 async def read_spec_body(request: Request) -> bytes:

@@ -45,7 +45,7 @@ def choose_spec(
     if path is not None:
         if (data, arch, weights) != (None, None, None):
             raise InputError("--data, --arch and --weights take the place of SPEC; give them or it, not both")
-        return checked(read(path, overrides, remote=remote, stored=stored), path)
+        return checked(read(path, overrides, remote=remote, stored=stored), path, remote=remote)
     if data is None:
         raise InputError("give a SPEC, or --data with a folder of images")
     if stored is None:
@@ -53,7 +53,7 @@ def choose_spec(
     else:  # a new job might get other settings today
         said = {"name": stored.name, "model": {"arch": arch, "weights": weights}, "data": {"path": str(data)}}
         document = inherit(said, stored)
-    return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None)
+    return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None, remote=remote)
 
 
 def run(choose: Callable[[JobSpec | None], JobSpec], out: Path, server: str | None, resume: bool, as_json: bool) -> int:

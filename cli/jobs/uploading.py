@@ -5,7 +5,7 @@ import csv
 import io
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
@@ -28,12 +28,10 @@ def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable
         try:
             return attempt(spec)
         except ApiError as error:
-            key = error.detail.partition(":")[0]
             if error.code == "key_reused":  # perhaps by this very command, with uploads in the place of its paths
                 keys = [key for key, path in local.items() if _is_there(client, _name(path, pack(path)[0]))]
             else:
-                is_unreadable = error.status == 422 and re.search("data root|does not exist", error.detail)
-                keys = [key] if is_unreadable and key in local else []
+                keys = _unreadable(error, local)
             if not keys:
                 raise
         for key in keys:
@@ -42,6 +40,15 @@ def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable
                 send(client, name, body, meter)
                 meter.show("checking")
             put(spec, key, name + inner)
+
+
+def _unreadable(error: ApiError, local: Collection[str]) -> list[str]:
+    """Of these keys, those that the server cannot read. If the spec has real mistakes too, they alone are raised."""
+    lines = error.detail.splitlines() if error.status == 422 else []
+    ours = [line for line in lines if line.partition(":")[0] in local and re.search("data root|does not exist", line)]
+    if ours and (others := [line for line in lines if line not in ours]):
+        raise InputError("\n".join(others)) from None
+    return [line.partition(":")[0] for line in ours]
 
 
 def _name(path: Path, body: Body) -> str:

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusefleet.configs.document import parse_document, read_document
-from fusefleet.configs.errors import InputError
+from fusefleet.configs.document import PATHS, parse_document, read_document
+from fusefleet.configs.errors import FlawedTextError, InputError
 from fusefleet.configs.inheriting import alternatives_to, inherit
 
 if TYPE_CHECKING:
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 Document = dict[str, Any]
 
-PATHS = ("data.path", "model.weights")
 _KEY = re.compile(r"[A-Za-z_]\w*(\.\w+|\[[0-9]{1,9}\])*", re.ASCII)
 _NO_PATH = re.compile(r"hf:|job:|\w+://|$")
 _SOLVER = ("train.optimizer", "train.schedule")
@@ -27,26 +27,46 @@ def load(path: Path, overrides: Sequence[str] | None, stored: "JobSpec | None" =
     return checked(read(path, overrides, stored=stored), path)
 
 
-def checked(document: Document, path: Path | None) -> "JobSpec":
+def checked(document: Document, path: Path | None, *, remote: bool = False) -> "JobSpec":
     from fusefleet.configs.spec import validate_spec
 
     try:
         return validate_spec(document)
     except InputError as error:
-        raise InputError(f"{path}: {error}" if path else str(error)) from None
+        raise _refusal(error, document, path, remote=remote) from None
 
 
 def read(
     path: Path, overrides: Sequence[str] | None, *, remote: bool = False, stored: "JobSpec | None" = None
 ) -> Document:
     """Paths in the file start from its folder, and those in `overrides` from the present one."""
+    flaws = None
     try:
         document = parse_document(read_document(path))
-        if not isinstance(document, dict):
-            raise InputError("the spec should be a mapping of keys to values, with at least `model` and `data`")
+    except FlawedTextError as error:
+        flaws, document = error, error.document
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return overridden(document, overrides, path.absolute().parent, remote=remote, stored=stored)
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: the spec should be a mapping of keys to values, with at least `model` and `data`")
+    document = overridden(document, overrides, path.absolute().parent, remote=remote, stored=stored)
+    if flaws:
+        raise _refusal(flaws, document, path, remote=remote)
+    return document
+
+
+def _refusal(first: InputError, document: Document, path: Path | None, *, remote: bool) -> InputError:
+    """It names the spec's other mistakes too."""
+    from fusefleet.configs.mistakes import find_mistakes
+
+    def check_path(key: str, given: str) -> None:
+        if not remote and os.path.isabs(given) and not os.path.exists(given):
+            raise InputError(f"{key}: {given} does not exist")
+
+    message = str(find_mistakes(document, check_path, first))
+    if path and "\n" in message:
+        return InputError(f"{path} has several mistakes:\n{textwrap.indent(message, '  ')}")
+    return InputError(f"{path}: {message}" if path else message)
 
 
 def overridden(

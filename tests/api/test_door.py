@@ -80,13 +80,24 @@ def test_an_unknown_key_is_named_with_its_nearest(server):
 @pytest.mark.parametrize(
     ("text", "places"),
     [
-        ("model: {arch: unet}\ndata:\n  path: a\n  shufle: true\nseed: x", [("seed", 5), ("data.shufle", 4)]),
+        (
+            "model: {arch: unet}\ndata:\n  path: a\n  shufle: true\nseed: x",
+            [("seed", 5), ("data.shufle", 4), ("data.path", 3)],
+        ),
         ('{"model": {"arch": "unet"},\n"data": {\n\t"path": "absent"}}', [("data.path", 3)]),
         (ONE_LAYER + " - {op: relu}", [("model.layers[1].name", 5)]),
         (ONE_LAYER + " - {name: a, op: relu}", [("model.layers[1]", 5)]),
-        ("\ufeffmodel: {arch: unet}\r\ntrain.epochs: 3\r\n", [("train.epochs", 2)]),
+        ("\ufeffmodel: {arch: unet}\r\ntrain.epochs: 3\r\n", [("data", None), ("train.epochs", 2)]),
+        (
+            "model: {arch: unet, weights: gone}\ndata: {path: absent}\ntrain:\n  steps: -5\n\u00a0 batchsize: 64",
+            [("", 5), ("train.steps", 4), ("train.batchsize", 5), ("data.path", 2), ("model.weights", 1)],
+        ),
+        (
+            "model: {arch: unet, weights: gone}\ndata: {path: absent}\nfleet: {ranks: 99}",
+            [("fleet.ranks", 3), ("data.path", 2), ("model.weights", 1)],
+        ),
         ("model: {arch: unet}", [("data", None)]),
-        ("name: a\nname: b", [("", 2)]),
+        ("name: a\nname: b", [("", 2), ("model", None), ("data", None)]),
         ("", [("", None)]),
     ],
 )

@@ -171,3 +171,10 @@ def test_a_shell_completes_commands_jobs_and_keys(fusefleet, job, monkeypatch):
     assert completions(f"fusefleet logs {job.id[:8]}") == [job.id]
     assert completions("fusefleet init seg") == ["segmentation"]
     assert completions("fusefleet train --set train.optimizer.l") == ["train.optimizer.lr="]
+
+
+def test_a_spec_with_mistakes_uploads_nothing_and_its_local_data_is_not_one_of_them(fusefleet, server, tmp_path):
+    before, flags = server.client.datasets(), ("--set", "train.steps=-5", "--set", "train.batchsize=64")
+    said = fusefleet("submit", write_job(tmp_path / "job"), *flags, status=2).err
+    assert ("train.steps" in said, "train.batchsize" in said, "data.path" in said) == (True, True, False)
+    assert server.client.datasets() == before

@@ -1,7 +1,9 @@
 import hashlib
 import socket
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from fusefleet.client import ApiError, Client, ClientError, UnreachableError, connection
@@ -28,6 +30,18 @@ def test_events_are_gathered_across_pages(server, job):
     assert [event["step"] for event in events if event["type"] == "step"] == list(range(1, 1025))
     assert server.client.events(job.id, after=1000) == events[1000:]
     assert server.client.events(job.id, limit=1001) == events[:1001]
+
+
+def test_a_spec_may_hold_paths_and_numpys_numbers_or_be_a_file(server, tmp_path):
+    spec = tiny_spec(path=Path("tiny.npz"), steps=np.int64(7))
+    spec["train"] |= {"class_weights": np.array([1, 2]), "clip_norm": np.float32(0.5), "reproducible": np.True_}
+    train = server.client.validate(spec)["spec"]["train"]
+    assert train.items() >= {"steps": 7, "class_weights": [1, 2], "clip_norm": 0.5, "reproducible": True}.items()
+    with pytest.raises(ClientError, match=r"model\.freeze\[0\]: .* type object"):
+        server.client.submit({"model": {"freeze": [object()]}})
+    (tmp_path / "spec.yaml").write_text("seed: x")
+    with pytest.raises(ApiError, match="seed: should be"):
+        server.client.submit(tmp_path / "spec.yaml")
 
 
 def test_logs_come_as_lines(server, job):
