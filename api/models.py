@@ -62,6 +62,9 @@ class Job(BaseModel, frozen=True):
     name: str
     state: State = State.QUEUED
     spec: dict[str, Any] = Field(description="The submitted spec, with every default filled in.")
+    uploads: dict[str, str | None] = Field(
+        default={}, description="The version that it holds of each upload that its spec names; null if not known."
+    )
     step: int = 0
     total_steps: int
     seconds_left: float | None = Field(default=None, description="While it runs, at its pace since it last started.")
@@ -122,6 +125,23 @@ class Checkpoint(BaseModel, frozen=True):
     step: int
     size: int
     sha256: str
+
+
+class Holder(BaseModel, frozen=True):
+    id: str
+    name: str
+    state: State
+    version: str = Field(description="The version that the job holds, which may be an earlier one.")
+
+
+class Dataset(BaseModel, frozen=True):
+    name: str = Field(description="Give it as `data.path`, or as the start of one.")
+    version: str = Field(description="Of the files that the name stands for now. In quotes, it is the ETag.")
+    size: int = Field(description="Bytes, unpacked.")
+    files: int
+    sha256: str = Field(description="Of the file that was sent.")
+    created_at: datetime
+    jobs: list[Holder] = Field(default=[], description="Those that need it to run or to resume, newest first.")
 
 
 class Page(BaseModel, Generic[Item]):

@@ -25,6 +25,7 @@ from fusefleet.api.settings import Settings
 from fusefleet.api.storage.datasets import Datasets
 from fusefleet.api.storage.home import claim_home
 from fusefleet.api.storage.store import Store
+from fusefleet.api.storage.unversioned import give_versions
 from fusefleet.configs.errors import InputError
 
 
@@ -65,12 +66,14 @@ def serving(settings: Settings) -> Iterator[str]:
         claim_home(settings.home) as home,
         closing(Store(home.database)) as store,
     ):
-        datasets = Datasets(home.datasets, settings.data_roots, store, settings.limits.upload)
+        give_versions(home)
+        datasets = Datasets(home, settings.data_roots, store, settings.limits.upload)
         settings = replace(settings, data_roots=(*settings.data_roots, home.datasets))
         capacity = Capacity.of_this_machine(settings.limits)
         scheduler = Scheduler(settings, home, store, capacity)
         errands, meters = Errands(settings, home.scratch), Meters(home, store, scheduler)
-        intake, token = Intake(settings, home, store, capacity, errands), settings.token or load_token(home.path)
+        intake = Intake(settings, home, store, capacity, errands, datasets)
+        token = settings.token or load_token(home.path)
         app = create_app(Coordinator(home, store, intake, scheduler, datasets, errands, meters), settings, token)
         traffic = Traffic(app, meters, token)
         config = uvicorn.Config(

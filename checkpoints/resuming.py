@@ -1,5 +1,6 @@
 """Which checkpoint a run goes on from, after a stop or after a blow-up."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
@@ -23,7 +24,9 @@ def changes(old: JobSpec, new: JobSpec) -> dict[str, str]:
 
     def values(spec: JobSpec) -> dict[str, Any]:
         flat = dict(_flatten(spec.model_dump(mode="json")))
-        return flat | {"data.path": None, "model.weights": spec.model.weights and PurePath(spec.model.weights).name}
+        # An upload's file is called NAME@VERSION, and was called NAME before uploads had versions.
+        weights = spec.model.weights and re.sub("@[0-9a-f]{16}$", "", PurePath(spec.model.weights).name)
+        return flat | {"data.path": None, "model.weights": weights}
 
     was, now = values(old), values(new)
     return {

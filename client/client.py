@@ -185,26 +185,47 @@ class Client(Connection):
             params["path"], image = os.fsencode(image).decode(errors="replace"), Path(image).read_bytes()
         return self._ask("POST", _route(job_id, "predict"), content=image, params=params, timeout=self._patient)
 
-    def upload(self, name: str, source: Source | Body, *, progress: OnProgress | None = None) -> Dataset:
-        """Stream a folder, an archive, or an HDF5, NPZ or safetensors file. One that is cut starts again."""
+    def upload(
+        self,
+        name: str,
+        source: Source | Body,
+        *,
+        replace: bool | Dataset = True,
+        encoding: str | None = None,
+        progress: OnProgress | None = None,
+    ) -> Dataset:
+        """Stream a folder, an archive, or an HDF5, NPZ or safetensors file. One that is cut starts again.
+
+        With `replace=False` the name must be new. Given a `Dataset`, just that version is replaced, even if in use.
+        `encoding` is the code page of a zip archive whose names are not in UTF-8.
+        """
         body = source if isinstance(source, Body) else Body(source)
         if (size := body.size) > (limit := self._ask("GET", "/v1/datasets")["max_bytes"]):
             raise ApiError(413, "too_large", f"{name} is {size:,} bytes, but {self.server} takes at most {limit:,}")
+        headers = {"Content-Length": str(size)}
+        if replace is not True:
+            headers |= {"If-Match": f'"{replace.version}"'} if replace else {"If-None-Match": "*"}
+        options = {"headers": headers, "params": {"encoding": encoding} if encoding else {}, "timeout": self._patient}
+        sent: list[str] = []  # the SHA-256 of each attempt that sent it all
 
-        def attempt(_: bool) -> Dataset:
-            digest = hashlib.sha256()
+        def chunks() -> Iterator[bytes]:
+            digest, done = hashlib.sha256(), 0
+            for chunk in filter(None, body):
+                digest.update(chunk)
+                if (done := done + len(chunk)) == size:
+                    sent.append(digest.hexdigest())
+                yield chunk
+                if progress:
+                    progress(done, size)
 
-            def chunks() -> Iterator[bytes]:
-                sent = 0
-                for chunk in filter(None, body):
-                    digest.update(chunk)
-                    yield chunk
-                    if progress:
-                        progress(sent := sent + len(chunk), size)
-
-            options = {"content": chunks(), "headers": {"Content-Length": str(size)}, "timeout": self._patient}
-            dataset = from_reply(Dataset, self._json("PUT", f"/v1/datasets/{_segment(name)}", **options))
-            if dataset.sha256 != digest.hexdigest():
+        def attempt(is_repeat: bool) -> Dataset:
+            try:
+                reply = self._json("PUT", _dataset(name), content=chunks(), **options)
+            except ApiError as error:  # what is in the way may be the earlier attempt
+                if is_repeat and error.status == 412 and (dataset := self.dataset(name)).sha256 in sent:
+                    return dataset
+                raise
+            if (dataset := from_reply(Dataset, reply)).sha256 not in sent[-1:]:
                 raise ClientError(f"{name} arrived damaged; upload it again")
             return dataset
 
@@ -213,18 +234,26 @@ class Client(Connection):
     def datasets(self) -> list[Dataset]:
         return [from_reply(Dataset, item) for item in self._items("/v1/datasets", "cursor")]
 
-    def delete_dataset(self, name: str) -> None:
-        self._delete(f"/v1/datasets/{_segment(name)}")
+    def dataset(self, name: str) -> Dataset:
+        return from_reply(Dataset, self._ask("GET", _dataset(name)))
 
-    def _delete(self, route: str) -> None:
-        def attempt(is_repeat: bool) -> None:
+    def delete_dataset(self, name: str) -> list[str]:
+        """Remove every version of an upload. Gives the ids of the stopped jobs that cannot resume without it."""
+        return self._delete(_dataset(name)).get("Fusefleet-Stranded-Jobs", "").replace(",", " ").split()
+
+    def _delete(self, route: str) -> Mapping[str, str]:
+        """The reply's headers."""
+
+        def attempt(is_repeat: bool) -> Mapping[str, str]:
             try:
-                self._json("DELETE", route, timeout=self._patient)
+                with self._stream("DELETE", route, timeout=self._patient) as response:
+                    return response.headers
             except ApiError as error:
-                if not (is_repeat and error.code == "not_found"):
-                    raise
+                if is_repeat and error.code == "not_found":
+                    return {}
+                raise
 
-        self._retrying(attempt)
+        return self._retrying(attempt)
 
     def _log(self, job_id: str, rank: int, follow: bool) -> Iterator[bytes]:
         backoff, offset = Backoff(self), 0
@@ -260,6 +289,10 @@ class Client(Connection):
 
 def _route(*parts: str) -> str:
     return "/v1/jobs/" + "/".join(map(_segment, parts))
+
+
+def _dataset(name: str) -> str:
+    return f"/v1/datasets/{_segment(name)}"
 
 
 def _segment(text: str) -> str:

@@ -53,6 +53,7 @@ class Job:
     name: str
     state: str
     spec: dict[str, Any] = field(repr=False)
+    uploads: dict[str, str | None] = field(default_factory=dict)
     step: int
     total_steps: int
     seconds_left: float | None = None
@@ -76,12 +77,22 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Holder:
+    id: str
+    name: str
+    state: str
+    version: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Dataset:
     name: str
+    version: str = ""
     size: int
     files: int
     sha256: str
     created_at: datetime
+    jobs: list[Holder] = field(default_factory=list, compare=False)  # the upload is the same whoever uses it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,9 @@
 """What a request to resume may change in a job's spec."""
 
 import os
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
-from fusefleet.api.admission.roots import confine
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, validate_spec
 
@@ -16,7 +14,7 @@ CHANGEABLE = (
 )
 
 
-def changed_spec(old: JobSpec, changes: Any, roots: Sequence[Path], needs_weights: bool) -> JobSpec:
+def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpec]) -> JobSpec:
     """`changes` is a JSON merge patch (RFC 7396). It may repeat what stays the same, so a whole spec will do."""
     if not isinstance(changes, dict):
         raise InputError("the body should be a part of a spec, such as `train: {epochs: 20}`")
@@ -27,7 +25,7 @@ def changed_spec(old: JobSpec, changes: Any, roots: Sequence[Path], needs_weight
         name = old.train.schedule.name
         if schedule.get("name", name) != name:
             del stored["train"]["schedule"]  # each kind has keys of its own
-    new = confine(validate_spec(_merged(stored, changes)), roots, needs_weights=needs_weights)
+    new = resolve(validate_spec(_merged(stored, changes)))
     # Files that have moved may be named anew. The workers still refuse other samples than before.
     paths = {"data.path": (old.data.path, new.data.path), "model.weights": (old.model.weights, new.model.weights)}
     moved = [key for key, (was, now) in paths.items() if _is_file(was) and _is_file(now) and not os.path.exists(was)]

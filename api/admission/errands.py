@@ -14,6 +14,7 @@ from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 
+from fusefleet.api.children import dying_with_this_thread
 from fusefleet.api.fleets.fleet import FUSEFLEET, child_environment
 from fusefleet.api.problems import Problem
 from fusefleet.api.settings import Settings
@@ -61,14 +62,16 @@ class Errands:
     async def _call(self, what: str, command: Sequence[str | Path], given: bytes = b"", unsaid: str = "") -> bytes:
         seconds = self._settings.limits.check_seconds
         environment = child_environment(self._settings) | {"OPENBLAS_NUM_THREADS": "1"}
-        process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment)
+        process = await asyncio.create_subprocess_exec(
+            *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment, preexec_fn=dying_with_this_thread()
+        )
         try:
             async with asyncio.timeout(seconds):
                 output, errors = await process.communicate(given)
         except TimeoutError:
             raise Problem(504, "timed_out", f"{what} took more than {seconds:g} s") from None
         finally:
-            with suppress(ProcessLookupError):  # it is still there only after a timeout, or at shutdown
+            with suppress(ProcessLookupError):  # it is still there only if nobody waits for it any more
                 process.kill()
             status = await process.wait()
         if status == 0:

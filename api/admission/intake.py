@@ -1,5 +1,6 @@
 """From what a user sends to a job that is known to be able to run here."""
 
+import functools
 import os
 import secrets
 import shutil
@@ -17,17 +18,21 @@ from fusefleet.api.launchers.cluster import Cluster, External, capacity_for
 from fusefleet.api.models import Facts, Job
 from fusefleet.api.scheduling.capacity import Capacity, with_size
 from fusefleet.api.settings import Settings
+from fusefleet.api.storage.datasets import Datasets, Hold
 from fusefleet.api.storage.home import Home, JobFolder
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import CannotStoreError, Store
+from fusefleet.api.storage.versions import data_uploads, with_versions, without_versions
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
 
 
 class Intake:
-    def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity, errands: Errands) -> None:
+    def __init__(
+        self, settings: Settings, home: Home, store: Store, capacity: Capacity, errands: Errands, datasets: Datasets
+    ) -> None:
         self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
-        self._errands = errands
+        self._errands, self._datasets = errands, datasets
 
     @asynccontextmanager
     async def candidate(self, spec: JobSpec) -> AsyncIterator[tuple[Record, Facts]]:
@@ -36,32 +41,53 @@ class Intake:
         folder = self._home.job(job_id)
         try:
             ranks, threads = self._capacity_for(spec).size(spec)
-            spec = await run_in_threadpool(confine, spec, self._settings.data_roots)
-            await run_in_threadpool(self._fetch_weights, spec.model.weights or "", folder)
-            facts = await self._check(for_workers(spec, folder), ranks, threads, shown=spec)
-            job = Job(
-                id=job_id, name=spec.name, spec=facts.spec, total_steps=facts.total_steps, created_at=datetime.now(UTC)
-            )
-            yield Record(job=job, ranks=ranks, threads=threads, memory=facts.memory_bytes), facts
+            async with self._holding() as held:
+                spec = await run_in_threadpool(self._resolve, spec, held, needs_weights=True)
+                await run_in_threadpool(self._fetch_weights, spec.model.weights or "", folder)
+                checked = for_workers(with_versions(spec, held, self._home), folder)
+                facts = await self._check(checked, ranks, threads, shown=spec)
+                job = Job(
+                    id=job_id,
+                    name=spec.name,
+                    spec=facts.spec,
+                    uploads=dict(held),
+                    total_steps=facts.total_steps,
+                    created_at=datetime.now(UTC),
+                )
+                yield Record(job=job, ranks=ranks, threads=threads, memory=facts.memory_bytes), facts
         finally:
             if self._store.get(job_id) is None:
                 shutil.rmtree(folder.path, ignore_errors=True)
 
-    async def changed(self, record: Record, changes: Any) -> Record:
-        """A stopped job with the changes of a request to resume it."""
+    @asynccontextmanager
+    async def changed(self, record: Record, changes: Any) -> AsyncIterator[Record]:
+        """A stopped job with the changes of a request to resume it, for the block to store.
+
+        It keeps the versions of its uploads. In place of one that has gone, it takes what has that name now.
+        """
+        async with self._holding() as held:
+            await run_in_threadpool(self._datasets.hold, held, {} if record.has_unproven_data else record.job.uploads)
+            yield await self._changed(record, changes, held)
+
+    async def _changed(self, record: Record, changes: Any, held: Hold) -> Record:
         folder, old = self._home.job(record.job.id), validate_spec(record.job.spec)
         latest = await run_in_threadpool(folder.run.find_checkpoint, "latest")
-        spec = await run_in_threadpool(changed_spec, old, changes, self._settings.data_roots, latest is None)
+        resolve = functools.partial(self._resolve, held=held, needs_weights=latest is None)
+        spec = await run_in_threadpool(changed_spec, old, changes, resolve)
         ranks, threads = record.ranks, record.threads
         resized = (spec.fleet.ranks, spec.fleet.threads) != (old.fleet.ranks, old.fleet.threads)
         capacity = self._capacity_for(spec)
         if resized or spec.fleet.launcher != old.fleet.launcher or not capacity.allows(ranks, threads):
             ranks, threads = capacity.size(spec)
-        record = record.with_job(spec=_stored(spec))
-        if (ranks, threads, spec.train, spec.data) == (record.ranks, record.threads, old.train, old.data):
+        names = data_uploads(_stored(spec), self._home)
+        has_new_data = any(held.get(name) != record.job.uploads.get(name) for name in names)
+        record = record.with_job(spec=_stored(spec), uploads=dict(held))
+        if has_new_data:
+            record = record.replace(has_unproven_data=latest is not None)
+        elif (ranks, threads, spec.train, spec.data) == (record.ranks, record.threads, old.train, old.data):
             capacity.require_memory(record.memory, ranks)
             return record  # the last check still holds
-        checked = for_workers(spec, folder)
+        checked = for_workers(with_versions(spec, held, self._home), folder)
         if (weights := checked.model.weights) and not (weights.startswith("hf:") or os.path.exists(weights)):
             checked = with_paths(checked, data=checked.data.path, weights=None)  # the checkpoint has replaced them
         facts = await self._check(checked, ranks, threads, shown=spec)
@@ -69,6 +95,26 @@ class Intake:
             raise InputError(f"train: the job is at step {latest.step}, so it cannot end at step {facts.total_steps}")
         record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
         return record.with_job(total_steps=facts.total_steps)
+
+    @asynccontextmanager
+    async def _holding(self) -> AsyncIterator[Hold]:
+        held: Hold = {}
+        try:
+            yield held
+        finally:
+            await run_in_threadpool(self._datasets.release, held)
+
+    def _resolve(self, spec: JobSpec, held: Hold, needs_weights: bool) -> JobSpec:
+        """The spec as it is stored. The versions of its uploads are added to `held`."""
+        before = None
+        while True:
+            pinned = with_versions(spec, held, self._home)
+            confined = confine(pinned, self._settings.data_roots, needs_weights=needs_weights)
+            named, versions = without_versions(confined, self._home)
+            self._datasets.hold(held, versions)
+            if versions.keys() <= held.keys() or versions == before:  # else one was replaced or deleted just now
+                return named
+            before = versions
 
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
         facts = Facts(spec=_stored(shown), **await self._errands.check(with_size(spec, ranks or 1, threads or 1)))

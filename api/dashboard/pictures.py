@@ -12,8 +12,9 @@ from starlette.concurrency import run_in_threadpool
 from fusefleet.api.admission.roots import confine
 from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.evaluations import read_evaluation
+from fusefleet.api.storage.versions import trained_spec
 from fusefleet.checkpoints.atomic import replacing
-from fusefleet.configs.spec import dump_spec, validate_spec
+from fusefleet.configs.spec import dump_spec
 
 KEPT_BATCHES = 4  # for each job
 
@@ -27,11 +28,12 @@ async def pictures(
     """For each of `worst` in turn, a data URL, or null if it can no longer be read."""
     evaluation = await run_in_threadpool(read_evaluation, run, name)
     samples = json.dumps([mistake.sample for mistake in evaluation.worst]).encode()
-    kept = coordinator.home.job(record.job.id).path / "pictures" / f"{hashlib.sha256(samples).hexdigest()}.json"
+    spec = await run_in_threadpool(trained_spec, record, coordinator.home)
+    kept = coordinator.home.job(record.job.id).pictures / f"{hashlib.sha256(samples).hexdigest()}.json"
     with suppress(FileNotFoundError):
         return Response(await run_in_threadpool(kept.read_bytes), media_type="application/json")
     roots = request.app.state.settings.data_roots
-    spec = await run_in_threadpool(lambda: confine(validate_spec(record.job.spec), roots, needs_weights=False))
+    spec = await run_in_threadpool(lambda: confine(spec, roots, needs_weights=False))
     async with coordinator.errands.folder() as folder:
         (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
         (folder / "samples.json").write_bytes(samples)

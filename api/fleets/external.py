@@ -25,11 +25,12 @@ from fusefleet.api.settings import Settings
 from fusefleet.api.storage.home import Home, JobFolder
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.room import lack_of_room
+from fusefleet.api.storage.versions import held_spec, without_versions
 from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.checkpoints.strict_json import read_json, write_json
-from fusefleet.configs.spec import JobSpec, validate_spec
+from fusefleet.configs.spec import JobSpec
 
 SILENT_S = 10.0  # after this, a fleet may be replaced, and a job that is asked to stop does not wait for it
 _LOST = Cause("fleet_lost", "the fleet has fallen silent")
@@ -118,16 +119,17 @@ def heard_at(folder: JobFolder) -> float:
     return max(times)
 
 
-def describe_inputs(record: Record, folder: JobFolder, settings: Settings) -> tuple[JobSpec, dict[str, Any]]:
+def describe_inputs(record: Record, home: Home, settings: Settings) -> tuple[JobSpec, dict[str, Any]]:
     """The spec, and for its data and its weights: the folder that holds them, their name in it, and their files."""
+    folder = home.job(record.job.id)
     is_fresh = not folder.run.list_checkpoints()
-    spec = for_workers(confine(validate_spec(record.job.spec), settings.data_roots, needs_weights=is_fresh), folder)
+    spec = for_workers(confine(held_spec(record.job, home), settings.data_roots, needs_weights=is_fresh), folder)
     inputs = {}
     if spec.data.path:
-        data = Path(spec.data.path)
+        data, named = Path(spec.data.path), Path(without_versions(spec, home)[0].data.path or "")
         is_manifest = data.is_file() and data.suffix.lower() in (".csv", ".tsv", ".txt")  # its images lie beside it
-        roots = (root for root in map(real_path, settings.data_roots) if data.is_relative_to(root))
-        in_root = str(data.relative_to(next(roots, data.parent)))
+        roots = (root for root in map(real_path, settings.data_roots) if named.is_relative_to(root))
+        in_root = str(named.relative_to(next(roots, named.parent)))
         inputs["data"] = _offer(data, [data.parent if is_manifest else data]) | {"in_root": in_root}
     if spec.model.weights and not spec.model.weights.startswith("hf:"):
         weights = Path(spec.model.weights)

@@ -1,10 +1,8 @@
 """The processes of one fleet: starting them with `mpiexec`, finding them again, and ending them."""
 
-import ctypes
 import itertools
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -16,6 +14,7 @@ import psutil
 
 from fusefleet.api.admission.roots import real_path
 from fusefleet.api.auth import TOKEN_VARIABLE
+from fusefleet.api.children import dying_with_this_thread
 from fusefleet.api.fleets.autopsy import Cause
 from fusefleet.api.launchers.config import SRUN, Launcher, Mpirun
 from fusefleet.api.settings import Settings
@@ -27,7 +26,6 @@ FUSEFLEET = (sys.executable, "-P", "-m", "fusefleet.cli")
 
 _ROOTS_VARIABLE = "FUSEFLEET_DATA_ROOTS"
 _REASON_LENGTH = 300
-_PR_SET_PDEATHSIG = 1
 _PROXY = "hydra_pmi_proxy"  # stands between MPICH's launcher and its ranks
 
 
@@ -130,13 +128,13 @@ def _find_open_mpiexec() -> str:
 
 def launch(folder: JobFolder, record: Record, launcher: Launcher, settings: Settings) -> Fleet:
     """Start the record's ranks, on its CPUs or hosts. A private coordinator's fleet dies with the calling thread."""
-    prctl = ctypes.CDLL(None).prctl if settings.private and sys.platform == "linux" else None
+    die_with_us = dying_with_this_thread()
 
     def confine() -> None:  # runs between fork and exec, so it makes system calls and takes no lock
         if record.cpus and sys.platform == "linux":
             os.sched_setaffinity(0, record.cpus)
-        if prctl:
-            prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if settings.private:
+            die_with_us()
 
     command = mpi_command(folder, record, launcher)
     with folder.launcher_log(record.launch).open("ab") as output:

@@ -26,6 +26,8 @@ def with_events(record: Record, run: RunFolder) -> Record:
             metrics.update({name: event[field] for name, field in _METRICS.get(kind, {}).items() if field in event})
             if kind in ("resumed", "step", "eval") or (kind == "finished" and event["step"]):
                 step = event["step"]
+            if record.has_unproven_data and (kind == "started" or (kind == "finished" and event["step"])):
+                record = record.replace(has_unproven_data=False)  # the ranks have compared it with the checkpoint's
             if kind == "started":
                 state, last_word = State.RUNNING, None
             elif kind in ("finished", "failed"):

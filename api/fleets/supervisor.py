@@ -24,13 +24,14 @@ from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.room import disk_full, has_room, lack_of_room, over_quota
 from fusefleet.api.storage.store import CannotStoreError, Store
+from fusefleet.api.storage.versions import held_spec
 from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import Failure, RankStatus
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.safety import GuardSpec
-from fusefleet.configs.spec import dump_spec, validate_spec
+from fusefleet.configs.spec import dump_spec
 
 LONGEST_DELAY_S = 60
 OOM_COUNT_S = 5  # the kernel's count is remembered from at least this long before a fleet's end
@@ -138,7 +139,7 @@ class Supervisor:
 
     def _launch(self, record: Record) -> Record:
         # The links in the data roots may have changed since the job was checked.
-        spec = validate_spec(record.job.spec)
+        spec = held_spec(record.job, self._home)
         launcher, latest = self._settings.launcher(record.launcher), self._run.find_checkpoint("latest")
         spec = confine(spec, self._settings.data_roots, needs_weights=latest is None)
         spec = with_size(for_workers(spec, self._folder), record.ranks, record.threads)

@@ -16,6 +16,7 @@ CODES: dict[str, tuple[tuple[int, ...], str]] = {
     "damaged": ((409,), "checkpoint step-94 is damaged; take another"),
     "in_use": ((409,), "job 5f2c9a1be7d0 still needs photos; cancel it first, or wait until it has ended"),
     "name_taken": ((409,), "a data root has something called photos; choose another name"),
+    "precondition_failed": ((412,), "there is an upload called photos already"),
     "too_large": ((413,), "a spec may be at most 1 MiB"),
     "invalid_input": ((422,), "limit: Input should be less than or equal to 1000"),
     "key_reused": ((422,), "this Idempotency-Key was used for job 5f2c9a1be7d0, whose spec differs; use a new key"),
@@ -32,10 +33,10 @@ _OWN = {  # beside those that follow from a route's token and parameters
     "validate_job": _BODY,
     "resume_job": (*_BODY, "wrong_state"),
     **dict.fromkeys(("pause_job", "cancel_job", "delete_job"), ("wrong_state",)),
-    "download_checkpoint": (*_ERRAND, "bad_range", "damaged"),
+    "download_checkpoint": (*_ERRAND, "bad_range", "damaged", "precondition_failed"),
     "predict": (*_BODY, "wrong_state", "damaged"),
-    "upload_dataset": (*_BODY, "in_use", "name_taken"),
-    "delete_dataset": ("in_use",),
+    "upload_dataset": (*_BODY, "in_use", "name_taken", "precondition_failed"),
+    "delete_dataset": ("in_use", "precondition_failed"),
 }
 _MISTAKE = {"path": "train.epoch", "line": 4, "message": "unknown key; did you mean `epochs`?"}
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fusefleet.api.models import Checkpoint, Facts, Host, Job, Layer, Rank, State
-from fusefleet.api.storage.datasets import Dataset
+from fusefleet.api.models import Checkpoint, Dataset, Facts, Host, Job, Layer, Rank, State
 from fusefleet.configs.spec import validate_spec
 
 _ID, _SHA256, _NOW = "5f2c9a1be7d0", "9c1f" * 16, datetime(2027, 1, 15, 8, 0, tzinfo=UTC)
+_VERSION = _SHA256[:16]
 
 SPEC = {
     "name": "first",
@@ -20,9 +20,14 @@ SPEC = {
 CHANGES = {"train": {"epochs": 20, "optimizer": {"lr": 0.01}}}
 PARAMETERS = {  # by name, or by route and name
     **{"job_id": _ID, "name": "best", "cursor": 120, "limit": 100, "after": 0},
-    **{"upload_dataset.name": "photos", "delete_dataset.name": "photos"},
+    **{"upload_dataset.name": "photos", "get_dataset.name": "photos", "delete_dataset.name": "photos"},
+    **{
+        "upload_dataset.if-none-match": "*",
+        "download_checkpoint.if-match": f'"{_SHA256}"',
+        "if-match": f'"{_VERSION}"',
+    },
     **{"state": ["running"], "rank": 0, "follow": False, "offset": 0, "checkpoint": "best", "top": 3},
-    **{"path": "boot.png", "download_checkpoint.format": "hdf5", "download_metrics.format": "csv"},
+    **{"encoding": "cp850", "path": "boot.png", "download_checkpoint.format": "hdf5", "download_metrics.format": "csv"},
     **{"idempotency-key": "nightly-2027-01-15", "last-event-id": 6, "if-none-match": f'"{_SHA256}"'},
 }
 
@@ -52,7 +57,9 @@ def replies() -> dict[str, tuple[str, Any]]:
     use = {"cores": 8, "cores_in_use": 8, "memory_bytes": 30 << 30, "memory_in_use": 400 << 20}
     host = Host(name="node1", launchers=["mpirun"], jobs=[_ID], error=None, **use)
     checkpoint = Checkpoint(name="step-94", step=94, size=2316512, sha256=_SHA256)
-    dataset = _plain(Dataset(name="photos", size=47_286_322, files=397, sha256=_SHA256, created_at=_NOW))
+    dataset = _plain(
+        Dataset(name="photos", version=_VERSION, size=47_286_322, files=397, sha256=_SHA256, created_at=_NOW)
+    )
     step = {"seq": 14, "time": 1800000012.5, "type": "step", "step": 120, "epoch": 2, "loss": 0.58, "lr": 0.08}
     step |= {"images_per_s": 760.0, "comm_wait_s": 0.0}
     blowup = {"seq": 15, "time": 1800000012.6, "type": "blowup", "step": 121, "rank": 0, "layer": "fc"}
@@ -82,6 +89,7 @@ def replies() -> dict[str, tuple[str, Any]]:
         "predict": ("The prediction.", {"path": "boot.png", "label": "Ankle boot", "scores": {"Ankle boot": 0.97}}),
         "upload_dataset": ("It is stored, under a new name.", dataset),
         "list_datasets": ("All the uploads.", _page(dataset) | {"max_bytes": 50 << 30}),
+        "get_dataset": ("The upload.", dataset),
         "delete_dataset": ("It is gone.", None),
         "get_health": ("It is alive.", {"status": "ok"}),
         "get_metrics": ("The figures.", '# TYPE fusefleet_jobs gauge\nfusefleet_jobs{state="running"} 1.0\n'),

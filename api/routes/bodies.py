@@ -1,13 +1,19 @@
 """Requests whose body is a file."""
 
+import asyncio
 import hashlib
+from collections.abc import Coroutine
 from pathlib import Path
+from typing import Any, TypeVar
 
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 
 from fusefleet.api.problems import Problem
 from fusefleet.configs.errors import InputError
+
+T = TypeVar("T")
 
 _WRITE_BYTES = 1 << 20
 
@@ -34,5 +40,19 @@ async def save_body(request: Request, path: Path, limit: int, too_large: str) ->
                 await run_in_threadpool(write)
         write()
     if not size:
-        raise InputError("the body is empty; send the file as the body")
+        raise InputError("the file is empty, or was not sent as the request's body")
     return digest.hexdigest()
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    """For a request whose body has been read. If its client leaves, the work is cancelled and its result dropped."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        done, _ = await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        working.cancel()
+        leaving.cancel()
+        await asyncio.gather(working, leaving, return_exceptions=True)
+    if leaving in done:
+        raise ClientDisconnect
+    return working.result()

@@ -1,6 +1,5 @@
 """A job's life: submit, look, pause, resume, cancel, delete."""
 
-import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated
@@ -14,7 +13,7 @@ from fusefleet.api.models import Facts, Job, Page, State, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord
 from fusefleet.api.scheduling.scheduler import wrong_state
-from fusefleet.api.storage.store import Idempotency
+from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, parse_spec
@@ -32,8 +31,7 @@ async def submit_job(
 ) -> Job:
     """Check a spec against its data and queue it. A refused spec leaves nothing behind."""
     async with _posted_spec(request) as spec:
-        digest = hashlib.sha256(spec.model_dump_json().encode()).hexdigest()
-        idempotency = Idempotency(idempotency_key, digest) if idempotency_key else None
+        idempotency = Idempotency(idempotency_key, spec) if idempotency_key else None
         if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
             async with coordinator.intake.candidate(spec) as (record, _):
                 if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
@@ -71,6 +69,7 @@ async def get_job(record: TheRecord, coordinator: TheCoordinator) -> Job:
 def delete_job(job_id: JobId, coordinator: TheCoordinator) -> None:
     """Forget a queued or stopped job, and remove its checkpoints, events and logs."""
     coordinator.scheduler.delete(job_id)
+    coordinator.datasets.collect()
 
 
 @router.post("/jobs/{job_id}/pause")
@@ -94,8 +93,8 @@ async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordi
     if not record.job.state.stopped:
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
     changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
-    changed = await coordinator.intake.changed(record, changes)
-    return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
+    async with coordinator.intake.changed(record, changes) as changed:
+        return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
 
 
 @asynccontextmanager

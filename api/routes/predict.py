@@ -49,7 +49,7 @@ async def predict(
         )
         with (folder / "image").open("rb") as file:
             if not file.read(4).startswith(_SIGNATURES):  # which saves starting a process
-                raise InputError("the body should be a JPEG, PNG, TIFF, BMP or WebP image")
+                raise InputError("the file should be a JPEG, PNG, TIFF, BMP or WebP image")
         command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
         command += ["--top", str(top)] if top else []
         command += ["--out", folder] if record.job.spec["data"].get("task") == "segmentation" else []

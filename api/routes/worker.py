@@ -60,7 +60,7 @@ def claim(body: Claim, record: TheRecord, request: Request, coordinator: TheCoor
         raise Problem(409, "not_external", f"job {job_id} is ours to start; submit it with `fleet.launcher: external`")
     if body.release != (ours := version("fusefleet")):
         raise Problem(409, "other_release", f"the fleet has fusefleet {body.release}, but the coordinator has {ours}")
-    spec, inputs = external.describe_inputs(record, folder, request.app.state.settings)
+    spec, inputs = external.describe_inputs(record, coordinator.home, request.app.state.settings)
     tops = {kind: offer.pop("top") for kind, offer in inputs.items()}
     with _fence, _on_disk():
         record = coordinator.scheduler.amend(job_id, lambda now: external.claimed(now, body.ranks, folder, tops))

@@ -16,8 +16,9 @@ from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.scheduling.placer import Placer
 from fusefleet.api.settings import Settings
 from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.api.storage.record import Record
-from fusefleet.api.storage.store import Idempotency, Store
+from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.run_folder import Stop
 
 TICK_S = 0.2
@@ -73,7 +74,7 @@ class Scheduler:
         if idempotency is None or (found := self._store.find(idempotency.key)) is None:
             return None
         record, digest = found
-        if digest != idempotency.spec_digest:
+        if not idempotency.matches(digest):
             detail = f"this Idempotency-Key was used for job {record.job.id}, whose spec differs; use a new key"
             raise Problem(422, "key_reused", detail)
         return record.job

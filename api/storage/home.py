@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,6 +31,11 @@ class JobFolder:
     def exports(self) -> Path:
         return self.path / "exports"
 
+    @property
+    def pictures(self) -> Path:
+        """Of its samples, so they are removed with an upload that they come from."""
+        return self.path / "pictures"
+
     def launcher_log(self, launch: int) -> Path:
         """It is made as the launcher starts, and so shows that one did."""
         return self.path / (f"launcher-{launch}.log" if launch else "launcher.log")
@@ -51,9 +57,10 @@ class Home:
     def database(self) -> Path:
         return self.path / "jobs.sqlite"
 
-    @property
+    @cached_property
     def datasets(self) -> Path:
-        return self.path / "datasets"
+        """With no link in it, like the paths in a job's spec."""
+        return (self.path / "datasets").resolve()
 
     @property
     def scratch(self) -> Path:
@@ -83,6 +90,8 @@ def claim_home(path: Path) -> Iterator[Home]:
     path = path.resolve()
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if path.stat().st_mode & 0o077:  # somebody else made it
+            path.chmod(0o700)
         lock = FileLock(path / "lock", thread_local=False)
         lock.acquire(blocking=False)
     except Timeout:

@@ -23,6 +23,8 @@ class Record(BaseModel, frozen=True):
     ranks: int = 0
     threads: int = 0
     memory: int = 0
+    # It was resumed on another upload than it had trained on, and no fleet has yet found the same samples there.
+    has_unproven_data: bool = False
     # Its latest fleet.
     launch: int = 0  # counts them
     reason: str = "submitted"

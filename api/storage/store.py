@@ -6,60 +6,21 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from fusefleet.api.models import Job, State
+from fusefleet.api.storage.home import Home
+from fusefleet.api.storage.idempotency import Idempotency
+from fusefleet.api.storage.migrations import MIGRATIONS
 from fusefleet.api.storage.record import Record
 from fusefleet.configs.errors import InputError
-
-# Script n takes a database from version n to n + 1. Append only: a released script never changes.
-MIGRATIONS = (
-    """
-    CREATE TABLE jobs (
-        seq    INTEGER PRIMARY KEY AUTOINCREMENT,  -- the order of submission, and the list's cursor
-        id     TEXT NOT NULL UNIQUE,
-        state  TEXT NOT NULL,
-        record TEXT NOT NULL                       -- a Record, as JSON
-    );
-    CREATE INDEX jobs_by_state ON jobs (state, seq);
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE jobs ADD COLUMN idempotency_key TEXT;
-    ALTER TABLE jobs ADD COLUMN spec_digest TEXT;
-    DROP INDEX jobs_by_state;
-    CREATE INDEX jobs_in_turn ON jobs (state, priority DESC, seq);
-    CREATE UNIQUE INDEX jobs_by_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
-    UPDATE jobs SET record = json_insert(
-        record, '$.job.waiting_for', NULL, '$.job.stopping', NULL, '$.job.crashes', json('[]')
-    );
-    UPDATE jobs SET record = json_set(
-        record, '$.job.stopping', 'cancel', '$.stop_asked_at', json_extract(record, '$.cancelled_at')
-    ) WHERE state IN ('starting', 'running') AND json_extract(record, '$.cancelled_at') IS NOT NULL;
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN launcher TEXT NOT NULL DEFAULT 'mpirun';
-    DROP INDEX jobs_in_turn;
-    CREATE INDEX jobs_in_turn ON jobs (state, launcher, priority DESC, seq);
-    """,
-    """
-    UPDATE jobs SET record = json_insert(record, '$.job.seconds_left', NULL, '$.job.queue_position', NULL);
-    """,
-)
 
 log = logging.getLogger(__name__)
 
 
 class CannotStoreError(Exception):
     """The store cannot be written, most likely because its disk is full. Nothing was changed."""
-
-
-@dataclass(frozen=True)
-class Idempotency:
-    key: str
-    spec_digest: str
 
 
 class Store:
@@ -85,7 +46,7 @@ class Store:
                 self._db.execute("PRAGMA synchronous = FULL")
                 _migrate(self._db, path)
                 on_error.pop_all()
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, OSError) as error:
             raise InputError(f"cannot open the job store {path}: {error}") from error
 
     def close(self) -> None:
@@ -153,6 +114,11 @@ class Store:
         """The jobs that should have a fleet."""
         records = self._select("state IN ('starting', 'running')")
         return [record for record in records if record.job.state in ("starting", "running")]
+
+    def with_uploads(self) -> list[Job]:
+        """The jobs that hold an upload, newest first."""
+        records = self._select("json_extract(record, '$.job.uploads') != '{}' ORDER BY seq DESC")
+        return [record.job for record in records]
 
     def counts(self) -> Counter[str]:
         """How many jobs are in each state."""
@@ -261,5 +227,9 @@ def _migrate(db: sqlite3.Connection, path: Path) -> None:
         raise InputError(
             f"{path} was written by a newer fusefleet (store version {version}; this one reads up to {len(MIGRATIONS)})"
         )
-    for reached, script in enumerate(MIGRATIONS[version:], start=version + 1):
-        db.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached}; COMMIT;")
+    for reached, step in enumerate(MIGRATIONS[version:], start=version + 1):
+        script, rewrite = step if isinstance(step, tuple) else (step, None)
+        db.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached};")
+        if rewrite:
+            rewrite(db, Home(path.parent))
+        db.commit()

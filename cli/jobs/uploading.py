@@ -5,9 +5,10 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fusefleet.cli.specs.overrides import PATHS, Document, put, value_at
 from fusefleet.cli.terminal.progress import Meter
@@ -63,6 +64,7 @@ def _is_there(client: Client, name: str) -> bool:
 def name_for(path: Path) -> str:
     stem = os.path.basename(os.path.abspath(path))
     stem = stem if path.is_dir() else stem.partition(".")[0]
+    stem = "".join(letter for letter in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(letter))
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).strip("_.-")[:100] or "data"
 
 
@@ -80,7 +82,7 @@ def pack(path: Path) -> tuple[Body, str]:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def send(client: Client, name: str, body: Body, meter: Meter) -> Dataset:
+def send(client: Client, name: str, body: Body, meter: Meter, **options: Any) -> Dataset:
     show = meter.transfer(f"uploading {name}")
 
     def progress(sent: int, total: int) -> None:
@@ -91,7 +93,7 @@ def send(client: Client, name: str, body: Body, meter: Meter) -> Dataset:
             meter.show("unpacking")
 
     try:
-        return client.upload(name, body, progress=progress)
+        return client.upload(name, body, progress=progress, **options)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 

@@ -3,10 +3,15 @@
 import io
 import json
 import os
+import shutil
 import socket
 import stat
+import struct
+import subprocess
 import tarfile
 import zipfile
+import zlib
+from contextlib import suppress
 
 import h5py
 import numpy as np
@@ -73,6 +78,63 @@ def test_arrays_and_weights_stay_as_they_are(tmp_path):
         assert (tmp_path / "in" / "new").read_bytes() == body
 
 
+@pytest.mark.parametrize("user_block", [512, 4096])
+def test_an_hdf5_file_may_have_a_user_block_and_may_be_a_tars_first_file(tmp_path, user_block):
+    h5py.File(tmp_path / "x.h5", "w", userblock_size=user_block).close()
+    unpacked(tmp_path, body := (tmp_path / "x.h5").read_bytes())
+    assert (tmp_path / "in" / "new").read_bytes() == body
+    (tmp_path / "in" / "new").unlink()
+    unpacked(tmp_path, tarred({"x.h5": body[user_block:]}, mode="w"))
+    assert contents(tmp_path / "in" / "new") == {"x.h5": body[user_block:]}
+
+
+def test_the_hard_links_of_tar_h_become_files_and_count_towards_the_limit(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "1.png").write_bytes(data := bytes(100_000))
+    for name in ("2.png", "3.png"):
+        (tmp_path / "set" / name).symlink_to("1.png")
+    body = subprocess.run(["tar", "-chf", "-", "-C", tmp_path / "set", "."], capture_output=True, check=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(body)) as archive:
+        assert sum(member.islnk() for member in archive) == 2
+    assert unpacked(tmp_path, body) == {"files": 3, "size": 300_000}
+    assert contents(tmp_path / "in" / "new") == dict.fromkeys(["1.png", "2.png", "3.png"], data)
+    shutil.rmtree(tmp_path / "in")
+    with pytest.raises(InputError, match="unpacks to more than"):
+        unpacked(tmp_path, body, limit=250_000)
+
+
+def zipped_on_windows(name, code_page, unicode_too=False):
+    """`zipfile` itself writes only ASCII or UTF-8, so the name is put in afterwards."""
+    written = name.encode(code_page)
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        member = zipfile.ZipInfo("#" * len(written))
+        field = struct.pack("<BI", 1, zlib.crc32(written)) + name.encode()
+        member.extra = struct.pack("<HH", 0x7075, len(field)) + field if unicode_too else b""
+        archive.writestr(member, b"x")
+    return content.getvalue().replace(b"#" * len(written), written)
+
+
+@pytest.mark.parametrize("options", [("utf-8",), ("cp850", True)], ids=["from-macos", "with-a-unicode-field"])
+def test_a_zips_names_are_read_right_without_the_flag_for_utf_8(tmp_path, options):
+    unpacked(tmp_path, zipped_on_windows("São João/1.png", *options))
+    assert contents(tmp_path / "in" / "new") == {"São João/1.png": b"x"}
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_no_flipped_bit_in_a_header_loses_a_file(tmp_path, kind):
+    files = {f"{number}.png": b"%d" % number for number in range(3)}
+    whole = zipped(files) if kind == "zip" else tarred(files, mode="w")
+    first = whole.index(b"PK\1\2") if kind == "zip" else 1024
+    bits = range(8 * first, 8 * (first + 102)) if kind == "zip" else [*range(0, 4096, 64), *range(8192, 12288, 31)]
+    for bit in bits:
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        with suppress(InputError):
+            unpacked(tmp_path, damaged)
+            assert contents(tmp_path / "in" / "new") == files, bit
+        shutil.rmtree(tmp_path / "in")
+
+
 REFUSED = {
     **{
         f"zip {name}": (zipped({name: b"x"}), "must be relative") for name in ("../x", "a/../../../x", "..\\x", "C:\\x")
@@ -81,7 +143,7 @@ REFUSED = {
     "deep": (tarred({"a/" * 40 + "x": b"x"}), "at most 32 deep"),
     "zip link": (zipped({"x": b"../target"}, stat.S_IFLNK), "a link or a device"),
     "tar link": (tarred({"x": b""}, tarfile.SYMTYPE), "a link or a device"),
-    "hard link": (tarred({"x": b""}, tarfile.LNKTYPE), "a link or a device"),
+    "hard link": (tarred({"x": b""}, tarfile.LNKTYPE), "must be relative"),
     "pipe": (tarred({"x": b""}, tarfile.FIFOTYPE), "a link or a device"),
     "twice": (tarred({"x": b"1", "./x": b"2"}), "twice"),
     "file and folder": (tarred({"x": b"1", "x/y": b"2"}), "twice"),
@@ -92,6 +154,8 @@ REFUSED = {
     "empty": (zipped({}), "holds no files"),
     "cut zip": (zipped(FILES)[:-9], "damaged"),
     "cut tar": (tarred({"x": bytes(9000)}, mode="w")[:5000], "damaged"),
+    "tar cut between files": (tarred(FILES, mode="w")[:1024], "damaged"),
+    "tar with a blank header": (tarred(FILES, mode="w")[:1024] + bytes(512) + tarred({"x": b"1"}, mode="w"), "damaged"),
     "cut gzip": (tarred(FILES)[:-4], "damaged"),
     "text": (b"path,label\n", "should be a zip or tar archive"),
 }
@@ -179,6 +243,19 @@ def test_the_command_uploads_a_manifest_with_its_files_wherever_they_lie(server,
     assert (answer["path"], answer["files"], "100% of" in result.stderr) == ("my-labels/labels.csv", 5, True)
     facts = server.client.validate(tiny_spec(path=answer["path"]))
     assert (facts["classes"], facts["train_samples"] + facts["val_samples"]) == (3, 4)
+
+
+def test_a_zip_in_a_code_page_is_refused_until_that_is_named(server, tmp_path):
+    (path := tmp_path / "Données été.zip").write_bytes(zipped_on_windows("São João/1.png", "cp850"))
+    assert "cp850, in which one of them reads 'São João/1.png'" in problem(
+        server.http.put("/v1/datasets/x", content=path.read_bytes()), 422
+    )
+    assert "no code page" in problem(server.http.put("/v1/datasets/x?encoding=hex", content=path.read_bytes()), 422)
+    wrong = server.client.upload("Donnees-ete", path, encoding="cp437")
+    command = "upload", path, "--server", server.url, "--json", "--encoding", "cp850"
+    right = json.loads(run_command(*command, env=environment(FUSEFLEET_TOKEN=TOKEN)).stdout)
+    assert contents(server.home / "datasets" / "Donnees-ete") == {"São João/1.png": b"x"}
+    assert right["version"] != wrong.version
 
 
 def test_a_tar_whose_first_name_starts_as_a_zip_does_is_a_tar(tmp_path):

@@ -47,7 +47,7 @@ def _python():
     for module in (client, kernels):
         for name in module.__all__:
             yield from _described(f"python {module.__name__}.{name}", getattr(module, name))
-    for name in ("Rank", "Progress", "JobError", "Crash"):  # the parts of a job
+    for name in ("Rank", "Progress", "JobError", "Crash", "Holder"):  # the parts of a job or an upload
         yield from _described(f"python fusefleet.client.Job: {name}", getattr(client.types, name))
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -152,3 +153,14 @@ def test_data_larger_than_memory_streams(tmp_path, monkeypatch):
     """
     values, peak_kib = map(int, run_capped(code, tmp_path / "m.csv").split())
     assert values == 80 * 32 * 2000 and peak_kib * 1024 < 80 * 2000 * 2000
+
+
+def test_only_its_user_can_read_the_cache_and_a_deleted_uploads_pixels_are_swept_away(photos, image_cache, tmp_path):
+    (image_cache / f"{'0' * 32}.pixels").write_bytes(b"as 0.1.0 left them, with no word of where they came from")
+    upload = shutil.copytree(photos, tmp_path / f"photos@{'a' * 16}" / "inner")
+    opened(upload, image_size=[24, 20])
+    assert stored_bytes(image_cache) == 60 * IMAGE_BYTES
+    assert {path.name for path in image_cache.iterdir() if path.stat().st_mode & 0o077} <= {"cache.lock"}
+    shutil.rmtree(upload.parent)
+    opened(photos, image_size=[24, 20])
+    assert stored_bytes(image_cache) == 60 * IMAGE_BYTES

@@ -2,13 +2,16 @@
 
 KEY.pixels   a shard's images, one after another      KEY.index   what is known of them, and a checksum
 KEY.lock     held by whoever is decoding the shard    ID.lease    the keys that a living process uses
+KEY.upload   the upload that the images come from, with which they are removed
+
+Only the user can read any of them.
 """
 
 import fcntl
 import hashlib
+import io
 import math
 import os
-import re
 import secrets
 import shutil
 import weakref
@@ -20,23 +23,12 @@ from typing import BinaryIO
 import filelock
 
 from fusefleet.checkpoints.atomic import replacing
-from fusefleet.configs.cache_root import cache_root
+from fusefleet.checkpoints.image_cache import cache_folder, forget_deleted_uploads, key_and_kind, upload_around
 from fusefleet.configs.errors import InputError
 
 DEFAULT_GB = 50
 _SPARE_BYTES = 2 << 30  # of the disk, for checkpoints and for everyone else
 _OPEN_FILES = 64
-_OURS = re.compile(r"\.?([0-9a-f]{32})\.(pixels|index|lock|lease)")  # the folder may hold a user's files too
-
-
-def cache_folder() -> Path:
-    root = cache_root()
-    return Path(os.environ.get("FUSEFLEET_IMAGE_CACHE") or Path(root, "images"))
-
-
-def cached_files() -> list[Path]:
-    """All but the leases, which belong to running jobs."""
-    return [path for path in cache_folder().glob("*") if (match := _OURS.match(path.name)) and match[2] != "lease"]
 
 
 def _limit_bytes() -> float:
@@ -48,19 +40,20 @@ def _limit_bytes() -> float:
 
 
 class Cache:
-    """One user's view. While it lives, no process evicts its `keys`."""
+    """One user's view. While it lives, no process evicts its `keys`. `source` is the folder of the images."""
 
-    def __init__(self, keys: Sequence[str]) -> None:
-        self.folder, self._limit = cache_folder(), _limit_bytes()
+    def __init__(self, keys: Sequence[str], source: Path) -> None:
+        self.folder, self._limit, self._upload = cache_folder(), _limit_bytes(), upload_around(source)
         self._is_full = False
         self._open: dict[str, BinaryIO] = {}
         self._held = ExitStack()
         weakref.finalize(self, self._held.close)
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            forget_deleted_uploads()  # a coordinator cannot reach the caches of other hosts
             with self._exclusively():
                 path = self.folder / f"{secrets.token_hex(16)}.lease"
-                lease = self._held.enter_context(path.open("xb", buffering=0))
+                lease = self._held.enter_context(_create(path, "xb"))
                 self._held.callback(path.unlink, missing_ok=True)
                 _try_lock(lease)
                 lease.write(" ".join(keys).encode())
@@ -76,8 +69,10 @@ class Cache:
 
     def write_index(self, key: str, content: bytes) -> None:
         if self._limit:
-            with suppress(OSError), replacing(self.folder / f"{key}.index", durable=False) as file:
-                file.write(hashlib.sha256(content).digest() + content)
+            with suppress(OSError):
+                self._note_upload(key)
+                with replacing(self.folder / f"{key}.index", durable=False, mode=0o600) as file:
+                    file.write(hashlib.sha256(content).digest() + content)
 
     def holds(self, key: str, size: int) -> bool:
         """Whether the shard's pixels are all there. It also marks them as used just now."""
@@ -109,7 +104,7 @@ class Cache:
             is_mine = True
             if self._limit:
                 with suppress(OSError):
-                    is_mine = _try_lock(held.enter_context((self.folder / f"{key}.lock").open("ab")))
+                    is_mine = _try_lock(held.enter_context(_create(self.folder / f"{key}.lock", "ab")))
             yield is_mine
 
     @contextmanager
@@ -131,7 +126,8 @@ class Cache:
             file = None
             if not self._is_full:
                 with suppress(OSError):
-                    file = held.enter_context(partial.open("xb", buffering=0))
+                    self._note_upload(key)
+                    file = held.enter_context(_create(partial, "xb"))
                     held.callback(partial.unlink, missing_ok=True)
             yield write
             self._is_full |= file is None
@@ -148,15 +144,19 @@ class Cache:
                 self._is_full = not self._evict(size)
         return not self._is_full
 
+    def _note_upload(self, key: str) -> None:
+        with _create(self.folder / f"{key}.upload", "wb") as file:
+            file.write(self._upload)
+
     def _evict(self, size: int) -> bool:
         leased: set[str] = set()
         files: dict[str, list[tuple[float, int, str]]] = {}
         for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):
-                if (match := _OURS.match(entry.name)) and match[2] == "lease":
+                if (ours := key_and_kind(entry.name)) and ours[1] == "lease":
                     leased.update(_leased_keys(Path(entry)))
-                elif match:
-                    files.setdefault(match[1], []).append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+                elif ours:
+                    files.setdefault(ours[0], []).append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
         sizes = {key: sum(file[1] for file in group) for key, group in files.items()}
         excess = size + max(sum(sizes.values()) - self._limit, _SPARE_BYTES - shutil.disk_usage(self.folder).free)
         idle = sorted(files.keys() - leased, key=lambda key: max(files[key]))
@@ -172,6 +172,10 @@ class Cache:
 
     def _exclusively(self) -> filelock.BaseFileLock:
         return filelock.FileLock(self.folder / "cache.lock", timeout=20)  # its Timeout is an OSError
+
+
+def _create(path: Path, mode: str) -> BinaryIO:
+    return io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def _try_lock(file: BinaryIO) -> bool:

@@ -56,7 +56,7 @@ def survey(folder: Path, paths: np.ndarray, form: Form, progress: Progress) -> S
     """Processes that do this at once share the work, by claiming shards."""
     shards = list(_shards(folder, paths, form, progress))
     keys = [key for key, _ in shards]
-    result = Survey(np.zeros(len(paths), RECORD), {}, keys, Cache(keys))
+    result = Survey(np.zeros(len(paths), RECORD), {}, keys, Cache(keys, folder))
     threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
     with ThreadPoolExecutor(threads, "decoder") as workers:
         surveyor = _Surveyor(folder, paths, form, progress, result, workers, 4 * threads)

@@ -1,0 +1,38 @@
+"""Conditional requests (RFC 9110, section 13), for resources whose ETags are strong."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from fastapi import Depends, Header, Request
+
+from fusefleet.api.problems import Problem
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """An ETag is given without its quotes here, and is None for a resource that does not exist."""
+
+    if_match: frozenset[str] | None
+    if_none_match: frozenset[str]
+
+    def require_match(self, etag: str | None, what: str) -> None:
+        if self.if_match is not None and not (etag and self.if_match & {"*", f'"{etag}"'}):
+            now = f'its ETag is "{etag}"' if etag else "it does not exist"
+            raise Problem(412, "precondition_failed", f"{what} is not the one that `If-Match` names; {now}")
+
+    def excludes(self, etag: str | None) -> bool:
+        return bool(etag and self.if_none_match & {"*", f'"{etag}"', f'W/"{etag}"'})
+
+
+async def _conditions(
+    request: Request,
+    if_match: Annotated[str | None, Header(description="Go on only if the ETag is this one.")] = None,
+    if_none_match: Annotated[str | None, Header(description="Go on only if it is not; `*`: if there is none.")] = None,
+) -> Conditions:
+    def tags(name: str) -> frozenset[str]:  # a list may be spread over several lines
+        return frozenset(tag.strip() for line in request.headers.getlist(name) for tag in line.split(","))
+
+    return Conditions(None if if_match is None else tags("If-Match"), tags("If-None-Match"))
+
+
+TheConditions = Annotated[Conditions, Depends(_conditions)]
