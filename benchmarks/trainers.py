@@ -55,7 +55,7 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     from fusefleet.trainer.weights.initialisation import random_state
 
     fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
-    batches = train_batches(job.spec, len(job.data.train))
+    batches = train_batches(job.spec, len(job.samples))
     settings = replace(engine_settings(job, fleet), guard=entry.guard)
     with Engine(job.graph, settings, fleet) as engine, Stepper(job, engine, fleet) as stepper:
         engine.load(random_state(job.graph, job.spec))

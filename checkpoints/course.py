@@ -18,6 +18,7 @@ class Course:
     epoch: int | None = None  # the one that this step ends, if any
     skips: int = 0  # in a row, up to and including this step
     best: float | None = None  # the highest score at the end of an epoch
+    best_loss: float | None = None  # the validation loss at that time
     stale: int = 0  # epochs since then
     floor: int = 0  # the step at which the user last changed the length or the optimizer; no rollback passes it
     rollbacks: Rollbacks = Rollbacks()

@@ -98,8 +98,8 @@ def _amended(checkpoint: Checkpoint, new: JobSpec) -> Checkpoint:
     course, old = checkpoint.course, checkpoint.spec
     if course.rollbacks.used and course.rollbacks.lr != new.train.optimizer.lr:
         course = replace(course, rollbacks=Rollbacks(total=course.rollbacks.total))
-    if old.checkpoint.best_by != new.checkpoint.best_by:
-        course = replace(course, best=None, stale=0)
+    if (old.checkpoint.best_by, old.checkpoint.tie_break) != (new.checkpoint.best_by, new.checkpoint.tie_break):
+        course = replace(course, best=None, best_loss=None, stale=0)
     if (old.train.epochs, old.train.steps, old.train.optimizer) != (
         new.train.epochs,
         new.train.steps,

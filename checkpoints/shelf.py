@@ -19,7 +19,7 @@ from fusefleet.checkpoints.course import Rollbacks
 from fusefleet.checkpoints.format import Checkpoint, read_checkpoint, read_spec, write_checkpoint
 from fusefleet.checkpoints.strict_json import read_json, write_json
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.sections.safety import CheckpointSpec
+from fusefleet.configs.sections.safety import CheckpointSpec, standing
 from fusefleet.configs.spec import JobSpec
 
 _NAME = re.compile(r"step-([0-9]{1,18})")
@@ -35,6 +35,8 @@ class CheckpointInfo:
     path: Path
     best_by: str = "accuracy"
     epoch: int | None = None  # the one that it ends
+    loss: float | None = None  # of the evaluation that gave the score
+    tie_break: str = "earlier"
 
 
 _INDEX = TypeAdapter(list[CheckpointInfo])
@@ -144,7 +146,8 @@ class Shelf:
         if step is None:
             (self.path / "rollback.json").unlink(missing_ok=True)
             return
-        known = {info.step: info for info in self.list_checkpoints() if info.best_by == policy.best_by}
+        judged_by = policy.best_by, policy.tie_break
+        known = {info.step: info for info in self.list_checkpoints() if (info.best_by, info.tie_break) == judged_by}
         if known:
             del known[_best(list(known.values())).step]  # so that it is read: pruning would keep it for ever
         listed, undone, damaged = [], [], []
@@ -167,16 +170,18 @@ class Shelf:
         self._file(step).unlink(missing_ok=True)  # whoever has it open can still read it to the end
 
     def _describe(self, checkpoint: Checkpoint, policy: CheckpointSpec) -> CheckpointInfo:
-        path = self._file(checkpoint.step)
+        path, score = self._file(checkpoint.step), policy.score(checkpoint.metrics)
         return CheckpointInfo(
             name=path.stem,
             step=checkpoint.step,
             size=path.stat().st_size,
             sha256=_sha256(path),
-            score=policy.score(checkpoint.metrics),
+            score=score,
             path=path,
             best_by=policy.best_by,
             epoch=checkpoint.course.epoch,
+            loss=None if score is None else checkpoint.metrics.get("loss"),
+            tie_break=policy.tie_break,
         )
 
     def _write_index(self, listed: list[CheckpointInfo]) -> None:
@@ -197,9 +202,9 @@ def _to_keep(listed: list[CheckpointInfo], policy: CheckpointSpec, last_safe_ste
 
 
 def _best(listed: list[CheckpointInfo]) -> CheckpointInfo:
-    """A tie goes to the earlier. With no evaluation, the latest is the best guess."""
+    """With no evaluation, the latest is the best guess."""
     scored = [info for info in listed if info.score is not None]
-    return max(scored, key=lambda info: info.score or 0.0, default=listed[-1])
+    return max(scored, key=lambda info: standing(info.score or 0.0, info.loss, info.tie_break), default=listed[-1])
 
 
 def _sha256(path: Path) -> str:

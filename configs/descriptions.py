@@ -124,6 +124,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "task": "`classification` has a label for each image, and `segmentation` one for each pixel.",
         "ignore_label": "The value in a mask that counts in no loss and no metric.",
         "image_size": "The model's input: a number, or [height, width]. By default, the arrays' own or the model's.",
+        "resize": "`whole` stretches an image to the size, and `crop` takes its middle. By default, the weights' rule.",
         "channels": "Image files are converted to it. By default 3 if any is in colour, else 1.",
         "classes": "By default, from the data. Arrays and masks may have more than their largest label shows.",
         "val_fraction": "Held out where the data has no validation split. 0 means no evaluation.",
@@ -133,9 +134,11 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "std": "One number, or one for each channel. By default the starting weights', else the training split's.",
     },
     data.PadCrop: {"padding": "Pixels on each side."},
+    data.RandomCrop: {"patches": "Of each image in an epoch. `auto` is as many as its area holds."},
     data.RandomResizedCrop: {
         "scale": "The least and the most of the image's area.",
-        "ratio": "The least and the most of the box's shape, relative to the input's.",
+        "ratio": "The least and the most of the box's shape, relative to the shape that evaluation gives the model.",
+        "stretch": "Under the resize rule `whole`, a box is stretched as its whole image is. `false` never stretches.",
     },
     data.ColorJitter: {
         **dict.fromkeys(("brightness", "contrast", "saturation"), "It is scaled by a factor within 1 ± this."),
@@ -161,7 +164,10 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
             "with `reproducible`, it takes bf16 where the CPU has its dot product."
         ),
         "optimizer": "A name, or {name, ...}. By default `sgd`, or `adamw` with `model.weights`.",
-        "schedule": "A name, or {name, ...}. By default `constant`, or with no `optimizer`, `cosine` with a warm-up.",
+        "schedule": (
+            "A name, or {name, ...}. By default `cosine` with a warm-up. An `optimizer` that gives both its `name` and "
+            "its `lr` runs at a `constant` rate, as in PyTorch."
+        ),
         "clip_norm": "Scale the whole gradient down to this L2 norm, as PyTorch's `clip_grad_norm_` does.",
         "label_smoothing": "As in PyTorch's `cross_entropy`.",
         "class_weights": "A number for each class, as `weight` in PyTorch's `cross_entropy`.",
@@ -247,11 +253,16 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "": "When to save, and what to keep.",
         "every_minutes": "Save this long after the last checkpoint.",
         "every_steps": "Also save at multiples of this step.",
+        "every_epochs": (
+            "Save at the end of every n-th epoch. `auto` is each epoch, unless epochs are so short that there would be "
+            "less than a step for each MB of weights between two saves."
+        ),
         "keep_last": "How many of the latest are kept. The best is kept too.",
         "keep_every": "Also keep that of every n-th epoch.",
         "best_by": (
-            "`accuracy`, `loss`, or `mean_iou`, which is the default for segmentation. A tie goes to the earlier; "
-            "with no evaluation, the best is the latest."
+            "`accuracy`, `loss`, or `mean_iou`, which is the default for segmentation. With no evaluation, the best "
+            "is the latest."
         ),
+        "tie_break": "Of two equal scores, the one with the lower validation `loss` is the best, or the `earlier` one.",
     },
 }

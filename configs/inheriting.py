@@ -10,6 +10,7 @@ if TYPE_CHECKING:  # `fusefleet submit` imports this module, and starts twice as
 INHERITED = (
     *("seed", "model", "data"),
     *("train.epochs", "train.steps", "train.batch_size", "train.last_batch", "train.optimizer", "train.schedule"),
+    *("checkpoint.every_epochs", "checkpoint.tie_break"),
 )
 # A spec gives only one key of each group.
 ALTERNATIVES = ("train.epochs", "train.steps"), ("data.path", "data.builtin"), ("model.arch", "model.layers")

@@ -14,12 +14,12 @@ from fusefleet.configs.fields import NameAlone, NumberAsText, OneOrMore
 from fusefleet.configs.ops import PoolLayer
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.model import ModelSpec
-from fusefleet.configs.sections.train import Constant, Sgd
+from fusefleet.configs.sections.train import AdamW, Cosine, Sgd
 from fusefleet.configs.spec import JobSpec
 
 _ONE_OF_THESE: dict[type, tuple[str, str]] = {ModelSpec: ("arch", "layers"), DataSpec: ("path", "builtin")}
 # By validators, which pydantic cannot see into.
-_FILLED_IN: dict[type, str] = {PoolLayer: "stride", Sgd: "name", Constant: "name"}
+_FILLED_IN: dict[type, str] = {PoolLayer: "stride", Sgd: "name", AdamW: "name", Cosine: "name"}
 _NAMES_TO_COME = "names to come"
 
 

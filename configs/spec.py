@@ -14,7 +14,7 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.model import ModelSpec, is_reference
 from fusefleet.configs.sections.safety import CheckpointSpec, GuardSpec
-from fusefleet.configs.sections.train import AdamW, Cosine, TrainSpec
+from fusefleet.configs.sections.train import AdamW, TrainSpec, with_solver
 
 
 class JobSpec(Section):
@@ -34,9 +34,8 @@ class JobSpec(Section):
         if not isinstance(given, dict):
             return given
         train = given.get("train", {})
-        if _key(given, "model", "weights") and isinstance(train, dict) and "optimizer" not in train:
-            defaults = {"optimizer": AdamW(), "schedule": Cosine(warmup_steps="auto")}
-            return {**given, "train": defaults | train}
+        if _key(given, "model", "weights") and isinstance(train, dict):
+            return {**given, "train": with_solver(train, AdamW)}
         return given
 
     @model_validator(mode="before")

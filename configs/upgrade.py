@@ -7,9 +7,14 @@ which release stored a spec. A new key needs nothing here if its default is what
 import copy
 from typing import Any
 
+_AUGMENTATIONS: dict[str, dict[str, Any]] = {"random_crop": {"patches": 1}, "random_resized_crop": {"stretch": False}}
+
 
 def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
     """`stored` is a plain document with 0.1.0's defaults filled in. It is left as it is."""
     spec = copy.deepcopy(stored)
     spec.setdefault("train", {}).setdefault("last_batch", "short")
+    spec["checkpoint"] = {"every_epochs": 1, "tie_break": "earlier"} | spec.get("checkpoint", {})
+    for step in spec.get("data", {}).get("augment", ()):
+        step |= _AUGMENTATIONS.get(step["name"], {}) | step
     return spec

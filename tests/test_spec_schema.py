@@ -63,7 +63,7 @@ def test_it_takes_the_recipes_and_the_docs_specs_as_written_and_as_stored():
         ("train: {epoch: 3}", False),
         ("train: {batch_size: 0}", False),
         ("train: {schedule: step}", False),
-        ("train: {optimizer: {betas: [0.9, 0.9]}}", False),
+        ("train: {optimizer: {betas: [0.9, 0.9], momentum: 0.9}}", False),
         ("data: {shuffle: true}", False),
         ("data: {path: a, augment: [flop]}", False),
         ("data: {path: a, augment: [{size: 3}]}", False),

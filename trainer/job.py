@@ -7,8 +7,9 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data import Dataset, open_dataset
-from fusefleet.trainer.data.sampling import total_steps
+from fusefleet.trainer.data import Dataset, Split, open_dataset
+from fusefleet.trainer.data.patches import epoch_samples
+from fusefleet.trainer.data.sampling import total_steps, warn_of_tiny_batch
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.weights.fitting import fit
 from fusefleet.trainer.weights.pretrained import read_pretrained
@@ -18,6 +19,7 @@ from fusefleet.trainer.weights.pretrained import read_pretrained
 class Job:
     spec: JobSpec
     data: Dataset
+    samples: Split  # those of an epoch: the training split, with an image repeated for each of its patches
     graph: Graph
     total_steps: int
     notes: tuple[str, ...] = ()  # for the user: files that were left out, and which weights were loaded
@@ -39,4 +41,6 @@ def open_job(
             f"train.class_weights: give one number for each of the {len(data.classes)} classes, not {len(weights)}"
         )
     notes = fit(graph, spec, source, data.classes)[1] if source and check_weights else ()
-    return Job(spec, data, graph, total_steps(spec.train, len(data.train)), (*data.notes, *notes))
+    samples = epoch_samples(spec.data, data, quick=progress is None)
+    all_notes = (*data.notes, *notes, *warn_of_tiny_batch(spec.train, len(samples)))
+    return Job(spec, data, samples, graph, total_steps(spec.train, len(samples)), all_notes)

@@ -4,19 +4,21 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from fusefleet.checkpoints.course import Course
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Eval, Finished, Step
+from fusefleet.configs.sections.safety import CheckpointSpec, standing
 from fusefleet.trainer.data.sampling import Batch, steps_per_epoch, train_batches
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reports.meter import Meter
 from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.safety.recovery import Recovery
-from fusefleet.trainer.safety.saver import Saver
+from fusefleet.trainer.safety.saver import Saver, epochs_between_saves
 from fusefleet.trainer.safety.stops import Stops, verdict
 from fusefleet.trainer.schedule import learning_rate
 from fusefleet.trainer.scoring.evaluation import evaluate
@@ -32,7 +34,7 @@ class Loop:
         self._saver, self._stops, self._report = saver, stops, report
         self._stepper, self._meter = Stepper(job, engine, fleet), Meter(fleet, report.say)
         self._recovery = Recovery(job, engine, self._stepper, fleet, report)
-        self._course = Course()
+        self._course, self._every_epochs = Course(), epochs_between_saves(job)
         self._steps_taken, self._is_recording = 0, False  # in this launch
 
     def train(self, start: Position) -> Finished:
@@ -43,26 +45,23 @@ class Loop:
                     return self._train_from(start)
                 except BlowUp as blowup:
                     self._end_timeline()
-                    self._saver.wait()
+                    self._saver.flush()
                     start = self._recovery.roll_back(blowup, self._course)
 
     def _train_from(self, start: Position) -> Finished:
         job, step, stop, self._course = self._job, start.step, None, start.course
         if owes_evaluation(job, start):
-            self._checkpoint(step, evaluating=True)
-        batches = train_batches(job.spec, len(job.data.train), step + 1)
+            self._saver.save(step, *self._review(step, evaluating=True))
+        batches = train_batches(job.spec, len(job.samples), step + 1)
         while (message := ending(job, step, self._course)) is None and not stop:
             batch = next(batches)
             step = batch.step
             stop, save_due = self._step(batch)
             self._record_timeline()
-            is_last = step == job.total_steps
-            if batch.ends_epoch or is_last or save_due or stop:
-                # After SIGTERM time is short, so an epoch's evaluation is left for the resume.
-                self._checkpoint(step, evaluating=is_last or (batch.ends_epoch and stop != "terminated"))
-                stop = stop or verdict(self._pooled(self._stops.votes()))
+            if batch.ends_epoch or step == job.total_steps or save_due or stop:
+                stop = self._checkpoint(batch, stop, save_due)
         self._end_timeline()
-        self._saver.wait()
+        self._saver.flush()
         return Finished(step=step, message=(stop or "") if message is None else message)
 
     def _step(self, batch: Batch) -> tuple[str | None, bool]:
@@ -91,23 +90,40 @@ class Loop:
                 report.event(event)
         return stop, save_due
 
-    def _checkpoint(self, step: int, *, evaluating: bool) -> None:
+    def _checkpoint(self, batch: Batch, stop: str | None, save_due: bool) -> str | None:
+        """Evaluate and save, as far as they are due. Gives the reason to stop, if there is one by now."""
+        job, step = self._job, batch.step
+        # After SIGTERM time is short, so an epoch's evaluation is left for the resume.
+        evaluating = step == job.total_steps or (batch.ends_epoch and stop != "terminated")
+        course, metrics, details = self._review(step, evaluating=evaluating)
+        if is_best := bool(metrics and course.epoch) and course.stale == 0:
+            self._saver.drop_held()
+        periods = self._every_epochs, job.spec.checkpoint.keep_every or self._every_epochs
+        if stop or save_due or ending(job, step, course) is not None or any(batch.epoch % n == 0 for n in periods):
+            self._saver.save(step, course, metrics, details)
+            return stop or verdict(self._pooled(self._stops.votes()))
+        if (stop := verdict(self._pooled(self._stops.votes()))) or is_best:
+            self._saver.save(step, course, metrics, details, hold=not stop)
+        return stop
+
+    def _review(self, step: int, *, evaluating: bool) -> tuple[Course, dict[str, float], dict[str, Any] | None]:
+        """What a checkpoint of this step records besides the tensors: the course, the metrics and their details."""
         job, data, report, metrics, details = self._job, self._job.data, self._report, {}, None
         self._engine.settle()
         if data.val and evaluating:
             result = evaluate(self._engine, data, data.val, self._fleet, self._while_evaluating(step))
             metrics, details = result.metrics, result.details
-            epoch = -(-step // steps_per_epoch(job.spec.train, len(data.train)))
+            epoch = -(-step // steps_per_epoch(job.spec.train, len(job.samples)))
             report.event(Eval(step=step, epoch=epoch, samples=len(data.val), **metrics))
             if not np.isfinite(metrics["loss"]):
                 report.note(
                     "the validation loss is not finite: the weights are too large, or a sample holds NaN or Inf"
                 )
             if self._course.epoch:
-                self._course = _after_epoch(self._course, job.spec.checkpoint.score(metrics))
+                self._course = _after_epoch(self._course, job.spec.checkpoint, metrics)
         if evaluating and ending(job, step, self._course) is not None:
             self._recovery.check_final_weights(step, self._course, metrics.get("loss"))
-        self._saver.save(step, self._course, metrics, details)
+        return self._course, metrics, details
 
     def _while_evaluating(self, step: int) -> Callable[[str, int, int], None]:
         """Whoever asks for a stop may not wait for a long evaluation, so rank 0 then saves the step without it."""
@@ -160,7 +176,10 @@ def owes_evaluation(job: Job, position: Position) -> bool:
     return bool(job.data.val) and is_due and not position.evaluated
 
 
-def _after_epoch(course: Course, score: float | None) -> Course:
-    if score is not None and (course.best is None or score > course.best):
-        return replace(course, best=score, stale=0)
+def _after_epoch(course: Course, policy: CheckpointSpec, metrics: dict[str, float]) -> Course:
+    score, loss, ties = policy.score(metrics), metrics["loss"], policy.tie_break
+    if score is not None and (
+        course.best is None or standing(score, loss, ties) > standing(course.best, course.best_loss, ties)
+    ):
+        return replace(course, best=score, best_loss=loss, stale=0)
     return replace(course, stale=course.stale + 1)

@@ -40,12 +40,14 @@ class Settings:
 
 def settings_for(job: Job, ranks: int, placement: Placement) -> Settings:
     spec, train, sync = job.spec, job.spec.train, job.spec.model.batch_norm.sync
+    largest = min(train.batch_size, len(job.samples))
+    usual = largest if train.last_batch == "even" else train.batch_size
     return Settings(
-        capacity=math.ceil(min(train.batch_size, len(job.data.train)) / (train.accumulate * ranks)),
+        capacity=math.ceil(largest / (train.accumulate * ranks)),
         threads=placement.threads,
         cpus=placement.cpus,
         precision=train.precision,
-        sync_bn=train.batch_size // (train.accumulate * ranks) < MIN_SAMPLES_PER_RANK if sync == "auto" else sync,
+        sync_bn=usual // (train.accumulate * ranks) < MIN_SAMPLES_PER_RANK if sync == "auto" else sync,
         reproducible=train.reproducible,
         seed=spec.seed,
         optimizer=train.optimizer,

@@ -19,7 +19,7 @@ class Stepper:
         data, inputs = job.spec.data, [engine.images, engine.labels]
         if data.augments("mixup"):
             inputs += [engine.mixed_labels, engine.mixed_shares]
-        self._feeder = Feeder(job.data, job.data.train, inputs, data.augment, engine.pool.threads, engine.pool.cpus)
+        self._feeder = Feeder(job.data, job.samples, inputs, data.augment, engine.pool.threads, engine.pool.cpus)
         self._upcoming: Iterator[Batch] = iter(())
         self._last_step = -1
 
@@ -57,6 +57,6 @@ class Stepper:
 
     def _after(self, batch: Batch) -> Batch | None:
         if batch.step != self._last_step + 1:
-            self._upcoming = train_batches(self._job.spec, len(self._job.data.train), batch.step + 1)
+            self._upcoming = train_batches(self._job.spec, len(self._job.samples), batch.step + 1)
         self._last_step = batch.step
         return next(self._upcoming, None)

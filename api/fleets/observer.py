@@ -61,6 +61,8 @@ def with_statuses(record: Record, statuses: Sequence[RankStatus]) -> Record:
     steps = [status.step for status in statuses[:1] if is_running and record.last_word is None]
     return record.with_job(
         step=max([record.job.step, *steps]),
+        # At submission the length was only estimated, if it depends on files that had not been read.
+        total_steps=(statuses[0].total_steps if steps else 0) or record.job.total_steps,
         progress=None if is_running else _slowest(statuses),
         ranks=[Rank(rank=status.rank, host=status.host, pid=status.pid) for status in statuses],
     )

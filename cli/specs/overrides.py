@@ -160,9 +160,10 @@ def _parse(override: str) -> tuple[str, Any]:
 
 
 def _spell_out_solver(document: Document) -> None:
-    """The defaults depend on `optimizer` being absent, and a new learning rate must not bring SGD with no schedule."""
-    if value_at(document, "train.optimizer") is None:
-        with suppress(InputError):  # which the check of the whole will repeat
-            train = checked(document, None).train
-            put(document, "train.optimizer", {"name": train.optimizer.name})
-            document["train"].setdefault("schedule", train.schedule.model_dump(include={"name", "warmup_steps"}))
+    """Writes down the names that the solver's other keys imply, so that changing one of those changes nothing else."""
+    with suppress(InputError):  # which the check of the whole will repeat
+        train = checked(document, None).train
+        for key, implied in (("optimizer", {"name"}), ("schedule", {"name", "warmup_steps"})):
+            given = value_at(document, f"train.{key}") or {}
+            if isinstance(given, dict) and "name" not in given:
+                put(document, f"train.{key}", getattr(train, key).model_dump(include=implied) | dict(given))

@@ -6,6 +6,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
     Count,
+    CountOrAuto,
     Flag,
     Fraction,
     LocalPath,
@@ -50,6 +51,7 @@ class RandomCrop(Section):
     """Take a patch of `image_size` from a random place, at the image's full resolution."""
 
     name: Literal["random_crop"] = "random_crop"
+    patches: CountOrAuto = "auto"
 
 
 class RandomResizedCrop(Section):
@@ -58,6 +60,7 @@ class RandomResizedCrop(Section):
     name: Literal["random_resized_crop"] = "random_resized_crop"
     scale: Annotated[tuple[_Area, _Area], AfterValidator(_rising)] = (0.08, 1.0)
     ratio: Annotated[tuple[_Ratio, _Ratio], AfterValidator(_rising)] = (3 / 4, 4 / 3)
+    stretch: Flag = True
 
 
 class ColorJitter(Section):
@@ -100,6 +103,7 @@ class DataSpec(Section):
     task: Literal["classification", "segmentation"] = "classification"
     ignore_label: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)] = 255  # in masks
     image_size: Size | None = None
+    resize: Literal["whole", "crop"] | None = None
     channels: Annotated[Literal[1, 3], expect("1 (grey) or 3 (colour)")] | None = None  # of image files
     classes: Annotated[int, Field(strict=True, ge=1, le=MAX_CLASSES)] | None = None
     val_fraction: Annotated[float, Field(strict=True, ge=0, lt=1)] = 0.1
@@ -123,6 +127,8 @@ class DataSpec(Section):
             raise ValueError("`samples` goes only with `builtin: synthetic`")
         if self.per_pixel and self.builtin not in (None, "synthetic"):
             raise ValueError(f"{self.builtin} has no masks, so its `task` is classification")
+        if self.resize and (self.per_pixel or self.augments("random_crop")):
+            raise ValueError("`resize` goes only with classification of whole images; leave it out")
         if len({step.name for step in self.augment}) < len(self.augment):
             raise ValueError("`augment` may name each augmentation only once")
         return self

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fusefleet.configs.fields import Count, CountOrZero, Positive, Section
+from fusefleet.configs.fields import Count, CountOrAuto, CountOrZero, Positive, Section
 
 
 class GuardSpec(Section):
@@ -20,9 +20,11 @@ class GuardSpec(Section):
 class CheckpointSpec(Section):
     every_minutes: Positive = 15.0
     every_steps: Count | None = None
+    every_epochs: CountOrAuto = "auto"
     keep_last: Count = 3
     keep_every: Count | None = None  # in epochs
     best_by: Literal["accuracy", "mean_iou", "loss"] = "accuracy"
+    tie_break: Literal["loss", "earlier"] = "loss"
 
     def score(self, metrics: Mapping[str, float | None]) -> float | None:
         """Higher is better. A model whose loss is not finite has none, whatever it guessed right."""
@@ -30,3 +32,8 @@ class CheckpointSpec(Section):
         if value is None or loss is None or not math.isfinite(value + loss):
             return None
         return -value if self.best_by == "loss" else value
+
+
+def standing(score: float, loss: float | None, tie_break: str) -> tuple[float, float]:
+    """Of two evaluations, the later is the better only if its standing is higher."""
+    return score, -loss if tie_break == "loss" and loss is not None else -math.inf

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from fusefleet.configs.fields import (
     BelowOne,
@@ -41,11 +41,7 @@ class AdamW(Section):
     weight_decay: NonNegative = 0.01
 
 
-def _unless_named(name: str) -> BeforeValidator:
-    return BeforeValidator(lambda given: {"name": name, **given} if isinstance(given, dict) else given)
-
-
-Optimizer = Annotated[Sgd | AdamW, Field(discriminator="name"), _unless_named("sgd"), NameAlone]
+Optimizer = Annotated[Sgd | AdamW, Field(discriminator="name"), NameAlone]
 Warmup = Annotated[CountOrZero | Literal["auto"], expect("a number of steps, or `auto`")]
 
 
@@ -96,7 +92,6 @@ class OneCycle(Section):
 Schedule = Annotated[
     Constant | Step | MultiStep | Poly | Inv | Cosine | OneCycle,
     Field(discriminator="name"),
-    _unless_named("constant"),
     NameAlone,
 ]
 
@@ -115,7 +110,7 @@ class TrainSpec(Section):
     accumulate: Count = 1
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     optimizer: Optimizer = Sgd()
-    schedule: Schedule = Constant()
+    schedule: Schedule = Cosine(warmup_steps="auto")
     clip_norm: Positive | None = None
     label_smoothing: Fraction = 0.0
     class_weights: tuple[NonNegative, ...] | None = None
@@ -131,9 +126,7 @@ class TrainSpec(Section):
             return given
         if given.get("epochs") is None and given.get("steps") is None:
             given = {**given, "epochs": 10}
-        if "optimizer" not in given:  # the shortest spec should train well
-            given = {"schedule": Cosine(warmup_steps="auto"), **given}
-        return given
+        return with_solver(given, Sgd)
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -144,3 +137,17 @@ class TrainSpec(Section):
         if self.class_weights is not None and not any(self.class_weights):
             raise ValueError("`class_weights` needs a number for each class, and one at least above 0")
         return self
+
+
+def with_solver(train: dict[str, Any], usual: type[Sgd | AdamW]) -> dict[str, Any]:
+    """A section that is not yet checked, with its optimizer and its schedule named. The keys that it gives stay."""
+    optimizer, schedule = train.get("optimizer", {}), train.get("schedule", {})
+    if isinstance(schedule, dict) and "name" not in schedule:
+        # A name and a rate are a whole solver as PyTorch's constructors take it, and there the rate is constant.
+        is_plain = isinstance(optimizer, dict) and optimizer.keys() >= {"name", "lr"}
+        schedule = ({"name": "constant"} if is_plain else {"name": "cosine", "warmup_steps": "auto"}) | schedule
+    if isinstance(optimizer, dict) and "name" not in optimizer:
+        # `momentum` can only mean SGD, and `betas` only AdamW.
+        kind = next((kind for kind in (usual, Sgd, AdamW) if optimizer.keys() <= kind.model_fields.keys()), usual)
+        optimizer = {"name": kind().name} | optimizer
+    return train | {"optimizer": optimizer, "schedule": schedule}

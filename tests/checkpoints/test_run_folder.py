@@ -78,12 +78,12 @@ def test_a_long_log_is_not_read_whole(run):
     assert psutil.Process().io_counters().read_chars - before < (run.path / "events.jsonl").stat().st_size / 4
 
 
-@pytest.mark.parametrize(("best_by", "best"), [("accuracy", 9), ("loss", 10)])
-def test_the_last_few_and_the_earliest_best_are_kept(run, best_by, best):
+@pytest.mark.parametrize(("tie_break", "best"), [("earlier", 9), ("loss", 10)])
+def test_the_last_few_and_the_best_are_kept(run, tie_break, best):
     history = {0: {}, 9: {"accuracy": 0.9, "loss": 0.5}, 10: {"accuracy": 0.9, "loss": 0.2}, 11: {}, 12: {}}
     history[100] = {"accuracy": 0.1, "loss": float("nan")}
     for step, metrics in history.items():
-        run.save_checkpoint(checkpoint(step, metrics=metrics, policy={"keep_last": 2, "best_by": best_by}))
+        run.save_checkpoint(checkpoint(step, metrics=metrics, policy={"keep_last": 2, "tie_break": tie_break}))
     assert steps(run) == [best, 12, 100]
     assert sorted((run.path / "checkpoints").iterdir()) == sorted(info.path for info in run.list_checkpoints())
     assert [run.find_checkpoint(name).step for name in ("best", "latest", "step-0012")] == [best, 100, 12]

@@ -29,6 +29,7 @@ def test_the_shortest_spec_gets_the_documented_defaults():
     assert spec["train"] == {
         "epochs": 10,
         "batch_size": 128,
+        "last_batch": "even",
         "accumulate": 1,
         "precision": "fp32",
         "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "nesterov": False, "weight_decay": 0.0},
@@ -43,8 +44,8 @@ def test_the_shortest_spec_gets_the_documented_defaults():
     assert spec["checkpoint"].items() >= {"every_minutes": 15, "keep_last": 3}.items()
 
 
-def test_a_given_optimizer_keeps_a_constant_rate():
-    schedule = parse_spec(SHORTEST + "train: {optimizer: {lr: 0.5}}").train.schedule
+def test_an_optimizer_with_a_name_and_a_rate_runs_as_in_pytorch():
+    schedule = parse_spec(SHORTEST + "train: {optimizer: {name: sgd, lr: 0.5}}").train.schedule
     assert (schedule.name, schedule.warmup_steps) == ("constant", 0)
 
 

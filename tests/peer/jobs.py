@@ -72,7 +72,9 @@ def run_ours(folder, jobs, ranks=None):
         sections = {
             "model": job.model | {"weights": str(weights), "batch_norm": {"sync": True}},
             "data": {"path": str(arrays), "task": task, "classes": CLASSES, "shuffle": False, "val_fraction": 0},
-            "train": {"steps": -(-job.samples // job.batch), "batch_size": job.batch, "log_every": 1} | job.train,
+            "train": {"steps": -(-job.samples // job.batch), "batch_size": job.batch, "log_every": 1}
+            | {"schedule": "constant"}
+            | job.train,
             "fleet": {"threads": job.threads},
         }
         turns.append(Turn(name, sections))

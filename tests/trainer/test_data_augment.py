@@ -52,7 +52,7 @@ def test_flips_give_each_mirror_image_equally_often(tmp_path):
 
 def test_random_boxes_keep_to_their_area_their_shape_and_the_image():
     sizes, step = np.tile([[300, 400], [10, 900]], (1000, 1)), RandomResizedCrop(scale=(0.2, 0.6))
-    boxes = random_boxes(sizes, (32, 32), 0, 1, np.arange(2000), [step])
+    boxes = random_boxes(sizes, (32, 32), "crop", 0, 1, np.arange(2000), [step])
     assert (boxes[:, :2] >= -1e-9).all() and (boxes[:, :2] + boxes[:, 2:] <= sizes + 1e-9).all()
     areas, ratios = boxes[::2, 2:].prod(axis=1) / (300 * 400), boxes[:, 3] / boxes[:, 2]
     assert (areas.min(), areas.mean(), areas.max()) == pytest.approx((0.2, 0.4, 0.6), abs=0.01)

@@ -97,6 +97,7 @@ def turns(folder):
         "model": LINEAR | {"weights": str(folder / "start.safetensors")},
         "data": scalar_data(folder / "scalars.npz", [1] * 8),
         "train": {"steps": 20, "batch_size": 4, "early_stopping": {"patience": 2}},
+        "checkpoint": {"tie_break": "earlier"},
     }
     moved = scalars | {"data": scalars["data"] | {"path": str(folder / "moved.npz")}}
     other = scalars | {"data": scalar_data(folder / "other.npz", [1] * 7 + [2])}

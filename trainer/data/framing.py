@@ -28,7 +28,13 @@ def plain_boxes(sizes: np.ndarray, size: Pair, resize: str, crop_fraction: float
 
 
 def random_boxes(
-    sizes: np.ndarray, size: Pair, seed: int, epoch: int, samples: np.ndarray, augment: Sequence[Augmentation]
+    sizes: np.ndarray,
+    size: Pair,
+    resize: str,
+    seed: int,
+    epoch: int,
+    samples: np.ndarray,
+    augment: Sequence[Augmentation],
 ) -> np.ndarray | None:
     """The boxes that `random_crop` and `random_resized_crop` choose, the second within the first; else None."""
     steps = {step.name: step for step in augment}
@@ -41,8 +47,10 @@ def random_boxes(
         extents[:] = size
     if isinstance(step := steps.get("random_resized_crop"), RandomResizedCrop):
         for_ratio, for_area, *for_place = uniform(seed, step.name, epoch, samples, 4)
-        ratio = step.ratio[0] * (step.ratio[1] / step.ratio[0]) ** for_ratio * size[1] / size[0]  # width / height
         height, width = extents.T
+        # Boxes vary about the shape of evaluation's box, so that things are stretched alike in both.
+        down, across = (height, width) if resize == "whole" and step.stretch else size
+        ratio = step.ratio[0] * (step.ratio[1] / step.ratio[0]) ** for_ratio * across / down  # width / height
         largest = np.minimum(height, width / ratio) ** 2 * ratio  # the area of the largest such box that fits
         low, high = (np.minimum(bound * height * width, largest) for bound in step.scale)
         inner = np.sqrt((low + for_area * (high - low)) / ratio)[:, None] * np.stack([np.ones_like(ratio), ratio], 1)

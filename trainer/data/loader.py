@@ -37,7 +37,7 @@ def fill(
     size, steps, rows = rule.input_shape[1:], {step.name: step for step in augment}, split.rows[samples]
     images, labels = images[:count], labels[:count]
     sizes, moves = split.images.sizes(rows), random_moves(seed, epoch, samples, augment)
-    if (boxes := random_boxes(sizes, size, seed, epoch, samples, augment)) is None:
+    if (boxes := random_boxes(sizes, size, rule.resize, seed, epoch, samples, augment)) is None:
         boxes = plain_boxes(sizes, size, rule.resize, rule.crop_fraction)
     colours = None
     if isinstance(jitter := steps.get("color_jitter"), ColorJitter):

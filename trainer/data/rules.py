@@ -21,9 +21,9 @@ def choose_rule(
     rule = Preprocessing(input_shape=(channels, *size), scale=1 / white(dtype), mean=mean, std=std)
     if data.augments("random_crop") or (data.per_pixel and is_native):
         return replace(rule, resize="none")  # the model learns things at their own scale, and must be shown them so
-    if origin and origin.resize == "crop" and not data.per_pixel:
+    if origin and origin.resize == "crop" and not data.per_pixel and data.resize != "whole":
         return replace(rule, resize="crop", crop_fraction=origin.crop_fraction, interpolation=origin.interpolation)
-    return rule
+    return replace(rule, resize=data.resize or "whole")
 
 
 def for_pixels(rule: Preprocessing, dtype: np.dtype) -> Preprocessing:

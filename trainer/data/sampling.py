@@ -15,7 +15,7 @@ from fusefleet.trainer.data.draws import permutation
 class Batch:
     step: int  # from 1
     epoch: int  # from 1
-    samples: np.ndarray  # the global batch, as indices into the training split
+    samples: np.ndarray  # the global batch, as indices into an epoch's samples
     ends_epoch: bool
 
 
@@ -25,6 +25,16 @@ def steps_per_epoch(train: TrainSpec, samples: int) -> int:
 
 def total_steps(train: TrainSpec, samples: int) -> int:
     return train.steps or (train.epochs or 0) * steps_per_epoch(train, samples)
+
+
+def warn_of_tiny_batch(train: TrainSpec, samples: int) -> list[str]:
+    left = samples % train.batch_size
+    if train.last_batch == "even" or samples < train.batch_size or not 0 < 8 * left < train.batch_size:
+        return []
+    return [
+        f"each epoch ends with a batch of {left}, which can upset the weights and BN's statistics just before the "
+        "evaluation; `train.last_batch: even` spreads it over the other batches"
+    ]
 
 
 def train_batches(spec: JobSpec, samples: int, first_step: int = 1) -> Iterator[Batch]:

@@ -41,7 +41,7 @@ def facts_of(job: Job) -> dict[str, Any]:
             for node in job.graph.nodes[1:]
         ],
         "notes": list(job.notes),
-        "steps_per_epoch": steps_per_epoch(spec.train, len(job.data.train)),
+        "steps_per_epoch": steps_per_epoch(spec.train, len(job.samples)),
         "total_steps": job.total_steps,
         "ranks": ranks,
         "threads": threads,

@@ -134,7 +134,7 @@ class Recovery:
         return Blowup(**asdict(blowup), action=action, samples=tuple(names[:MAX_LISTED]), message=message)
 
     def _samples(self, blowup: BlowUp) -> list[str]:
-        data = self._job.data.train
+        data = self._job.samples
         batch = next(train_batches(self._job.spec, len(data), blowup.step), None) if blowup.step else None
         if batch is None:
             return []

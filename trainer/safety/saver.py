@@ -1,5 +1,6 @@
 """When a checkpoint is due, what goes into it, and the thread that writes it while training goes on."""
 
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -13,12 +14,22 @@ from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import CheckpointSaved
+from fusefleet.configs.graph import tensor_shapes
+from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reports.reporter import Reporter
 
 # A new thread inherits its maker's CPUs, and the main thread will be pinned to one that is always busy.
 _ALL_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+
+
+def epochs_between_saves(job: Job) -> int:
+    """It follows from sizes and not from the clock, so that a run saves, and rolls back to, the same steps anywhere."""
+    if (every := job.spec.checkpoint.every_epochs) != "auto":
+        return every
+    megabytes = 4 * sum(map(math.prod, tensor_shapes(job.graph).values())) // 10**6
+    return max(math.ceil(megabytes / steps_per_epoch(job.spec.train, len(job.samples))), 1)
 
 
 class Saver:
@@ -30,11 +41,14 @@ class Saver:
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "saver", _unpin)
         self._writing: Future[None] | None = None
+        self._held: tuple[Checkpoint, Mapping[str, Any] | None] | None = None  # with its evaluation's details
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._held:
+            self._writer.submit(self._write, *self._held)
         self._writer.shutdown()  # whatever went wrong, the snapshot is good, and worth the wait
 
     def is_due(self, step: int) -> bool:
@@ -46,25 +60,47 @@ class Saver:
         return self._fleet.rank == 0 and (by_steps or by_clock)
 
     def save(
-        self, step: int, course: Course, metrics: Mapping[str, float], details: Mapping[str, Any] | None = None
+        self,
+        step: int,
+        course: Course,
+        metrics: Mapping[str, float],
+        details: Mapping[str, Any] | None = None,
+        *,
+        hold: bool = False,
     ) -> None:
-        """Collective, though all ranks hold the same state and only rank 0 saves it. The engine must have settled."""
+        """Collective, though all ranks hold the same state and only rank 0 saves it. The engine must have settled.
+
+        With `hold`, the snapshot stays in memory until the next one is saved. That is for the best of many short
+        epochs, which a better one may soon replace. A crash loses it, but the resume then takes those steps again.
+        """
         checkpoint = fault = None
         if self._fleet.rank == 0:
             self._report.progress("saving")
-            self.wait()
+            self.flush()
             checkpoint = self._snapshot(step, course, metrics)
             fault = _first_fault(checkpoint)
         if found := self._fleet.all_gather(fault and asdict(fault))[0]:
             raise BlowUp(**found)
-        if checkpoint:
+        if checkpoint and hold:
+            self._held = checkpoint, details
+        elif checkpoint:
             self._writing = self._writer.submit(self._write, checkpoint, details)
 
     def save_alone(self, step: int, course: Course) -> None:
         """On rank 0, while the others are busy. `save` follows, and finds any fault."""
-        self.wait()
+        self.flush()
         if not _first_fault(checkpoint := self._snapshot(step, course, {})):
             self._writing = self._writer.submit(self._write, checkpoint, None)
+
+    def drop_held(self) -> None:
+        self._held = None
+
+    def flush(self) -> None:
+        """Write the snapshot that is held, if any, and wait."""
+        self.wait()
+        if self._held:
+            self._writing, self._held = self._writer.submit(self._write, *self._held), None
+            self.wait()
 
     def wait(self) -> None:
         """Until the last checkpoint is durable. If it could not be written, the error is raised here."""

@@ -8,7 +8,7 @@ from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.graph import Conv, Convolving, Frame, Graph, Input, Linear, tensor_shapes
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.weights.initialisation import COUNTER, State, dtype_of, random_state
-from fusefleet.trainer.weights.pretrained import Pretrained, read_pretrained
+from fusefleet.trainer.weights.pretrained import Pretrained, read_pretrained, refuse_other_architecture
 
 
 def initial_state(graph: Graph, spec: JobSpec, classes: Sequence[str] = ()) -> State:
@@ -21,6 +21,7 @@ def initial_state(graph: Graph, spec: JobSpec, classes: Sequence[str] = ()) -> S
 
 def fit(graph: Graph, spec: JobSpec, source: Pretrained, classes: Sequence[str]) -> tuple[State, list[str]]:
     """The tensors of `source` that the model takes, and lines that say what was loaded and what was not."""
+    refuse_other_architecture(source, spec.model)
     shapes, given, notes = tensor_shapes(graph), dict(source.tensors), []
     layers = {_layer(name) for name in given}
     for name in filter(lambda name: name.endswith(COUNTER) and _layer(name) in layers, shapes):

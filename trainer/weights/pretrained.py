@@ -1,9 +1,11 @@
 """Reads what `model.weights` names: a model on the Hugging Face Hub, a safetensors file, or one of our checkpoints."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, get_args
 
 import h5py
 import numpy as np
@@ -12,9 +14,14 @@ from pydantic import TypeAdapter
 from fusefleet.checkpoints.format import Preprocessing, read_checkpoint
 from fusefleet.checkpoints.safetensors_file import read_metadata, read_safetensors
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.sections.model import Arch, ModelSpec
 
 _WRAPPERS = ("module.", "_orig_mod.")  # what PyTorch's data parallelism and its compiler put before every name
 _MAX_CONFIG_BYTES = 16 << 20
+# Earlier releases of timm put the weights' source into the name of the same network: tv_resnet50, gluon_resnet50_v1b.
+_SOURCE = re.compile(r"^(tv|ssl|swsl|gluon)_|_v1b$|\..*")
+# Arguments of timm's constructors that change only the stem's input, the head's size or the training.
+_HARMLESS = ("in_chans", "num_classes", "drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last")
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Pretrained:
     tensors: Mapping[str, np.ndarray]
     rule: Preprocessing | None  # how it took its images, if it says
     classes: tuple[str, ...]  # empty if it does not say
+    architecture: str | None = None  # as a timm config.json names it
 
 
 def read_pretrained(reference: str) -> Pretrained:
@@ -41,7 +49,8 @@ def read_pretrained(reference: str) -> Pretrained:
             if all(name.startswith(prefix) for name in tensors):
                 tensors = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
         if metadata.get("producer") != "fusefleet":
-            return Pretrained(tensors, _timm_rule(path.with_name("config.json")), ())
+            config = _read_config(path.with_name("config.json"))
+            return Pretrained(tensors, _timm_rule(config), (), _architecture(config))
         rule = TypeAdapter(Preprocessing).validate_json(metadata["preprocessing"])
         return Pretrained(tensors, _checked(rule), TypeAdapter(tuple[str, ...]).validate_json(metadata["classes"]))
     except OSError as error:
@@ -53,11 +62,40 @@ def read_pretrained(reference: str) -> Pretrained:
         ) from None
 
 
-def _timm_rule(config: Path) -> Preprocessing | None:
-    if not config.is_file() or config.stat().st_size > _MAX_CONFIG_BYTES:
+def refuse_other_architecture(source: Pretrained, model: ModelSpec) -> None:
+    """Pooling, strides and activations have no tensors, so another network's weights can fit and still be wrong."""
+    if model.arch is not None and source.architecture not in (None, model.arch):
+        advice = f"set `model.arch: {source.architecture}`, or " if source.architecture in get_args(Arch) else ""
+        raise InputError(
+            f"model.weights: the config.json of {model.weights} says that they are for {source.architecture}, which is "
+            f"another network than {model.arch}; {advice}give weights that were trained as {model.arch}"
+        )
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    if not path.is_file() or path.stat().st_size > _MAX_CONFIG_BYTES:
+        return {}
+    document = json.loads(path.read_bytes())
+    return document if isinstance(document, dict) else {}
+
+
+def _architecture(config: dict[str, Any]) -> str | None:
+    """Its name, with any arguments that make it another network than the name's own."""
+    if not isinstance(name := config.get("architecture"), str):
         return None
-    document = json.loads(config.read_bytes())
-    if not isinstance(document, dict) or not isinstance(given := document.get("pretrained_cfg"), dict):
+    arguments = {"global_pool": config.get("global_pool") or "avg"} | (config.get("model_args") or {})
+    changes = [
+        f"{key}={value}"
+        for key, value in arguments.items()
+        if key not in _HARMLESS and (key, value) != ("global_pool", "avg")
+    ]
+    return f"{_SOURCE.sub('', name)}{' with ' * bool(changes)}{', '.join(changes)}"[:200]
+
+
+def _timm_rule(config: dict[str, Any]) -> Preprocessing | None:
+    # Earlier releases of timm wrote these keys at the top.
+    is_flat = config.keys() >= {"architecture", "input_size", "mean", "std"}
+    if not isinstance(given := config.get("pretrained_cfg", config if is_flat else None), dict):
         return None
     rule = {
         "input_shape": given["input_size"],
