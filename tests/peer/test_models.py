@@ -26,7 +26,7 @@ def job_for(arch):
     job = Job(
         {"arch": arch},
         (64, 64),  # with the batch and the threads, as in `test_training`, whose kernels resnet34 shares
-        {"optimizer": {"lr": LR, "weight_decay": 0.1}},
+        {"optimizer": {"name": "sgd", "lr": LR, "weight_decay": 0.1}},
         threads=2,
         ranges=RANGES.get(arch, {"bn3.weight": QUIET}),
         optimizer=lambda optim, model: optim.SGD(model.parameters(), LR, 0.9, weight_decay=0.1),

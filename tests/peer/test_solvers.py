@@ -57,7 +57,7 @@ MULTIPLIED = block(lr_mult=0.5) | {
 SGD = Job(
     block(),
     (8, 8),
-    {"optimizer": {"lr": 0.1, "weight_decay": 0.1}},
+    {"optimizer": {"name": "sgd", "lr": 0.1, "weight_decay": 0.1}},
     optimizer=lambda optim, model: optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1),
 )
 ADAMW = replace(
@@ -80,7 +80,7 @@ JOBS = {
     "sgd": SGD,
     "nesterov": replace(
         SGD,
-        train={"optimizer": {"lr": 0.1, "momentum": 0.8, "nesterov": True}},
+        train={"optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.8, "nesterov": True}},
         optimizer=lambda optim, model: optim.SGD(model.parameters(), 0.1, 0.8, nesterov=True),
     ),
     "adamw": ADAMW,

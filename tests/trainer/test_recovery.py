@@ -55,7 +55,7 @@ def turns(folder):
     def scalars(name, values, lr=0.1, **changes):
         """Each step's four samples have one of the values."""
         data = scalar_data(folder / f"{name}.npz", np.repeat(values, 4))
-        train = {"steps": len(values), "batch_size": 4, "log_every": 1, "optimizer": {"lr": lr}}
+        train = {"steps": len(values), "batch_size": 4, "log_every": 1, "optimizer": {"name": "sgd", "lr": lr}}
         return {"model": model, "data": data, "train": train, "checkpoint": {"every_steps": 1}} | changes
 
     three_bad = [1, 1, 1, np.nan, np.nan, np.nan, 1]

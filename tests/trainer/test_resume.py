@@ -101,7 +101,7 @@ def turns(folder):
     }
     moved = scalars | {"data": scalars["data"] | {"path": str(folder / "moved.npz")}}
     other = scalars | {"data": scalar_data(folder / "other.npz", [1] * 7 + [2])}
-    longer = AUGMENTED | {"train": {"steps": 9, "optimizer": {"lr": 0.01}}}
+    longer = AUGMENTED | {"train": {"steps": 9, "optimizer": {"name": "sgd", "lr": 0.01}}}
     wider = AUGMENTED | {"model": {"layers": [SMALL["layers"][0] | {"filters": 7}, *SMALL["layers"][-2:]]}}
     return {
         "at once": [Turn("at once", before="pause", reason="queued")],

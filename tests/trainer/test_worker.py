@@ -77,7 +77,7 @@ def test_evaluation_counts_each_sample_once(tmp_path, ranks):
         tmp_path,
         model=LINEAR | {"weights": "start.safetensors"},
         data=scalar_data(tmp_path / "data.npz", [1] * 4, val),
-        train={"steps": 1, "batch_size": 4, "optimizer": {"lr": 0}},
+        train={"steps": 1, "batch_size": 4, "optimizer": {"name": "sgd", "lr": 0}},
     )
     assert process.returncode == 0, process.stderr
     (result,) = events(run, "eval")

@@ -24,7 +24,7 @@ SPEC = {  # 17 samples to train on: each epoch ends with a batch of one
     "model": SMALL,
     "data": {"builtin": "synthetic", "samples": 34, "val_fraction": 0.5, "image_size": 8, "classes": 5},
     "train": {"steps": 7, "batch_size": 8, "last_batch": "short", "log_every": 3, "reproducible": True}
-    | {"optimizer": {"lr": 0.1}, "schedule": "constant"},
+    | {"optimizer": {"name": "sgd", "lr": 0.1}, "schedule": "constant"},
     "fleet": {"threads": 1},
     "guard": {},
     "comms": {},
