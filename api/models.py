@@ -68,6 +68,9 @@ class Job(BaseModel, frozen=True):
     step: int = 0
     total_steps: int
     seconds_left: float | None = Field(default=None, description="While it runs, at its pace since it last started.")
+    seconds_trained: float | None = Field(
+        default=None, description="Without its time in the queue, starting up or stopped. Null if that is not known."
+    )
     queue_position: int | None = Field(default=None, description="While queued: 1 if it is its launcher's next job.")
     metrics: dict[str, float | None] = Field(default={}, description="From the latest `step` and `eval` events.")
     progress: Progress | None = Field(default=None, description="While the fleet loads, tunes and compiles.")

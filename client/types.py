@@ -57,6 +57,7 @@ class Job:
     step: int
     total_steps: int
     seconds_left: float | None = None
+    seconds_trained: float | None = None
     queue_position: int | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
     progress: Progress | None = None

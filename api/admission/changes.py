@@ -4,6 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeGuard
 
+from fusefleet.api.models import State
+from fusefleet.api.problems import Problem
+from fusefleet.api.storage.record import Record
+from fusefleet.checkpoints.course import Rollbacks
+from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, validate_spec
 
@@ -17,7 +22,7 @@ CHANGEABLE = (
 def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpec]) -> JobSpec:
     """`changes` is a JSON merge patch (RFC 7396). It may repeat what stays the same, so a whole spec will do."""
     if not isinstance(changes, dict):
-        raise InputError("the body should be a part of a spec, such as `train: {epochs: 20}`")
+        raise InputError("the changes should be a part of a spec, such as `train: {epochs: 20}`")
     stored, train = old.model_dump(mode="json", exclude_none=True), changes.get("train")
     if isinstance(train, dict) and train.keys() & {"epochs", "steps"}:
         changes = changes | {"train": {"epochs": None, "steps": None} | train}  # either length replaces the other
@@ -36,6 +41,38 @@ def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpe
             "For anything else, start a new job from this one's checkpoint with `model.weights`."
         )
     return new
+
+
+def has_stopped_early(record: Record) -> bool:
+    word = record.last_word
+    return record.job.state is State.SUCCEEDED and word is not None and word.message.startswith("stopped early")
+
+
+def rollbacks_in_force(record: Record, run: RunFolder) -> Rollbacks:
+    """Those that still lower the job's learning rate, as they do until a resume gives it another."""
+    rollbacks = run.read_rollbacks()
+    is_same_rate = rollbacks.lr == record.job.spec["train"]["optimizer"]["lr"]
+    return rollbacks if is_same_rate and rollbacks.total > record.rollbacks_forgiven else Rollbacks()
+
+
+def as_resumed(before: Record, changed: Record, run: RunFolder) -> Record:
+    """`changed`, with what follows from the changes. It refuses a resume after which the job could take no step."""
+    old, new = validate_spec(before.job.spec), validate_spec(changed.job.spec)
+    if has_stopped_early(before) and not _outlasts_early_stop(old, new):
+        detail = (
+            f"job {before.job.id} stopped early, and would stop again at once; raise `train.early_stopping.patience`, "
+            "or give another length or learning rate"
+        )
+        raise Problem(409, "stopped_early", detail)
+    if new.train.optimizer.lr != old.train.optimizer.lr:
+        return changed.replace(rollbacks_forgiven=run.read_rollbacks().total)
+    return changed
+
+
+def _outlasts_early_stop(old: JobSpec, new: JobSpec) -> bool:
+    was, now = old.train.early_stopping, new.train.early_stopping
+    renewing = [(one.train.epochs, one.train.steps, one.train.optimizer, one.checkpoint.best_by) for one in (old, new)]
+    return not (was and now) or now.patience > was.patience or renewing[0] != renewing[1]
 
 
 def _is_file(path: str | None) -> TypeGuard[str]:

@@ -1,7 +1,7 @@
 """What the dashboard remembers of a job's events. Each line is read once, and no part grows with the run."""
 
 import threading
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +16,7 @@ BYTES_AT_ONCE = 16 << 20  # a longer file takes several requests, and its curves
 MAX_BLOWUPS, MAX_REMARKS, MAX_SNAPSHOTS, TIMED_STEPS = 500, 50, 200, 20
 
 _FIELDS = {"step": ("loss", "lr", "images_per_s", "comm_wait_s"), "eval": ("loss", "accuracy", "mean_iou")}
+_SMOOTHED = ("loss", "images_per_s")
 _MARK = ("seq", "step", "rank", "layer", "phase", "kind", "action")
 
 
@@ -31,6 +32,7 @@ class History:
         self._blowup_count = 0
         self._remarks: deque[Event] = deque(maxlen=MAX_REMARKS)
         self._started: Event | None = None
+        self._is_starting_up = False  # until a fleet's first logged step, which may have paid for its start
         self._timed: deque[Event] = deque(maxlen=TIMED_STEPS)
         self._snapshots: dict[int, tuple[int, int]] = {}  # the bytes of a step's `layer_stats`
 
@@ -47,8 +49,11 @@ class History:
             self._take(start, end, event)
         self._share_read = self._offset / size if until <= self._offset < size else 1.0
 
-    def curves(self, low: float, high: float) -> dict[str, Any]:
-        return {kind: track.curves(low, high) for kind, track in self._tracks.items()} | {
+    def curves(self, low: float, high: float, smooth: int = 1) -> dict[str, Any]:
+        """The loss and the pace are also given as means over the last `smooth` steps, if that is above 1."""
+        return {
+            "step": self._tracks["step"].curves(low, high, dict.fromkeys(_SMOOTHED, smooth) if smooth > 1 else {}),
+            "eval": self._tracks["eval"].curves(low, high, {}),
             "read": self._share_read,
             "blowups": list(self._blowups),
             "blowup_count": self._blowup_count,
@@ -56,11 +61,12 @@ class History:
         }
 
     def ranks(self) -> dict[str, Any]:
-        """Seconds a step, as means over the present fleet's last logged steps."""
+        """Seconds a step, as means over the present fleet's last logged steps. A rank is slow if it was in most."""
         timed = [event for event in self._timed if event.get("images_per_s")]
         fields = ("compute_s", "wait_s", "images_per_s")
         means = {key: np.mean([one[key] for one in timed], 0).tolist() for key in fields if timed and key in timed[0]}
-        slow_rank = timed[-1].get("slow_rank") if timed else None
+        blamed = Counter(event.get("slow_rank") for event in timed)
+        slow_rank = next((rank for rank, times in blamed.items() if 2 * times > len(timed)), None)
         return means | {"read": self._share_read, "started": self._started, "slow_rank": slow_rank}
 
     def layers(self, step: int | None) -> dict[str, Any]:
@@ -76,14 +82,15 @@ class History:
         if kind in ("started", "resumed", "note", "finished", "failed"):
             self._remarks.append(event)
         if kind == "started":
-            self._started = event
+            self._started, self._is_starting_up = event, True
             self._timed.clear()
         if step is None:
             return
         if kind in self._tracks:
             self._tracks[kind].add(start, end, event)
             if kind == "step":
-                self._timed.append(event)
+                self._timed.extend([] if self._is_starting_up else [event])
+                self._is_starting_up = False
         elif kind == "resumed":
             for track in self._tracks.values():
                 track.go_back_to(step)

@@ -10,10 +10,12 @@ from fastapi import APIRouter, Query, Request
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
+from fusefleet.api.admission.changes import has_stopped_early, rollbacks_in_force
 from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.dashboard.history import History
+from fusefleet.api.dashboard.job_list import name_for_clone
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import TheRecord, TheRun
+from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.jobs import read_spec_body
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.document import to_yaml
@@ -36,9 +38,9 @@ def _history(request: Request, run: RunFolder) -> Iterator[History]:
 
 
 @router.get("/jobs/{job_id}/curves")
-def curves(request: Request, run: TheRun, low: float = 0, high: float = math.inf) -> JSONResponse:
+def curves(request: Request, run: TheRun, low: float = 0, high: float = math.inf, smooth: _Whole = 1) -> JSONResponse:
     with _history(request, run) as history:
-        return JSONResponse(history.curves(low, high))  # encoded here, in a thread
+        return JSONResponse(history.curves(low, high, smooth))  # encoded here, in a thread
 
 
 @router.get("/jobs/{job_id}/ranks")
@@ -81,8 +83,16 @@ def shelf(run: TheRun) -> list[dict[str, Any]]:
 
 
 @router.get("/jobs/{job_id}/spec")
-def spec_text(record: TheRecord) -> dict[str, str]:
-    return {"text": to_yaml(record.job.spec)}
+def spec_text(record: TheRecord, coordinator: TheCoordinator, clone: bool = False) -> dict[str, str]:
+    renamed = {"name": name_for_clone(record.job.name, coordinator.store)} if clone else {}
+    return {"text": to_yaml(record.job.spec | renamed)}
+
+
+@router.get("/jobs/{job_id}/course")
+def course(record: TheRecord, run: TheRun) -> dict[str, Any]:
+    """What a resume has to reckon with, besides the spec."""
+    rollbacks = rollbacks_in_force(record, run)
+    return {"rollbacks": rollbacks.used, "lr_factor": rollbacks.lr_factor, "stopped_early": has_stopped_early(record)}
 
 
 @router.post("/lint", status_code=204)

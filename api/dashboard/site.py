@@ -8,7 +8,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 
 from fusefleet.api.auth import require_token
-from fusefleet.api.dashboard import pictures, routes, sign_in
+from fusefleet.api.dashboard import job_list, pictures, routes, sign_in
 from fusefleet.api.dashboard.history import Histories
 from fusefleet.api.dashboard.passes import Passes
 from fusefleet.api.problems import Problem
@@ -34,7 +34,7 @@ def add_dashboard(app: FastAPI, settings: Settings, token: str) -> None:
     app.state.passes = Passes(token, settings.home / SESSIONS_FILE, settings.sign_in_code)
     app.state.histories = Histories()
     app.include_router(sign_in.router, prefix="/v1/dashboard", include_in_schema=False)
-    for module in (routes, pictures):
+    for module in (routes, job_list, pictures):
         guard = [Depends(require_token)]
         app.include_router(module.router, prefix="/v1/dashboard", dependencies=guard, include_in_schema=False)
     # Not a mount of StaticFiles, which loses its way behind a proxy that strips the root path.

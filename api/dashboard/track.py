@@ -1,7 +1,7 @@
 """One type of event as curves, in bounded memory: buckets of steps that each know their extremes and their bytes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -62,15 +62,32 @@ class Track:
         self._undone = _thinned(undone[np.argsort(undone[:, FIRST], kind="stable")], 1, MAX_BUCKETS)[0]
         self._table, self._last = kept, step
 
-    def curves(self, low: float, high: float) -> dict[str, Any]:
-        """The steps from `low` to `high` and a neighbour on each side, so that lines run to a chart's edges."""
+    def curves(self, low: float, high: float, windows: Mapping[str, int]) -> dict[str, Any]:
+        """The steps from `low` to `high` and a neighbour on each side, so that lines run to a chart's edges.
+
+        Each field in `windows` also gets `smooth`, its mean over that many steps up to each point.
+        """
         self._settle()
         table = _within(self._table, low, high)
+        finest = self._table  # the whole run, in the most detail that is at hand
         if len(table) < MAX_POINTS // 2 and len(table) < table[:, EVENTS].sum() <= MAX_REREAD:
-            table = _within(self._reread(table), low, high)
+            finest = np.vstack([finest[finest[:, LAST] < table[0, FIRST]], self._reread(table)])
+            table = _within(finest, low, high)
+        curves = self._as_json(table)
+        for field in windows.keys() & curves.keys():
+            curves[field]["smooth"] = self._smoothed(finest, field, np.array(curves["step"]), windows[field])
         undone = self._undone[(self._undone[:, LAST] >= low) & (self._undone[:, FIRST] <= high)]
         end = max(self._last, int(self._undone[:, LAST].max(initial=0)))
-        return self._as_json(table) | {"undone": self._as_json(undone), "end": end}
+        return curves | {"undone": self._as_json(undone), "end": end}
+
+    def _smoothed(self, table: np.ndarray, field: str, steps: np.ndarray, window: int) -> list[float | None]:
+        """The window is in steps and reaches back past a chart's edge, so a step's value is the same at any zoom."""
+        _, _, totals, counts = (part[:, self._fields.index(field)] for part in np.hsplit(table[:, EVENTS + 1 :], 4))
+        starts = np.searchsorted(table[:, LAST], steps - window, side="right")
+        ends = np.searchsorted(table[:, FIRST], steps, side="right")
+        # Each is summed by itself: after one loss of 1e38, a running sum would have no digits left for the rest.
+        means = [totals[a:b].sum() / (counts[a:b].sum() or np.nan) for a, b in zip(starts, ends, strict=True)]
+        return _short(np.array(means))
 
     def _point(self, start: int, end: int, event: Event) -> tuple[Any, ...]:
         return event["step"], start, end, *map(event.get, self._fields)

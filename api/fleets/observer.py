@@ -34,7 +34,7 @@ def with_events(record: Record, run: RunFolder) -> Record:
                 last_word = LastWord(type=kind, message=event["message"])
         known = record.blowups[-1] if record.blowups else 0
         blowups = tuple(event["seq"] for event in events if event["type"] == "blowup" and event["seq"] > known)
-        record = _paced(record, events).replace(
+        record = _timed(_paced(record, events), events).replace(
             seq=events[-1]["seq"], blowups=record.blowups + blowups, last_word=last_word
         )
         record = record.with_job(state=state, step=step, metrics=metrics)
@@ -53,6 +53,19 @@ def _paced(record: Record, events: list[dict[str, Any]]) -> Record:
             first, speed = (event["step"], event["time"]), event.get("images_per_s")
             seconds = record.job.spec["train"]["batch_size"] / speed if speed else None  # until there is a second
     return record.replace(paced_from=first, step_seconds=seconds)
+
+
+def _timed(record: Record, events: list[dict[str, Any]]) -> Record:
+    """Each fleet counts from its `started` event to its last sign of life."""
+    seconds, until = (record.job.seconds_trained, record.timed_until) if record.seq else (0.0, None)
+    if seconds is None:  # its first events were read by a release that kept no count
+        return record
+    for event in events:
+        if until is not None and event["type"] not in ("started", "failed"):  # a failure may be noticed much later
+            seconds, until = seconds + max(event["time"] - until, 0), event["time"]
+        if event["type"] in ("started", "finished", "failed"):
+            until = event["time"] if event["type"] == "started" else None
+    return record.replace(timed_until=until).with_job(seconds_trained=seconds)
 
 
 def with_statuses(record: Record, statuses: Sequence[RankStatus]) -> Record:

@@ -146,6 +146,7 @@ class Supervisor:
         if record.seq and not self._run.read_events(record.seq - 1, 1):  # a power cut took events that we had read
             record = record.replace(seq=0, blowups=())
         record = with_events(record, self._run).replace(last_word=None, first_step=latest.step if latest else 0)
+        record = record.replace(timed_until=None)  # a fleet that was killed left no last word
         record = record.replace(oom_kills=count_oom_kills() if record.cpus else None)  # it says nothing of other hosts
         record = with_statuses(record.with_job(state=State.STARTING, waiting_for=None), [])
         # Stored first: after a crash, a job without its fleet is noticed, and a fleet without its job would not be.

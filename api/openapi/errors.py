@@ -13,6 +13,7 @@ CODES: dict[str, tuple[tuple[int, ...], str]] = {
     "unauthorized": ((401,), "send the token as `Authorization: Bearer TOKEN`"),
     "not_found": ((404,), "there is no job 5f2c9a1be7d0"),
     "wrong_state": ((409,), "cannot pause job 5f2c9a1be7d0, which has succeeded"),
+    "stopped_early": ((409,), "job 5f2c9a1be7d0 stopped early, and would stop again at once; raise its patience"),
     "damaged": ((409,), "checkpoint step-94 is damaged; take another"),
     "in_use": ((409,), "job 5f2c9a1be7d0 still needs photos; cancel it first, or wait until it has ended"),
     "name_taken": ((409,), "a data root has something called photos; choose another name"),
@@ -31,7 +32,7 @@ _BODY = ("too_large", *_ERRAND)
 _OWN = {  # beside those that follow from a route's token and parameters
     "submit_job": (*_BODY, "key_reused"),
     "validate_job": _BODY,
-    "resume_job": (*_BODY, "wrong_state"),
+    "resume_job": (*_BODY, "wrong_state", "stopped_early"),
     **dict.fromkeys(("pause_job", "cancel_job", "delete_job"), ("wrong_state",)),
     "download_checkpoint": (*_ERRAND, "bad_range", "damaged", "precondition_failed"),
     "predict": (*_BODY, "wrong_state", "damaged"),

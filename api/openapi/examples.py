@@ -46,6 +46,7 @@ def replies() -> dict[str, tuple[str, Any]]:
     queued = Job(id=_ID, name="first", spec=spec, total_steps=376, queue_position=1, created_at=_NOW)
     progress = {"state": State.RUNNING, "step": 120, "seconds_left": 21.5, "queue_position": None}
     progress |= {"metrics": {"epoch": 2.0, "loss": 0.58, "lr": 0.08, "images_per_s": 760.0, "accuracy": 0.74}}
+    progress |= {"seconds_trained": 7.4}
     progress |= {"started_at": _NOW + timedelta(seconds=1), "ranks": [Rank(rank=0, host="node1", pid=4711)]}
     running = queued.model_copy(update=progress)
     layer = Layer(name="conv1", op="conv", shape=[16, 28, 28], parameters=144, fusions=["update"], fused_into=[])

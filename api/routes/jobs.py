@@ -1,17 +1,19 @@
 """A job's life: submit, look, pause, resume, cancel, delete."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect
 
+from fusefleet.api.admission.changes import as_resumed
 from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.models import Facts, Job, Page, State, page_json
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord
+from fusefleet.api.routes.bodies import while_connected
+from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.scheduling.scheduler import wrong_state
 from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
@@ -44,7 +46,9 @@ async def submit_job(
 @router.post("/jobs/validate")
 async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
     """Make every check that submitting would, and describe the job without queueing it."""
-    async with _posted_spec(request) as spec, coordinator.intake.candidate(spec) as (_, facts):
+    async with _posted_spec(request) as spec, AsyncExitStack() as held:
+        # Few checks run at once, so one that nobody waits for any more must make way.
+        _, facts = await while_connected(request, held.enter_async_context(coordinator.intake.candidate(spec)))
         return facts
 
 
@@ -85,7 +89,7 @@ def cancel_job(job_id: JobId, coordinator: TheCoordinator) -> Job:
 
 
 @router.post("/jobs/{job_id}/resume")
-async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordinator) -> Job:
+async def resume_job(request: Request, record: TheRecord, run: TheRun, coordinator: TheCoordinator) -> Job:
     """Queue a stopped job again, to go on from its last checkpoint.
 
     The body is a part of a spec. It may change the length, the learning rate, `fleet`, `guard` and `checkpoint`.
@@ -93,7 +97,9 @@ async def resume_job(request: Request, record: TheRecord, coordinator: TheCoordi
     if not record.job.state.stopped:
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
     changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
-    async with coordinator.intake.changed(record, changes) as changed:
+    async with AsyncExitStack() as held:
+        changed = await while_connected(request, held.enter_async_context(coordinator.intake.changed(record, changes)))
+        changed = await run_in_threadpool(as_resumed, record, changed, run)
         return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
 
 

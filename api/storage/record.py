@@ -35,10 +35,12 @@ class Record(BaseModel, frozen=True):
     oom_kills: int | None = None  # the kernel's count while the fleet was last seen alive
     stop_asked_at: float | None = None  # Unix time, so that the deadline outlasts the coordinator
     restarts_forgiven: int = 0  # those before it was last resumed, and those for a time limit
+    rollbacks_forgiven: int = 0  # those before a resume last gave it a new learning rate
     # What its events have said, up to `seq`.
     seq: int = 0
     blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
     last_word: LastWord | None = None
+    timed_until: float | None = None  # the time of the last one that `seconds_trained` counts; None between fleets
     paced_from: tuple[int, float] | None = None  # the first logged step since it started or went back, and its time
     step_seconds: float | None = None  # the mean since then, with evaluations and checkpoints
 

@@ -1,6 +1,8 @@
 """Jobs in SQLite, and in memory whatever is newer than that."""
 
+import json
 import logging
+import os
 import sqlite3
 import threading
 from collections import Counter
@@ -131,7 +133,7 @@ class Store:
 
     def shown(self, job: Job) -> Job:
         """With its place in the queue. That is never stored, since one job's start would change thousands."""
-        position = self._queue_positions().get(job.id) if job.state is State.QUEUED else None
+        position = self.queue_positions().get(job.id) if job.state is State.QUEUED else None
         return job.model_copy(update={"queue_position": position}) if position else job
 
     def page(self, cursor: int | None, limit: int, states: Collection[State] = ()) -> tuple[list[bytes], int | None]:
@@ -143,7 +145,7 @@ class Store:
         sql = f"SELECT id, json_extract(record, '$.job'), seq FROM jobs WHERE seq IN ({seqs}) ORDER BY seq DESC"
         with self._lock:
             rows, jobs = self._rows(sql, 2**63 - 1 if cursor is None else cursor, *wanted, limit + 1), []
-            positions = self._queue_positions()
+            positions = self.queue_positions()
             for job_id, text, _ in rows[:limit]:
                 if job_id in self._newer:
                     if (record := self._newer[job_id]) is None or (states and record.job.state not in states):
@@ -154,7 +156,21 @@ class Store:
                 jobs.append(text.encode())
         return jobs, rows[limit - 1][2] if len(rows) > limit else None
 
-    def _queue_positions(self) -> dict[str, int]:
+    def states(self, words: Collection[str] = ()) -> dict[str, str]:
+        """Each job's state by its id, newest first. With `words`, only of the jobs that have them all, in any case.
+
+        They are looked for in the id, the name, the model and the last part of the data's path.
+        """
+        fields = "'$.job.name', '$.job.spec.model.arch', '$.job.spec.data.builtin', '$.job.spec.data.path'"
+        described = f"json_extract(record, {fields})" if words else "NULL"
+        with self._lock:
+            rows, newer = self._rows(f"SELECT id, state, {described} FROM jobs ORDER BY seq DESC"), dict(self._newer)
+        found = {job_id: state for job_id, state, fields in rows if not words or _has_all(words, job_id, fields)}
+        found |= {job_id: record and record.job.state.value for job_id, record in newer.items() if job_id in found}
+        return {job_id: state for job_id, state in found.items() if state}
+
+    def queue_positions(self) -> dict[str, int]:
+        """Each queued job's place in its launcher's queue, from 1."""
         with self._lock:
             if self._positions is None:
                 sql = "SELECT id, launcher FROM jobs WHERE state = 'queued' ORDER BY launcher, priority DESC, seq"
@@ -208,6 +224,12 @@ class Store:
     def _rows(self, sql: str, *values: object) -> list[Any]:
         with self._lock:
             return self._db.execute(sql, values).fetchall()
+
+
+def _has_all(words: Collection[str], job_id: str, fields: str) -> bool:
+    name, arch, builtin, path = json.loads(fields)
+    text = f"{job_id} {name} {arch or 'own layers'} {builtin or os.path.basename(path or '')}".casefold()
+    return all(word.casefold() in text for word in words)
 
 
 def _columns(record: Record) -> tuple[str, str, int, str, str]:

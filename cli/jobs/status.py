@@ -95,7 +95,7 @@ def _facts(job: "Job", checkpoints: "list[Checkpoint]") -> dict[str, list[str]]:
     detail = "" if standing(job) == job.state else f": {standing(job)}"
     metrics = ", ".join(f"{name} {number(value, '.5g')}" for name, value in job.metrics.items())
     hosts = dict.fromkeys(rank.host for rank in job.ranks)
-    took = job.started_at and job.finished_at and duration((job.finished_at - job.started_at).total_seconds())
+    took = f", after training for {duration(job.seconds_trained)}" if job.seconds_trained else ""
     return {
         "job": [f"{job.id} ({job.name})"],
         "state": [job.state + detail],
@@ -105,7 +105,7 @@ def _facts(job: "Job", checkpoints: "list[Checkpoint]") -> dict[str, list[str]]:
         "fleet": [f"{len(job.ranks)} rank(s) on {', '.join(hosts)}"] if hosts else [],
         "submitted": [_local(job.created_at)],
         "started": [_local(job.started_at)] if job.started_at else [],
-        "stopped": [_local(job.finished_at) + (f", after {took}" if took else "")] if job.finished_at else [],
+        "stopped": [_local(job.finished_at) + took] if job.finished_at else [],
         "crashes": [f"{_local(one.time)}, step {one.step}: {one.message}" for one in job.crashes[-_LATEST:]],
         "checkpoints": [f"{one.name} ({one.size / 1e6:,.1f} MB)" for one in checkpoints],
     }

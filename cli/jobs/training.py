@@ -161,7 +161,13 @@ def _resume(client: Client, job: Job, spec: Document, meter: Meter) -> tuple[Job
     if not job.stopped:
         meter.say(f"Job {job.id} has not stopped, so it goes on with the spec that it has")
         return job, seq
-    return client.resume(job.id, spec), seq
+    try:
+        return client.resume(job.id, spec), seq
+    except ApiError as error:
+        if error.code != "stopped_early":
+            raise
+        meter.say(error.detail)  # the run is complete, so only its results are left to collect
+        return job, seq
 
 
 def _watch(client: Client, job: Job, seq: int, meter: Meter, save_spec_in: Path) -> Job:

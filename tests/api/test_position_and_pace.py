@@ -52,3 +52,15 @@ def test_the_time_left_follows_the_pace_since_the_last_start(tmp_path):
         now = with_events(now, RunFolder(tmp_path))
         assert now.job.seconds_left == left
     assert now.stopped(State.PAUSED).job.seconds_left is None
+
+
+def test_the_time_trained_leaves_out_pauses_and_crashes(tmp_path):
+    story = [("started", 100), ("step", 110), ("finished", 112), ("resumed", 500), ("finished", 501)]
+    story += [("started", 900), ("step", 903), ("started", 2000), ("step", 2005), ("failed", 9000)]
+    now, earlier = record("a"), record("a").replace(seq=1)
+    for seq, (kind, time) in enumerate(story, 1):
+        with (tmp_path / "events.jsonl").open("a") as file:
+            print(json.dumps({"seq": seq, "type": kind, "time": time, "step": seq, "message": ""}), file=file)
+        now = with_events(now, RunFolder(tmp_path))
+    assert now.job.seconds_trained == 12 + 3 + 5
+    assert with_events(earlier, RunFolder(tmp_path)).job.seconds_trained is None

@@ -1,13 +1,21 @@
 """Real Chromium. Every page is watched for errors, for alerts and for requests to other origins."""
 
+import asyncio
 import re
+import threading
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from fusefleet.api.admission.errands import Errands
+from fusefleet.configs.errors import InputError
 from tests.api.harness import PATIENCE_S, TOKEN
 from tests.dashboard.chromium import CHROMIUM, launch
+
+FACTS = {"input_shape": [1, 8, 8], "classes": 2, "train_samples": 256, "val_samples": 32, "parameters": 106}
+FACTS |= {"layers": [], "notes": [], "steps_per_epoch": 16, "ranks": 1, "threads": 1, "memory_bytes": 1}
 
 
 @pytest.fixture(scope="module")  # no wider, since Playwright keeps an event loop running in this thread
@@ -28,6 +36,7 @@ def tab(browser):
     page.on("console", lambda message: message.type in ("error", "warning") and page.faults.append(message.text))
     page.on("pageerror", lambda error: page.faults.append(error.stack))
     page.on("dialog", lambda dialog: (page.faults.append(f"a dialog: {dialog.message}"), dialog.dismiss()))
+    page.poll_now = lambda: page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
     page.on("request", lambda request: page.requested.append(request.url))
     return page
 
@@ -47,6 +56,26 @@ def page(tab):
     assert [fault for fault in tab.faults if not any(re.match(one, fault) for one in expected)] == []
     assert {urlsplit(url.removeprefix("blob:")).netloc for url in tab.requested} <= {origin, ""}
     assert not any(TOKEN in url for url in tab.requested)
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The coordinator's checks of a spec's data, each held until `go` is set, and with no process to wait for."""
+    held = SimpleNamespace(begun=0, ended=0, go=threading.Event(), refusal=None)
+
+    async def check(_, spec):
+        held.begun += 1
+        try:
+            await asyncio.to_thread(held.go.wait, 2 * PATIENCE_S)
+            if held.refusal:
+                raise InputError(held.refusal)
+            return FACTS | {"total_steps": spec.train.steps}
+        finally:
+            held.ended += 1
+
+    monkeypatch.setattr(Errands, "check", check)
+    yield held
+    held.go.set()
 
 
 @pytest.fixture

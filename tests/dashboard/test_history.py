@@ -81,3 +81,29 @@ def test_snapshots_of_the_layers_are_few_and_spread_over_the_run(tmp_path):
     assert np.diff([0, *steps, 1900]).max() < 40
     found = kept.layers(1000)
     assert [(one["step"], one["layer"]) for one in found["layers"]] == [(found["step"], "a"), (found["step"], "b")]
+
+
+@pytest.mark.parametrize("buckets", [1000, 64])
+def test_a_steps_smoothed_loss_is_the_same_at_any_zoom(buckets, tmp_path, monkeypatch):
+    monkeypatch.setattr(track, "MAX_BUCKETS", buckets)
+    losses = np.r_[1e38, np.linspace(9, 1, 499) + np.random.default_rng(0).normal(0, 0.2, 499)]
+    kept = History(path := tmp_path / "events.jsonl")
+    append(path, *({"type": "step", "step": n, "loss": loss} for n, loss in enumerate(losses.tolist(), 1)))
+    kept.catch_up()
+    for low, high in ((0, math.inf), (250, 350), (299, 301)):
+        curve = kept.curves(low, high, smooth=100)["step"]
+        smooth = dict(zip(curve["step"], curve["loss"]["smooth"], strict=True))
+        assert smooth[300] == pytest.approx(losses[200:300].mean(), rel=1e-5 if buckets == 1000 else 0.02)
+
+
+def test_the_ranks_means_leave_out_each_fleets_first_step_and_one_reading_blames_nobody(tmp_path):
+    def step(number, compute, slow=None):
+        return {"type": "step", "step": number, "images_per_s": 1, "compute_s": compute, "slow_rank": slow}
+
+    kept = History(path := tmp_path / "events.jsonl")
+    append(path, {"type": "started"}, step(1, [90, 1], 0), step(2, [1, 3], 1), step(3, [1, 3], 1), step(4, [4, 3], 0))
+    kept.catch_up()
+    assert (kept.ranks()["compute_s"], kept.ranks()["slow_rank"]) == ([2, 3], 1)
+    append(path, {"type": "started"}, step(5, [90, 1], 0), step(6, [1, 1]))
+    kept.catch_up()
+    assert (kept.ranks()["compute_s"], kept.ranks()["slow_rank"]) == ([1, 1], None)

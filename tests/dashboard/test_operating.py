@@ -88,7 +88,7 @@ def test_a_job_is_submitted_watched_cloned_paused_resumed_cancelled_and_deleted(
 
     page.get_by_role("link", name="Clone").click()
     expect(editor := page.get_by_label("Spec")).to_have_value(re.compile("name: first"))
-    editor.fill(editor.input_value().replace("name: first", "name: second"))
+    editor.fill(editor.input_value().replace("name: first (2)", "name: second"))
     page.get_by_role("button", name="Submit").click()
     expect(state).to_have_text("queued")
     second = next(iter(server.client.jobs()))

@@ -119,7 +119,7 @@ def test_jobs_are_overlaid_with_the_differences_of_their_specs(page, visit, phot
     page.get_by_role("button", name="Compare 2").click()
     expect(page.get_by_role("region", name="Loss").locator(".legend .label")).to_have_text([NAME, "poisoned"])
     rows = page.get_by_role("table", name="Differences").locator("tbody tr")
-    keys = {"data.path", "data.shuffle", "train.log_every", "train.stats_every", "fleet.ranks"}
+    keys = {"data.path", "data.shuffle", "train.last_batch", "train.log_every", "train.stats_every", "fleet.ranks"}
     assert set(rows.locator("code").all_inner_texts()) == keys
     expect(rows.filter(has_text="fleet.ranks").locator("td")).to_have_text(["fleet.ranks", "1", "2"])
 

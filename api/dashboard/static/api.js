@@ -3,11 +3,14 @@
 const BASE = new URL("..", import.meta.url); // with the root path, if there is one
 const KEY = `fusefleet.session ${BASE.pathname}`;
 
+const SILENCE_MS = 4000; // a reading that takes longer puts the banner up
+const PATIENCE_MS = 30_000; // and after this long it is given up, since its connection may be dead
+
 export class ApiError extends Error {
   /** Status 0 means that the coordinator could not be reached. */
   constructor(status, problem) {
     super(problem.detail);
-    Object.assign(this, { status, errors: problem.errors ?? [] });
+    Object.assign(this, { status, code: problem.code, errors: problem.errors ?? [] });
   }
 }
 
@@ -34,6 +37,12 @@ function refusal(status, text) {
   return new ApiError(status, { detail: `the request was refused with status ${status}` });
 }
 
+/** While the coordinator is silent, the banner is up and the figures look as old as they are. */
+function setSilent(isSilent) {
+  document.getElementById("offline").hidden = !isSilent;
+  document.body.classList.toggle("is-stale", isSilent);
+}
+
 async function send(method, path, { secret, headers, ...options }) {
   const session = localStorage.getItem(KEY);
   let status = 0;
@@ -42,10 +51,10 @@ async function send(method, path, { secret, headers, ...options }) {
     const response = await fetch(url(path), { method, headers: { ...authorization(secret), ...headers }, ...options });
     [text, status] = [await response.text(), response.status];
   } catch (error) {
-    if (options.signal?.aborted) throw error;
+    if (error.name === "AbortError") throw error;
   }
   const error = status >= 200 && status < 300 ? null : refusal(status, text);
-  document.getElementById("offline").hidden = error?.status !== 0;
+  setSilent(error?.status === 0);
   if (status === 401 && !secret && session && session === localStorage.getItem(KEY)) setSession(null);
   if (error) throw error;
   return text;
@@ -56,7 +65,12 @@ export async function request(method, path, options = {}) {
   return text ? JSON.parse(text) : null;
 }
 
-export const get = (path, signal) => request("GET", path, { signal, cache: "no-store" });
+/** For what the coordinator answers at once. One that hangs refuses no connection, so only the clock can tell. */
+export function get(path, signal) {
+  const timer = setTimeout(setSilent, SILENCE_MS, true);
+  const limit = AbortSignal.any([AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])]);
+  return request("GET", path, { signal: limit, cache: "no-store" }).finally(() => clearTimeout(timer));
+}
 
 /** `secret` is the token or a one-time code. Neither is kept. */
 export async function signIn(secret) {
@@ -81,11 +95,11 @@ export async function download(path, { name = "", probe = false } = {}) {
 }
 
 /** XMLHttpRequest, since fetch cannot tell how much it has sent. */
-export function upload(path, file, onProgress, signal) {
+export function upload(path, file, { headers, onProgress, signal }) {
   return new Promise((resolve, reject) => {
     const put = new XMLHttpRequest();
     put.open("PUT", url(path));
-    put.setRequestHeader("Authorization", authorization().Authorization);
+    for (const header of Object.entries({ ...authorization(), ...headers })) put.setRequestHeader(...header);
     put.upload.onprogress = (event) => onProgress(event.loaded);
     put.onloadend = () => {
       if (put.status >= 200 && put.status < 300) resolve();

@@ -19,7 +19,8 @@ const KEYS = {
 export const COLOURS = ["#4472f0", "#e8791d", "#12a383", "#d6459b", "#8b5cf6", "#b59a00", "#1aa7d4", "#8a8f9c"];
 
 /**
- * A line is {label, colour, step, mean}, and may have `min` and `max` for a band, `dots` or `onlyDots`.
+ * A line is {label, colour, step, mean}, and may have `min` and `max` for a band, `dots`, `onlyDots`, or a `tag` to
+ * follow its label.
  * A mark is {step, label, open}. `onZoom` gets a range of steps, and `onMove` a factor and a shift of the present one.
  */
 export function createChart(
@@ -52,16 +53,28 @@ export function createChart(
     plot?.destroy();
   });
 
+  /** The values at the pointed step, or else at the chart's right edge. One from another step says so. */
   function drawLegend() {
-    const pointed = plot?.cursor.left >= 0 ? plot.posToVal(plot.cursor.left, "x") : null;
-    const places = view.lines.map((line) => nearest(line.step, pointed ?? view.range[1]));
-    const step =
-      pointed !== null && view.lines.length > 0 && h("span.pointed", `step ${count(view.lines[0].step[places[0]])}`);
-    const entries = view.lines.map((line, n) => {
+    const pointer = plot?.cursor.left >= 0 ? plot.posToVal(plot.cursor.left, "x") : null;
+    const wanted = pointer ?? view.range[1];
+    const candidates = view.lines.filter((line) => !line.onlyDots).map(({ step }) => step[nearest(step, wanted)]);
+    const shown = candidates.toSorted((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0];
+    const figure = ({ step, mean }) => {
+      const place = nearest(step, shown);
+      if (pointer !== null && (shown < step[0] || shown > step.at(-1))) return h("b", format(null));
+      return [h("b", format(mean[place])), step[place] !== shown && h("span.muted", `at step ${count(step[place])}`)];
+    };
+    const entries = view.lines.map((line) => {
       const swatch = h("i", { class: line.onlyDots && "dot", style: { color: line.colour } });
-      return h("span", swatch, h("span.label", line.label), !line.onlyDots && h("b", format(line.mean[places[n]])));
+      return h(
+        "span",
+        swatch,
+        h("span.label", line.label),
+        line.tag && h("code.muted", line.tag),
+        !line.onlyDots && figure(line),
+      );
     });
-    render(legend, step, entries);
+    render(legend, pointer !== null && shown !== undefined && h("span.pointed", `step ${count(shown)}`), entries);
   }
 
   function drawMarks(chart) {

@@ -4,14 +4,14 @@ import { get } from "./api.js";
 import { COLOURS, createChart } from "./chart.js";
 import { h, render } from "./dom.js";
 import { compact, count, percent } from "./format.js";
-import { isActive, scoreOf } from "./jobs.js";
+import { isActive, scoreOf, tagOf } from "./jobs.js";
 import { busy, button } from "./widgets.js";
 
 const FEWEST_STEPS = 4;
 
 /** `refresh` must lead to a call of `load`. `marksOf` makes the loss chart's marks from the first job's curves. */
 export function createCurves(signal, first, { refresh, marksOf = () => [], tools = [] }) {
-  let [jobs, replies, zoom, end, log, smoothing] = [[], [], null, 1, false, 0];
+  let [jobs, replies, zoom, end, log, smoothing] = [[], [], null, 1, false, 1];
   const [score, scoreName] = scoreOf(first);
   const share = (value) => `${Number((100 * value).toFixed(2))}%`;
   const chart = (options) => createChart(signal, { onZoom: zoomTo, onMove: move, ...options });
@@ -22,9 +22,15 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
     pace: chart({ title: "Images a second", fromZero: true, format: count, tick: compact }),
   };
   const status = h("div.zoomed.muted");
-  const setting = (change) => (event) => {
-    change(event.target);
+  const span = h("span.small");
+  const setLog = ({ target }) => {
+    log = target.checked;
     draw();
+  };
+  const setSmoothing = ({ target }) => {
+    smoothing = Math.round(Math.max(end / 4, FEWEST_STEPS) ** target.value); // in steps, from 1 to a quarter of the run
+    render(span, smoothing > 1 && `over ${count(smoothing)} steps`);
+    refresh();
   };
   const toolbar = h(
     "div.row",
@@ -34,11 +40,12 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
       button("−", () => move(2, 0), { "aria-label": "Zoom out" }),
       button("Whole run", () => zoomTo(null)),
     ),
-    h("label.field", h("input", { type: "checkbox", onchange: setting((box) => (log = box.checked)) }), "Log loss"),
+    h("label.field", h("input", { type: "checkbox", onchange: setLog }), "Log loss"),
     h(
       "label.field",
       "Smooth",
-      h("input", { type: "range", max: 0.98, step: 0.02, value: 0, oninput: setting((it) => (smoothing = +it.value)) }),
+      h("input", { type: "range", max: 1, step: 0.02, value: 0, oninput: setSmoothing }),
+      span,
     ),
     status,
     tools,
@@ -60,10 +67,8 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
 
   function lines(kind, field, label, style = {}) {
     return replies.map((reply, n) => {
-      const twin = jobs.some((other) => other !== jobs[n] && other.name === jobs[n].name);
-      const name = twin ? `${jobs[n].name} ${jobs[n].id.slice(0, 4)}` : jobs[n].name;
-      const line = { label: jobs.length > 1 ? name : label, colour: COLOURS[n], step: reply[kind].step };
-      return { ...line, ...reply[kind][field], ...style };
+      const names = jobs.length > 1 ? { label: jobs[n].name, tag: tagOf(jobs[n], jobs) } : { label };
+      return smoothed({ ...names, colour: COLOURS[n], step: reply[kind].step, ...reply[kind][field], ...style });
     });
   }
 
@@ -71,7 +76,7 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
     if (!replies.length) return;
     const [alone, range] = [jobs.length === 1, zoom ?? [0, end]];
     const whyEmpty = jobs.some(isActive) ? "Waiting for the first step" : "No step was taken";
-    const loss = lines("step", "loss", "training").map((line) => smoothed(line, smoothing));
+    const loss = lines("step", "loss", "training");
     if (alone) {
       const { step, loss: undone } = replies[0].step.undone;
       loss.push(...lines("eval", "loss", "validation", { colour: COLOURS[1], dots: true }));
@@ -84,11 +89,7 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
       whyEmpty: "No evaluation yet. One follows each epoch, if there is validation data.",
     });
     charts.lr.draw({ lines: lines("step", "lr", ""), range, whyEmpty });
-    charts.pace.draw({
-      lines: lines("step", "images_per_s", "").map((line) => smoothed(line, smoothing)),
-      range,
-      whyEmpty,
-    });
+    charts.pace.draw({ lines: lines("step", "images_per_s", ""), range, whyEmpty });
     const read = Math.min(...replies.map((reply) => reply.read));
     const where = zoom
       ? `Steps ${count(zoom[0])} to ${count(zoom[1])}`
@@ -98,9 +99,10 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
 
   /** Gives the coordinator's replies, one for each job. */
   async function load(latest) {
-    const query = zoom ? `?low=${zoom[0]}&high=${zoom[1]}` : "";
+    const query = `?smooth=${smoothing}${zoom ? `&low=${zoom[0]}&high=${zoom[1]}` : ""}`;
     const fresh = await Promise.all(latest.map((job) => get(`/v1/dashboard/jobs/${job.id}/curves${query}`, signal)));
     [jobs, replies] = [latest, fresh];
+    grid.classList.toggle("compared", jobs.length > 1);
     const lasts = fresh.flatMap((reply) => [reply.step.end, reply.eval.end, ...reply.blowups.map((one) => one.step)]);
     end = Math.max(1, ...latest.map((job) => job.step), ...lasts);
     draw();
@@ -114,12 +116,5 @@ export function createCurves(signal, first, { refresh, marksOf = () => [], tools
   return { element: h("div.stack", toolbar, grid), load };
 }
 
-/** An exponential mean, without the pull to zero at its start. What it hides stays in sight as the band. */
-function smoothed(line, weight) {
-  if (!weight || !line.mean) return line;
-  let [sum, total] = [0, 0];
-  const mean = line.mean.map((value) =>
-    value == null ? null : (sum = weight * sum + value) / (total = weight * total + 1),
-  );
-  return { min: line.mean, max: line.mean, ...line, mean };
-}
+/** What smoothing hides stays in sight as the band. */
+const smoothed = (line) => (line.smooth ? { min: line.mean, max: line.mean, ...line, mean: line.smooth } : line);

@@ -36,7 +36,12 @@ export function render(parent, ...children) {
   let next = parent.firstChild;
   for (const node of fresh) {
     const old = node.key === undefined ? (next?.key === undefined ? next : null) : keyed.get(node.key);
+    keyed.delete(node.key);
     const kept = old?.nodeName === node.nodeName ? patch(old, node) : node;
+    if (kept === old && kept.contains(document.activeElement)) {
+      // To move a node is to lose its focus, so those in its way move instead.
+      while (kept !== next) next = moveToEnd(next);
+    }
     if (kept === next) next = next.nextSibling;
     else parent.insertBefore(kept, next);
   }
@@ -45,6 +50,13 @@ export function render(parent, ...children) {
     next.remove();
     next = after;
   }
+}
+
+/** Gives the node that came after it. */
+function moveToEnd(node) {
+  const after = node.nextSibling;
+  node.parentNode.append(node);
+  return after;
 }
 
 function patch(old, fresh) {

@@ -36,6 +36,12 @@ export function createEditor(label, onInput) {
       area.value = text;
       draw();
     },
+    get isLocked() {
+      return area.readOnly;
+    },
+    set isLocked(isLocked) {
+      area.readOnly = isLocked;
+    },
     showErrors: draw,
     goTo(line) {
       const end = area.value.split("\n", line).join("\n").length;

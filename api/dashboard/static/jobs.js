@@ -14,6 +14,9 @@ const WAITS = {
 
 export const isActive = (job) => ["queued", "starting", "running"].includes(job.state);
 export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.name || job.id);
+/** The start of its id, if its name does not set it apart from the `others`. */
+export const tagOf = (job, others) =>
+  others.some(({ id, name }) => id !== job.id && name === job.name) && job.id.slice(0, 4);
 export const modelOf = (job) => job.spec.model.arch ?? "own layers";
 export const dataOf = (job) => job.spec.data.builtin ?? job.spec.data.path.split("/").at(-1);
 
@@ -25,20 +28,22 @@ export function badge(job) {
   return h("span.badge", { class: job.state }, { pause: "pausing", cancel: "cancelling" }[job.stopping] ?? job.state);
 }
 
-/** Its place in the queue, its time left, or how long it took. */
+/** Its place in the queue, its time left, or how long it has trained. */
 export function outlook(job) {
   if (job.waiting_for || job.state === "queued") {
     const place = job.queue_position != null && `#${job.queue_position} in the queue`;
     return [place, job.waiting_for && `waiting for ${WAITS[job.waiting_for]}`].filter(Boolean).join(", ");
   }
-  if (isActive(job)) return job.seconds_left == null ? "" : `${duration(job.seconds_left)} left`;
-  const took = job.state === "succeeded" && job.started_at && new Date(job.finished_at) - new Date(job.started_at);
-  return took ? `took ${duration(took / 1000)}` : "";
+  if (isActive(job)) return job.seconds_left != null && h("span.forecast", `${duration(job.seconds_left)} left`);
+  return (
+    job.seconds_trained > 0 && `trained for ${job.seconds_trained < 1 ? "under 1 s" : duration(job.seconds_trained)}`
+  );
 }
 
 export function progress(job) {
   let share = job.step / job.total_steps;
   let text = `${count(job.step)} of ${count(job.total_steps)} steps`;
+  if (job.state === "succeeded" && share < 1) text = `stopped early, at ${text}`;
   if (job.state === "starting") {
     const { phase = "starting", done, total } = job.progress ?? {};
     share = total ? done / total : null;

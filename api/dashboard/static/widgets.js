@@ -63,10 +63,14 @@ export function select(label, options, chosen, onChoice) {
   return h("label.field", label, h("select", { "aria-label": label, onchange }, items));
 }
 
-export function toast(text, kind) {
-  const note = h("p.toast", { class: kind }, prose(text));
+/** Bad news stays until it is dismissed, since it may come while the user is away. `link` leads to more. */
+export function toast(text, kind, link) {
+  const dismiss = () => note.remove();
+  const controls = [link, kind && button("Dismiss", dismiss, { class: "link" })].filter(Boolean);
+  const note = h("div.toast", { class: kind }, h("p", prose(text)), h("div.row.trouble", controls));
+  link?.addEventListener("click", dismiss);
   document.getElementById("toasts").append(note);
-  setTimeout(() => note.remove(), kind ? 2 * TOAST_MS : TOAST_MS);
+  if (!kind) setTimeout(dismiss, TOAST_MS);
 }
 
 /** A handler that runs once at a time, and shows its failure. */
@@ -95,19 +99,24 @@ export function dialog(title, content) {
   return element;
 }
 
-/** Asks before it does `work`, which gets the form's values. A failure is shown in the dialog, which stays open. */
-export function ask({ title, text, fields, verb, danger, dismiss = "Back" }, work) {
-  const trouble = h("div");
+/**
+ * Asks before it does `work`, which gets the form's values and a signal that aborts when the dialog is closed.
+ * A failure is shown in the dialog, which stays open. `doing` is shown meanwhile.
+ */
+export function ask({ title, text, fields, verb, danger, doing, dismiss = "Back" }, work) {
+  const [trouble, closing] = [h("div.trouble"), new AbortController()];
   const submit = h("button", { class: danger ? "danger" : "primary" }, verb);
   const onsubmit = async (event) => {
     event.preventDefault();
     if (submit.ariaDisabled) return;
     submit.ariaDisabled = "true";
+    render(trouble, doing && busy(doing));
     try {
-      await work(Object.fromEntries(new FormData(event.target)));
+      await work(Object.fromEntries(new FormData(event.target)), closing.signal);
       element.close();
     } catch (error) {
-      render(trouble, problem(error));
+      if (element.open) render(trouble, problem(error));
+      else if (error.name !== "AbortError") toast(sentence(error.message), "bad");
     }
     submit.ariaDisabled = null;
   };
@@ -117,10 +126,11 @@ export function ask({ title, text, fields, verb, danger, dismiss = "Back" }, wor
     submit,
   );
   const element = dialog(title, h("form.stack", { onsubmit }, h("p", text), fields, trouble, buttons));
+  element.addEventListener("close", () => closing.abort());
 }
 
-/** Takes a file that is dropped on it, or chosen by mouse or keyboard. */
-export function dropZone(title, hint, accept, onFile) {
+/** Takes a file that is dropped on it, or chosen by mouse or keyboard. `onFolder` gets a dropped folder's entry. */
+export function dropZone({ title, hint, accept }, onFile, onFolder) {
   const take = ([file]) => file && onFile(file);
   const onchange = ({ target }) => {
     take(target.files);
@@ -129,7 +139,13 @@ export function dropZone(title, hint, accept, onFile) {
   const over = (isOver) => (event) => {
     event.preventDefault();
     zone.classList.toggle("over", isOver);
-    if (event.type === "drop") take(event.dataTransfer.files);
+    if (event.type !== "drop") return;
+    const { files, items } = event.dataTransfer;
+    const entry = [...items].find(({ kind }) => kind === "file")?.webkitGetAsEntry();
+    if (files.length > 1) toast(`Drop one at a time${onFolder ? ", or the folder that holds them all" : ""}.`, "bad");
+    else if (!entry?.isDirectory) take(files);
+    else if (onFolder) onFolder(entry);
+    else toast(`${entry.name} is a folder. Drop one of its files.`, "bad");
   };
   const zone = h(
     "label.drop",

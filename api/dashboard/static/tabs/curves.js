@@ -60,7 +60,7 @@ function remarkList(remarks) {
   const words = {
     started: (one) =>
       `started on ${plural(one.ranks, "rank")} of ${plural(one.threads, "thread")}, in ${one.precision} with ${one.isa}`,
-    resumed: (one) => `went on from step ${count(one.step)}: ${one.reason}`,
+    resumed: (one) => [`went on from step ${count(one.step)}: ${one.reason}`, ...(one.changes ?? [])].join("; "),
     finished: (one) => `ended at step ${count(one.step)}${one.message && `: ${one.message}`}`,
     failed: (one) => `failed: ${one.message}`,
     note: (one) => one.message,

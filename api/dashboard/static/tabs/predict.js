@@ -10,9 +10,11 @@ const TOP = 8;
 export function predictTab(root, signal, job, watch) {
   const [chooser, result] = [h("div"), h("div", { "aria-live": "polite" })];
   const zone = dropZone(
-    "Drop an image here, paste one, or choose a file",
-    "JPEG, PNG, TIFF, BMP or WebP",
-    "image/*",
+    {
+      title: "Drop an image here, paste one, or choose a file",
+      hint: "JPEG, PNG, TIFF, BMP or WebP",
+      accept: "image/*",
+    },
     take,
   );
   root.append(chooser, Object.assign(zone, { hidden: true }), result);

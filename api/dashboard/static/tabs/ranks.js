@@ -12,7 +12,9 @@ export function ranksTab(root, signal, { id }, watch) {
     const reply = await get(`/v1/dashboard/jobs/${id}/ranks`, signal);
     render(
       content,
-      reply.images_per_s ? timings(job, reply) : empty("No timings yet", "They come with the first step."),
+      reply.images_per_s
+        ? timings(job, reply)
+        : empty("No timings yet", "They come with a fleet's second logged step."),
       reply.started && fleet(reply.started),
       job.crashes.length > 0 && crashes(job.crashes),
     );
@@ -46,7 +48,8 @@ function timings(job, reply) {
     ["Share waiting", "number minor"],
   ];
   const title = "Compute against waiting";
-  const note = "Means over the last logged steps. If all ranks wait, the link is slow. If all but one do, that one is.";
+  const note =
+    "Means over the last logged steps, without the fleet's first. If all ranks wait, the link is slow. If all but one do, that one is.";
   return card(title, h("p.muted.small", note), table(title, columns, rows));
 }
 

@@ -5,7 +5,7 @@ import { COLOURS } from "../chart.js";
 import { createCurves } from "../curves.js";
 import { h, render } from "../dom.js";
 import { count, number, percent } from "../format.js";
-import { badge, isActive, jobLink, scoreOf } from "../jobs.js";
+import { badge, isActive, jobLink, scoreOf, tagOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { card, heading, table } from "../widgets.js";
 
@@ -31,10 +31,13 @@ export function compareView(root, signal, list) {
   });
 }
 
-const columnsOf = (first, jobs) => [
-  first,
-  ...jobs.map((job, n) => h("span.swatched", { style: { "--colour": COLOURS[n] } }, jobLink(job))),
-];
+/** A column for each job. On a narrow screen a row's cells wrap, and each shows its job's colour. */
+function sideBySide(title, first, jobs, rows) {
+  const swatched = (content, n) => h("span.swatched", { style: { "--colour": COLOURS[n] } }, content);
+  const names = jobs.map((job, n) => swatched([jobLink(job), " ", h("code", tagOf(job, jobs))], n));
+  const body = rows.map(([name, ...cells]) => [name, ...cells.map(swatched)]);
+  return h("div.even", table(title, [first, ...names], body));
+}
 
 function results(jobs) {
   const [score, scoreName] = scoreOf(jobs[0]);
@@ -46,7 +49,7 @@ function results(jobs) {
     [scoreName]: (job) => percent(job.metrics[score]),
     "Images a second": (job) => count(job.metrics.images_per_s),
   }).map(([name, cell]) => [name, ...jobs.map((job) => cell(job))]);
-  return card("Latest results", h("div.even", table("Latest results", columnsOf("Figure", jobs), rows)));
+  return card("Latest results", sideBySide("Latest results", "Figure", jobs, rows));
 }
 
 function differences(jobs) {
@@ -56,10 +59,7 @@ function differences(jobs) {
     .filter((key) => key !== "name" && specs.some((spec) => spec.get(key) !== specs[0].get(key)))
     .map((key) => [h("code", key), ...specs.map((spec) => spec.get(key) ?? h("span.muted", "not set"))]);
   const title = "Differences between the specs";
-  return card(
-    title,
-    rows.length ? h("div.even", table(title, columnsOf("Key", jobs), rows)) : h("p.muted", "None but their names."),
-  );
+  return card(title, rows.length ? sideBySide(title, "Key", jobs, rows) : h("p.muted", "None but their names."));
 }
 
 /** Each path in a spec, with its value as text. A list of plain values counts as one. */

@@ -17,7 +17,7 @@ export function datasetsView(root, signal) {
   const hint = "A zip or tar with a folder for each class, or an HDF5, NPZ or safetensors file";
   root.append(
     heading("Data sets"),
-    dropZone("Drop a data set here, or choose a file", hint, null, askForName),
+    dropZone({ title: "Drop a data set here, or choose a file", hint }, askForName),
     underWay,
     list,
   );
@@ -93,7 +93,7 @@ async function send(name, file) {
   uploads.set(name, state);
   drawUploads();
   try {
-    await upload(`/v1/datasets/${name}`, file, advance, state.controller.signal);
+    await upload(`/v1/datasets/${name}`, file, { onProgress: advance, signal: state.controller.signal });
     uploads.delete(name);
     toast(`Uploaded ${name}.`);
   } catch (error) {

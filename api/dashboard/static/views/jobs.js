@@ -4,17 +4,17 @@ import { get } from "../api.js";
 import { COLOURS } from "../chart.js";
 import { h, render } from "../dom.js";
 import { ago, count, moment, number, percent } from "../format.js";
-import { badge, dataOf, isActive, jobLink, modelOf, progress, scoreOf } from "../jobs.js";
+import { badge, dataOf, jobLink, modelOf, progress, scoreOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { button, empty, heading, keyed, table } from "../widgets.js";
 
 const PAGE = 100;
 const FILTERS = {
-  All: () => true,
-  Active: isActive,
-  Succeeded: (job) => job.state === "succeeded",
-  Failed: (job) => job.state === "failed",
-  Stopped: (job) => ["paused", "cancelled"].includes(job.state),
+  All: ["queued", "starting", "running", "paused", "succeeded", "failed", "cancelled"],
+  Active: ["queued", "starting", "running"],
+  Succeeded: ["succeeded"],
+  Failed: ["failed"],
+  Stopped: ["paused", "cancelled"],
 };
 
 // They outlast the view, so that coming back from a job finds the list as it was left.
@@ -22,58 +22,47 @@ const chosen = new Set();
 let [filter, words, pages] = ["All", "", 1];
 
 export function jobsView(root, signal) {
-  let [jobs, hasOlder] = [[], false];
+  let [found, isSearch] = [null, false];
   const [filters, compare, list] = [
     h("div.joined", { role: "group", "aria-label": "State" }),
     h("div"),
     h("div.stack"),
   ];
-  const oninput = (event) => {
-    words = event.target.value;
-    draw();
+  const narrowTo = (newFilter, newWords) => {
+    [filter, words, pages] = [newFilter, newWords, 1];
+    refresh();
   };
   const search = h("input.grow", {
     type: "search",
     "aria-label": "Search",
     placeholder: "Name, id, model or data",
+    maxlength: 200,
     value: words,
-    oninput,
+    oninput: ({ target }) => narrowTo(filter, target.value),
   });
   const toolbar = h("div.row", { hidden: true }, filters, search, compare);
   root.append(heading("Jobs", h("a.button.primary", { href: "#/new" }, "New job")), toolbar, list);
 
   const refresh = poll(root, signal, async () => {
-    const found = [];
-    let page = { next: "" };
-    for (let n = 0; n < pages && page.next !== null; n++) {
-      page = await get(`/v1/jobs?limit=${PAGE}${page.next && `&cursor=${page.next}`}`, signal);
-      found.push(...page.items);
-    }
-    hasOlder = page.next !== null;
-    if (hasOlder) {
-      // A long run must not drop out of sight behind the jobs that came after it.
-      const { items } = await get("/v1/jobs?state=starting&state=running", signal);
-      found.push(...items.filter((job) => !found.some((other) => other.id === job.id)));
-    }
-    const urgency = (job) => (job.state === "queued" ? (job.queue_position ?? 0) + 1 : isActive(job) ? 0 : 2 ** 31);
-    jobs = found.sort((a, b) => urgency(a) - urgency(b));
-    for (const id of chosen) if (!jobs.some((job) => job.id === id)) chosen.delete(id);
+    const [ticked, query] = [[...chosen], new URLSearchParams({ search: words, limit: pages * PAGE })];
+    for (const state of FILTERS[filter]) query.append("state", state);
+    for (const id of ticked) query.append("ticked", id);
+    found = await get(`/v1/dashboard/jobs?${query}`, signal);
+    isSearch = query.get("search") !== "";
+    for (const id of ticked) if (!found.ticked.includes(id)) chosen.delete(id);
     draw();
   });
 
   function draw() {
-    toolbar.hidden = !jobs.length;
+    const countOf = (name) => FILTERS[name].reduce((sum, state) => sum + (found.counts[state] ?? 0), 0);
+    toolbar.hidden = !isSearch && !countOf("All");
     render(
       filters,
-      Object.entries(FILTERS).map(([name, test]) => {
-        const choose = () => {
-          filter = name;
-          draw();
-        };
-        return button([name, " ", h("span.muted", jobs.filter(test).length)], choose, {
+      Object.keys(FILTERS).map((name) =>
+        button([name, " ", h("span.muted", count(countOf(name)))], () => narrowTo(name, words), {
           "aria-pressed": `${name === filter}`,
-        });
-      }),
+        }),
+      ),
     );
     render(
       compare,
@@ -82,13 +71,11 @@ export function jobsView(root, signal) {
         title: `Tick from 2 to ${COLOURS.length} jobs`,
       }),
     );
-    if (!jobs.length) {
+    if (toolbar.hidden) {
       const text = "Start from a recipe, or send a spec with `fusefleet submit spec.yaml`.";
       return render(list, empty("No jobs yet", text, h("a.button.primary", { href: "#/new" }, "Train a first model")));
     }
-    const matches = (job) =>
-      [job.name, job.id, modelOf(job), dataOf(job)].join(" ").toLowerCase().includes(words.trim().toLowerCase());
-    const rows = jobs.filter(FILTERS[filter]).filter(matches).map(row);
+    const rows = found.items.map(row);
     const columns = [
       [h("span.unseen", "Compare"), "tick"],
       "Job",
@@ -99,7 +86,7 @@ export function jobsView(root, signal) {
       ["Images/s", "number minor"],
       ["Created", "number minor"],
     ];
-    const older = () => {
+    const more = () => {
       pages += 1;
       refresh();
     };
@@ -108,7 +95,7 @@ export function jobsView(root, signal) {
       rows.length
         ? h("div.card.flush.jobs", table("Jobs", columns, rows))
         : empty("No job matches", "Try other words, or another state."),
-      hasOlder && h("div.row", button("Load older jobs", older)),
+      found.has_more && h("div.row", button("Show more jobs", more)),
     );
   }
 
@@ -121,7 +108,7 @@ export function jobsView(root, signal) {
     const disabled = !checked && chosen.size >= COLOURS.length;
     return keyed(job.id, [
       h("input", { type: "checkbox", "aria-label": `Compare ${job.name}`, checked, disabled, onchange }),
-      [jobLink(job), h("div.muted.small", `${modelOf(job)} · ${dataOf(job)}`)],
+      [jobLink(job), h("div.muted.small", h("code", job.id.slice(0, 4)), ` · ${modelOf(job)} · ${dataOf(job)}`)],
       badge(job),
       [progress(job), job.error && h("div.small.error.clipped", { title: job.error.message }, job.error.message)],
       number(job.metrics.loss),

@@ -2,13 +2,15 @@
 
 import { get, request } from "../api.js";
 import { h, render } from "../dom.js";
+import { keepDraft, listDrafts, readDraft } from "../drafts.js";
 import { createEditor } from "../editor.js";
-import { bytes, count, plural, sentence } from "../format.js";
-import { busy, button, card, facts, heading, problem, prose, table } from "../widgets.js";
+import { sentence } from "../format.js";
+import { busy, button, card, heading, problem, prose, toast } from "../widgets.js";
+import { description, mistakes } from "./verdict.js";
 
-const DRAFT = "fusefleet.draft";
-const FIRST_RECIPE = "demo"; // it needs no data of the user's
+const FIRST_ORIGIN = "recipe/demo"; // it needs no data of the user's
 const LINT_MS = 600;
+const YAML = { "Content-Type": "application/yaml" };
 
 const forUpload = (name) => `name: "${name}"
 model:
@@ -22,67 +24,72 @@ train:
   batch_size: 32
 `;
 
-/** `origin` is `recipe/NAME`, `clone/JOB`, `data/UPLOAD` or nothing. */
-export function submitView(root, signal, origin = "") {
+// A submission goes on while the user looks at other views. These are the ones under way, by their origins.
+const submissions = new Map();
+addEventListener("beforeunload", (event) => submissions.size && event.preventDefault());
+
+/** `origin` is `recipe/NAME`, `clone/JOB` or `data/UPLOAD`. */
+export function submitView(root, signal, origin = FIRST_ORIGIN) {
   const [kind, subject] = origin.split("/");
-  const [recipeList, verdict] = [
-    h("nav.recipes", { "aria-label": "Recipes" }),
-    h("div.stack", { "aria-live": "polite" }),
-  ];
+  const [recipeList, draftList] = [h("nav.recipes", { "aria-label": "Recipes" }), h("p.small.muted.trouble")];
+  const [offer, verdict] = [h("div.trouble"), h("div.stack", { "aria-live": "polite" })];
   const editor = createEditor("Spec", edited);
-  let [timer, key, isWorking] = [0, "", false];
-  const check = () =>
-    send("/v1/jobs/validate", "Checking the spec against its data", (found) => render(verdict, description(found)));
-  const submit = () =>
-    send("/v1/jobs", "Checking the data, and submitting", (job) => {
-      sessionStorage.removeItem(DRAFT);
-      if (!signal.aborted) location.hash = `#/jobs/${job.id}`;
-    });
+  const title = kind === "clone" ? `clone of ${subject.slice(0, 4)}` : subject;
+  let [original, timer, checking] = ["", 0, new AbortController()];
   editor.element.onkeydown = (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit();
   };
-  const startOver = () => {
-    sessionStorage.removeItem(DRAFT);
-    key = "";
-    begin();
-  };
-  const begin = () => start().catch((error) => signal.aborted || root.append(problem(error)));
   const buttons = h(
     "div.row",
     button("Submit", submit, { class: "primary" }),
     button("Check", check),
     h("span.muted.small.grow", "Ctrl+Enter submits"),
-    button("Start over", startOver),
+    button("Start over", () => replaceText(original)),
   );
-  const form = h("div.workbench", { hidden: true }, h("div.stack", editor.element, buttons), verdict);
-  root.append(heading(kind === "clone" ? "Clone a job" : "New job"), recipeList, form);
-  signal.addEventListener("abort", () => clearTimeout(timer));
-  begin();
+  const form = h("div.workbench", { hidden: true }, h("div.stack", offer, editor.element, buttons), verdict);
+  root.append(heading(kind === "clone" ? "Clone a job" : "New job"), recipeList, draftList, form);
+  signal.addEventListener("abort", stopChecking);
+  start().catch((error) => signal.aborted || root.append(problem(error)));
 
   async function start() {
     const recipes = await get("/v1/dashboard/recipes", signal);
-    const draft = JSON.parse(sessionStorage.getItem(DRAFT));
-    const recipe = origin
-      ? recipes.find(({ name }) => kind === "recipe" && name === subject)
-      : recipes.find(({ name }) => name === FIRST_RECIPE);
-    const hasDraft = draft !== null && (!origin || draft.origin === origin);
     render(
       recipeList,
-      recipes.map((one) => {
-        const attributes = {
-          href: `#/new/recipe/${one.name}`,
-          "aria-current": one === recipe && (origin || !hasDraft) && "true",
-        };
-        return h("a", attributes, h("strong", one.name), h("span.muted.small", prose(one.summary)));
+      recipes.map(({ name, summary }) => {
+        const attributes = { href: `#/new/recipe/${name}`, "aria-current": origin === `recipe/${name}` && "true" };
+        return h("a", attributes, h("strong", name), h("span.muted.small", prose(summary)));
       }),
     );
-    if (hasDraft) editor.text = draft.text;
-    else if (kind === "clone") editor.text = (await get(`/v1/dashboard/jobs/${subject}/spec`, signal)).text;
-    else if (kind === "data") editor.text = forUpload(subject);
-    else if (recipe) editor.text = recipe.text;
-    else throw new Error(`there is no recipe ${subject}; choose one above`);
+    const others = listDrafts().filter(([own]) => own !== origin);
+    const links = others.map(([own, draft], n) => [
+      n ? ", " : "Your other drafts: ",
+      h("a", { href: `#/new/${own}` }, draft.title),
+    ]);
+    render(draftList, links);
+    original = await originalText(kind, subject, recipes, signal);
+    const [draft, submission] = [readDraft(origin), submissions.get(origin)];
+    // A clone is of the job as it is, so an earlier draft is only offered. One that was sent is what the user is back for.
+    const isWanted = draft && (kind !== "clone" || submission || draft.refusal);
+    editor.text = isWanted ? draft.text : original;
     form.hidden = false;
-    showHint();
+    if (draft && !isWanted) offerBack(draft.text);
+    if (submission) return follow(submission);
+    if (!draft?.refusal) return showHint();
+    complain(draft.refusal);
+    keepDraft(origin, { ...draft, refusal: null });
+  }
+
+  function offerBack(text) {
+    const restore = button("Restore it", () => replaceText(text), { class: "link" });
+    render(offer, text !== original && h("p.notice", "You have an earlier draft of this spec. ", restore));
+  }
+
+  /** The text that goes is offered back. */
+  function replaceText(text) {
+    if (editor.isLocked || text === editor.text) return;
+    offerBack(editor.text);
+    editor.text = text;
+    edited();
   }
 
   function showHint() {
@@ -91,79 +98,104 @@ export function submitView(root, signal, origin = "") {
     render(verdict, card("Before you submit", h("p.muted", text)));
   }
 
-  function edited() {
-    const { text } = editor;
-    key = "";
-    sessionStorage.setItem(DRAFT, JSON.stringify({ origin, text }));
-    clearTimeout(timer);
-    timer = setTimeout(async () => {
-      const error = await request("POST", "/v1/dashboard/lint", { body: text, signal }).catch((caught) => caught);
-      if (signal.aborted || isWorking || text !== editor.text) return;
-      if (error) complain(error);
-      else showHint();
-    }, LINT_MS);
-  }
-
-  async function send(path, doing, then) {
-    if (isWorking) return;
-    clearTimeout(timer);
-    isWorking = true;
-    key ||= crypto.getRandomValues(new Uint32Array(4)).join("-"); // so that sending it again after a lost reply makes no twin
-    editor.showErrors();
-    render(verdict, busy(doing));
-    try {
-      then(
-        await request("POST", path, {
-          body: editor.text,
-          headers: { "Content-Type": "application/yaml", "Idempotency-Key": key },
-        }),
-      );
-    } catch (error) {
-      complain(error);
-    }
-    isWorking = false;
-  }
-
   function complain(error) {
     editor.showErrors(error.errors);
-    const items = error.errors.map(({ path, line, message }) =>
-      h(
-        "li",
-        line && button(`Line ${line}`, () => editor.goTo(line), { class: "link" }),
-        " ",
-        path && [h("code", path), ": "],
-        prose(message),
-      ),
-    );
-    const list = h("div.notice.bad", { role: "alert" }, h("strong", plural(items.length, "mistake")), h("ul", items));
-    render(verdict, items.length ? list : problem(error));
+    render(verdict, mistakes(error, editor.goTo));
+  }
+
+  /** On a narrow screen the verdict lies below the editor. */
+  function bringIntoView() {
+    const { top, height } = verdict.getBoundingClientRect();
+    const isBelow = top > editor.element.getBoundingClientRect().bottom;
+    if (isBelow && top + height > innerHeight) buttons.scrollIntoView({ block: "start" });
+  }
+
+  /** No answer about an earlier text may be shown beside this one. */
+  function stopChecking() {
+    clearTimeout(timer);
+    checking.abort();
+    checking = new AbortController();
+  }
+
+  async function inquire(path, then) {
+    const { signal } = checking;
+    try {
+      then(await request("POST", path, { body: editor.text, headers: YAML, signal }));
+    } catch (error) {
+      if (!signal.aborted) complain(error);
+    }
+    return !signal.aborted;
+  }
+
+  function edited() {
+    keepDraft(origin, editor.text !== original && { title, text: editor.text });
+    stopChecking();
+    if (!verdict.querySelector(".bad")) showHint(); // mistakes stay in sight while they are being mended
+    timer = setTimeout(inquire, LINT_MS, "/v1/dashboard/lint", showHint);
+  }
+
+  function begin(doing) {
+    stopChecking();
+    editor.showErrors();
+    render(verdict, busy(doing));
+    bringIntoView();
+  }
+
+  async function check() {
+    if (editor.isLocked) return;
+    begin("Checking the spec against its data");
+    if (await inquire("/v1/jobs/validate", (found) => render(verdict, description(found)))) bringIntoView();
+  }
+
+  function submit() {
+    if (!editor.isLocked) follow(send(origin, { title, text: editor.text }));
+  }
+
+  async function follow(submission) {
+    begin("Checking the data, and submitting");
+    editor.isLocked = true;
+    submission.view = signal;
+    const { job, error } = await submission.outcome;
+    if (signal.aborted) return;
+    if (job) return location.assign(`#/jobs/${job.id}`);
+    editor.isLocked = false;
+    complain(error);
+    bringIntoView();
   }
 }
 
-function description(found) {
-  const rows = found.layers.map(({ name, op, shape, parameters, fusions, fused_into }) => {
-    const fused = fused_into.length
-      ? `inside ${fused_into.join(", ")}`
-      : fusions.length > 0 && `with ${fusions.join(", ")}`;
-    return [name, [op, fused && h("div.muted.small", fused)], shape.join("×"), count(parameters)];
-  });
-  return card(
-    "Ready to train",
-    h(
-      "div.stack",
-      facts([
-        ["Samples", `${count(found.train_samples)} + ${count(found.val_samples)} to validate`],
-        ["Input", `${found.input_shape.join("×")}, ${count(found.classes)} classes`],
-        ["Parameters", count(found.parameters)],
-        ["Steps", `${count(found.total_steps)}, ${count(found.steps_per_epoch)} an epoch`],
-        [
-          "Fleet",
-          found.ranks ? `${plural(found.ranks, "rank")} of ${plural(found.threads, "thread")}` : "decided at its start",
-        ],
-        ["Memory", found.memory_bytes ? `about ${bytes(found.memory_bytes)}` : "–"],
-      ]),
-      found.notes.map((note) => h("p.notice", prose(sentence(note)))),
-      h("div.short", table("Layers", ["Layer", "Op", "Output", ["Parameters", "number"]], rows)),
-    ),
-  );
+async function originalText(kind, subject, recipes, signal) {
+  if (kind === "clone") return (await get(`/v1/dashboard/jobs/${subject}/spec?clone=true`, signal)).text;
+  if (kind === "data") return forUpload(subject);
+  const recipe = recipes.find(({ name }) => name === subject);
+  if (!recipe) throw new Error(`there is no recipe ${subject}; choose one above`);
+  return recipe.text;
+}
+
+/** The submission's `view` is the signal of the view that follows it. If that has been left, a toast tells the outcome. */
+function send(origin, { title, text }) {
+  const earlier = readDraft(origin);
+  // The same text keeps its key, so that sending it again after a lost reply makes no twin.
+  const key = (earlier?.text === text && earlier.key) || crypto.getRandomValues(new Uint32Array(4)).join("-");
+  keepDraft(origin, { title, text, key });
+  const accepted = (job) => {
+    keepDraft(origin);
+    if (submission.view.aborted) toast(`Submitted ${job.name}.`, null, h("a", { href: `#/jobs/${job.id}` }, "Open it"));
+    return { job };
+  };
+  const refused = (error) => {
+    if (submission.view.aborted) {
+      keepDraft(origin, { title, text, key, refusal: { message: error.message, errors: error.errors } });
+      toast(
+        `The job was not submitted. ${sentence(error.message)}`,
+        "bad",
+        h("a", { href: `#/new/${origin}` }, "Back to its spec"),
+      );
+    }
+    return { error };
+  };
+  const reply = request("POST", "/v1/jobs", { body: text, headers: { ...YAML, "Idempotency-Key": key } });
+  const submission = { outcome: reply.then(accepted, refused).finally(() => submissions.delete(origin)) };
+  submissions.set(origin, submission);
+  return submission;
 }

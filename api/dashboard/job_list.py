@@ -1,0 +1,53 @@
+"""The list of jobs as the dashboard shows it: searched, counted and ordered over all of them."""
+
+import itertools
+import re
+from collections import Counter
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query
+from fastapi.responses import JSONResponse
+
+from fusefleet.api.models import State
+from fusefleet.api.routes.context import TheCoordinator
+from fusefleet.api.storage.store import Store
+
+_STEM_LENGTH = 190  # which leaves room for a number within the longest name
+
+router = APIRouter()
+
+
+@router.get("/jobs")
+def jobs(
+    coordinator: TheCoordinator,
+    search: Annotated[str, Query(max_length=1000)] = "",
+    state: Annotated[list[State] | None, Query()] = None,
+    limit: Annotated[int, Query(ge=1, lt=2**31)] = 100,
+    ticked: Annotated[list[str] | None, Query()] = None,
+) -> JSONResponse:
+    """The running jobs, then the queue in its order, then the rest from the newest.
+
+    `counts` are by state, of all that match the search. `ticked` comes back without the jobs that have been deleted.
+    """
+    store = coordinator.store
+    found, positions = store.states(search.split()), store.queue_positions()
+
+    def urgency(job_id: str) -> tuple[bool, int]:
+        return State(found[job_id]).stopped, positions.get(job_id, 0)
+
+    wanted = sorted((job_id for job_id in found if not state or found[job_id] in state), key=urgency)
+    records = filter(None, map(store.get, wanted[:limit]))
+    reply: dict[str, Any] = {
+        "items": [store.shown(record.job).model_dump(mode="json") for record in records],
+        "has_more": len(wanted) > limit,
+        "counts": Counter(found.values()),
+        "ticked": list(filter(store.get, ticked or ())),
+    }
+    return JSONResponse(reply)  # encoded here, in a thread
+
+
+def name_for_clone(name: str, store: Store) -> str:
+    """`name (2)`, or the next such that no job has."""
+    stem = re.sub(r" \(\d+\)$", "", name)[:_STEM_LENGTH]
+    taken = {record.job.name for record in map(store.get, store.states([f"{stem} ("])) if record}
+    return next(free for number in itertools.count(2) if (free := f"{stem} ({number})") not in taken)
