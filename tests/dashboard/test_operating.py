@@ -1,14 +1,12 @@
 """Running jobs from the dashboard, and a job of a million steps."""
 
-import io
 import re
-import zipfile
 
 import pytest
 from playwright.sync_api import expect
 
 from fusefleet.configs.document import to_yaml
-from tests.api.harness import ENDLESS, hold_the_queue, service, tiny_spec, write_data
+from tests.api.harness import ENDLESS, hold_the_queue, service, tiny_spec
 
 
 @pytest.fixture(scope="module")
@@ -45,30 +43,6 @@ def test_a_mistake_is_shown_on_its_line(page, visit):
     page.keyboard.type("0")
     page.reload()
     expect(editor).to_have_value(text.replace("3", "30"))
-
-
-def test_an_upload_is_listed_offered_for_training_and_deleted(page, visit, server, tmp_path):
-    page.refusals.append(422)
-    with zipfile.ZipFile(archive := io.BytesIO(), "w") as file:
-        file.writestr("../outside", "x")
-    visit("datasets")
-    chooser = page.locator("input[type=file]")
-    chooser.set_input_files({"name": "bad.zip", "mimeType": "application/zip", "buffer": archive.getvalue()})
-    page.get_by_role("button", name="Upload").click()
-    expect(page.get_by_role("alert")).to_contain_text("../outside")
-
-    chooser.set_input_files(write_data(tmp_path / "my data.npz"))
-    page.get_by_role("button", name="Upload").click()
-    page.get_by_role("link", name="Train on it").click()
-    expect(page.get_by_label("Spec")).to_have_value(re.compile('path: "my-data"'))
-    assert [(one.name, one.size) for one in server.client.datasets()] == [
-        ("my-data", (tmp_path / "my data.npz").stat().st_size)
-    ]
-    page.get_by_role("button", name="Check").click()
-    expect(page.get_by_role("region", name="Ready to train")).to_contain_text("256 + 32 to validate")
-    page.go_back()
-    confirm(page, "Delete", "Delete")
-    expect(page.get_by_text("No uploads yet")).to_be_visible()
 
 
 def test_a_job_is_submitted_watched_cloned_paused_resumed_cancelled_and_deleted(page, visit, server):

@@ -104,7 +104,11 @@ function gallery(worst, pictures, status) {
               h("div", "taken for ", h("span.error", predicted)),
               h("div.muted", `${percent(probability)} sure`),
             ],
-        h("div.muted.clipped", { title: sample }, `loss ${number(loss)} · ${/^\d+$/.test(sample) ? "#" : ""}${sample}`),
+        h("div.muted", `loss ${number(loss)}`),
+        h(
+          "div.muted.breaks",
+          /^\d+$/.test(sample) ? `#${sample}` : sample.split(/(?<=[/_])/).map((part) => [part, h("wbr")]),
+        ),
       ),
     ),
   );

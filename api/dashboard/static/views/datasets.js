@@ -1,23 +1,37 @@
 // Uploaded data sets.
 
-import { get, request, upload } from "../api.js";
+import { get, request } from "../api.js";
 import { h, render } from "../dom.js";
-import { ago, bytes, count, moment, sentence } from "../format.js";
+import { filesBelow, filesChosen, tar } from "../folders.js";
+import { ago, bytes, count, moment, plural } from "../format.js";
+import { badge, isActive, jobLink } from "../jobs.js";
 import { poll } from "../poll.js";
-import { ask, bar, button, dropZone, empty, heading, keyed, problem, table, toast } from "../widgets.js";
+import { action, ask, busy, button, dropZone, empty, heading, keyed, problem, table } from "../widgets.js";
+import { isUnderWay, startUpload, underWay } from "./uploads.js";
 
-// An upload goes on while the user looks at other views.
-const uploads = new Map();
-const underWay = h("div.stack.trouble");
-addEventListener("beforeunload", (event) => [...uploads.values()].some((one) => !one.error) && event.preventDefault());
+// Latin letters that are more than a plain letter and an accent.
+const SPELT = { ß: "ss", æ: "ae", Æ: "Ae", œ: "oe", Œ: "Oe", ø: "o", Ø: "O", ł: "l", Ł: "L", đ: "d", Đ: "D", ı: "i" };
 
 export function datasetsView(root, signal) {
   let page = { items: [], max_bytes: Infinity };
-  const list = h("div");
-  const hint = "A zip or tar with a folder for each class, or an HDF5, NPZ or safetensors file";
+  const [list, status] = [h("div"), h("div.trouble")];
+  const zone = {
+    title: "Drop a folder or a file here, or choose a file",
+    hint: "A folder of images, a zip or tar of one, or an HDF5, NPZ or safetensors file",
+  };
+  const onchange = ({ target }) => {
+    if (target.files.length) takeFolder(target.files[0].webkitRelativePath.split("/")[0], filesChosen(target.files));
+    target.value = ""; // so that the same folder can be chosen again
+  };
+  const chooser = h("input", { type: "file", webkitdirectory: true, hidden: true, onchange });
   root.append(
-    heading("Data sets"),
-    dropZone({ title: "Drop a data set here, or choose a file", hint }, askForName),
+    heading(
+      "Data sets",
+      button("Choose a folder", () => chooser.click()),
+      chooser,
+    ),
+    dropZone(zone, takeFile, (entry) => takeFolder(entry.name, filesBelow(entry))),
+    status,
     underWay,
     list,
   );
@@ -28,6 +42,7 @@ export function datasetsView(root, signal) {
       "Name",
       ["Size", "number"],
       ["Files", "number minor"],
+      ["Jobs", "number minor"],
       ["Uploaded", "number minor"],
       [h("span.unseen", "Actions"), "number"],
     ];
@@ -41,84 +56,77 @@ export function datasetsView(root, signal) {
     );
   });
 
-  function row({ name, size, files, created_at }) {
-    const question = {
-      title: "Delete this data set?",
-      text: `${name} will be removed from the coordinator.`,
-      verb: "Delete",
-      danger: true,
-    };
-    const remove = () => ask(question, () => request("DELETE", `/v1/datasets/${name}`).then(refresh));
+  function row({ name, size, files, jobs, created_at }) {
     const actions = h(
       "div.row.end",
       h("a.button", { href: `#/new/data/${name}` }, "Train on it"),
-      button("Delete", remove),
+      button(
+        "Delete",
+        action(async () => askToDelete(await get(`/v1/datasets/${name}`), refresh)),
+      ),
     );
     const when = h("span.muted", { title: moment(created_at) }, ago(created_at));
-    return keyed(name, [h("strong", name), bytes(size), count(files), when, actions]);
+    return keyed(name, [h("strong.breaks", name), bytes(size), count(files), count(jobs.length), when, actions]);
   }
 
-  function askForName(file) {
-    const stem = file.name
-      .replace(/(\.tar)?\.\w+$/i, "")
+  function takeFile(file) {
+    render(status);
+    askForName(file.name.replace(/(\.tar)?\.\w+$/i, ""), { title: file.name, body: file }, bytes(file.size));
+  }
+
+  async function takeFolder(title, listing) {
+    render(status, busy(`Listing the files of ${title}`));
+    try {
+      const files = await listing;
+      if (!files.length) throw new Error("it holds no files");
+      render(status);
+      const size = files.reduce((sum, [, file]) => sum + file.size, 0);
+      askForName(title, { title, body: tar(files) }, `${plural(files.length, "file")}, ${bytes(size)}`);
+    } catch (error) {
+      render(status, problem({ message: `cannot upload the folder ${title}: ${error.message}` }));
+    }
+  }
+
+  function askForName(stem, source, extent) {
+    const fields = h("label.stack.tight", "Name", h("input", { name: "name", value: nameFor(stem), required: true }));
+    ask({ title: "Upload a data set", text: `${source.title}, ${extent}`, fields, verb: "Upload" }, ({ name }) => {
+      if (!/^[a-z\d][\w.-]{0,99}$/i.test(name))
+        throw new Error(
+          "a name has up to 100 letters without accents, digits, `_`, `.` and `-`, and starts with a letter or a digit",
+        );
+      if (source.body.size > page.max_bytes)
+        throw new Error(`this coordinator takes at most ${bytes(page.max_bytes)} now`);
+      if (isUnderWay(name)) throw new Error(`an upload called ${name} is under way`);
+      return startUpload(name, source, refresh);
+    });
+  }
+}
+
+function nameFor(stem) {
+  const plain = [...stem.normalize("NFKD").replace(/\p{M}/gu, "")].map((letter) => SPELT[letter] ?? letter).join("");
+  return (
+    plain
       .replace(/[^\w.-]+/g, "-")
-      .replace(/^[_.-]+/, "");
-    const warning = h("p.error.small", { role: "status" });
-    const warn = () =>
-      render(warning, page.items.some((one) => one.name === input.value) && "This replaces the upload of that name.");
-    const input = h("input", { name: "name", value: stem.slice(0, 100) || "data", required: true, oninput: warn });
-    const fields = [h("label.stack.tight", "Name", input), warning];
-    warn();
-    ask(
-      { title: "Upload a data set", text: `${file.name}, ${bytes(file.size)}`, fields, verb: "Upload" },
-      ({ name }) => {
-        if (!/^[a-z\d][\w.-]{0,99}$/i.test(name))
-          throw new Error(
-            "a name has up to 100 letters, digits, `_`, `.` and `-`, and starts with a letter or a digit",
-          );
-        if (file.size > page.max_bytes) throw new Error(`this coordinator takes at most ${bytes(page.max_bytes)} now`);
-        if (uploads.has(name) && !uploads.get(name).error) throw new Error(`an upload called ${name} is under way`);
-        send(name, file).then(refresh);
-      },
-    );
-  }
-}
-
-async function send(name, file) {
-  const state = { size: file.size, sent: 0, controller: new AbortController() };
-  const advance = (sent) => {
-    state.sent = sent;
-    drawUploads();
-  };
-  uploads.set(name, state);
-  drawUploads();
-  try {
-    await upload(`/v1/datasets/${name}`, file, { onProgress: advance, signal: state.controller.signal });
-    uploads.delete(name);
-    toast(`Uploaded ${name}.`);
-  } catch (error) {
-    state.error = error;
-    if (!underWay.isConnected) toast(`${name} was not uploaded. ${sentence(error.message)}`, "bad");
-  }
-  drawUploads();
-}
-
-function drawUploads() {
-  render(
-    underWay,
-    [...uploads].map(([name, { size, sent, error, controller }]) => {
-      const drop = () => {
-        uploads.delete(name);
-        controller.abort();
-        drawUploads();
-      };
-      const text = sent < size ? `${bytes(sent)} of ${bytes(size)}` : "Unpacking";
-      return h(
-        "div.card.stack.tight",
-        { key: name },
-        h("div.spread", h("strong", name), button(error ? "Dismiss" : "Stop", drop)),
-        error ? problem(error) : h("div.progress", bar(sent < size ? sent / size : null, `Uploading ${name}`), text),
-      );
-    }),
+      .replace(/^[_.-]+|[_.-]+$/g, "")
+      .slice(0, 100) || "data"
   );
+}
+
+function askToDelete({ name, version, jobs }, refresh) {
+  const needing = jobs.filter((job) => isActive(job) || job.state === "paused");
+  const [named, consequence] = needing.length
+    ? [needing, "It cannot be deleted until these jobs have ended or are cancelled:"]
+    : [jobs, "These jobs could then no longer resume, or show pictures of their mistakes:"];
+  const items = named.map((job) =>
+    h("li.spread", h("span", jobLink(job), " ", h("code.muted", job.id.slice(0, 4))), badge(job)),
+  );
+  const question = {
+    title: "Delete this data set?",
+    text: `${name} will be removed from the coordinator. ${jobs.length ? consequence : "No job uses it."}`,
+    fields: jobs.length > 0 && h("ul.stack.tight.short.plain", items),
+    verb: "Delete",
+    danger: true,
+  };
+  const headers = { "If-Match": `"${version}"` }; // not what somebody else may put in its place meanwhile
+  ask(question, () => request("DELETE", `/v1/datasets/${name}`, { headers }).finally(refresh));
 }
