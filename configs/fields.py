@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -52,9 +52,8 @@ class Section(BaseModel):
             section, errors = None, error.errors()
         if not (errors or unknown):
             return section
-        # A key that is misspelt or wrong is one mistake. That it is then also lacking is not another.
         meant = {key for typo in unknown if (key := _nearest(typo, cls.model_fields))}
-        errors = [one for one in errors if not (one["type"] == "missing" and one["loc"] in [(key,) for key in meant])]
+        errors = _without_echoes(errors, known, meant)
         wrong = {str(one["loc"][0]) for one in errors if one["loc"]} & known.keys()
         if wrong or unknown:
             errors += cls._broken_rules({key: known[key] for key in known if key not in wrong}, but_for=wrong | meant)
@@ -71,6 +70,21 @@ class Section(BaseModel):
         except ValidationError as error:
             return [one for one in error.errors() if not (one["loc"] or but_for & set(re.findall(r"\w+", one["msg"])))]
         return []
+
+
+def _without_echoes(errors: list[ErrorDetails], given: Collection[str], meant: Collection[str]) -> list[ErrorDetails]:
+    """One mistake can draw a second complaint, about a key that the text does not have.
+
+    A misspelt key is also missing, and a wrong value is also wrong where it is the default, as in a pool's stride.
+    """
+    own = [(one["msg"], one["input"]) for one in errors if one["loc"] and one["loc"][0] in given]
+
+    def is_echo(one: ErrorDetails) -> bool:
+        if not one["loc"] or (key := one["loc"][0]) in given:
+            return False
+        return key in meant if one["type"] == "missing" else (one["msg"], one["input"]) in own
+
+    return [one for one in errors if not is_echo(one)]
 
 
 def _detail(kind: str, message: str, context: Any, place: tuple[int | str, ...], given: Any) -> InitErrorDetails:

@@ -31,11 +31,9 @@ def jobs(
     """
     store = coordinator.store
     found, positions = store.states(search.split()), store.queue_positions()
-
-    def urgency(job_id: str) -> tuple[bool, int]:
-        return State(found[job_id]).stopped, positions.get(job_id, 0)
-
-    wanted = sorted((job_id for job_id in found if not state or found[job_id] in state), key=urgency)
+    is_stopped = {one.value: one.stopped for one in state or State}  # for each state that was asked for
+    wanted = [job_id for job_id, own in found.items() if own in is_stopped]
+    wanted.sort(key=lambda job_id: (is_stopped[found[job_id]], positions.get(job_id, 0)))
     records = filter(None, map(store.get, wanted[:limit]))
     reply: dict[str, Any] = {
         "items": [store.shown(record.job).model_dump(mode="json") for record in records],

@@ -19,6 +19,7 @@ Rewrite = Callable[[sqlite3.Connection, Home], None]  # what SQL cannot say
 
 _VERSION_5 = """
     CREATE INDEX jobs_with_uploads ON jobs (seq) WHERE json_extract(record, '$.job.uploads') != '{}';
+    CREATE INDEX jobs_in_order ON jobs (seq, id, state);  -- so that listing them all reads no record
     -- A digest covers every key of its release, so none of 0.1.0 can be made again. See `Idempotency.matches`.
     UPDATE jobs SET spec_digest = json_extract(record, '$.job.spec') WHERE spec_digest IS NOT NULL;
 """

@@ -32,6 +32,7 @@ def mistakes(text):
         (DATA + "model: {arch: resnet-18}", ["model.arch"]),
         (SHORTEST + "train: {batch_size: 0, accumulate: 200}", ["train.batch_size"]),
         (DATA + "model: {layers: [{name: a, op: linear, feature: 3}]}", ["model.layers[0].feature"]),
+        (DATA + "model: {layers: [{name: p, op: max_pool, kernel: 0}]}", ["model.layers[0].kernel"]),
     ],
 )
 def test_all_are_named_and_each_once(text, paths):

@@ -1,11 +1,13 @@
 """The dialog that resumes a job, on a job that rolls back twice and then stops early."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from fusefleet.cli.jobs import training
 from tests.api.harness import problem, service, stopped, tiny_spec, until
 
 
@@ -39,6 +41,9 @@ def open_dialog(page, visit, job):
 
 def test_a_resume_that_could_take_no_step_is_refused(server, job):
     assert "stopped early" in problem(server.http.post(f"/v1/jobs/{job.id}/resume"), 409)
+    said = []  # `train --resume` may be run any number of times, so there it is no error
+    assert training._resume(server.client, job, job.spec, SimpleNamespace(say=said.append))[0] == job
+    assert "stopped early" in said[0]
 
 
 def test_back_stops_a_resume_that_is_being_checked(page, visit, server, job, checks):
