@@ -1,5 +1,7 @@
 """Every error leaves the coordinator as an RFC 9457 problem document."""
 
+import errno
+import logging
 from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 
@@ -16,6 +18,8 @@ from fusefleet.configs.errors import InputError, Mistake
 from fusefleet.configs.places import locate
 
 MEDIA_TYPE = "application/problem+json"
+
+log = logging.getLogger(__name__)
 
 
 class ProblemDocument(BaseModel):
@@ -35,7 +39,7 @@ class Problem(Exception):
 
 def install_handlers(app: FastAPI) -> None:
     expected = (Problem, InputError, CannotStoreError, RequestValidationError, HTTPException, ClientDisconnect)
-    for kind in (*expected, Exception):
+    for kind in (*expected, OSError, Exception):
         app.add_exception_handler(kind, _respond)
 
 
@@ -55,11 +59,16 @@ def _as_problem(error: Exception) -> Problem:
             return Problem(error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail, error.headers)
         case ClientDisconnect():
             return Problem(400, "disconnected", "the client went away")
+        case OSError(errno=errno.EMFILE | errno.ENFILE):
+            headers = {"Retry-After": "5", "Connection": "close"}
+            return Problem(503, "overloaded", "the coordinator has too many files open; try again", headers)
         case _:
             return Problem(500, "internal_error", "the coordinator met an error of its own; its log has the details")
 
 
 async def _respond(request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, OSError) and _as_problem(error).status == 500:  # having a handler keeps it from uvicorn's log
+        log.error("a request failed", exc_info=error)
     if isinstance(error, InputError) and (text := getattr(request.state, "spec_text", None)) is not None:
         return problem_response(_as_problem(error), await run_in_threadpool(locate, error, text))
     return problem_response(_as_problem(error))

@@ -1,5 +1,6 @@
 """A coordinator's life: claim the home, adopt the fleets, serve, let go."""
 
+import asyncio
 import logging
 import socket
 import ssl
@@ -16,25 +17,28 @@ from fusefleet.api.admission.errands import Errands
 from fusefleet.api.admission.intake import Intake
 from fusefleet.api.app import create_app
 from fusefleet.api.auth import load_token
+from fusefleet.api.listener import Listener, file_limit, listen
 from fusefleet.api.monitoring.prometheus import Meters
 from fusefleet.api.monitoring.traffic import DRAIN_S, Traffic
 from fusefleet.api.routes.context import Coordinator
+from fusefleet.api.routes.following import Following
 from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.settings import Settings
+from fusefleet.api.storage.claim import claim_home
 from fusefleet.api.storage.datasets import Datasets
-from fusefleet.api.storage.home import claim_home
 from fusefleet.api.storage.store import Store
 from fusefleet.api.storage.unversioned import give_versions
 from fusefleet.configs.errors import InputError
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: FastAPI, traffic: Traffic) -> None:
+    def __init__(self, config: uvicorn.Config, app: FastAPI, traffic: Traffic, listener: Listener) -> None:
         super().__init__(config)
-        self._app, self._traffic, self.is_ready = app, traffic, threading.Event()
+        self._app, self._traffic, self._listener, self.is_ready = app, traffic, listener, threading.Event()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._listener.report)
         try:
             # FastAPI prepares its routes, and anyio its threads, on first use, which the first clients would wait for.
             await run_in_threadpool(self._app.url_path_for, "get_health")
@@ -62,9 +66,9 @@ def serving(settings: Settings) -> Iterator[str]:
             raise InputError(f"the data root {root} is not a folder")
     tls = _tls_context(settings)
     with (
-        _listen(settings.host, settings.port) as listener,
+        listen(settings.host, settings.port) as listener,
         claim_home(settings.home) as home,
-        closing(Store(home.database)) as store,
+        closing(Store(home.database, has_locks=home.has_locks)) as store,
     ):
         give_versions(home)
         datasets = Datasets(home, settings.data_roots, store, settings.limits.upload)
@@ -74,15 +78,23 @@ def serving(settings: Settings) -> Iterator[str]:
         errands, meters = Errands(settings, home.scratch), Meters(home, store, scheduler)
         intake = Intake(settings, home, store, capacity, errands, datasets)
         token = settings.token or load_token(home.path)
-        app = create_app(Coordinator(home, store, intake, scheduler, datasets, errands, meters), settings, token)
+        following = Following(store, max_streams=file_limit() // 2)
+        coordinator = Coordinator(home, store, intake, scheduler, datasets, errands, meters, following)
+        app = create_app(coordinator, settings, token)
         traffic = Traffic(app, meters, token)
         config = uvicorn.Config(
-            traffic, log_config=None, access_log=False, lifespan="off", ws="none", timeout_graceful_shutdown=DRAIN_S + 1
+            traffic,
+            loop="asyncio",
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=DRAIN_S + 1,
         )
         config.load()  # here, so that a fault is raised and not lost in the thread
         config.ssl = tls
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        with scheduler.running(), _answering(_Server(config, app, traffic), listener):
+        with scheduler.running(), _answering(_Server(config, app, traffic, listener), listener):
             yield f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
 
 
@@ -104,17 +116,6 @@ def _tls_context(settings: Settings) -> ssl.SSLContext | None:
         reason = "they must be a PEM certificate and its own key" if isinstance(error, ssl.SSLError) else error.strerror
         raise InputError(f"cannot use the TLS certificate {cert} with the key in {key or cert}: {reason}") from None
     return context
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Bound here, not by uvicorn, so that the port is known, and takes connections, before the server's thread runs."""
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        reason = str(error.strerror).partition(" (while")[0]
-        raise InputError(f"cannot listen on {host} port {port}: {reason}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; saves 40 ms a reply
-    return listener
 
 
 @contextmanager

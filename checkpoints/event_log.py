@@ -1,7 +1,6 @@
 """`events.jsonl`. Neither appending nor reading costs more as the file grows, and neither keeps any state."""
 
 import bisect
-import fcntl
 import itertools
 import json
 import os
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from fusefleet.checkpoints.file_locks import wait_for_lock
 from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.events import Event
 
@@ -51,23 +51,13 @@ def read_events(path: Path, after: int = 0, limit: int | None = None) -> list[Re
 def _appending(path: Path) -> Iterator[tuple[BinaryIO, int]]:
     """The file, locked and ending in a whole line, and its last `seq`."""
     with path.open("a+b") as file:
-        _lock(file)
+        # Another process may have the last word on a fleet. That is rare enough to risk where locks do not work, or
+        # where the holder is the very rank whose stall is being reported.
+        wait_for_lock(file, LOCK_S)
         seq, torn = _tail(file)
         if torn:
             file.truncate(file.seek(-torn, os.SEEK_END))
         yield file, seq
-
-
-def _lock(file: BinaryIO) -> None:
-    """Another process may have the last word on a fleet. That is rare enough to risk where locks do not work."""
-    deadline = time.monotonic() + LOCK_S  # the holder may be the very rank whose stall is being reported
-    while time.monotonic() < deadline:
-        try:
-            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.001)
-        except OSError:
-            return
 
 
 def _records(file: BinaryIO, offset: int) -> Iterator[Record]:

@@ -1,11 +1,11 @@
 """One fleet to a run folder."""
 
 import contextlib
-import fcntl
 import socket
 import time
 from collections.abc import Iterator
 
+from fusefleet.checkpoints.file_locks import try_lock
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.stalls import DONE
 from fusefleet.configs.errors import InputError
@@ -22,13 +22,9 @@ def locked(run: RunFolder) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot write to the run folder {run.path}: {error.strerror}") from None
     with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            covered = {socket.gethostname()}  # some cluster file systems lock within a host only
-        except BlockingIOError:
-            raise in_use from None
-        except OSError:  # and some not at all
-            covered = set()
+        if (is_locked := try_lock(file)) is False:
+            raise in_use
+        covered = {socket.gethostname()} if is_locked else set()  # some cluster file systems lock within a host only
         before = run.read_statuses()
         if any(status.phase != DONE and status.host not in covered for status in before):
             time.sleep(LISTEN_S)

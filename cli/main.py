@@ -1,6 +1,7 @@
 """The `fusefleet` command. A command's module imports what it needs inside its function, to keep `--help` quick."""
 
 import atexit
+import errno
 import gc
 import importlib
 import inspect
@@ -90,4 +91,9 @@ def main() -> None:
         build_app(COMMANDS.keys() & sys.argv[1:2] or COMMANDS)(prog_name="fusefleet")
     except InputError as error:
         complain(f"error: {error}")
+        sys.exit(2)
+    except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            raise
+        complain("error: this needs more memory than a process may have here; use a smaller model, batch or image size")
         sys.exit(2)

@@ -73,6 +73,7 @@ def serve(
     from fusefleet.api.dashboard.passes import new_secret
     from fusefleet.api.dashboard.sign_in import first_link
     from fusefleet.api.host_check import LOOPBACK
+    from fusefleet.api.listener import raise_file_limit
     from fusefleet.api.monitoring.logs import start_logging
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Config, Settings, load_config
@@ -91,7 +92,7 @@ def serve(
         home=home,
         host=host,
         port=port,
-        sign_in_code=new_secret(),
+        sign_in_code=new_secret() if sys.stdout.isatty() else None,  # a journal or a file would keep it
         allowed_hosts=tuple(allow_host or ()),
         root_path=f"/{root_path.strip('/')}".rstrip("/"),
         tls_cert=tls_cert,
@@ -100,10 +101,13 @@ def serve(
         limits=chosen.limits.model_copy(update={"max_ranks": max_ranks or chosen.limits.max_ranks}),
         launchers=chosen.launchers,
     )
+    raise_file_limit()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), serving(settings) as url, announcing(home, url):
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
-        print(f"Listening on {url}\nThe token is in {source}\nDashboard: {first_link(url, settings)}", flush=True)
+        advice = "" if settings.sign_in_code else " (`fusefleet dashboard` prints a link that signs in)"
+        print(f"Listening on {url}\nThe token is in {source}")
+        print(f"Dashboard: {first_link(url, settings)}{advice}", flush=True)
         if host not in LOOPBACK and not tls_cert:
             log.warning("the token crosses the network in the clear; see --tls-cert")
         log.info("the coordinator has started", extra={"url": url, "home": home})

@@ -208,8 +208,8 @@ def join() -> Fleet:
     fleet = Fleet()
     if fleet.size > 1:
         fleet.all_gather(None)  # by its end, every rank has mapped what it shares
-        _unlink_shared_memory()
         _abort_on_exception(fleet)
+    _unlink_shared_memory()
     return fleet
 
 

@@ -1,6 +1,7 @@
 """The coordinator never opens a user's file: it has other processes check, unpack, export and predict."""
 
 import asyncio
+import errno
 import json
 import logging
 import secrets
@@ -40,6 +41,8 @@ class Errands:
             folder.mkdir(parents=True)
             yield folder
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             raise Problem(507, "disk_full", f"the coordinator cannot write to its disk: {error.strerror}") from error
         finally:
             await run_in_threadpool(shutil.rmtree, folder, ignore_errors=True)

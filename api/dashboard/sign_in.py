@@ -24,13 +24,13 @@ _Passes = Annotated[Passes, Depends(_passes)]
 
 
 def first_link(url: str, settings: Settings) -> str:
-    """The one for `settings.sign_in_code`. Browsers send no fragment, so the code reaches no proxy's log."""
+    """With `settings.sign_in_code`, if any. Browsers send no fragment, so the code reaches no proxy's log."""
     parts = urlsplit(url)
     if parts.hostname in ("0.0.0.0", "::"):  # an address to listen on, and none to go to
         names = [name for name in map(host_name, settings.allowed_hosts) if not set(name) & set("*?[:")]
         host = (names[0] if names else socket.gethostname()) if settings.tls_cert else "localhost"
         url = f"{parts.scheme}://{host}:{parts.port}"
-    return f"{url}{settings.root_path}/#code={settings.sign_in_code}"
+    return f"{url}{settings.root_path}/" + (f"#code={settings.sign_in_code}" if settings.sign_in_code else "")
 
 
 @router.post("/codes", dependencies=[Depends(require_token_itself)])

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -69,6 +70,8 @@ class Fleet:
         alive = [process for process in processes if _is_alive(process)]
         for process in alive:
             with suppress(psutil.NoSuchProcess):
+                process.suspend()  # so that it maps nothing more
+                _unlink_shared_memory(process.pid)
                 process.kill()
         return not alive and not self.is_running()
 
@@ -166,6 +169,13 @@ def _members(out: Path) -> dict[psutil.Process, list[str]]:
             if command[-2:] == ["--out", str(out)] and (FUSEFLEET[-1], "worker") in itertools.pairwise(command):
                 members[process] = command
     return members
+
+
+def _unlink_shared_memory(pid: int) -> None:
+    """Ranks remove MPICH's files themselves, but only once they have all met."""
+    with suppress(OSError):
+        for name in re.findall(rb" (/dev/shm/mpich_\w+)$", Path(f"/proc/{pid}/maps").read_bytes(), re.MULTILINE):
+            Path(os.fsdecode(name)).unlink(missing_ok=True)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -19,6 +19,13 @@ MEMORY_MARGIN = 1.25  # over the estimate
 HURRIED_S = 1.0  # between looks, once the job is known to be ending
 
 _FILTERS = ("SQUEUE_", "SCANCEL_")  # a user's defaults, which would hide our job, so that it seemed to have ended
+# What describes an allocation that the coordinator itself runs in. The new job's `srun` would take it for its own.
+_ALLOCATION = (
+    *("SLURM_MEM_", "SLURM_CPU", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_", "SLURM_TRES_", "SLURM_GPU"),
+    *("SLURM_JOB", "SLURM_STEP", "SLURM_NNODES", "SLURM_NODELIST", "SLURM_DISTRIBUTION", "SLURM_THREADS_PER_CORE"),
+    *("SLURM_HINT", "SLURM_EXACT", "SLURM_OVERCOMMIT", "SRUN_CPUS_PER_TASK"),
+)
+_SETS_THREADS = ("--hint", "--threads-per-core", "--extra-node-info", "-B")  # sbatch takes only one of these
 _SQUEUE = ("squeue", "--noheader", "--all", "--states=all", "--format=%T")  # `--all`: in hidden partitions too
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD")
 _FORGOTTEN = "FORGOTTEN"  # a few minutes after its end, without accounting
@@ -39,7 +46,11 @@ class SlurmFleet:
 
     def __init__(self, record: Record, launcher: Slurm, environment: Mapping[str, str]) -> None:
         self._name, self._launcher = f"fusefleet-{record.job.id}-{record.launch}", launcher
-        self._environment = {name: value for name, value in environment.items() if not name.startswith(_FILTERS)}
+        self._environment = {
+            name: value
+            for name, value in environment.items()
+            if not name.startswith(_FILTERS if name in launcher.environment else _FILTERS + _ALLOCATION)
+        }
         self._state = "PENDING"
         self._submitting: SideCommand | None = None
         self._looking: SideCommand | None = None
@@ -64,6 +75,8 @@ class SlurmFleet:
             "chdir": folder.path,
             "ntasks": record.ranks,
             "cpus-per-task": record.threads,
+            # Else Slurm counts hardware threads, and with SMT two of ours would share a core.
+            "threads-per-core": None if any(one.startswith(_SETS_THREADS) for one in launcher.options) else 1,
             "mem-per-cpu": f"{per_cpu}M" if launcher.memory else None,
             "nodes": len(fleet.hosts) if isinstance(fleet.hosts, tuple) else fleet.hosts,
             "nodelist": ",".join(fleet.hosts) if isinstance(fleet.hosts, tuple) else None,

@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from fusefleet.configs.printable import printable
+
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}  # the last is uvicorn's
 
 
@@ -23,10 +25,17 @@ class JsonLines(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class TextLines(logging.Formatter):
+    """A message may quote a user's names, and is one line all the same."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
 def start_logging(*, as_json: bool, level: str) -> None:
     """Libraries stay at `warning`: below that they log whole URLs and headers."""
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonLines() if as_json else logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(JsonLines() if as_json else TextLines("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     logging.getLogger("fusefleet").setLevel(level.upper())

@@ -24,6 +24,7 @@ CODES: dict[str, tuple[tuple[int, ...], str]] = {
     "crashed": ((422, 500), "checking the job failed: Killed"),
     "internal_error": ((500,), "the coordinator met an error of its own; its log has the details"),
     "shutting_down": ((503,), "the coordinator is shutting down; try again when it is back"),
+    "overloaded": ((503,), "the coordinator has too many files open; try again"),
     "timed_out": ((504,), "checking the job took more than 1800 s"),
     "disk_full": ((507,), "the coordinator cannot write to its disk: No space left on device"),
 }
@@ -44,7 +45,7 @@ _MISTAKE = {"path": "train.epoch", "line": 4, "message": "unknown key; did you m
 
 def refusals(operation: dict[str, Any]) -> dict[str, Any]:
     """Its error responses, by status."""
-    codes = {"unknown_host", "internal_error", "shutting_down", *_OWN.get(operation["operationId"], ())}
+    codes = {"unknown_host", "internal_error", "shutting_down", "overloaded", *_OWN.get(operation["operationId"], ())}
     codes |= {"unauthorized"} if operation["security"] else set()
     for parameter in operation.get("parameters", ()):
         codes |= {"not_found"} if parameter["in"] == "path" else set()

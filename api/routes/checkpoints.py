@@ -1,23 +1,25 @@
 """List and download checkpoints, as they are or in another format."""
 
-import hashlib
 import os
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, Literal
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from fusefleet.api.admission.errands import Errands
 from fusefleet.api.fleets.fleet import FUSEFLEET
 from fusefleet.api.models import Checkpoint, Page, page_json
 from fusefleet.api.problems import Problem
+from fusefleet.api.routes.conditions import TheConditions
 from fusefleet.api.routes.context import CheckpointName, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.storage.digests import Digests
 from fusefleet.api.storage.home import JobFolder
 from fusefleet.checkpoints.run_folder import CheckpointInfo, RunFolder
 
@@ -33,6 +35,7 @@ _FILE: dict[str, Any] = {
 }
 
 router = APIRouter(tags=["checkpoints"])
+_digests = Digests()
 
 
 class _OpenFileResponse(FileResponse):
@@ -52,6 +55,9 @@ class _OpenFileResponse(FileResponse):
                 raise Problem(message["status"], "bad_range", detail, {"Content-Range": f"bytes */{size}"})
             await send(message)
 
+        unit, is_range, _ = Headers(scope=scope).get("Range", "").partition("=")
+        if is_range and unit.strip().lower() != "bytes":  # which RFC 9110 says to ignore, and Starlette refuses
+            scope = {**scope, "headers": [header for header in scope["headers"] if header[0] != b"range"]}
         with self._file:
             await super().__call__(scope, receive, send_unless_refused)
 
@@ -78,23 +84,26 @@ async def download_checkpoint(
     record: TheRecord,
     coordinator: TheCoordinator,
     name: CheckpointName,
+    conditions: TheConditions,
     format: Annotated[
         Literal["hdf5", "onnx", "safetensors", "text"], Query(description="As it is, or an export.")
     ] = "hdf5",
-    if_none_match: Annotated[str, Header(description="The ETag of a copy that you have.")] = "",
 ) -> Response:
-    """The ETag is the file's SHA-256. `Range`, `If-Range` and `HEAD` work."""
+    """The ETag is the file's SHA-256. `Range`, `HEAD` and conditional requests work."""
     job, (suffix, media_type) = coordinator.home.job(record.job.id), FORMATS[format]
     if format == "hdf5":
         info, file = await run_in_threadpool(_open, job.run, name)
         sha256 = info.sha256
     else:
         info, file = await _exported(job, name, suffix, coordinator.errands)
-        sha256 = await run_in_threadpool(lambda: hashlib.file_digest(file, "sha256").hexdigest())
+        sha256 = await run_in_threadpool(_digests.of, file)
     headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, no-cache"}
-    if {"*", headers["ETag"]} & {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}:
-        file.close()
-        return Response(status_code=304, headers=headers)
+    with ExitStack() as unless_sent:
+        modified = os.fstat(unless_sent.enter_context(file).fileno()).st_mtime
+        conditions.require_match(sha256, f"checkpoint {name}", modified)
+        if conditions.excludes(sha256):
+            return Response(status_code=304, headers=headers)
+        unless_sent.pop_all()
     return _OpenFileResponse(file, info.path.with_suffix(suffix).name, media_type, headers)
 
 
@@ -114,19 +123,29 @@ async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) ->
     """A job keeps its last export in each format, so that a download in ranges gets one file's bytes."""
     async with errands.folder() as folder:
         info = await run_in_threadpool(link_checkpoint, job.run, name, folder / "model.h5")
-        kept, made = job.exports / f"{info.sha256}{suffix}", folder / f"export{suffix}"
-        with suppress(FileNotFoundError):
-            return info, kept.open("rb")
+        made = folder / f"export{suffix}"
+        if file := await run_in_threadpool(_kept_export, job, info, suffix):
+            return info, file
         await errands.run("exporting", (*FUSEFLEET, "export", folder / "model.h5", "--to", made), folder)
-        with suppress(FileNotFoundError):  # another request has made it meanwhile
-            return info, kept.open("rb")
-        file = made.open("rb")
+        if file := await run_in_threadpool(_kept_export, job, info, suffix):  # another request has made it meanwhile
+            return info, file
+        sha256 = await run_in_threadpool(_digests.of, file := made.open("rb"))
         with suppress(OSError):  # the job has just been deleted
             job.exports.mkdir(exist_ok=True)
             for old in job.exports.glob(f"*{suffix}"):
                 old.unlink()
-            made.rename(kept)
+            made.rename(job.exports / f"{info.sha256[:32]}.{sha256}{suffix}")
         return info, file
+
+
+def _kept_export(job: JobFolder, info: CheckpointInfo, suffix: str) -> BufferedReader | None:
+    """Its name has its checkpoint's SHA-256 and then its own. A damaged one is made anew."""
+    for path in job.exports.glob(f"{info.sha256[:32]}.*{suffix}"):
+        with suppress(FileNotFoundError):
+            if _digests.of(file := path.open("rb")) == path.name.split(".")[1]:
+                return file
+            file.close()
+    return None
 
 
 def _open(run: RunFolder, name: str) -> tuple[CheckpointInfo, BufferedReader]:
@@ -135,7 +154,7 @@ def _open(run: RunFolder, name: str) -> tuple[CheckpointInfo, BufferedReader]:
             file = info.path.open("rb")
         except FileNotFoundError:  # pruned just now; `latest` and `best` have moved on
             continue
-        if os.fstat(file.fileno()).st_size == info.size:
+        if os.fstat(file.fileno()).st_size == info.size and _digests.of(file) == info.sha256:
             return info, file
         file.close()
         if run.find_checkpoint(name) == info:  # else it has just been saved again

@@ -1,6 +1,8 @@
 """Conditional requests (RFC 9110, section 13), for resources whose ETags are strong."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from typing import Annotated
 
 from fastapi import Depends, Header, Request
@@ -14,8 +16,11 @@ class Conditions:
 
     if_match: frozenset[str] | None
     if_none_match: frozenset[str]
+    if_unmodified_since: float | None
 
-    def require_match(self, etag: str | None, what: str) -> None:
+    def require_match(self, etag: str | None, what: str, modified: float = 0) -> None:
+        if self.if_match is None and self.if_unmodified_since and int(modified) > self.if_unmodified_since:
+            raise Problem(412, "precondition_failed", f"{what} is newer than `If-Unmodified-Since`")
         if self.if_match is not None and not (etag and self.if_match & {"*", f'"{etag}"'}):
             now = f'its ETag is "{etag}"' if etag else "it does not exist"
             raise Problem(412, "precondition_failed", f"{what} is not the one that `If-Match` names; {now}")
@@ -32,7 +37,11 @@ async def _conditions(
     def tags(name: str) -> frozenset[str]:  # a list may be spread over several lines
         return frozenset(tag.strip() for line in request.headers.getlist(name) for tag in line.split(","))
 
-    return Conditions(None if if_match is None else tags("If-Match"), tags("If-None-Match"))
+    date = parsedate_tz(request.headers.get("If-Unmodified-Since"))  # one that is no date is to be ignored
+    since = None
+    with suppress(ValueError, OverflowError):
+        since = mktime_tz(date) if date else None
+    return Conditions(None if if_match is None else tags("If-Match"), tags("If-None-Match"), since)
 
 
 TheConditions = Annotated[Conditions, Depends(_conditions)]

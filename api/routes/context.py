@@ -8,6 +8,7 @@ from fastapi import Depends, Path, Query, Request
 from fusefleet.api.admission.errands import Errands
 from fusefleet.api.admission.intake import Intake
 from fusefleet.api.monitoring.prometheus import Meters
+from fusefleet.api.routes.following import Following
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.storage.datasets import Datasets
 from fusefleet.api.storage.home import Home
@@ -25,6 +26,7 @@ class Coordinator:
     datasets: Datasets
     errands: Errands
     meters: Meters
+    following: Following
 
 
 async def _coordinator(request: Request) -> Coordinator:

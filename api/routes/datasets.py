@@ -106,7 +106,7 @@ def delete_dataset(name: _Name, response: Response, conditions: TheConditions, c
 
 def _require(conditions: Conditions, name: str, dataset: Dataset | None) -> None:
     version = dataset.version if dataset else None
-    conditions.require_match(version, f"the upload {name}")
+    conditions.require_match(version, f"the upload {name}", dataset.created_at.timestamp() if dataset else 0)
     if conditions.excludes(version):
         raise Problem(412, "precondition_failed", f"there is an upload called {name} already")
 

@@ -1,29 +1,23 @@
 """Events, blow-ups and logs."""
 
-import asyncio
 import bisect
 import functools
 import json
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
-from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.models import Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.storage.event_pages import event_lines, event_page
-from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.run_folder import RunFolder
 
 CHUNK_BYTES = 1 << 16
 EVENTS_AT_ONCE = 1000
-FOLLOW_S = 0.2
-KEEP_ALIVE_S = 15.0
 EVENT_STREAM = "text/event-stream"
 
 _LIVE = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # else nginx holds a stream back
@@ -63,14 +57,14 @@ def list_events(
     if last_event_id is not None and record.job.state.stopped and not run.read_events(seq, 1):
         return Response(status_code=204)  # the only thing that keeps a browser from reconnecting for ever
 
-    def read() -> bytes:
-        nonlocal seq
+    def read(seq: int) -> tuple[bytes, int]:
         lines, seqs = event_lines(run, seq, EVENTS_AT_ONCE)
-        seq = seqs[-1] if seqs else seq
-        return b"".join(b"id: %d\ndata: %b\n\n" % pair for pair in zip(seqs, map(bytes.strip, lines), strict=True))
+        pairs = zip(seqs, map(bytes.strip, lines), strict=True)
+        return b"".join(b"id: %d\ndata: %b\n\n" % pair for pair in pairs), seqs[-1] if seqs else seq
 
-    chunks = _following(read, coordinator.store, record.job.id, keep_alive=b": keep-alive\n\n")
-    return StreamingResponse(chunks, media_type=EVENT_STREAM, headers=_LIVE | {"Vary": "Accept"})
+    headers = _LIVE | {"Content-Type": f"{EVENT_STREAM}; charset=utf-8", "Vary": "Accept"}
+    path = run.path / "events.jsonl"
+    return coordinator.following.response(record.job.id, path, read, seq, headers, keep_alive=b": keep-alive\n\n")
 
 
 @router.get("/jobs/{job_id}/blowups", response_model=Page[dict[str, Any]])
@@ -102,38 +96,23 @@ def get_logs(
     if 0 < record.ranks <= rank and not run.log_path(rank).exists():  # it may have been resumed on fewer
         raise Problem(404, "not_found", f"job {record.job.id} has no rank {rank}; its last is {record.ranks - 1}")
 
-    def read() -> bytes:
-        nonlocal offset
-        offset += len(chunk := _read_at(run.log_path(rank), offset))
-        return chunk
-
-    chunks = _following(read, coordinator.store, record.job.id) if follow else iter(read, b"")
-    return StreamingResponse(chunks, media_type="text/plain", headers=_LIVE | {"X-Content-Type-Options": "nosniff"})
+    path = run.log_path(rank)
+    headers = _LIVE | {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"}
+    if follow:
+        return coordinator.following.response(record.job.id, path, functools.partial(_read_at, path), offset, headers)
+    return StreamingResponse(_rest(path, offset), headers=headers)
 
 
-async def _following(
-    read: Callable[[], bytes], store: Store, job_id: str, keep_alive: bytes = b""
-) -> AsyncIterator[bytes]:
-    """Whatever `read` finds, until the job stops. `keep_alive` fills a silence, which a proxy would take for death."""
-    sent_at = time.monotonic()
-    while True:
-        # Asked before reading, or the lines written just before the end could be missed.
-        record = await run_in_threadpool(store.get, job_id)
-        while chunk := await run_in_threadpool(read):
-            yield chunk
-            sent_at = time.monotonic()
-        if record is None or record.job.state.stopped:
-            return
-        if keep_alive and time.monotonic() - sent_at >= KEEP_ALIVE_S:
-            yield keep_alive
-            sent_at = time.monotonic()
-        await asyncio.sleep(FOLLOW_S)
+def _rest(path: Path, offset: int) -> Iterator[bytes]:
+    while (found := _read_at(path, offset))[0]:
+        chunk, offset = found
+        yield chunk
 
 
-def _read_at(path: Path, offset: int) -> bytes:
+def _read_at(path: Path, offset: int) -> tuple[bytes, int]:
     try:
         with path.open("rb") as file:
             file.seek(offset)
-            return file.read(CHUNK_BYTES)
+            return file.read(CHUNK_BYTES), file.tell()
     except FileNotFoundError:  # the rank has not started yet
-        return b""
+        return b"", offset

@@ -1,5 +1,6 @@
 """How large a fleet may be, and which CPUs it gets."""
 
+import resource
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,6 +16,7 @@ class Capacity:
     topology: Topology
     memory: int
     max_ranks: int | None = None
+    rank_memory: int | None = None  # what `ulimit` allows one process
 
     @classmethod
     def of_this_machine(cls, limits: Limits) -> Self:
@@ -22,7 +24,9 @@ class Capacity:
         if limits.cores is not None:
             topology = replace(topology, quota=min(topology.quota, limits.cores))
         memory = read_memory() * 19 // 20  # the rest is never free, and a job that needed it would block the queue
-        return cls(topology, min(memory, limits.memory or memory), limits.max_ranks)
+        caps = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+        caps -= {resource.RLIM_INFINITY}
+        return cls(topology, min(memory, limits.memory or memory), limits.max_ranks, min(caps, default=None))
 
     def size(self, spec: JobSpec) -> tuple[int, int]:
         """(ranks, threads for each), or an error if that could never run here."""
@@ -46,10 +50,10 @@ class Capacity:
         return ranks <= self._most_ranks and 0 < ranks * threads <= max(self.topology.usable_cores, self._most_ranks)
 
     def require_memory(self, needed: int, ranks: int) -> None:
-        if needed > self.memory:
+        if needed > (limit := min(self.memory, ranks * (self.rank_memory or self.memory))):
             raise InputError(
                 f"this job can never run here: its {ranks} rank(s) need about {show_size(needed)} of memory, and the "
-                f"limit is {show_size(self.memory)}. Lower `train.batch_size` or `fleet.ranks`, or use smaller images."
+                f"limit is {show_size(limit)}. Lower `train.batch_size` or `fleet.ranks`, or use smaller images."
             )
 
     def place(self, threads: int, busy: Collection[int]) -> tuple[int, ...] | None:

@@ -1,16 +1,12 @@
-"""Where a coordinator keeps things, and the lock that keeps a second one out."""
+"""Where a coordinator keeps things."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.configs.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -52,6 +48,7 @@ class JobFolder:
 @dataclass(frozen=True)
 class Home:
     path: Path
+    has_locks: bool = True  # its file system
 
     @property
     def database(self) -> Path:
@@ -66,8 +63,12 @@ class Home:
     def scratch(self) -> Path:
         return self.path / ".scratch"
 
+    @property
+    def jobs(self) -> Path:
+        return self.path / "jobs"
+
     def job(self, job_id: str) -> JobFolder:
-        return JobFolder(self.path / "jobs" / job_id)
+        return JobFolder(self.jobs / job_id)
 
     def condemn(self, job_id: str) -> Path:
         """The moment at which a job is deleted. If removing its files is cut short, the next coordinator goes on."""
@@ -78,27 +79,7 @@ class Home:
         return condemned
 
     def condemned(self) -> dict[str, Path]:
-        return {folder.stem: folder for folder in (self.path / "jobs").glob("*.deleted")}
+        return {folder.stem: folder for folder in self.jobs.glob("*.deleted")}
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
-
-
-@contextmanager
-def claim_home(path: Path) -> Iterator[Home]:
-    """Make the folder if need be, and hold it. The kernel frees the lock however this process ends."""
-    path = path.resolve()
-    try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if path.stat().st_mode & 0o077:  # somebody else made it
-            path.chmod(0o700)
-        lock = FileLock(path / "lock", thread_local=False)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another coordinator is using the home {path}") from None
-    except OSError as error:
-        raise InputError(f"cannot use {path} as the coordinator's home: {error.strerror}") from error
-    try:
-        yield Home(path)
-    finally:
-        lock.release()

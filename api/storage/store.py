@@ -33,14 +33,16 @@ class Store:
     progress, which can be read again from the run folder, and waits for the next write.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, has_locks: bool = True) -> None:
         self._lock = threading.RLock()
         self._newer: dict[str, Record | None] = {}  # None: deleted
         self._positions: dict[str, int] | None = None  # of the queued jobs; None after any write
         self.is_behind = False  # a `put` or a `delete` has yet to reach the disk
+        self.writes = 0  # it grows whenever a job's state may have changed
+        address = path.absolute().as_uri() + ("" if has_locks else "?vfs=unix-none")
         try:
             with ExitStack() as on_error:
-                self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False, timeout=1)
+                self._db = sqlite3.connect(address, uri=True, isolation_level=None, check_same_thread=False, timeout=1)
                 on_error.callback(self._db.close)  # which rolls a failed migration back
                 # Exclusive, WAL needs no shared-memory file, which a full disk or a network's could not give it.
                 self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -188,6 +190,7 @@ class Store:
     def _owe(self, job_id: str, record: Record | None) -> None:
         with self._lock:
             self._newer[job_id], self._positions = record, None
+            self.writes += 1
             if not self.flush() and not self.is_behind:
                 self.is_behind = True
                 log.error("cannot write to the job store; its changes are kept in memory until the disk has room")
@@ -205,6 +208,7 @@ class Store:
             except sqlite3.OperationalError as error:
                 raise CannotStoreError(str(error)) from error
             self._newer, self._positions, self.is_behind = {}, None, False
+            self.writes += 1
 
     def _write(self, job_id: str, record: Record | None) -> None:
         if record is None:

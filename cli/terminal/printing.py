@@ -4,10 +4,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-
-def printable(text: str) -> str:
-    """A file's or a class's name cannot then steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+from fusefleet.configs.printable import printable
 
 
 def printable_lines(text: str) -> str:

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Batch systems send the last two as a warning of a time limit.
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _NUDGE = signal.SIGURG  # ignored by default
 
 
 @contextmanager
 def signals_call(action: Callable[[], None]) -> Iterator[None]:
-    """Treat `kill` and a closed terminal like Ctrl-C. A signal that is ignored, as under nohup, stays so."""
+    """Treat `kill`, a warning and a closed terminal like Ctrl-C. A signal that is ignored, as under nohup, stays so."""
     before = {number: signal.getsignal(number) for number in _STOPS}
     for number, handler in before.items():
         if handler is not signal.SIG_IGN:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -166,11 +167,23 @@ def run_command(*arguments: object, **options: Any) -> subprocess.CompletedProce
 
 
 @contextmanager
-def started_command(*arguments: object, **options: Any) -> Iterator[subprocess.Popen[str]]:
+def started_command(*arguments: object, terminal: bool = False, **options: Any) -> Iterator[subprocess.Popen[str]]:
     options = {"env": environment(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
-    # A shell that runs the tests in the background has them ignore Ctrl-C, and children would inherit that.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    limits = options.pop("limits", {})
+
+    def prepare() -> None:
+        # A shell that runs the tests in the background has them ignore Ctrl-C, and children would inherit that.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        for kind, limit in limits.items():
+            resource.setrlimit(kind, (limit, limit))
+
+    options["preexec_fn"] = prepare
+    if terminal:
+        ours, options["stdout"] = os.openpty()
     with subprocess.Popen([*FUSEFLEET, *map(str, arguments)], **options) as process:
+        if terminal:
+            os.close(options["stdout"])
+            process.stdout = open(ours)  # noqa: SIM115 (the process closes it)
         try:
             yield process
         finally:

@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes, on loopback."""
+"""A real Slurm on loopback: two plain nodes, and one with two hardware threads to a core."""
 
 import os
 import shutil
@@ -30,8 +30,10 @@ ReturnToService=2
 KillWait=10
 NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]} CPUs=32
 NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]} CPUs=32
-PartitionName=main Nodes=ALL Default=YES State=UP
-PartitionName=closed Nodes=ALL State=DOWN
+NodeName=smt NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[3]} CoresPerSocket=8 ThreadsPerCore=2 RealMemory=9000
+PartitionName=main Nodes=one,two Default=YES State=UP
+PartitionName=closed Nodes=one,two State=DOWN
+PartitionName=smt Nodes=smt State=UP
 """
 
 
@@ -52,7 +54,7 @@ def slurm() -> Iterator[dict[str, str]]:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="fusefleet-slurm-")))
         folder.chmod(0o755)  # munge insists that its socket be within everybody's reach
         with ExitStack() as sockets:
-            ports = [sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+            ports = [sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(4)]
         (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, ports=ports))
         environment, log = {"SLURM_CONF": str(folder / "slurm.conf")}, held.enter_context((folder / "log").open("w"))
 
@@ -65,7 +67,7 @@ def slurm() -> Iterator[dict[str, str]]:
         start("munged", "--foreground", *(f"--{flag}={folder}/munge.{ending}" for flag, ending in files.items()))
         until((folder / "munge.sock").exists)
         start("slurmctld", "-D")
-        for node in ("one", "two"):
+        for node in ("one", "two", "smt"):
             (folder / f"spool-{node}").mkdir()
             start("slurmd", "-D", "-N", node)
         until(

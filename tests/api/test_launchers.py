@@ -201,6 +201,18 @@ def test_slurm_jobs_wait_run_outlast_their_time_limit_lose_a_node_and_are_cancel
         assert (stopped(server.client, pending).state, squeue("closed")) == ("cancelled", [])
 
 
+def test_a_slurm_job_gets_whole_cores_and_nothing_of_the_coordinators_own_allocation(tmp_path, cluster, monkeypatch):
+    for name, value in {"JOB_ID": "99999", "MEM_PER_NODE": "500", "NTASKS_PER_NODE": "7"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    launcher = Slurm(partition="smt", environment=cluster, poll_seconds=0.5, cores=8, memory="8GiB")
+    with service(tmp_path, launchers={"slurm": launcher}) as server:
+        spec = tiny_spec(steps=ENDLESS, fleet={"launcher": "slurm", "threads": 2, "max_restarts": 0})
+        job = training(server.client, server.client.submit(spec))
+        (number,) = slurm_command(cluster, "squeue", "--noheader", "--partition=smt", "--format=%A").split()
+        assert "CPU_IDs=0-3 " in slurm_command(cluster, "scontrol", "--details", "show", "job", number)
+        stopped(server.client, server.client.cancel(job.id))
+
+
 def test_time_limits_count_as_crashes_while_no_checkpoint_comes_of_them(tmp_path):
     """This Slurm lets each job take steps, and ends it before it has saved any."""
     step = '{"seq": 1, "time": 0, "type": "step", "step": 50}'

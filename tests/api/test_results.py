@@ -4,6 +4,7 @@ import csv
 import hashlib
 import io
 import json
+import os
 
 import h5py
 import numpy as np
@@ -48,7 +49,7 @@ def test_a_finished_job(server, route):
     assert job.keys() == {
         *("id", "name", "state", "spec", "step", "total_steps", "metrics", "progress", "restarts"),
         *("created_at", "started_at", "finished_at", "ranks", "error", "waiting_for", "stopping", "crashes"),
-        *("seconds_left", "queue_position"),
+        *("seconds_left", "seconds_trained", "queue_position", "uploads"),
     }
     assert (job["state"], job["error"], job["step"], job["progress"]) == ("succeeded", None, 40, None)
     assert job["metrics"]["accuracy"] > 0.9
@@ -110,6 +111,33 @@ def test_ranges_and_etags(server, route):
     assert "`Range` should be like" in problem(get(Range="bytes=9-1"), 400)
     assert get(If_None_Match=f'"another", {etag}').status_code == 304
     assert server.http.head(f"{route}/checkpoints/latest").headers["Content-Length"] == str(len(whole.content))
+    unknown_unit = get(Range="items=0-9")
+    assert (unknown_unit.status_code, unknown_unit.content) == (200, whole.content)
+    assert [get(If_Match=tags).status_code for tags in ("*", f'"another", {etag}')] == [200, 200]
+    for tags in ('"another"', f"W/{etag}"):
+        problem(get(If_Match=tags, Range="bytes=100-", If_None_Match=etag), 412)
+    dates = "Sun, 06 Nov 1994 08:49:37 GMT", whole.headers["Last-Modified"], "no date"
+    assert [get(If_Unmodified_Since=date).status_code for date in dates] == [412, 200, 200]
+
+
+def test_a_checkpoint_that_is_damaged_in_place_is_refused_and_a_damaged_export_is_made_anew(server, route):
+    def flip(path):
+        with path.open("r+b") as file:
+            last = file.seek(-1, os.SEEK_END)
+            os.pwrite(file.fileno(), bytes([file.read(1)[0] ^ 1]), last)
+
+    url, folder = f"{route}/checkpoints/step-40", server.home / route.removeprefix("/v1/")
+    export = server.http.get(f"{url}?format=safetensors").content
+    flip(next(folder.glob("exports/*.safetensors")))
+    assert server.http.get(f"{url}?format=safetensors").content[-100:] == export[-100:]  # its header's order varies
+    flip(checkpoint := folder / "run" / "checkpoints" / "step-40.h5")
+    try:
+        for response in (server.http.get(url), server.http.get(url, headers={"Range": "bytes=200-"})):
+            assert "step-40 is damaged" in problem(response, 409)
+        problem(server.http.get(f"{url}?format=safetensors"), 409)
+    finally:
+        flip(checkpoint)
+    assert server.http.get(url).status_code == 200
 
 
 def test_a_download_completes_when_its_checkpoint_is_pruned(server):

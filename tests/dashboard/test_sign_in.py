@@ -31,7 +31,7 @@ def new_session(server):
 def test_the_link_that_serve_prints_signs_in_once(page, tmp_path):
     page.refusals += [401, "net::ERR"]
     jobs, options = page.get_by_text("No jobs yet"), {"env": environment(FUSEFLEET_TOKEN=TOKEN)}
-    with serve_command(tmp_path, "--root-path", "/tools/ff", **options) as (process, url):
+    with serve_command(tmp_path, "--root-path", "/tools/ff", terminal=True, **options) as (process, url):
         link = read_until(process, r"Dashboard: (\S+)")[1]
         assert link.startswith(f"{url}/tools/ff/#code=") and TOKEN not in link
         page.goto(link)

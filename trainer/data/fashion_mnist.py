@@ -1,12 +1,14 @@
 """Where Fashion-MNIST comes from. `fashion-mnist-sample.txt` has its licence and credit."""
 
 import hashlib
+import math
 import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from fusefleet.checkpoints.atomic import replacing
+from fusefleet.checkpoints.file_locks import wait_for_lock
 from fusefleet.configs.cache_root import cache_root
 from fusefleet.configs.errors import InputError
 
@@ -31,13 +33,13 @@ def locate(*, system: Path = DEBIAN, url: str = PUBLISHER, checksums: Mapping[st
         if all(os.path.isfile(folder / name) or os.path.isfile(folder / f"{name}.gz") for name in checksums):
             return folder
 
-    # Few runs get this far, and these two imports would slow down the start of all.
-    import filelock
+    # Few runs get this far, and this import would slow down the start of all.
     import httpx
 
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(cache / ".lock"):  # one rank downloads, and the others then find the files there
+        with (cache / ".lock").open("ab") as lock:
+            wait_for_lock(lock, math.inf)  # one rank downloads, and the others then find the files there
             for name, sha256 in checksums.items():
                 if not (cache / name).exists():
                     _download(f"{url}/{name}.gz", cache / name, sha256)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Blowup, Event, LayerStats, Note, Step
+from fusefleet.configs.printable import printable
 
 ECHO_S = 2.0  # between a terminal's lines of progress
 
@@ -30,8 +31,10 @@ class Reporter:
         self._echoed_at = time.monotonic()
         self._recording = threading.Lock()  # checkpoints are reported from the thread that writes them
 
-    def log(self, text: str) -> None:
-        self.log_file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n".encode(errors="replace"))
+    def log(self, text: str, detail: str = "") -> None:
+        """One line, whatever names `text` quotes. Those of `detail` are marked as going on from it."""
+        lines = [f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", *(f"  | {line}" for line in detail.splitlines())]
+        self.log_file.write("".join(f"{printable(line)}\n" for line in lines).encode())
 
     def say(self, text: str) -> None:
         """Log it, and show it on the terminal."""
@@ -94,12 +97,12 @@ class Reporter:
         with suppress(OSError):  # a full disk may be the very cause
             self.folder.record_failure(failure, self.step)
         with suppress(OSError):
-            self.log(f"error: {failure.message}\n{detail}".rstrip())
+            self.log(f"error: {failure.message}", detail)
         self._echo(f"error: {failure.message}")
         self._on_failure()
 
     def _echo(self, line: str) -> None:
         self._echoed_at = time.monotonic()
         with suppress(OSError):  # a closed terminal must not end the job
-            sys.stderr.write(f"{line}\n")
+            sys.stderr.write(f"{printable(line)}\n")
             sys.stderr.flush()

@@ -7,7 +7,6 @@ KEY.upload   the upload that the images come from, with which they are removed
 Only the user can read any of them.
 """
 
-import fcntl
 import hashlib
 import io
 import math
@@ -20,9 +19,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
-
 from fusefleet.checkpoints.atomic import replacing
+from fusefleet.checkpoints.file_locks import try_lock, wait_for_lock
 from fusefleet.checkpoints.image_cache import cache_folder, forget_deleted_uploads, key_and_kind, upload_around
 from fusefleet.configs.errors import InputError
 
@@ -55,7 +53,7 @@ class Cache:
                 path = self.folder / f"{secrets.token_hex(16)}.lease"
                 lease = self._held.enter_context(_create(path, "xb"))
                 self._held.callback(path.unlink, missing_ok=True)
-                _try_lock(lease)
+                try_lock(lease)
                 lease.write(" ".join(keys).encode())
         except OSError:
             self._is_full = True
@@ -104,7 +102,7 @@ class Cache:
             is_mine = True
             if self._limit:
                 with suppress(OSError):
-                    is_mine = _try_lock(held.enter_context(_create(self.folder / f"{key}.lock", "ab")))
+                    is_mine = try_lock(held.enter_context(_create(self.folder / f"{key}.lock", "ab"))) is not False
             yield is_mine
 
     @contextmanager
@@ -170,26 +168,21 @@ class Cache:
             excess -= sizes[key]
         return True
 
-    def _exclusively(self) -> filelock.BaseFileLock:
-        return filelock.FileLock(self.folder / "cache.lock", timeout=20)  # its Timeout is an OSError
+    @contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with _create(self.folder / "cache.lock", "ab") as file:
+            if not wait_for_lock(file, 20):
+                raise TimeoutError
+            yield
 
 
 def _create(path: Path, mode: str) -> BinaryIO:
     return io.FileIO(path, mode, opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
-def _try_lock(file: BinaryIO) -> bool:
-    """On a file system without locks, everyone gets one."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
 def _leased_keys(path: Path) -> list[str]:
     with path.open("r+b") as lease:
-        if not _try_lock(lease):
+        if try_lock(lease) is False:
             return lease.read().decode(errors="replace").split()
     path.unlink()  # its process is gone
     return []
