@@ -1,137 +1,289 @@
-"""The layer graph: primitive layers in running order, each with the shape of its output."""
+"""The layer graph: primitive layers in running order, a table of their tensors, and named outputs.
+
+It is plain data. pydantic turns it into JSON and back, and tells the nodes apart by their `op`.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fusefleet.configs.expressions import Expression
 
 Pair = tuple[int, int]  # (height, width)
 Shape = tuple[int, int, int]  # (channels, height, width) of one sample
 
 
 @dataclass(frozen=True, kw_only=True)
+class Parameter:
+    """A tensor of the state dict. Any number of nodes may name it, and one that none names is kept as it is."""
+
+    name: str
+    shape: tuple[int, ...]  # PyTorch's; a node reads the same values, in the same order, in the shape that it needs
+    dtype: Literal["float32", "int64"] = "float32"
+    frozen: bool = False  # it gets no gradient and no update; true of running statistics and other buffers
+    lr_mult: float = 1
+    decay_mult: float = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Node:
-    name: str  # unique, and the prefix of its tensors: NAME.weight
-    inputs: tuple[str, ...]
+    name: str  # unique
+    inputs: tuple[str, ...]  # earlier nodes; exactly one, unless its class says otherwise
     shape: Shape
-    frozen: bool = False  # its tensors get no gradient and no update
     stop_gradient: bool = False  # it learns, but its inputs get nothing from it
-    lr_mult: tuple[float, float] = (1, 1)  # for a conv's or linear's weight; for biases and BN
-    decay_mult: tuple[float, float] = (1, 1)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The rows of the table that it reads, apart from running statistics."""
+        return ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Input(Node):
-    """The images. Its name is `input`."""
+    """The images. Its name is `input`, and it has no inputs."""
+
+    op: Literal["input"] = "input"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Convolving(Node):
+class Weighted(Node):
+    weight: str
+    bias: str | None = None
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return (self.weight, self.bias) if self.bias else (self.weight,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolving(Weighted):
     kernel: Pair
-    stride: Pair
-    padding: tuple[Pair, Pair]  # (low, high) for each axis
-    dilation: Pair
-    bias: bool
+    stride: Pair = (1, 1)
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))  # zeros, (low, high) for each axis; a `Frame` pads in other ways
+    dilation: Pair = (1, 1)
     groups: int = 1
     algorithm: Literal["auto", "direct", "winograd"] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Convolving):
-    pass
+    """With a 1×1 kernel, it is also a linear layer on each pixel."""
+
+    op: Literal["conv"] = "conv"
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConvTranspose(Convolving):
     """The input gradient of the conv that maps `shape` to its input's, so `shape` holds its output padding."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class Linear(Node):
-    bias: bool
+    op: Literal["conv_transpose"] = "conv_transpose"
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchNorm(Node):
+class Linear(Weighted):
+    """It flattens its input in the order of channels, rows and columns, and gives one pixel."""
+
+    op: Literal["linear"] = "linear"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pointwise(Node):
+    """An expression of one or more inputs.
+
+    Each input has the node's channels or only one, and the node's pixels or only one. A single one is broadcast.
+    """
+
+    op: Literal["pointwise"] = "pointwise"
+    function: str  # what reports call it, such as `relu`, `add` or `dropout`; it has no effect on the values
+    expression: Expression
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(term.name for term in self.expression.terms() if term.op == "parameter"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Running:
+    """The rows of the table that hold a batch norm's running statistics, and how they move."""
+
+    mean: str
+    variance: str
+    count: str | None = None  # of batches
+    momentum: float = 0.1
+    debias: bool = False  # with a momentum of 0, this is the plain average: PyTorch's `momentum=None`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Norm(Node):
+    """(x − mean) / √(variance + eps) × weight + bias, with a weight and a bias for each channel.
+
+    | `over`   | one mean and variance for each | in PyTorch                                                  |
+    |----------|--------------------------------|-------------------------------------------------------------|
+    | `batch`  | channel                        | batch norm                                                  |
+    | `sample` | sample and group of channels   | group norm; with a group for each channel, instance norm    |
+    | `pixel`  | sample and pixel               | layer norm of the channels                                  |
+    """
+
+    op: Literal["norm"] = "norm"
+    over: Literal["batch", "sample", "pixel"] = "batch"
+    groups: int = 1  # over a sample; it divides the channels
     eps: float
-    momentum: float
-    debias: bool = False
+    weight: str | None = None
+    bias: str | None = None
+    running: Running | None = None  # over the batch; without them, inference measures its batch too
+    use_global_stats: bool = False  # training uses the running statistics too, and leaves them as they are
     sync: bool | Literal["auto"] = "auto"
-    fix_gamma: bool = False
-    use_global_stats: bool = False  # true of a frozen one
+    fix_gamma: bool = False  # its weight is kept at 1
 
-
-@dataclass(frozen=True, kw_only=True)
-class Relu(Node):
-    ceiling: float | None = None  # 6 for relu6
-
-
-@dataclass(frozen=True, kw_only=True)
-class Dropout(Node):
-    rate: float
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.weight, self.bias) if name)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Concat(Node):
     """Two or more inputs of one size, joined along the channels."""
 
+    op: Literal["concat"] = "concat"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Upsample(Node):
-    """Bilinear is PyTorch's, without `align_corners`."""
+class Slice(Node):
+    """As many of its input's channels as its shape has, from `first` on."""
 
-    scale: Pair
-    mode: Literal["nearest", "bilinear"]
+    op: Literal["slice"] = "slice"
+    first: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rearrange(Node):
+    """`x.reshape(view).permute(order).reshape(shape)` of each sample, as PyTorch lays it out.
+
+    It is a flatten, a channel shuffle, a pixel shuffle or a transpose.
+    """
+
+    op: Literal["rearrange"] = "rearrange"
+    view: tuple[int, ...]
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize(Node):
+    """PyTorch's `interpolate`, to the size in its shape. The mode `area` is adaptive average pooling."""
+
+    op: Literal["resize"] = "resize"
+    mode: Literal["nearest", "nearest-exact", "bilinear", "bicubic", "area"]
+    align_corners: bool = False
+    scale: tuple[float, float] | None = None  # a `scale_factor`, which PyTorch uses in place of the sizes' ratio
 
 
 @dataclass(frozen=True, kw_only=True)
 class Frame(Node):
-    """Pixel (i, j) is the input's (i × stride, j × stride), or 0 past its edge: a pad, a crop, or a BN's stride."""
+    """Along each axis, pixel i is the input's i × stride + start: a pad, a crop, or a stride."""
 
+    op: Literal["frame"] = "frame"
     stride: Pair = (1, 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Add(Node):
-    """The sum of two or more inputs of one shape."""
+    start: Pair = (0, 0)  # negative to pad
+    outside: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"  # what lies past the input's edges
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pool(Node):
-    """Global average pooling is an `avg` pool whose kernel is the whole map. Padding counts in an average."""
+    """Global average pooling is an `avg` pool whose kernel is the whole map.
 
+    Its shape says how many windows there are, so with `ceil_mode` the last one reaches past the padding. Every window
+    covers some of the input. Padding never wins a max, and what is past the padding never counts in an average.
+    """
+
+    op: Literal["pool"] = "pool"
     kind: Literal["max", "avg"]
     kernel: Pair
     stride: Pair
-    padding: Pair
+    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))  # (low, high) for each axis
+    count_padding: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptiveMaxPool(Node):
+    op: Literal["adaptive_max_pool"] = "adaptive_max_pool"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChannelPool(Node):
+    """One channel: the mean or the largest of each pixel's. Equal largest values share the gradient, as in `amax`."""
+
+    op: Literal["channel_pool"] = "channel_pool"
+    kind: Literal["max", "avg"]
+
+
+AnyNode = (
+    Input
+    | Conv
+    | ConvTranspose
+    | Linear
+    | Pointwise
+    | Norm
+    | Concat
+    | Slice
+    | Rearrange
+    | Resize
+    | Frame
+    | Pool
+    | AdaptiveMaxPool
+    | ChannelPool
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    name: str
+    node: str
+    loss_weight: float = 1  # with 0, no loss applies to it
 
 
 @dataclass(frozen=True)
 class Graph:
-    """The first node is the input, the last gives the logits, and every other one feeds a later one."""
+    """The first node is the input, and every node is an output or feeds a later one."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[Annotated[AnyNode, Field(discriminator="op")], ...]
+    parameters: tuple[Parameter, ...]  # the whole state dict
+    outputs: tuple[Output, ...]  # the first is the prediction
 
-    def __getitem__(self, name: str) -> Node:
-        return {node.name: node for node in self.nodes}[name]
+    def __getitem__(self, name: str) -> AnyNode:
+        return self._by_name[name]
+
+    @property
+    def logits(self) -> AnyNode:
+        return self[self.outputs[0].node]
+
+    @cached_property
+    def table(self) -> dict[str, Parameter]:
+        return {parameter.name: parameter for parameter in self.parameters}
+
+    @cached_property
+    def _by_name(self) -> dict[str, AnyNode]:
+        return {node.name: node for node in self.nodes}
 
 
 def tensor_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:
     """The model's PyTorch state dict, as shapes."""
-    nodes = {node.name: node for node in graph.nodes}
-    tensors: dict[str, tuple[int, ...]] = {}
-    for node in graph.nodes:
-        channels = node.shape[0]
-        if isinstance(node, Convolving | Linear):
-            source = nodes[node.inputs[0]].shape
-            if isinstance(node, Linear):
-                tensors[f"{node.name}.weight"] = (channels, math.prod(source))
-            else:
-                first, second = (channels, source[0]) if isinstance(node, Conv) else (source[0], channels)
-                tensors[f"{node.name}.weight"] = (first, second // node.groups, *node.kernel)
-            if node.bias:
-                tensors[f"{node.name}.bias"] = (channels,)
-        elif isinstance(node, BatchNorm):
-            for part in ("weight", "bias", "running_mean", "running_var"):
-                tensors[f"{node.name}.{part}"] = (channels,)
-            tensors[f"{node.name}.num_batches_tracked"] = ()
-    return tensors
+    return {parameter.name: parameter.shape for parameter in graph.parameters}
+
+
+def rows_for(node: Node, source: Shape) -> list[Parameter]:
+    """The rows that a node needs, in their usual shapes. `source` is the shape of its first input."""
+    channels = node.shape[0]
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(node.parameters, (channels,))
+    if isinstance(node, Linear):
+        shapes[node.weight] = (channels, math.prod(source))
+    elif isinstance(node, Convolving):
+        first, second = (channels, source[0]) if isinstance(node, Conv) else (source[0], channels)
+        shapes[node.weight] = (first, second // node.groups, *node.kernel)
+    rows = [Parameter(name=name, shape=shape) for name, shape in shapes.items()]
+    if isinstance(node, Norm) and (running := node.running):
+        rows += [Parameter(name=name, shape=(channels,), frozen=True) for name in (running.mean, running.variance)]
+        rows += [Parameter(name=running.count, shape=(), dtype="int64", frozen=True)] if running.count else []
+    return rows

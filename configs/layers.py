@@ -8,21 +8,19 @@ from fnmatch import filter as matching
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import suggest
-from fusefleet.configs.graph import BatchNorm, Convolving, Graph, Input, Linear, Node, Shape, tensor_shapes
+from fusefleet.configs.graph import AnyNode, Graph, Input, Node, Norm, Output, Shape, rows_for, tensor_shapes
 from fusefleet.configs.lowering import lower, show
 from fusefleet.configs.models import builtin_layers
 from fusefleet.configs.sections.model import ModelSpec
 
 MAX_ELEMENTS = 2**31 - 1  # in one sample's activation, and in all of a model's tensors together
 
-_Learning = Convolving | Linear | BatchNorm
-
 
 def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel: bool = False) -> Graph:
     """`input_shape` is one image's (channels, height, width). With `per_pixel`, each pixel gets its own logits."""
     layers = model.layers or builtin_layers(str(model.arch))
     image = Input(name="input", inputs=(), shape=input_shape)
-    nodes: dict[str, Node] = {"input": image}
+    nodes: dict[str, AnyNode] = {"input": image}
     outputs: dict[str, Node] = {"input": image}  # by layer name; a conv_bn's is the last of its nodes
     owners: dict[str, ops.Layer] = {}  # by node name
 
@@ -53,30 +51,35 @@ def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel
     for name in outputs:
         if name not in read and name != above:
             raise InputError(f"layer `{name}` feeds no later layer; remove it, or name it in another's `inputs`")
-    graph = Graph(_with_solver_keys(model, nodes, owners, [layer.name for layer in layers]))
+    rows = (row for node in nodes.values() if node.inputs for row in rows_for(node, nodes[node.inputs[0]].shape))
+    graph = Graph(tuple(nodes.values()), tuple(rows), (Output(name="0", node=outputs[above].name),))
+    graph = _with_solver_keys(model, graph, owners, [layer.name for layer in layers])
     _check_tensors(graph)
     return graph
 
 
 def _with_solver_keys(
-    model: ModelSpec, nodes: Mapping[str, Node], owners: Mapping[str, ops.Layer], layer_names: list[str]
-) -> tuple[Node, ...]:
+    model: ModelSpec, graph: Graph, owners: Mapping[str, ops.Layer], layer_names: list[str]
+) -> Graph:
     """Apply `freeze` and the multipliers. A later pattern overrides an earlier one, and a layer's own key both."""
     names = list(dict.fromkeys([*layer_names, *owners]))
     frozen = _select(model.freeze, names, "model.freeze")
     rules = [(_select(rule.layers, names, "model.multipliers"), rule) for rule in model.multipliers]
-
-    def settle(node: Node) -> Node:
-        if not isinstance(node, _Learning):
-            return node
-        for rule in (*(rule for chosen, rule in rules if node.name in chosen), owners[node.name]):
-            node = replace(node, lr_mult=rule.lr_mult or node.lr_mult, decay_mult=rule.decay_mult or node.decay_mult)
-        if node.name not in frozen:
-            return node
-        node = replace(node, frozen=True)
-        return replace(node, use_global_stats=True) if isinstance(node, BatchNorm) else node
-
-    return tuple(map(settle, nodes.values()))
+    table = dict(graph.table)
+    for node in graph.nodes:
+        for name in node.parameters:
+            row, is_vector = table[name], len(table[name].shape) == 1
+            for rule in (*(rule for chosen, rule in rules if node.name in chosen), owners[node.name]):
+                if lr_mult := getattr(rule, "lr_mult", None):
+                    row = replace(row, lr_mult=lr_mult[is_vector])
+                if decay_mult := getattr(rule, "decay_mult", None):
+                    row = replace(row, decay_mult=decay_mult[is_vector])
+            table[name] = replace(row, frozen=row.frozen or node.name in frozen)
+    nodes = (
+        replace(node, use_global_stats=True) if isinstance(node, Norm) and node.running and node.name in frozen else node
+        for node in graph.nodes
+    )
+    return Graph(tuple(nodes), tuple(table.values()), graph.outputs)
 
 
 def _select(patterns: Sequence[str], names: list[str], key: str) -> set[str]:
@@ -113,9 +116,9 @@ def _check_tensors(graph: Graph) -> None:
             f"the model has {sum(sizes.values()):,} weights, over the limit of {MAX_ELEMENTS:,}; "
             f"its largest tensor is `{max(sizes, key=sizes.__getitem__)}`"
         )
-    reached = {graph.nodes[-1].name}  # by the loss's gradient
+    reached = {graph.logits.name}  # by the loss's gradient
     for node in reversed(graph.nodes):
-        if node.name in reached and isinstance(node, _Learning) and not node.frozen:
+        if node.name in reached and not all(graph.table[name].frozen for name in node.parameters):
             return
         if node.name in reached and not node.stop_gradient:
             reached.update(node.inputs)

@@ -6,30 +6,31 @@ from dataclasses import replace
 
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.expressions import ACTIVATIONS, Expression, X, drop, total
 from fusefleet.configs.graph import (
-    Add,
-    BatchNorm,
+    AnyNode,
     Concat,
     Conv,
     ConvTranspose,
-    Dropout,
     Frame,
     Linear,
     Node,
+    Norm,
     Pair,
+    Pointwise,
     Pool,
-    Relu,
-    Upsample,
+    Resize,
+    Running,
 )
 from fusefleet.configs.sections.model import BatchNormSpec
 
 
 def lower(
     layer: ops.Layer, sources: list[Node], find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
-) -> list[Node]:
+) -> list[AnyNode]:
     """The last node gives the layer's output. A pad or crop that changes nothing has none."""
     if isinstance(layer, ops.AddLayer):
-        nodes: list[Node] = [_add(layer.name, sources)]
+        nodes: list[AnyNode] = [_add(layer.name, sources)]
     elif isinstance(layer, ops.ConcatLayer):
         nodes = [_concat(layer.name, sources)]
     elif len(sources) == 1:
@@ -43,7 +44,7 @@ def lower(
 
 def _from_one(
     layer: ops.Layer, x: Node, find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
-) -> Iterator[Node]:
+) -> Iterator[AnyNode]:
     name, inputs, (channels, height, width) = layer.name, (x.name,), x.shape
     match layer:
         case ops.ConvLayer() | ops.ConvTransposeLayer():
@@ -53,15 +54,15 @@ def _from_one(
         case ops.ConvBnLayer():
             yield from _conv_bn(layer, x, find, defaults, classes)
         case ops.ReluLayer():
-            yield Relu(name=name, inputs=inputs, shape=x.shape, ceiling=6.0 if layer.op == "relu6" else None)
+            yield _pointwise(name, x, layer.op, ACTIVATIONS[layer.op](X))
         case ops.PoolLayer():
             yield _pool(layer, x)
         case ops.GlobalAvgPoolLayer():
             size, shape = (height, width), (channels, 1, 1)
-            yield Pool(name=name, inputs=inputs, shape=shape, kind="avg", kernel=size, stride=size, padding=(0, 0))
+            yield Pool(name=name, inputs=inputs, shape=shape, kind="avg", kernel=size, stride=size)
         case ops.UpsampleLayer():
             shape = (channels, height * layer.scale[0], width * layer.scale[1])
-            yield Upsample(name=name, inputs=inputs, shape=shape, scale=layer.scale, mode=layer.mode)
+            yield Resize(name=name, inputs=inputs, shape=shape, mode=layer.mode)
         case ops.PadLayer():
             yield from _frame(layer, x, (height + -height % layer.multiple[0], width + -width % layer.multiple[1]))
         case ops.CropLayer():
@@ -70,15 +71,20 @@ def _from_one(
                 raise InputError(f"its input of {height}×{width} is smaller than `{layer.like}`, which is {show(size)}")
             yield from _frame(layer, x, size)
         case ops.DropoutLayer():
-            yield Dropout(name=name, inputs=inputs, shape=x.shape, rate=layer.rate)
+            yield _pointwise(name, x, "dropout", drop(X, layer.rate))
         case ops.LinearLayer():
             features = classes if layer.features == "classes" else layer.features
-            yield Linear(name=name, inputs=inputs, shape=(features, 1, 1), bias=layer.bias)
+            bias = f"{name}.bias" if layer.bias else None
+            yield Linear(name=name, inputs=inputs, shape=(features, 1, 1), weight=f"{name}.weight", bias=bias)
+
+
+def _pointwise(name: str, x: Node, function: str, expression: Expression) -> Pointwise:
+    return Pointwise(name=name, inputs=(x.name,), shape=x.shape, function=function, expression=expression)
 
 
 def _conv_bn(
     layer: ops.ConvBnLayer, x: Node, find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
-) -> list[Node]:
+) -> list[AnyNode]:
     nodes = [_conv(f"{layer.name}.conv", layer, x, classes, bias=False)]
     nodes += _batch_norm(f"{layer.name}.bn", layer, nodes[0], defaults, layer.bn_stride)
     if layer.residual is not None:
@@ -91,11 +97,11 @@ def _conv_bn(
             add = replace(add, inputs=(add.inputs[0], stop))
         nodes.append(add)
     if layer.relu:
-        nodes.append(Relu(name=f"{layer.name}.relu", inputs=(nodes[-1].name,), shape=nodes[-1].shape))
+        nodes.append(_pointwise(f"{layer.name}.relu", nodes[-1], "relu", ACTIVATIONS["relu"](X)))
     return nodes
 
 
-def _conv(name: str, layer: ops.ConvKeys, x: Node, classes: int, *, bias: bool) -> Node:
+def _conv(name: str, layer: ops.ConvKeys, x: Node, classes: int, *, bias: bool) -> AnyNode:
     filters = classes if layer.filters == "classes" else layer.filters
     if x.shape[0] % layer.groups or filters % layer.groups:
         raise InputError(f"{layer.groups} groups must divide both its {x.shape[0]} channels and its {filters} filters")
@@ -116,7 +122,8 @@ def _conv(name: str, layer: ops.ConvKeys, x: Node, classes: int, *, bias: bool) 
         stride=layer.stride,
         padding=(rows, columns),
         dilation=layer.dilation,
-        bias=bias,
+        weight=f"{name}.weight",
+        bias=f"{name}.bias" if bias else None,
         groups=layer.groups,
         algorithm=layer.algorithm,
     )
@@ -157,7 +164,7 @@ def _pool(layer: ops.PoolLayer, x: Node) -> Pool:
         kind="max" if layer.op == "max_pool" else "avg",
         kernel=layer.kernel,
         stride=layer.stride,
-        padding=layer.padding,
+        padding=((rows, rows), (columns, columns)),
     )
 
 
@@ -172,15 +179,22 @@ def _slide(x: Node, window: Pair, stride: Pair, padding: tuple[Pair, Pair]) -> P
     return (height - window[0]) // stride[0] + 1, (width - window[1]) // stride[1] + 1
 
 
-def _batch_norm(name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: Pair) -> Iterator[Node]:
-    yield BatchNorm(
+def _batch_norm(name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: Pair) -> Iterator[AnyNode]:
+    yield Norm(
         name=name,
         inputs=(x.name,),
         shape=x.shape,
         eps=defaults.eps if layer.eps is None else layer.eps,
-        momentum=defaults.momentum if layer.momentum is None else layer.momentum,
+        weight=f"{name}.weight",
+        bias=f"{name}.bias",
+        running=Running(
+            mean=f"{name}.running_mean",
+            variance=f"{name}.running_var",
+            count=f"{name}.num_batches_tracked",
+            momentum=defaults.momentum if layer.momentum is None else layer.momentum,
+            debias=layer.debias,
+        ),
         sync=defaults.sync if layer.sync is None else layer.sync,
-        debias=layer.debias,
         fix_gamma=layer.fix_gamma,
         use_global_stats=layer.use_global_stats,
     )
@@ -191,14 +205,15 @@ def _batch_norm(name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNor
         yield Frame(name=f"{layer.name}.stride", inputs=(name,), shape=shape, stride=stride)
 
 
-def _frame(layer: ops.Layer, x: Node, size: Pair) -> Iterator[Node]:
+def _frame(layer: ops.Layer, x: Node, size: Pair) -> Iterator[AnyNode]:
     if size != x.shape[1:] or layer.stop_gradient:
         yield Frame(name=layer.name, inputs=(x.name,), shape=(x.shape[0], *size))
 
 
-def _add(name: str, terms: list[Node]) -> Add:
+def _add(name: str, terms: list[Node]) -> Pointwise:
     _check_alike(terms, {term.shape for term in terms}, "only tensors of one shape can be added")
-    return Add(name=name, inputs=tuple(term.name for term in terms), shape=terms[0].shape)
+    inputs = tuple(term.name for term in terms)
+    return Pointwise(name=name, inputs=inputs, shape=terms[0].shape, function="add", expression=total(len(terms)))
 
 
 def _concat(name: str, parts: list[Node]) -> Concat:

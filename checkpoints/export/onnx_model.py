@@ -20,7 +20,7 @@ def to_onnx(graph: ours.Graph, checkpoint: Checkpoint, metadata: Mapping[str, st
         raise InputError("an ONNX file holds at most 2 GiB; export this model as safetensors")
     writer, rule = _Writer(checkpoint.model), checkpoint.preprocessing
     mean, std = (np.array(values, np.float32).reshape(1, -1, 1, 1) for values in (rule.mean, rule.std))
-    nodes, last = {node.name: node for node in graph.nodes}, graph.nodes[-1]
+    nodes, last = {node.name: node for node in graph.nodes}, graph.logits
     values = {graph.nodes[0].name: writer.add("Div", [writer.add("Sub", ["image", mean]), std])}
     for node in graph.nodes[1:]:
         writer.layer = node.name
@@ -57,10 +57,9 @@ class _Writer:
         self.nodes.append(helper.make_node(op, names, [name], name, **attributes))
         return name
 
-    def tensors(self, *parts: str) -> list[str]:
-        """Those of this layer's that exist, under their own names."""
-        names = (f"{self.layer}.{part}" for part in parts)
-        return [self._constant(name, self._tensors[name]) for name in names if name in self._tensors]
+    def tensors(self, *names: str | None) -> list[str]:
+        """Rows of the graph's table, under their own names."""
+        return [self._constant(name, self._tensors[name]) for name in names if name]
 
     def _constant(self, name: str, value: np.ndarray) -> str:
         self.constants.append(numpy_helper.from_array(value, name))
@@ -74,26 +73,26 @@ def _convert(node: ours.Node, inputs: list[str], source: ours.Shape, writer: _Wr
         case ours.Convolving():
             return _convolve(node, x, source, writer)
         case ours.Linear():
-            product = add("Gemm", [add("Flatten", [x]), *writer.tensors("weight", "bias")], transB=1)
+            product = add("Gemm", [add("Flatten", [x]), *writer.tensors(node.weight, node.bias)], transB=1)
             return add("Unsqueeze", [product, _ints(2, 3)])
-        case ours.BatchNorm():
-            gamma = [np.ones(node.shape[0], np.float32)] if node.fix_gamma else writer.tensors("weight")
-            rest = writer.tensors("bias", "running_mean", "running_var")
+        case ours.Norm(running=ours.Running() as running):
+            gamma = [np.ones(node.shape[0], np.float32)] if node.fix_gamma else writer.tensors(node.weight)
+            rest = writer.tensors(node.bias, running.mean, running.variance)
             return add("BatchNormalization", [x, *gamma, *rest], epsilon=float(node.eps))
-        case ours.Relu(ceiling=None):
+        case ours.Pointwise(function="relu"):
             return add("Relu", [x])
-        case ours.Relu():
-            return add("Clip", [x, np.array(0, np.float32), np.array(node.ceiling, np.float32)])
-        case ours.Dropout():
+        case ours.Pointwise(function="relu6"):
+            return add("Clip", [x, np.array(0, np.float32), np.array(6, np.float32)])
+        case ours.Pointwise(function="dropout"):
             return x
-        case ours.Add():
+        case ours.Pointwise(function="add"):
             for other in inputs[1:]:  # runtimes fuse an Add into a conv, but not a Sum
                 x = add("Add", [x, other])
             return x
         case ours.Concat():
             return add("Concat", inputs, axis=1)
-        case ours.Upsample():
-            scales = np.array([1, 1, *node.scale], np.float32)
+        case ours.Resize():
+            scales = np.array([1, 1, *np.divide(node.shape[1:], source[1:])], np.float32)
             if node.mode == "bilinear":
                 return add("Resize", [x, "", scales], mode="linear", coordinate_transformation_mode="half_pixel")
             return add("Resize", [x, "", scales], coordinate_transformation_mode="asymmetric", nearest_mode="floor")
@@ -102,10 +101,11 @@ def _convert(node: ours.Node, inputs: list[str], source: ours.Shape, writer: _Wr
             if (lacking := np.maximum(ends - source[1:], 0)).any():
                 x = add("Pad", [x, _ints(0, 0, 0, 0, 0, 0, *lacking)])
             return add("Slice", [x, _ints(0, 0), _ints(*ends), _ints(2, 3), _ints(*node.stride)])
-        case ours.Pool(kind="avg", padding=(0, 0)) if node.kernel == source[1:]:
+        case ours.Pool(kind="avg", padding=((0, 0), (0, 0))) if node.kernel == source[1:]:
             return add("GlobalAveragePool", [x])
         case ours.Pool():
-            window = {"kernel_shape": node.kernel, "strides": node.stride, "pads": node.padding * 2}
+            pads = np.transpose(node.padding).ravel().tolist()
+            window = {"kernel_shape": node.kernel, "strides": node.stride, "pads": pads}
             if node.kind == "max":
                 return add("MaxPool", [x], **window)
             return add("AveragePool", [x], count_include_pad=1, **window)
@@ -113,7 +113,7 @@ def _convert(node: ours.Node, inputs: list[str], source: ours.Shape, writer: _Wr
 
 
 def _convolve(node: ours.Convolving, x: str, source: ours.Shape, writer: _Writer) -> str:
-    inputs, (low, high) = [x, *writer.tensors("weight", "bias")], np.transpose(node.padding)
+    inputs, (low, high) = [x, *writer.tensors(node.weight, node.bias)], np.transpose(node.padding)
     window = {"kernel_shape": node.kernel, "strides": node.stride, "dilations": node.dilation, "group": node.groups}
     if isinstance(node, ours.Conv):
         return writer.add("Conv", inputs, pads=[*low.tolist(), *high.tolist()], **window)

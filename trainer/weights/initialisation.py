@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from fusefleet.configs.graph import Add, BatchNorm, Convolving, ConvTranspose, Frame, Graph, Linear, tensor_shapes
+from fusefleet.configs.graph import Convolving, ConvTranspose, Frame, Graph, Linear, Norm, Pointwise, tensor_shapes
 from fusefleet.configs.ops import ConvBnLayer, Init
 from fusefleet.configs.spec import JobSpec
 
@@ -25,12 +25,12 @@ def random_state(graph: Graph, spec: JobSpec) -> State:
         if layer.init is not None
     }
     silent = _branch_ends(graph) if spec.model.zero_gamma else set()
-    learning = [node for node in graph.nodes if isinstance(node, Convolving | Linear | BatchNorm)]
+    learning = [node for node in graph.nodes if isinstance(node, Convolving | Linear | Norm)]
     for node in learning:
         # A stream for each layer, so that editing one layer leaves the others' weights as they were.
         random = np.random.default_rng([spec.seed, *node.name.encode()])
         weight = state[f"{node.name}.weight"]
-        if isinstance(node, BatchNorm):
+        if isinstance(node, Norm):
             state[f"{node.name}.running_var"][:] = 1
             _draw(weight, own.get(node.name, Init(name="constant", value=float(node.name not in silent))), 1, 1, random)
             continue
@@ -78,11 +78,11 @@ def _branch_ends(graph: Graph) -> set[str]:
     ends = set()
     for node in graph.nodes:
         depths[node.name] = max((depths[name] for name in node.inputs), default=0) + (not isinstance(node, Frame))
-        if isinstance(node, Add):
+        if isinstance(node, Pointwise) and node.function == "add":
             end = nodes[max(node.inputs, key=depths.__getitem__)]
             while isinstance(end, Frame) and readers[end.name] == 1:  # a BN's stride
                 end = nodes[end.inputs[0]]
-            if isinstance(end, BatchNorm) and readers[end.name] == 1 and not end.fix_gamma:
+            if isinstance(end, Norm) and readers[end.name] == 1 and not end.fix_gamma:
                 ends.add(end.name)
     return ends
 
