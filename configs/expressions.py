@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 Op = Literal[
@@ -111,12 +112,9 @@ def drop(x: Expression, rate: float, by: Dropping = "value") -> Expression:
     return Expression("drop", (x,), rate, by)
 
 
-def _primitive(op: Op) -> Callable[..., Expression]:
-    return lambda *args: apply(op, *args)
-
-
-select, clip, exp, log, sqrt = map(_primitive, ("select", "clip", "exp", "log", "sqrt"))
-erf, sigmoid, tanh = map(_primitive, ("erf", "sigmoid", "tanh"))
+select, clip = partial(apply, "select"), partial(apply, "clip")
+exp, log, sqrt = partial(apply, "exp"), partial(apply, "log"), partial(apply, "sqrt")
+erf, sigmoid, tanh = partial(apply, "erf"), partial(apply, "sigmoid"), partial(apply, "tanh")
 X, Y = operand(0), operand(1)
 
 
@@ -127,6 +125,14 @@ def total(count: int) -> Expression:
 
 def relu(x: Expression) -> Expression:
     return apply("max", x, 0)
+
+
+def leaky_relu(x: Expression, slope: Operand = 0.01) -> Expression:
+    return select(x > 0, x, x * slope)
+
+
+def elu(x: Expression, alpha: float = 1) -> Expression:
+    return select(x > 0, x, (exp(clamp(x, None, 0)) - 1) * alpha)
 
 
 def softplus(x: Expression, beta: float = 1, threshold: float = 20) -> Expression:
@@ -157,8 +163,8 @@ def absolute(x: Expression) -> Expression:
 ACTIVATIONS: dict[str, Callable[..., Expression]] = {
     "relu": relu,
     "relu6": lambda x: clip(x, 0, 6),
-    "leaky_relu": lambda x, slope=0.01: select(x > 0, x, x * slope),
-    "elu": lambda x, alpha=1.0: select(x > 0, x, (exp(clamp(x, None, 0)) - 1) * alpha),
+    "leaky_relu": leaky_relu,
+    "elu": elu,
     "sigmoid": sigmoid,
     "tanh": tanh,
     "silu": lambda x: x * sigmoid(x),

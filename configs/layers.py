@@ -58,9 +58,7 @@ def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel
     return graph
 
 
-def _with_solver_keys(
-    model: ModelSpec, graph: Graph, owners: Mapping[str, ops.Layer], layer_names: list[str]
-) -> Graph:
+def _with_solver_keys(model: ModelSpec, graph: Graph, owners: Mapping[str, ops.Layer], layer_names: list[str]) -> Graph:
     """Apply `freeze` and the multipliers. A later pattern overrides an earlier one, and a layer's own key both."""
     names = list(dict.fromkeys([*layer_names, *owners]))
     frozen = _select(model.freeze, names, "model.freeze")
@@ -76,7 +74,9 @@ def _with_solver_keys(
                     row = replace(row, decay_mult=decay_mult[is_vector])
             table[name] = replace(row, frozen=row.frozen or node.name in frozen)
     nodes = (
-        replace(node, use_global_stats=True) if isinstance(node, Norm) and node.running and node.name in frozen else node
+        replace(node, use_global_stats=True)
+        if isinstance(node, Norm) and node.running and node.name in frozen
+        else node
         for node in graph.nodes
     )
     return Graph(tuple(nodes), tuple(table.values()), graph.outputs)

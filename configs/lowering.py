@@ -179,7 +179,9 @@ def _slide(x: Node, window: Pair, stride: Pair, padding: tuple[Pair, Pair]) -> P
     return (height - window[0]) // stride[0] + 1, (width - window[1]) // stride[1] + 1
 
 
-def _batch_norm(name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: Pair) -> Iterator[AnyNode]:
+def _batch_norm(
+    name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: Pair
+) -> Iterator[AnyNode]:
     yield Norm(
         name=name,
         inputs=(x.name,),

@@ -1,20 +1,18 @@
 """The per-channel half of batch norm. Its passes over the tensor happen in other kernels' sinks and sources.
 
-forward:   y → Sink.moments → Merge → Normalise → Affine((y,), factors)
-backward:  g → Sink.sums    → Merge → ParameterGradients, InputFactors → Affine((g, y), its factors)
+forward:   y → moments → Merge → Normalise → scale × y + shift
+backward:  g → Σ g, Σ g (y − mean) → Merge → ParameterGradients, InputFactors → a × g + b × y + c
 
 All of it is float64, summed in thread order. Ranks that synchronise add their totals after the merge.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
-from fusefleet.kernels.codegen.emitter import Emitter, Lanes
+from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, F64, Value, maximum
-from fusefleet.kernels.sinks import MEAN_ROW
-from fusefleet.kernels.sources import padded, per_channel
+from fusefleet.kernels.totals import Rows, each_vector
 
 
 class Factor(IntEnum):
@@ -22,52 +20,10 @@ class Factor(IntEnum):
 
     SCALE = 0
     SHIFT = 1
-    MEAN = MEAN_ROW
+    MEAN = 2
     MEAN_REST = 3  # what rounding took from the mean
     INV_STD = 4
     INV_COUNT = 5
-
-
-class _Rows:
-    """One vector of channels of several [rows, padded(channels)] buffers, as float64."""
-
-    def __init__(self, k: Emitter, channels: int, lanes: Lanes) -> None:
-        self.k, self.channels, self.lanes = k, channels, lanes
-
-    def get(self, buffer: Buffer, row: int = 0) -> Value:
-        return per_channel(self.k, buffer, row, self.channels, self.lanes).to(F64)
-
-    def set(self, buffer: Buffer, *values: Value) -> None:
-        for row, value in enumerate(values):
-            self.k.store(self.k[buffer] + row * padded(self.channels) + self.lanes.channel, value, self.lanes.mask)
-            self.k.check(value.to(F32) if buffer.dtype == "f32" else (value * 0).to(F32))
-
-
-def _each_vector(k: Emitter, channels: int) -> Iterator[_Rows]:
-    # In whole cache lines, so that no two threads write to one.
-    for line in k.share(padded(channels) // 16):
-        for channel in k.range(line * 16, line * 16 + 16, k.lanes):
-            yield _Rows(k, channels, k.channels(channel, 1, channels, 16)[0])
-
-
-@dataclass(frozen=True)
-class Merge:
-    """Adds the threads' sums, [threads, rows, ...], and keeps the `wanted` rows."""
-
-    channels: int
-    partials: Buffer
-    rows: int
-    wanted: tuple[int, ...]
-    totals: Buffer
-
-    def emit(self, k: Emitter) -> None:
-        length = padded(self.channels)
-        for rows in _each_vector(k, self.channels):
-            totals = [k.variable(k.vector(0, F64)) for _ in self.wanted]
-            for thread in k.range(k.threads):
-                for total, row in zip(totals, self.wanted, strict=True):
-                    total.value += k.load(k[self.partials] + (thread * self.rows + row) * length + rows.lanes.channel)
-            rows.set(self.totals, *(total.value for total in totals))
 
 
 @dataclass(frozen=True)
@@ -82,7 +38,7 @@ class Normalise:
     factors: Buffer
 
     def emit(self, k: Emitter) -> None:
-        for rows in _each_vector(k, self.channels):
+        for rows in each_vector(k, self.channels):
             count, gamma, beta = rows.get(self.totals), rows.get(self.gamma), rows.get(self.beta)
             inverse = 1 / maximum(count, 1)
             mean = rows.get(self.totals, 1) * inverse
@@ -110,13 +66,13 @@ class Fold:
     factors: Buffer
 
     def emit(self, k: Emitter) -> None:
-        for rows in _each_vector(k, self.channels):
+        for rows in each_vector(k, self.channels):
             mean, inv_std = rows.get(self.mean), 1 / k.math("sqrt", rows.get(self.variance) + self.eps)
             scale, zero = (rows.get(self.gamma) * inv_std).to(F32).to(F64), k.vector(0, F64)
             rows.set(self.factors, scale, rows.get(self.beta) - mean * scale, mean, zero, inv_std, zero)
 
 
-def _gradient_sums(rows: _Rows, totals: Buffer, factors: Buffer) -> tuple[Value, Value]:
+def _gradient_sums(rows: Rows, totals: Buffer, factors: Buffer) -> tuple[Value, Value]:
     """Σ g and Σ g × ŷ, where ŷ is the normalised input."""
     total = rows.get(totals)
     centred = rows.get(totals, 1) - total * rows.get(factors, Factor.MEAN_REST)
@@ -132,7 +88,7 @@ class ParameterGradients:
     d_beta: Buffer
 
     def emit(self, k: Emitter) -> None:
-        for rows in _each_vector(k, self.channels):
+        for rows in each_vector(k, self.channels):
             d_beta, d_gamma = _gradient_sums(rows, self.totals, self.factors)
             rows.set(self.d_beta, d_beta)
             rows.set(self.d_gamma, d_gamma)
@@ -148,7 +104,7 @@ class InputFactors:
     result: Buffer
 
     def emit(self, k: Emitter) -> None:
-        for rows in _each_vector(k, self.channels):
+        for rows in each_vector(k, self.channels):
             scale, _, mean, rest, inv_std, inverse = (rows.get(self.factors, row) for row in Factor)
             total, product = _gradient_sums(rows, self.totals, self.factors)
             slope = (scale * inv_std * product * inverse * -1).to(F32).to(F64)

@@ -15,7 +15,7 @@ from fusefleet.kernels.sources import Source, Tensor
 class Window:
     kernel: tuple[int, int]
     stride: tuple[int, int]
-    padding: tuple[int, int]
+    padding: tuple[int, int]  # before the first row and column; the number of outputs says how far the windows go
 
     @property
     def area(self) -> int:
@@ -43,6 +43,27 @@ class Window:
         """Which place of the output's window an input is."""
         row, column = (inside[axis] - self.corner(axis, output[axis]) for axis in (0, 1))
         return (row * self.kernel[1] + column).to(I32)
+
+
+@dataclass(frozen=True)
+class AdaptiveWindow(Window):
+    """Output i reads the inputs from ⌊i × ratio⌋ to ⌈(i + 1) × ratio⌉. `kernel` is the most that any reads."""
+
+    sizes: tuple[tuple[int, int], ...]  # (inputs, outputs) for each axis
+
+    @classmethod
+    def between(cls, inputs: tuple[int, int], outputs: tuple[int, int]) -> "AdaptiveWindow":
+        height, width = (min(n, ceil_div(n, m) + 1) for n, m in zip(inputs, outputs, strict=True))
+        return cls((height, width), (1, 1), (0, 0), tuple(zip(inputs, outputs, strict=True)))
+
+    def corner(self, axis: int, output: Value) -> Value:
+        return output * self.sizes[axis][0] // self.sizes[axis][1]
+
+    def inputs(self, axis: int, output: Value, size: int) -> tuple[Value, Value]:
+        return self.corner(axis, output), ceil_div((output + 1) * size, self.sizes[axis][1])
+
+    def outputs(self, axis: int, position: Value, size: int) -> tuple[Value, Value]:
+        return position * size // self.sizes[axis][0], ceil_div((position + 1) * size, self.sizes[axis][0])
 
 
 @dataclass(frozen=True)

@@ -1,28 +1,61 @@
-"""Upsampling, padding, cropping and striding: each output is a weighted sum of a few inputs, axis by axis."""
+"""Resizing, adaptive pooling, padding and cropping: each output is a weighted sum of a few inputs, axis by axis."""
 
-from collections.abc import Callable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+
+import numpy as np
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.values import F32, Value, ceil_div, maximum, minimum
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.values import F32, I32, I64, Value
 from fusefleet.kernels.elementwise import sweep
 from fusefleet.kernels.sinks import Sink
-from fusefleet.kernels.sources import Source
+from fusefleet.kernels.sources import Source, Tensor
 
-# A `frame` takes every n-th input, and is zero past the edge. The others make n outputs for each input.
-Mode = Literal["frame", "nearest", "bilinear"]
+_UNROLL = 2
+
+
+@dataclass(frozen=True)
+class Taps:
+    """A sparse matrix for one axis. Target t sums the entries `starts[t]:starts[t + 1]` of `sources` and `weights`."""
+
+    starts: Buffer
+    sources: Buffer
+    weights: Buffer | None  # None where all are 1
+    each: int  # the entries of each target, if all have the same few; else 0
+
+    @classmethod
+    def of(cls, targets: np.ndarray, sources: np.ndarray, weights: np.ndarray, size: int) -> Taps:
+        """From entries in any order, for `size` targets. Those that share a place are added."""
+        span = int(sources.max(initial=0)) + 1
+        places, which = np.unique(targets.astype(np.int64) * span + sources, return_inverse=True)
+        summed = np.bincount(which, weights, len(places)).astype(np.float32)
+        starts = np.searchsorted(places // span, np.arange(size + 1)).astype(np.int64)
+        counts = np.diff(starts)
+        each = int(counts[0]) if counts.min() == counts.max() <= _UNROLL else 0
+        weighted = None if all(summed == 1) else Buffer.over(summed)
+        return cls(Buffer.over(starts), Buffer.over(places % span), weighted, each)
+
+    def entries(self, k: Emitter, target: Value) -> Iterator[tuple[Value, Value | float]]:
+        """Loops over a target's (source, weight)."""
+        if self.each:
+            places = iter([target * self.each + entry for entry in range(self.each)])
+        else:
+            places = k.range(k.scalar(k[self.starts] + target), k.scalar(k[self.starts] + target + 1))
+        for place in places:
+            yield k.scalar(k[self.sources] + place), k.scalar(k[self.weights] + place) if self.weights else 1
 
 
 @dataclass(frozen=True)
 class Resample:
-    """`backward`, it takes the outputs' gradient to the inputs'."""
+    """With the two matrices transposed, it takes the outputs' gradient to the inputs'."""
 
-    mode: Mode
-    factors: tuple[int, int]
+    down: Taps
+    across: Taps
     source: Source
     sink: Sink
-    backward: bool = False
 
     def emit(self, k: Emitter) -> None:
         height, width, _ = self.source.shape
@@ -33,34 +66,53 @@ class Resample:
             def make(pixel: Value) -> Sequence[Value]:
                 image, row, column = self.sink.target.locate(pixel)
                 totals = [k.variable(k.vector()) for _ in group]
-                for h in k.range(*self._sources(0, row)):
-                    for w in k.range(*self._sources(1, column)):
-                        weight = self._weight(0, row, h) * self._weight(1, column, w) if self.mode == "bilinear" else 1
+                for h, down in self.down.entries(k, row):
+                    for w, across in self.across.entries(k, column):
                         for read, total in zip(readers, totals, strict=True):
-                            total.value = k.fma(weight, read((image * height + h) * width + w), total.value)
+                            total.value = k.fma(down * across, read((image * height + h) * width + w), total.value)
                 return [total.value for total in totals]
 
             return make
 
         sweep(k, self.sink, maker)
 
-    def _sources(self, axis: int, target: Value) -> tuple[Value, Value]:
-        """The range of sources that a target sums."""
-        n = self.factors[axis]
-        if self.mode == "frame":
-            first, last = (ceil_div(target, n), target // n + 1) if self.backward else (target * n, target * n + 1)
-        elif self.mode == "nearest":
-            first, last = (target * n, target * n + n) if self.backward else (target // n, target // n + 1)
-        elif self.backward:
-            first, last = maximum(target * n - n // 2, 0), target * n + (n + n // 2)
-        else:
-            first = maximum(target * 2 + (1 - n), 0) // (2 * n)
-            last = first + 2
-        return first, minimum(last, self.source.shape[axis])
 
-    def _weight(self, axis: int, target: Value, source: Value) -> Value:
-        """1 less the distance between the two centres, in inputs. An output past the outermost centre moves to it."""
-        n, (inside, outside) = self.factors[axis], (target, source) if self.backward else (source, target)
-        inputs = (self.sink.target if self.backward else self.source).shape[axis]
-        distance = minimum(maximum(outside * 2 + (1 - n), 0), 2 * n * (inputs - 1)) - inside * (2 * n)
-        return maximum(2 * n - maximum(distance, 0 - distance), 0).to(F32) / (2 * n)
+@dataclass(frozen=True)
+class Permute:
+    """Moves each sample's values to other places. `offsets` says where each comes from, within its sample.
+
+    `by_pixel`, values stay in their pixel, and there are offsets for only one.
+    """
+
+    offsets: Buffer  # int32
+    by_pixel: bool
+    source: Tensor
+    sink: Sink
+
+    def emit(self, k: Emitter) -> None:
+        (height, width, channels), source = self.sink.shape, self.source
+
+        def places(first: Value, lanes: Lanes) -> list[Value]:
+            """Lanes past the last channel read the first value."""
+            indices = [first + lanes.channel + lane for lane in range(k.lanes)]
+            if lanes.mask is not None:
+                indices = [(index < first + channels).choose(index, 0) for index in indices]
+            return [k.scalar(k[self.offsets] + index).to(I64) for index in indices]
+
+        def gathered(pixel: Value, offsets: list[Value]) -> Value:
+            values = [k.scalar(source.at(k, pixel) + offset) for offset in offsets]
+            vector = values[0].splat(k.lanes)
+            for lane, value in enumerate(values[1:], 1):
+                vector = vector.with_lane(lane, value)
+            return vector if vector.is_float else (vector.to(I32) << 16).bits(F32)
+
+        def maker(group: Sequence[Lanes]) -> Callable[[Value], Sequence[Value]]:
+            if self.by_pixel:
+                fixed = [places(k.constant(0), lanes) for lanes in group]
+                return lambda pixel: [gathered(pixel, offsets) for offsets in fixed]
+            area, source_area = height * width, source.height * source.width
+            return lambda pixel: [
+                gathered(pixel // area * source_area, places(pixel % area * channels, lanes)) for lanes in group
+            ]
+
+        sweep(k, self.sink, maker)

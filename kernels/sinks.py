@@ -4,56 +4,121 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, F64, Index, Pointer, Value, bf16_bits
-from fusefleet.kernels.sources import Source, Tensor, padded, per_channel, rectify
+from fusefleet.kernels.sources import Apply, Constant, Evaluator, Reader, Source, Tensor, padded
 
 MOMENT_ROWS = 3  # count, Σ v, Σ v²
-MEAN_ROW = 2  # of a BN's factors, after its scale and shift
 
 
 @dataclass(frozen=True)
-class Product:
-    """Asks for Σ v × (y − mean), from which a BN of `y` gets its gradients."""
+class Result(Source):
+    """In a sink's expressions, the value that its kernel has made."""
 
-    y: Tensor
-    factors: Buffer
+    def reader(self, k: Emitter, lanes: Lanes) -> Reader:
+        return lambda _: k.vector()  # never emitted, since a column knows the value
+
+
+RESULT = Result()
+
+
+@dataclass(frozen=True)
+class Partials:
+    """Each thread's own float64 sums by channel: [threads, rows, padded(channels)], or a `slice` of those channels.
+
+    `by_sample`, they are [threads, batch, rows, padded(channels)].
+    """
+
+    buffer: Buffer
+    channels: int
+    moments: bool = False  # its rows are the count, Σ v and Σ v²; else there is only Σ v
+    by_sample: bool = False
+    others: int = 0
+    first: int = 0
+
+    @classmethod
+    def new(cls, threads: int, channels: int, moments: bool = False, samples: int = 0) -> Partials:
+        size = threads * max(samples, 1) * (MOMENT_ROWS if moments else 1) * padded(channels)
+        return cls(Buffer(size, "f64"), channels, moments, samples > 0)
+
+    @property
+    def rows(self) -> int:
+        return MOMENT_ROWS if self.moments else 1
+
+    def slice(self, first: int, channels: int) -> Partials:
+        others = self.channels + self.others - channels
+        return replace(self, channels=channels, others=others, first=self.first + first)
+
+    def at(self, k: Emitter, thread: Index, sample: Index, row: Index, channel: Index) -> Pointer:
+        owner = thread * k.batch + sample if self.by_sample else thread
+        return k[self.buffer] + self.first + (owner * self.rows + row) * padded(self.channels + self.others) + channel
+
+    def merged(self, k: Emitter, sample: Index, row: int, lanes: Lanes) -> Value:
+        """The sum over the threads, in their order."""
+        total = k.variable(k.vector(0, F64))
+        for thread in k.range(k.threads):
+            total.value += k.load(self.at(k, thread, sample, row, lanes.channel), lanes.mask)
+        return total.value
+
+
+@dataclass(frozen=True)
+class Total:
+    """Asks for the sum of a source over the pixels."""
+
+    source: Source
+    partials: Partials
+
+
+Store = tuple[Tensor, Source]
 
 
 @dataclass(frozen=True)
 class Sink:
-    """v = result + bias + addend, zeroed where `gate` is outside (0, ceiling); stored in `target`, summed by channel.
+    """At each pixel, `value` goes to `target`, then each of the `others` to its tensor, and then the sums are taken.
 
-    Each thread leaves its own float64 sums, [threads, rows, padded(channels)]: in `moments` the count, Σ v and Σ v²,
-    or in `sums` Σ v and then each product.
+    An expression may read a tensor that is stored before it. It gets the value from a register, rounded as stored.
     """
 
     target: Tensor
-    bias: Buffer | None = None
-    addend: Source | None = None
-    gate: Source | None = None
-    moments: Buffer | None = None
-    sums: Buffer | None = None
-    products: tuple[Product, ...] = ()
-    stored: bool = True  # false: only the sums are wanted, and `target` just gives the shape
-    ceiling: float | None = None
-    factors: Buffer | None = None  # inference: a BN's scale and shift, applied before the addend
-    rectified: bool = False  # inference: then a ReLU
+    value: Source | None = RESULT  # with None, only the sums are wanted, and `target` just gives the shape
+    sums: tuple[Total, ...] = ()
+    others: tuple[Store, ...] = ()
     bundle: int = 0  # for a grouped conv: the channels that it takes at a time
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.tensors[0].shape
+        return self.target.height, self.target.width, self.bundle or self.target.channels
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return () if self.value is None else ((self.target, self.value), *self.others)
+
+    @property
+    def expressions(self) -> tuple[Source, ...]:
+        return *(value for _, value in self.stores), *(total.source for total in self.sums)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         """All that it reads or writes at a pixel."""
-        read = [tensor for source in (self.addend, self.gate) if source for tensor in source.tensors]
-        tensors = dict.fromkeys([self.target, *read, *(product.y for product in self.products)])
+        read = (tensor for source in self.expressions for tensor in source.tensors)
+        tensors = dict.fromkeys([*(target for target, _ in self.stores), *read])
         return tuple(tensor.slice(0, self.bundle, self.bundle) if self.bundle else tensor for tensor in tensors)
+
+
+def _is_checked(source: Source) -> bool:
+    """Whether the guard has seen whatever could make it an Inf or a NaN."""
+    if not isinstance(source, Apply):
+        return isinstance(source, Constant)
+    chosen = source.args[1:] if source.op == "select" else source.args
+    return source.op == "check" or (source.op in ("select", "max", "clip") and all(map(_is_checked, chosen)))
+
+
+def _cells(total: Total) -> int:
+    """Moments are taken about a pivot, which is kept in a last cell."""
+    return MOMENT_ROWS + 1 if total.partials.moments else 1
 
 
 class Writer:
@@ -61,108 +126,129 @@ class Writer:
 
     def __init__(self, k: Emitter, sink: Sink) -> None:
         self.k, self.sink = k, sink
-        self._length = padded(sink.target.channels)
-        self._channels, self._first = sink.shape[2], k.bundle * sink.bundle if sink.bundle else 0
+        self._channels, self.first = sink.shape[2], k.bundle * sink.bundle if sink.bundle else 0
         self._pitch = padded(self._channels) + 4 * k.lanes  # a tile may reach past the last channel
-        totals = sink.moments or sink.sums
-        rows = MOMENT_ROWS if sink.moments else 1 + len(sink.products) if sink.sums else 0
-        self._rows = rows + 1 if sink.moments else rows  # moments are taken about a pivot, kept in a last row
-        self._running = k.scratch(self._rows * self._pitch)
-        if totals:
-            self._totals = k[totals] + k.thread * (rows * self._length)
-            with k.when(k.constant(self._first).equals(0)):
-                k.clear(self._totals, rows * self._length)
-            for channel in k.range(0, self._pitch, k.lanes):
-                self._reset(channel)
+        self._running = [k.scratch(_cells(total) * self._pitch) for total in sink.sums]
+        by_sample = any(total.partials.by_sample for total in sink.sums)
+        # For each vector of channels, the sample that its running sums belong to.
+        self.samples = k.scratch(self._pitch, "i64") if by_sample else None
+        if sink.sums:
+            self._clear()
 
     @contextmanager
     def columns(self, channels: Sequence[Lanes]) -> Iterator[list[Column]]:
         """Keeps these channels' sums in registers while values are put to them."""
-        columns = [
-            Column(self.k, self.sink, Lanes(lanes.channel + self._first, lanes.mask), self._cells(lanes.channel))
-            for lanes in channels
-        ]
+        columns = [Column(self, lanes) for lanes in channels]
         yield columns
         for column in columns:
             column.close()
 
     def flush(self) -> None:
         """Call it every few hundred pixels."""
-        if not self._rows:
+        if not self.sink.sums:
             return
         k = self.k
         for channel in k.range(0, self._channels, k.lanes):
-            mask = k.channels(channel, 1, self._channels)[0].mask
-            sums = [k.load(cell).to(F64) for cell in self._cells(channel)]
-            if self.sink.moments:
-                count, total, squares, pivot = sums
-                pivot = (count > 0).choose(pivot, 0)
-                sums = [count, total + count * pivot, squares + pivot * (total * 2 + count * pivot)]
-            for row, value in enumerate(sums):
-                at = self._totals + row * self._length + self._first + channel
-                k.store(at, k.load(at, mask) + value, mask)
-            self._reset(channel)
+            lanes = k.channels(channel, 1, self._channels)[0]
+            sample = k.scalar(self.samples + channel) if self.samples else 0
+            for total, cells in zip(self.sink.sums, self.cells(channel), strict=True):
+                self.add(total.partials, sample, lanes, [k.load(cell) for cell in cells])
+                for cell in cells:
+                    k.store(cell, k.vector())
 
-    def _cells(self, channel: Index) -> list[Pointer]:
-        return [self._running + channel + row * self._pitch for row in range(self._rows)]
+    def add(self, partials: Partials, sample: Index, lanes: Lanes, running: list[Value]) -> None:
+        k, sums = self.k, [value.to(F64) for value in running]
+        if partials.moments:
+            count, total, squares, pivot = sums
+            pivot = (count > 0).choose(pivot, 0)
+            sums = [count, total + count * pivot, squares + pivot * (total * 2 + count * pivot)]
+        for row, value in enumerate(sums):
+            at = partials.at(k, k.thread, sample, row, self.first + lanes.channel)
+            k.store(at, k.load(at, lanes.mask) + value, lanes.mask)
 
-    def _reset(self, channel: Index) -> None:
-        for cell in self._cells(channel):
-            self.k.store(cell, self.k.vector())
+    def cells(self, channel: Index) -> list[list[Pointer]]:
+        """For each of the sums."""
+        pairs = zip(self.sink.sums, self._running, strict=True)
+        return [[start + channel + row * self._pitch for row in range(_cells(total))] for total, start in pairs]
+
+    def _clear(self) -> None:
+        k = self.k
+        for partials in (total.partials for total in self.sink.sums):
+            for sample in k.range(k.batch if partials.by_sample else 1):
+                for channel in k.range(0, self._channels, k.lanes):
+                    mask = k.channels(channel, 1, self._channels)[0].mask
+                    for row in range(partials.rows):
+                        k.store(partials.at(k, k.thread, sample, row, self.first + channel), k.vector(), mask)
+        for channel in k.range(0, self._pitch, k.lanes):
+            for cell in (cell for cells in self.cells(channel) for cell in cells):
+                k.store(cell, k.vector())
+            if self.samples:
+                k.store(self.samples + channel, k.constant(0))
 
 
 class Column:
     """One vector of channels of a sink."""
 
-    def __init__(self, k: Emitter, sink: Sink, lanes: Lanes, cells: list[Pointer]) -> None:
-        self.k, self.sink, self.lanes, self._cells = k, sink, lanes, cells
-        channels = sink.target.channels
-        self._bias = per_channel(k, sink.bias, 0, channels, lanes) if sink.bias else None
-        self._factors = [per_channel(k, sink.factors, row, channels, lanes) for row in (0, 1)] if sink.factors else None
-        self._addend = sink.addend.reader(k, lanes) if sink.addend else None
-        self._gate = sink.gate.reader(k, lanes) if sink.gate else None
-        self._products = [
-            (p.y.reader(k, lanes), per_channel(k, p.factors, MEAN_ROW, channels, lanes)) for p in sink.products
-        ]
-        self._sums = [k.variable(k.load(cell)) for cell in cells]
-        self._probe = k.variable(k.vector())
+    def __init__(self, writer: Writer, lanes: Lanes) -> None:
+        self.k, self.sink, self._writer, self._own = writer.k, writer.sink, writer, lanes
+        k, self.lanes = self.k, replace(lanes, channel=lanes.channel + writer.first)
+        self._evaluator = Evaluator(k, self.lanes, self.sink.expressions, self._check)
+        self._cells = writer.cells(lanes.channel)
+        self._sums = [[k.variable(k.load(cell)) for cell in cells] for cells in self._cells]
+        self._probe, self._is_probed = k.variable(k.vector()), False
+        self._sample = k.variable(k.scalar(writer.samples + lanes.channel)) if writer.samples else None
+        if lanes.sample is not None:
+            self._enter(lanes.sample)
 
-    def put(self, pixel: Index, value: Value, may_be_first: bool = True) -> None:
-        k, sink = self.k, self.sink
-        if self._bias is not None:
-            value += self._bias
-        if self._factors:
-            value = k.fma(self._factors[0], value, self._factors[1])
-        if self._addend:
-            value += self._addend(pixel)
-        if sink.rectified:
-            value = rectify(value, sink.ceiling)
-        if sink.target.buffer.dtype == "bf16" and sink.stored:
-            value = bf16_bits(value).bits(F32)  # the sums are those of the stored values
-        if k.target.guard and not sink.moments:  # moments are non-finite if a term is, and are checked when merged
-            self._probe.value = k.fma(0, value, self._probe.value)
-        if self._gate:
-            gate = self._gate(pixel)
-            value = (gate > 0 if sink.ceiling is None else (gate > 0) & (gate < sink.ceiling)).choose(value, 0)
-        # Every read comes before the store, so the target may overwrite a tensor that the sink reads.
-        centred = [read(pixel) - mean for read, mean in self._products]
-        if sink.stored:
-            k.store(sink.target.at(k, pixel, self.lanes.channel), value, self.lanes.mask)
-        if sink.moments:
-            count, total, squares, pivot = self._sums
+    def put(self, pixel: Index, result: Value, may_be_first: bool = True) -> None:
+        k, sink, evaluator = self.k, self.sink, self._evaluator
+        if self._sample and self.lanes.sample is None:
+            self._enter(pixel // (sink.target.height * sink.target.width))
+        known: dict[Source, Value] = {RESULT: result}
+        # Moments are not finite if one of their terms is not, and are checked when they are merged.
+        measured = [total.source for total in sink.sums if total.partials.moments]
+        for target, source in sink.stores:
+            value = evaluator.value(source, pixel, known)
+            known[target] = bf16_bits(value).bits(F32) if target.buffer.dtype == "bf16" else value
+            if target not in measured and not _is_checked(source):
+                self._check(known[target])
+        for total, sums in zip(sink.sums, self._sums, strict=True):
+            if not total.partials.moments:
+                sums[0].value = evaluator.plus(sums[0].value, total.source, pixel, known)
+                continue
+            (count, deviations, squares, pivot), value = sums, evaluator.value(total.source, pixel, known)
             if may_be_first:  # any of the values is near enough to their mean to keep the squares small
                 pivot.value = count.value.equals(0).choose(value, pivot.value)
             value -= pivot.value
             count.value += 1
-            total.value += value
+            deviations.value += value
             squares.value = k.fma(value, value, squares.value)
-        elif sink.sums:
-            self._sums[0].value += value
-            for total, y in zip(self._sums[1:], centred, strict=True):
-                total.value = k.fma(value, y, total.value)
+        # Every read comes before the stores, so a target may overwrite a tensor that the sink reads.
+        for target, _ in sink.stores:
+            k.store(target.at(k, pixel, self.lanes.channel), known[target], self.lanes.mask)
 
     def close(self) -> None:
-        for cell, total in zip(self._cells, self._sums, strict=True):
-            self.k.store(cell, total.value)
-        if not self.sink.moments:
+        for cells, sums in zip(self._cells, self._sums, strict=True):
+            for cell, running in zip(cells, sums, strict=True):
+                self.k.store(cell, running.value)
+        if self._sample and self._writer.samples:
+            self.k.store(self._writer.samples + self._own.channel, self._sample.value)
+        if self._is_probed:
             self.k.check(self._probe.value)
+
+    def _check(self, value: Value) -> None:
+        if self.k.target.guard:
+            self._probe.value, self._is_probed = self.k.fma(0, value, self._probe.value), True
+
+    def _enter(self, sample: Index) -> None:
+        """Hands in the sums of the sample before, if this is another."""
+        if not self._sample:
+            return
+        k = self.k
+        with k.when(~self._sample.value.equals(sample)):
+            for total, sums in zip(self.sink.sums, self._sums, strict=True):
+                if total.partials.by_sample:
+                    self._writer.add(total.partials, self._sample.value, self._own, [one.value for one in sums])
+                    for running in sums:
+                        running.value = k.vector()
+            self._sample.value = k.constant(sample)

@@ -1,16 +1,18 @@
-"""Sources: tensors, and cheap expressions over them that a kernel evaluates as it reads.
+"""Sources: tensors, and expressions over them that a kernel evaluates as it reads. This is the kernels' prologue.
 
-This is the kernels' prologue. BN's output, its ReLU and its input gradient are sources, so none is ever stored.
+A norm's output, its activation and its input gradient are sources, so none of them is stored.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import I32, Index, Pointer, Value, bf16_pair, ceil_div, maximum, minimum, round_up
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, bf16_pair, ceil_div, round_up
+from fusefleet.kernels.primitives import PRIMITIVES
 
 Reader = Callable[[Index], Value]  # from a pixel's number, counted through the batch
 
@@ -20,26 +22,52 @@ def padded(channels: int) -> int:
     return round_up(channels, 16)
 
 
-def per_channel(k: Emitter, rows: Buffer, row: int, channels: int, lanes: Lanes) -> Value:
-    """From `rows`: [any, padded(channels)]."""
-    return k.load(k[rows] + row * padded(channels) + lanes.channel, lanes.mask)
-
-
 class Source:
+    """Python's arithmetic and `<` make expressions of them."""
+
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
         """Loads what these channels need once, and gives the function that reads them at a pixel."""
         raise NotImplementedError
 
     @property
+    def terms(self) -> tuple[Source, ...]:
+        """Each distinct part of it once, arguments first, and itself last."""
+        return (self,)
+
+    @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """The tensors that it reads. They all have its shape."""
-        raise NotImplementedError
+        """The tensors that it reads in full. They all have its shape."""
+        return ()
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """(height, width, channels)"""
+        """(height, width, channels), if it reads a tensor in full."""
         first = self.tensors[0]
         return first.height, first.width, first.channels
+
+    def __add__(self, other: Source | float) -> Source:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Source | float) -> Source:
+        return apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Source:
+        return apply("sub", other, self)
+
+    def __mul__(self, other: Source | float) -> Source:
+        return apply("mul", self, other)
+
+    def __truediv__(self, other: Source | float) -> Source:
+        return apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Source:
+        return apply("div", other, self)
+
+    def __lt__(self, other: Source | float) -> Source:
+        return apply("less", self, other)
+
+    def __gt__(self, other: Source | float) -> Source:
+        return apply("less", other, self)
 
 
 @dataclass(frozen=True)
@@ -65,6 +93,10 @@ class Tensor(Source):
     def slice(self, first: int, channels: int, step: int = 0) -> Tensor:
         return replace(self, channels=channels, others=self.pitch - channels, first=self.first + first, step=step)
 
+    def overlaps(self, other: Tensor) -> bool:
+        apart = self.first >= other.first + other.channels or other.first >= self.first + self.channels
+        return self.buffer is other.buffer and not apart
+
     def locate(self, pixel: Value) -> tuple[Value, Value, Value]:
         """(image, row, column)"""
         return pixel // (self.height * self.width), pixel // self.width % self.height, pixel % self.width
@@ -82,42 +114,95 @@ class Tensor(Source):
 
 
 @dataclass(frozen=True)
-class Affine(Source):
-    """The sum of each term times its own row of `factors`, plus the row after those if `shifted`."""
-
-    terms: tuple[Source, ...]
-    factors: Buffer
-    shifted: bool = True
+class Constant(Source):
+    value: float
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        rows = [per_channel(k, self.factors, r, self.shape[2], lanes) for r in range(len(self.terms) + self.shifted)]
-        *scales, shift = rows if self.shifted else [*rows, k.vector()]
-        terms = [term.reader(k, lanes) for term in self.terms]
+        return lambda _: k.vector().like(self.value)
 
-        def read(pixel: Index) -> Value:
-            total = shift
-            for scale, term in zip(scales, terms, strict=True):
-                total = k.fma(scale, term(pixel), total)
-            return total
 
-        return read
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(tensor for term in self.terms for tensor in term.tensors)
+ZERO = Constant(0.0)
 
 
 @dataclass(frozen=True)
-class Sum(Source):
-    terms: tuple[Source, ...]
+class Apply(Source):
+    """One of the `PRIMITIVES`, of other sources."""
+
+    op: str
+    args: tuple[Source, ...]
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        first, *rest = (term.reader(k, lanes) for term in self.terms)
-        return lambda pixel: sum((term(pixel) for term in rest), first(pixel))
+        evaluator = Evaluator(k, lanes, [self], k.check)
+        return lambda pixel: evaluator.value(self, pixel, {})
 
-    @property
+    @cached_property
+    def terms(self) -> tuple[Source, ...]:
+        return (*dict.fromkeys(term for arg in self.args for term in arg.terms), self)
+
+    @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(tensor for term in self.terms for tensor in term.tensors)
+        return tuple(dict.fromkeys(tensor for arg in self.args for tensor in arg.tensors))
+
+    @cached_property
+    def size(self) -> int:
+        """Its terms, with each repeat counted."""
+        return 1 + sum(arg.size if isinstance(arg, Apply) else 1 for arg in self.args)
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.args))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+def apply(op: str, *args: Source | float) -> Source:
+    return Apply(op, tuple(arg if isinstance(arg, Source) else Constant(float(arg)) for arg in args))
+
+
+def select(flag: Source, yes: Source | float, no: Source | float) -> Source:
+    return apply("select", flag, yes, no)
+
+
+def checked(source: Source) -> Source:
+    """The same values, which the guard sees before anything can hide an Inf among them."""
+    return apply("check", source)
+
+
+class Evaluator:
+    """Emits expressions for one vector of channels. What is the same at every pixel is loaded when it is made."""
+
+    def __init__(self, k: Emitter, lanes: Lanes, sources: Iterable[Source], check: Callable[[Value], None]) -> None:
+        self._k, self._mask, self._check = k, lanes.mask, check
+        leaves = dict.fromkeys(term for source in sources for term in source.terms if not isinstance(term, Apply))
+        self._readers = {leaf: leaf.reader(k, lanes) for leaf in leaves}
+
+    def value(self, source: Source, pixel: Index, known: dict[Source, Value]) -> Value:
+        """`known` holds the values at this pixel that are emitted already, and gets the new ones."""
+        if source not in known:
+            is_leaf = not isinstance(source, Apply)
+            known[source] = self._readers[source](pixel) if is_leaf else self._applied(source, pixel, known)
+        return known[source]
+
+    def plus(self, total: Value, source: Source, pixel: Index, known: dict[Source, Value]) -> Value:
+        """total + source, where a product is not rounded on its own."""
+        if isinstance(source, Apply) and source.op == "mul":
+            a, b = (self.value(arg, pixel, known) for arg in source.args)
+            return self._k.fma(a, b, total)
+        return total + self.value(source, pixel, known)
+
+    def _applied(self, source: Source, pixel: Index, known: dict[Source, Value]) -> Value:
+        assert isinstance(source, Apply)
+        if source.op == "add":
+            a, b = source.args
+            a, b = (b, a) if isinstance(a, Apply) and a.op == "mul" else (a, b)
+            return self.plus(self.value(a, pixel, known), b, pixel, known)
+        value = PRIMITIVES[source.op].emit(self._k, *(self.value(arg, pixel, known) for arg in source.args))
+        if source.op == "check":
+            self._check(value)
+        if self._mask is not None and source.op in ("div", "log", "sqrt", "exp"):
+            value = self._mask.choose(value, 0)  # lanes past the last channel must stay finite
+        return value
 
 
 @dataclass(frozen=True)
@@ -130,66 +215,13 @@ class _Wrapping(Source):
 
 
 @dataclass(frozen=True)
-class Rectified(_Wrapping):
-    """ReLU. `checked` shows the guard what goes in, for values that no other kernel has seen."""
-
-    checked: bool = False
-    ceiling: float | None = None
-
-    def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        inner = self.inner.reader(k, lanes)
-
-        def read(pixel: Index) -> Value:
-            value = inner(pixel)
-            if self.checked:
-                k.check(value)
-            return rectify(value, self.ceiling)
-
-        return read
-
-
-def rectify(value: Value, ceiling: float | None) -> Value:
-    """Keeps a NaN."""
-    value = maximum(value, 0)
-    return value if ceiling is None else minimum(value.like(ceiling), value)
-
-
-@dataclass(frozen=True)
-class Dropped(_Wrapping):
-    """Dropout. Whether a value stays is a hash of its place and its sample's key, so no mask is stored."""
-
-    keys: Buffer  # int32, for each sample
-    salt: int
-    rate: float
-
-    def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        inner, (height, width, channels) = self.inner.reader(k, lanes), self.shape
-
-        def read(pixel: Index) -> Value:
-            sample, place = k.constant(pixel) // (height * width), k.constant(pixel) % (height * width)
-            index = k.lane_numbers() + (place * channels + lanes.channel + self.salt).to(I32)
-            draw = _mixed(_mixed(index) ^ k.scalar(k[self.keys] + sample)) >> 8
-            gain = 1 / (1 - self.rate) if self.rate < 1 else 0
-            return (draw >= round(self.rate * 2**24)).choose(inner(pixel) * gain, 0)
-
-        return read
-
-
-def _mixed(word: Value) -> Value:
-    """The last step of MurmurHash3, in which each bit comes to depend on all."""
-    word = (word ^ (word >> 16)) * (0x85EBCA6B - 2**32)
-    word = (word ^ (word >> 13)) * (0xC2B2AE35 - 2**32)
-    return word ^ (word >> 16)
-
-
-@dataclass(frozen=True)
 class Bundled(_Wrapping):
     """The `channels` of a grouped conv's present bundle."""
 
     channels: int
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        return self.inner.reader(k, Lanes(lanes.channel + k.bundle * self.channels, lanes.mask))
+        return self.inner.reader(k, replace(lanes, channel=lanes.channel + k.bundle * self.channels))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
@@ -201,7 +233,7 @@ class Paired(_Wrapping):
     """Each image of the batch's first half in one word with its twin in the second, for the bf16 dot product."""
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        inner, area = self.inner.reader(k, lanes), self.shape[0] * self.shape[1]
+        inner, area = self.inner.reader(k, replace(lanes, sample=None)), self.shape[0] * self.shape[1]
 
         def read(pixel: Index) -> Value:
             twin = ceil_div(k.batch, 2) * area + pixel

@@ -1,4 +1,4 @@
-"""The extremes and the sums of a source, for layer statistics."""
+"""The extremes and the sums of a source, for layer statistics and the guard."""
 
 import math
 from dataclasses import dataclass
@@ -8,16 +8,20 @@ from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F64, maximum, minimum
 from fusefleet.kernels.sources import Source
 
+FIGURES = 5
+
 
 @dataclass(frozen=True)
 class Summary:
     source: Source
-    results: Buffer  # float64 [threads][min, max, Σ v, Σ v²]
+    shape: tuple[int, int, int]  # (height, width, channels)
+    results: Buffer  # float64 [threads][min, max, Σ v, Σ v², the count of those that are not finite]
 
     def emit(self, k: Emitter) -> None:
-        height, width, channels = self.source.shape
+        height, width, channels = self.shape
         low, high = k.variable(k.vector(math.inf)), k.variable(k.vector(-math.inf))
         total, squares = k.variable(k.vector(0, F64)), k.variable(k.vector(0, F64))
+        faults = k.variable(k.vector(0, F64))
         for pixel in k.range(*k.span(k.batch * (height * width))):
             for channel in k.range(0, channels, k.lanes):
                 lanes = k.channels(channel, 1, channels)[0]
@@ -28,7 +32,7 @@ class Summary:
                 wide = exists.choose(value, 0).to(F64)
                 total.value += wide
                 squares.value = k.fma(wide, wide, squares.value)
-        for index, (how, vector) in enumerate(
-            zip(("fmin", "fmax", "fadd", "fadd"), (low, high, total, squares), strict=True)
-        ):
-            k.store(k[self.results] + k.thread * 4 + index, k.reduce(how, vector.value))
+                faults.value += (wide * 0).equals(0).choose(k.vector(0, F64), 1)
+        figures = ("fmin", low), ("fmax", high), ("fadd", total), ("fadd", squares), ("fadd", faults)
+        for index, (how, vector) in enumerate(figures):
+            k.store(k[self.results] + k.thread * FIGURES + index, k.reduce(how, vector.value))

@@ -10,7 +10,7 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Event
-from fusefleet.configs.graph import Dropout, Graph
+from fusefleet.configs.graph import Graph, Pointwise
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.target import host
 from fusefleet.kernels.runtime.pool import Pool
@@ -66,10 +66,13 @@ class Engine:
         self._fleet = fleet if fleet and fleet.size > 1 else None
         self.model = Model(graph, settings.optimizer, settings.training)
         batch = Batch(graph, settings.capacity, settings.class_weights, settings.label_smoothing, settings.mixup)
-        self._batch, self.images, self.labels = batch, batch.images, batch.labels
-        self.mixed_labels, self.mixed_shares = batch.mixed_labels, batch.mixed_shares
+        self._batch, self._head = batch, batch.heads[0]
+        self.images, self.labels = batch.images, self._head.labels
+        self.mixed_labels, self.mixed_shares = self._head.mixed_labels, batch.mixed_shares
         self.samples = np.zeros(settings.capacity, np.int64)
-        self._has_dropout = any(isinstance(node, Dropout) for node in graph.nodes)
+        self._has_dropout = any(
+            term.op == "drop" for node in graph.nodes if isinstance(node, Pointwise) for term in node.expression.terms()
+        )
         self._parts: _Parts | None = None
 
         target = dataclasses.replace(settings.target or host(), guard=settings.guard)
@@ -107,7 +110,7 @@ class Engine:
         self.model.statistics.update(np.asarray(parts.moments))
         guard.check_statistics(self.model.statistics, step)
         # The gradient was taken as if each pixel weighed 1, since the true sum is known only now.
-        scale = total * self._batch.pixels / parts.weight if parts.weight else 0.0
+        scale = total * self._head.pixels / parts.weight if parts.weight else 0.0
         reports: tuple[Event, ...] = ()
         if statistics:
             self._gradients.await_whole()
@@ -133,7 +136,7 @@ class Engine:
         program, batch, exchange, statistics = self.program, self._batch, self._exchange, self.model.statistics
         gradients = self._gradients
         parts, self._parts = self._parts or _Parts(), None
-        batch.scale[0] = 1 / (total * batch.pixels)
+        batch.prepare(count, total)
         if self._has_dropout:
             batch.keys[:count] = draw(self._settings.seed, "dropout", step, self.samples[:count]).astype(np.int32)
 
@@ -143,8 +146,7 @@ class Engine:
         gradients.begin(is_last)
         exchange.run(count, self._backward, len(self.calls))
 
-        sums = (values[:count].sum(dtype=np.float64) for values in (batch.losses, batch.weights))
-        verdict = np.array([gradients.has_fault, program.alarms.any(), *sums, *signals])
+        verdict = np.array([gradients.has_fault, program.alarms.any(), *batch.sums(count), *signals])
         if self._fleet:
             self._fleet.sum(verdict)
         exchange.await_moments()
@@ -154,7 +156,7 @@ class Engine:
             gradients.check_update()
         if alarm:
             gradients.drop()
-            raise guard.replay(program, self.calls, self._fleet, step, count)
+            raise guard.replay(program, self.calls, self._statistics, self._fleet, step, count)
 
         self._parts = _Parts(parts.moments + statistics.moments, parts.loss + loss, parts.weight + weight)
         return self._parts, tuple(map(bool, raised))
@@ -164,12 +166,12 @@ class Engine:
         self._gradients.settle()
 
     def evaluate(self, count: int) -> Scores:
-        planned, batch = self._evaluation, self._batch
+        planned, head = self._evaluation, self._head
         planned.program.run(count)
-        logits = planned.builder.stored(self.model.graph.nodes[-1].name)
-        losses = batch.losses[:count].reshape(count, batch.pixels).sum(1, dtype=np.float64)
+        logits = planned.plan.logits
+        losses = head.losses[:count].reshape(count, head.pixels).sum(1, dtype=np.float64)
         values = planned.program.memory(logits.buffer).view(np.float32).reshape(-1, *logits.shape)
-        return Scores(losses, batch.predictions[:count], values[:count])
+        return Scores(losses, head.predictions[:count], values[:count])
 
     def load(self, state: Mapping[str, np.ndarray] | None, solver: Mapping[str, np.ndarray] | None = None) -> None:
         """Takes rank 0's PyTorch state dict and `solver_state` on every rank, and forgets all that went before."""
@@ -226,4 +228,4 @@ class Engine:
 
     @cached_property
     def _statistics(self) -> LayerStatistics:
-        return LayerStatistics(self.pool, self._planner.main.builder, self.calls, self.program)
+        return LayerStatistics(self.pool, self.model, self._planner.main.plan, self.calls, self.program)

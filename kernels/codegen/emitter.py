@@ -52,6 +52,7 @@ class Lanes:
 
     channel: Index
     mask: Value | None
+    sample: Index | None = None  # if all the pixels that will be read are known to lie in one
 
 
 class Emitter:
@@ -212,12 +213,14 @@ class Emitter:
         """Asks for a line to be brought to the L2 cache. Any address is safe."""
         self.call("llvm.prefetch", ir.VoidType(), at.raw, I32(0), I32(2), I32(1))
 
-    def channels(self, first: Index, vectors: int, total: int, step: int | None = None) -> list[Lanes]:
+    def channels(
+        self, first: Index, vectors: int, total: int, step: int | None = None, sample: Index | None = None
+    ) -> list[Lanes]:
         """`vectors` vectors of channels out of `total`. `first` is a multiple of `step` (by default, their width)."""
         starts = [first + v * self.lanes for v in range(vectors)]
         if total % (step or vectors * self.lanes) == 0:
-            return [Lanes(start, None) for start in starts]
-        return [Lanes(start, self.lane_numbers() < self.constant(total - start).to(I32)) for start in starts]
+            return [Lanes(start, None, sample) for start in starts]
+        return [Lanes(start, self.lane_numbers() < self.constant(total - start).to(I32), sample) for start in starts]
 
     # Control flow
 

@@ -80,6 +80,12 @@ class Value:
     def shuffle(self, other: Value, picks: list[int]) -> Value:
         return Value(self.builder, self.builder.shuffle_vector(self.raw, other.raw, _picks(tuple(picks))))
 
+    def lane(self, index: int) -> Value:
+        return Value(self.builder, self.builder.extract_element(self.raw, I32(index)))
+
+    def with_lane(self, index: int, scalar: Value) -> Value:
+        return Value(self.builder, self.builder.insert_element(self.raw, scalar.raw, I32(index)))
+
     def to(self, element: ir.Type) -> Value:
         """The same number in another type. Integers widen as unsigned."""
         if element == self.element:

@@ -77,7 +77,8 @@ class _Nest:
             ahead = self._regions(self.blocks[(item + 1) // self.chunks], (item + 1) % self.chunks * chunk)
             clock = k.variable(k.constant(0))
             for channel in k.range(0, minimum(self.shape.channels - first, chunk), k.lanes):
-                lanes = k.channels(first + channel, 1, self.shape.channels)[0]
+                sample = block.image if self.choice.images == 1 else None
+                lanes = k.channels(first + channel, 1, self.shape.channels, None, sample)[0]
                 if self.writer:
                     with self.writer.columns([lanes]) as (column,):
                         self._vector(block, self.staged + channel, lanes, column, ahead, clock)

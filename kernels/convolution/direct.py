@@ -128,7 +128,8 @@ class _Nest:
                     put(k, result, sums, self.width, chunk > 0 if self.chunks > 1 else False)
 
                     with k.when(chunk.equals(self.chunks - 1)):
-                        channels = k.channels(panel * self.width, choice.vectors, gather.width)
+                        sample = block.image if choice.images == 1 else None
+                        channels = k.channels(panel * self.width, choice.vectors, gather.width, None, sample)
                         with self.writer.columns(channels) as columns:
                             for row in k.range(minimum(count - point, choice.rows)):
                                 pixel = origin + self._target(down, across, point + row)

@@ -59,23 +59,24 @@ class Stage:
                 # Strictly from left to right: with few channels, a vector spills into the next pixels.
                 with k.when(inside):
                     k.clear(line, first * self.pitch)
-                    self._copy(line, ((block.image + image) * height + row) * width + across.low, first, last, channel)
+                    sample = block.image + image
+                    self._copy(line, sample, (sample * height + row) * width + across.low, first, last, channel)
                     k.clear(line + last * self.pitch, (columns - last) * self.pitch)
                 with k.when(~inside):
                     k.clear(line, self.line)
 
-    def _copy(self, line: Pointer, origin: Value, first: int, last: int, channel: Index) -> None:
+    def _copy(self, line: Pointer, sample: Value, origin: Value, first: int, last: int, channel: Index) -> None:
         k, total = self.k, self.source.shape[2]
         vectors = ceil_div(self.channels, k.lanes)
         if vectors <= k.target.isa.registers // 8:  # the source's factors stay in registers
-            readers = [self.source.reader(k, lanes) for lanes in k.channels(channel, vectors, total)]
+            readers = [self.source.reader(k, lanes) for lanes in k.channels(channel, vectors, total, None, sample)]
             for column in k.range(first, last):
                 for v, read in enumerate(readers):
                     k.store(line + column * self.pitch + v * k.lanes, read(origin + column * self.across.sample))
             return
         for column in k.range(first, last):
             for offset in k.range(0, self.channels, k.lanes):
-                read = self.source.reader(k, k.channels(channel + offset, 1, total, vectors * k.lanes)[0])
+                read = self.source.reader(k, k.channels(channel + offset, 1, total, vectors * k.lanes, sample)[0])
                 k.store(line + column * self.pitch + offset, read(origin + column * self.across.sample))
 
     def regions(self, block: Block, channel: Index) -> list[Region]:

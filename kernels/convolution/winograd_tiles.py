@@ -88,7 +88,7 @@ class Tiling:
                 rows = self._edges(top, piece.stride, piece.offset[0] - padding[0], down.shape[1], 0, height)
                 columns = self._edges(left, piece.stride, piece.offset[1] - padding[1], across.shape[1], 1, width)
                 for channel in k.range(0, channels[1], k.lanes):
-                    (lanes,) = k.channels(channels[0] + channel, 1, total, round_up(channels[1], k.lanes))
+                    (lanes,) = k.channels(channels[0] + channel, 1, total, round_up(channels[1], k.lanes), image)
                     read, transformed = source.reader(k, lanes), []
                     for column, column_step, column_weight in columns:
                         values = [
@@ -139,7 +139,7 @@ class Tiling:
                         down([k.load(planes.at(plane, tile, channel)) for plane in places])
                         for places in zip(*piece.planes, strict=True)
                     ]
-                    with writer.columns(k.channels(channels[0] + channel, 1, total)) as (column,):
+                    with writer.columns(k.channels(channels[0] + channel, 1, total, None, image)) as (column,):
                         for i, line in zip(steps, zip(*columns, strict=True), strict=True):
                             with k.when(lowest + i < height or top + i < height):
                                 for j, value in zip(steps, across(line), strict=True):

@@ -8,7 +8,7 @@ from fusefleet.kernels.operators.normalisation import Norm, batch_moments, optio
 from fusefleet.kernels.operators.results import BatchNormResult, Gradients
 from fusefleet.kernels.operators.running import is_frozen, running_statistics
 from fusefleet.kernels.operators.runtime import Runtime, shared_runtime
-from fusefleet.kernels.sinks import MOMENT_ROWS, Sink
+from fusefleet.kernels.sinks import RESULT, Sink
 
 
 def batch_norm(
@@ -107,8 +107,8 @@ def _wanted(wrt: Names, added: bool) -> frozenset[str]:
 
 
 def _measure(rt: Runtime, x: Array) -> tuple[Array, Array]:
-    sums, source = ChannelSums(rt, MOMENT_ROWS, x.shape[-1]), tensor(x)
-    rt.run(Copy(source, Sink(source, moments=sums.buffer, stored=False)), pixels(x))
+    sums, source = ChannelSums(rt, x.shape[-1], moments=True), tensor(x)
+    rt.run(Copy(source, Sink(source, None, (sums.of(RESULT),))), pixels(x))
     return batch_moments(sums)
 
 

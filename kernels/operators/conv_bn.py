@@ -10,7 +10,6 @@ from fusefleet.kernels.operators.normalisation import Norm, batch_moments, finis
 from fusefleet.kernels.operators.results import BatchNormResult, Gradients
 from fusefleet.kernels.operators.running import running_statistics
 from fusefleet.kernels.operators.runtime import Runtime, shared_runtime
-from fusefleet.kernels.sinks import MOMENT_ROWS
 
 
 def conv_bn(
@@ -81,8 +80,8 @@ def conv_bn(
             norm = Norm(o, gamma, running.mean, running.var, frozen=True)
             z = passes.forward(rt, g, x, weights, bias) if training else None
         else:
-            moments = ChannelSums(rt, MOMENT_ROWS, g.filters)
-            z = passes.forward(rt, g, x, weights, bias, moments.buffer)
+            moments = ChannelSums(rt, g.filters, moments=True)
+            z = passes.forward(rt, g, x, weights, bias, moments)
             norm = Norm(o, gamma, *batch_moments(moments), frozen=False)
         y = _folded(rt, g, norm, x, weights, bias, beta, residual) if z is None else norm.forward(rt, z, beta, residual)
         output, statistics, gate = from_last(rt, y), norm.statistics, y if o.relu else None

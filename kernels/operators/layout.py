@@ -7,8 +7,10 @@ from numpy.typing import DTypeLike
 
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import LINE
+from fusefleet.kernels.leaves import PerChannel, rows_of
 from fusefleet.kernels.operators.runtime import Runtime
-from fusefleet.kernels.sources import Tensor, padded
+from fusefleet.kernels.sinks import MOMENT_ROWS, Partials, Total
+from fusefleet.kernels.sources import Source, Tensor, padded
 from fusefleet.kernels.transpose import Transpose
 
 Array = np.ndarray
@@ -65,20 +67,23 @@ def pixels(array: Array) -> int:
     return math.prod(array.shape[:-1])
 
 
-def channel_rows(*rows: Array) -> Buffer:
-    """Numbers for each channel, as sources and sinks read them."""
+def channel_rows(*rows: Array) -> list[PerChannel]:
+    """Numbers for each channel, as leaves of expressions."""
     table = np.zeros((len(rows), padded(len(rows[0]))), np.float32)
     table[:, : len(rows[0])] = rows
-    return Buffer.over(table)
+    return rows_of(Buffer.over(table), len(rows[0]))
 
 
 class ChannelSums:
     """Where each thread's sink leaves its float64 sums."""
 
-    def __init__(self, rt: Runtime, rows: int, channels: int) -> None:
-        self._partials, self._channels = np.zeros((rt.threads, rows, padded(channels))), channels
-        self.buffer = Buffer.over(self._partials)
+    def __init__(self, rt: Runtime, channels: int, moments: bool = False) -> None:
+        self._values = np.zeros((rt.threads, MOMENT_ROWS if moments else 1, padded(channels)))
+        self._partials = Partials(Buffer.over(self._values), channels, moments)
+
+    def of(self, source: Source) -> Total:
+        return Total(source, self._partials)
 
     def totals(self) -> Array:
         """[rows, channels]"""
-        return self._partials.sum(0)[:, : self._channels]
+        return self._values.sum(0)[:, : self._partials.channels]

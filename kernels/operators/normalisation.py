@@ -21,8 +21,8 @@ from fusefleet.kernels.operators.layout import (
     to_last,
 )
 from fusefleet.kernels.operators.runtime import Runtime
-from fusefleet.kernels.sinks import MEAN_ROW, Product, Sink
-from fusefleet.kernels.sources import Affine, Rectified, Source, Sum, Tensor
+from fusefleet.kernels.sinks import RESULT, Sink
+from fusefleet.kernels.sources import Source, Tensor, apply, select
 
 
 @dataclass(frozen=True)
@@ -96,26 +96,26 @@ class Norm:
 
     def forward(self, rt: Runtime, x: Array, beta: Array, residual: Array | None) -> Array:
         x = self.o.keep(x)
-        normalised = Affine((self._centred(tensor(x)),), channel_rows(self.scale, beta - self._rest * self.scale))
+        scale, shift = channel_rows(self.scale, beta - self._rest * self.scale)
+        normalised = scale * self._centred(tensor(x)) + shift
         return finish(rt, self.o, normalised, residual, empty(x.shape, x.dtype))
 
     def _centred(self, x: Tensor) -> Source:
-        return Affine((x,), channel_rows(np.ones_like(self._centre), -self._centre))
+        return x - channel_rows(self._centre)[0]
 
     def backward(self, rt: Runtime, dy: Array, x: Array | None, y: Array | None, names: frozenset[str]) -> "Backward":
         """`y` is needed for a ReLU, and `x` as `needs_input` says. A conv's `weight` counts as the input does."""
         g = to_last(rt, dy, self.o.axis)
-        products: tuple[Product, ...] = ()
+        source, (plain, centred) = tensor(g), (ChannelSums(rt, g.shape[-1]) for _ in range(2))
+        sums = [plain.of(source)] if self.needs_input(names) or names & {"beta", "bias"} else []
         if self.needs_input(names):
             assert x is not None
-            products = (Product(tensor(self.o.keep(x)), channel_rows(*[self._centre] * (MEAN_ROW + 1))),)
-        summed = bool(products or names & {"beta", "bias"})
-        sums, source = ChannelSums(rt, 1 + len(products), g.shape[-1]), tensor(g)
-        if summed or y is not None:
-            gate, rows = None if y is None else tensor(y), sums.buffer if summed else None
-            rt.run(Copy(source, Sink(source, gate=gate, sums=rows, products=products, stored=y is not None)), pixels(g))
-        dbeta, *product = sums.totals()
-        dgamma = (product[0] - dbeta * self._rest) * self.inv_std if product else np.zeros_like(dbeta)
+            sums.append(centred.of(source * self._centred(tensor(self.o.keep(x)))))
+        if sums or y is not None:
+            gated = None if y is None else select(tensor(y) > 0, RESULT, 0)
+            rt.run(Copy(source, Sink(source, gated, tuple(sums))), pixels(g))
+        (dbeta,), (product,) = plain.totals(), centred.totals()
+        dgamma = (product - dbeta * self._rest) * self.inv_std if len(sums) > 1 else np.zeros_like(dbeta)
         return Backward(self, g, x, dgamma, dbeta)
 
     def needs_input(self, names: frozenset[str]) -> bool:
@@ -124,12 +124,13 @@ class Norm:
     def input_gradient(self, g: Tensor, x: Tensor | None, values: int, dgamma: Array, dbeta: Array) -> Source:
         """scale × (g − mean(g) − x̂ × mean(g x̂)), where x̂ is the normalised input; with frozen statistics, scale × g."""
         if self.frozen:
-            return Affine((g,), channel_rows(self.scale), shifted=False)
+            return g * channel_rows(self.scale)[0]
         assert x is not None
         scale = self.scale * (values > 1)  # a single value is its own mean, whatever it is
         slope = -scale * self.inv_std * dgamma / max(values, 1)
         shift = -scale * dbeta / max(values, 1) - slope * self._rest
-        return Affine((g, self._centred(x)), channel_rows(scale, slope, shift))
+        a, b, c = channel_rows(scale, slope, shift)
+        return b * self._centred(x) + (a * g + c)
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,6 @@ class Backward:
 def finish(rt: Runtime, o: Options, value: Source, residual: Array | None, y: Array) -> Array:
     """Stores `value` in `y`, after the add and the ReLU."""
     if residual is not None:
-        value = Sum((value, tensor(to_last(rt, residual, o.axis))))
-    rt.run(Copy(Rectified(value) if o.relu else value, Sink(tensor(y))), pixels(y))
+        value = value + tensor(to_last(rt, residual, o.axis))
+    rt.run(Copy(apply("max", value, 0) if o.relu else value, Sink(tensor(y))), pixels(y))
     return y

@@ -20,7 +20,7 @@ from fusefleet.kernels.operators.layout import (
     to_last,
 )
 from fusefleet.kernels.operators.runtime import Runtime
-from fusefleet.kernels.sinks import Sink
+from fusefleet.kernels.sinks import RESULT, Sink
 from fusefleet.kernels.sources import Source
 
 
@@ -35,10 +35,11 @@ def _filters_first(rt: Runtime, g: Geometry, weights: Array) -> Array:
 
 
 def forward(
-    rt: Runtime, g: Geometry, x: Array, weights: Array, bias: Array | None = None, moments: Buffer | None = None
+    rt: Runtime, g: Geometry, x: Array, weights: Array, bias: Array | None = None, moments: ChannelSums | None = None
 ) -> Array:
     layer, y = g.layer, empty(_last(g.output_shape), g.dtype)
-    sink = Sink(tensor(y, layer.shape.output), bias=None if bias is None else channel_rows(bias), moments=moments)
+    target = tensor(y, layer.shape.output)
+    sink = Sink(target, _biased(bias), (moments.of(target),) if moments else ())
     rt.run(Forward(layer, tensor(_unfolded(g, x), layer.shape.size), Buffer.over(weights), sink), g.planes)
     return y
 
@@ -52,7 +53,7 @@ def backward(
     if weights is not None:
         # The depth's taps are added up afterwards, and bf16 must be rounded only once.
         dx = empty((g.planes, *size, g.plane.channels), np.float32) if folds else empty(_last(g.input_shape), g.dtype)
-        sink = Sink(tensor(dx, size), bias=None if bias is None or folds else channel_rows(bias))
+        sink = Sink(tensor(dx, size), _biased(None if folds else bias))
         by_input = InputGradient(layer, dy, Buffer.over(weights), sink)
     if x is not None:
         dweights = empty((g.plane.taps, g.depth.kernel, g.channels // g.groups, g.filters), np.float32)
@@ -67,9 +68,13 @@ def backward(
 
 
 def bias_gradient(rt: Runtime, dy: Array) -> Array:
-    sums, source = ChannelSums(rt, 1, dy.shape[-1]), tensor(dy)
-    rt.run(Copy(source, Sink(source, sums=sums.buffer, stored=False)), pixels(dy))
+    sums, source = ChannelSums(rt, dy.shape[-1]), tensor(dy)
+    rt.run(Copy(source, Sink(source, None, (sums.of(RESULT),))), pixels(dy))
     return sums.totals()[0].astype(np.float32)
+
+
+def _biased(bias: Array | None) -> Source:
+    return RESULT if bias is None else RESULT + channel_rows(bias)[0]
 
 
 def _last(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -57,8 +57,8 @@ def assert_onnxruntime_agrees(checkpoint):
 def test_onnxruntime_agrees_on_every_kind_of_layer():
     checkpoint = untrained(EVERY_OP, (7, 10), classes=("ant", "bée"))
     checkpoint.model["image.weight"][:] *= 3  # so that relu6 clips
-    kinds = {kind for kind in vars(graph).values() if isinstance(kind, type) and issubclass(kind, graph.Node)}
-    assert {type(node) for node in graph_of(checkpoint).nodes} == kinds - {graph.Node, graph.Convolving}
+    kinds = set(graph.AnyNode.__args__) - {graph.Slice, graph.Rearrange, graph.AdaptiveMaxPool, graph.ChannelPool}
+    assert {type(node) for node in graph_of(checkpoint).nodes} == kinds
     metadata = assert_onnxruntime_agrees(checkpoint).get_modelmeta().custom_metadata_map
     assert (json.loads(metadata["classes"]), metadata["resize"]) == (["ant", "bée"], "whole")
     assert json.loads(metadata["preprocessing"])["input_shape"] == [3, 7, 10]

@@ -6,7 +6,7 @@ import pytest
 
 from fusefleet.cli.specs.model import model as print_model
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import Add, BatchNorm, Conv, Frame, Relu, tensor_shapes
+from fusefleet.configs.graph import Conv, Frame, Norm, Pointwise, tensor_shapes
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.models import IMAGE_SIZES
 from fusefleet.configs.sections.model import Arch, ModelSpec
@@ -94,12 +94,12 @@ def test_conv_bn_lowers_to_primitives():
     graph = graph_of(block, {"name": "twice", "op": "add", "inputs": ["b", "b"]}, HEAD, batch_norm={"eps": 1e-3})
     assert [(type(node), node.name, node.inputs) for node in graph.nodes[1:-1]] == [
         (Conv, "b.conv", ("input",)),
-        (BatchNorm, "b.bn", ("b.conv",)),
-        (Add, "b.add", ("b.bn", "input")),
-        (Relu, "b.relu", ("b.add",)),
-        (Add, "twice", ("b.relu", "b.relu")),
+        (Norm, "b.bn", ("b.conv",)),
+        (Pointwise, "b.add", ("b.bn", "input")),
+        (Pointwise, "b.relu", ("b.add",)),
+        (Pointwise, "twice", ("b.relu", "b.relu")),
     ]
-    assert (graph["b.bn"].eps, graph["b.bn"].momentum, graph["b.conv"].bias) == (1e-3, 0.0, False)
+    assert (graph["b.bn"].eps, graph["b.bn"].running.momentum, graph["b.conv"].bias) == (1e-3, 0.0, None)
     assert tensor_shapes(graph)["fc.weight"] == (5, 3 * 13 * 8)
 
 
@@ -150,8 +150,8 @@ def test_the_other_ops_shapes():
     )
     shapes = [node.shape for node in graph.nodes[1:7]]
     assert shapes == [(3, 13, 8), (3, 6, 2), (3, 18, 8), (3, 13, 8), (9, 13, 8), (9, 16, 8)]
-    assert (graph["bn"].sync, graph["bn"].debias, graph["last"].sync) == (False, True, True)
-    assert (graph["bn.stride"].stride, graph["six"].ceiling, graph["drop"].rate) == ((2, 3), 6, 0.25)
+    assert (graph["bn"].sync, graph["bn"].running.debias, graph["last"].sync) == (False, True, True)
+    assert (graph["bn.stride"].stride, graph["six"].function, graph["drop"].expression.value) == ((2, 3), "relu6", 0.25)
 
 
 def test_a_conv_bn_stops_the_gradient_to_both_its_inputs():
@@ -166,15 +166,16 @@ def test_freeze_takes_names_patterns_and_prefixes():
     model = ModelSpec(arch="resnet20", freeze=("conv1", "layer1", "layer3.*.bn2"))
     graph = build_graph(model, (3, 8, 8), 2)
     stage = {f"layer1.{block}.{kind}{n}" for block in range(3) for kind in ("conv", "bn") for n in (1, 2)}
-    assert {n.name for n in graph.nodes if n.frozen} == {"conv1", *stage, *(f"layer3.{b}.bn2" for b in range(3))}
-    assert all(node.use_global_stats == node.frozen for node in graph.nodes if isinstance(node, BatchNorm))
+    frozen = {node.name for node in graph.nodes if any(graph.table[name].frozen for name in node.parameters)}
+    assert frozen == {"conv1", *stage, *(f"layer3.{b}.bn2" for b in range(3))}
+    assert all(node.use_global_stats == (node.name in frozen) for node in graph.nodes if isinstance(node, Norm))
 
 
 def test_a_later_multiplier_wins_and_a_layers_own_most_of_all():
     rules = [{"layers": "*", "lr_mult": 2, "decay_mult": [1, 0]}, {"layers": ["b.bn", "fc"], "lr_mult": 0}]
     graph = graph_of(conv("b", op="conv_bn"), HEAD | {"lr_mult": [10, 20]}, multipliers=rules)
-    assert [node.lr_mult for node in graph.nodes[1:]] == [(2, 2), (0, 0), (10, 20)]
-    assert {node.decay_mult for node in graph.nodes[1:]} == {(1, 0)}
+    rows = [row for row in graph.parameters if not row.frozen]
+    assert [(row.lr_mult, row.decay_mult) for row in rows] == [(2, 1), (0, 0), (0, 0), (10, 1), (20, 0)]
 
 
 @pytest.mark.parametrize(

@@ -8,16 +8,14 @@ from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
-from fusefleet.kernels.normalisation import Factor, InputFactors, Merge, Normalise, ParameterGradients
-from fusefleet.kernels.sinks import Product, Sink
-from fusefleet.kernels.sources import Affine, Rectified, Sum, padded
+from fusefleet.kernels.leaves import PerChannel, rows_of
+from fusefleet.kernels.normalisation import Factor, InputFactors, Normalise, ParameterGradients
+from fusefleet.kernels.sinks import RESULT, Partials, Sink, Total
+from fusefleet.kernels.sources import apply, padded, select
+from fusefleet.kernels.totals import Merge
 from tests.kernels.harness import WIDTHS, error, rig
 
 EPS = 1e-5
-
-
-def partials(r, rows, channels):
-    return Buffer(r.pool.threads * rows * padded(channels), "f64")
 
 
 def fused(r, y, gamma, beta, residual, dout):
@@ -26,18 +24,20 @@ def fused(r, y, gamma, beta, residual, dout):
     out, g, dy = (r.empty(*y.shape) for _ in range(3))
     y, residual, dout = map(r.tensor, (y, residual, dout))
     dgamma, dbeta, gamma, beta = map(r.buffer, (gamma, beta, gamma, beta))
-    moments, sums, totals = partials(r, 3, channels), partials(r, 2, channels), Buffer(3 * padded(channels), "f64")
+    moments, plain, centred = (Partials.new(r.pool.threads, channels, moments=first) for first in (True, False, False))
+    totals = Buffer(3 * padded(channels), "f64")
     factors, back = Buffer(len(Factor) * padded(channels)), Buffer(3 * padded(channels))
+    (scale, shift, mean, *_), (a, b, c) = rows_of(factors, channels), rows_of(back, channels)
     kernels = [
-        Copy(y, Sink(y, moments=moments, stored=False)),
-        Merge(channels, moments, 3, (0, 1, 2), totals),
+        Copy(y, Sink(y, None, (Total(y, moments),))),
+        Merge((moments,), totals),
         Normalise(channels, EPS, totals, gamma, beta, factors),
-        Copy(Rectified(Sum((Affine((y,), factors), residual))), Sink(out)),
-        Copy(dout, Sink(g, gate=out, sums=sums, products=(Product(y, factors),))),
-        Merge(channels, sums, 2, (0, 1), totals),
+        Copy(apply("max", scale * y + shift + residual, 0), Sink(out)),
+        Copy(dout, Sink(g, select(out > 0, RESULT, 0), (Total(g, plain), Total(g * (y - mean), centred)))),
+        Merge((plain, centred), totals),
         ParameterGradients(channels, totals, factors, dgamma, dbeta),
         InputFactors(channels, totals, factors, back),
-        Copy(Affine((g, y), back), Sink(dy)),
+        Copy(b * y + (a * g + c), Sink(dy)),
     ]
     assert not r.run(kernels, len(y.buffer.array)).any()
     return out.buffer.array, dy.buffer.array, dgamma.array, dbeta.array
@@ -81,9 +81,10 @@ def test_the_epilogue_s_variance_survives_a_large_mean(algorithm):
     with rig(threads=3) as r:
         x, y = r.tensor(rng.standard_normal((16, 30, 30, 16))), r.empty(16, 30, 30, 17)
         weights, bias = r.buffer(rng.standard_normal((3, 3, 16, 17)) / 12), r.buffer(np.full(17, 10_000))
-        moments, totals = partials(r, 3, 17), r.buffer(np.zeros((3, 32)), np.float64)
-        job, machine = Forward(Layer(shape, algorithm), x, weights, Sink(y, bias, moments=moments)), r.machine(16)
-        r.run([*kernels_for(job, choices_for(job, machine)[0], machine), Merge(17, moments, 3, (0, 1, 2), totals)], 16)
+        moments, totals = Partials.new(3, 17, moments=True), r.buffer(np.zeros((3, 32)), np.float64)
+        sink = Sink(y, RESULT + PerChannel(bias), (Total(y, moments),))
+        job, machine = Forward(Layer(shape, algorithm), x, weights, sink), r.machine(16)
+        r.run([*kernels_for(job, choices_for(job, machine)[0], machine), Merge((moments,), totals)], 16)
     count, total, squares = totals.array[:, :17]
     assert (count == 16 * 30 * 30).all()
     assert not totals.array[:, 17:].any()

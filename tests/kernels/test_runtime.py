@@ -27,7 +27,7 @@ from fusefleet.kernels.runtime.memory import place
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.walker import Walk
 from fusefleet.kernels.sinks import Sink
-from fusefleet.kernels.sources import Sum, Tensor
+from fusefleet.kernels.sources import Tensor
 from tests.kernels.harness import rig
 
 
@@ -64,7 +64,7 @@ def test_denormals_are_flushed_and_the_caller_s_mode_is_kept():
     tiny = np.full((4, 1, 1, 16), 1e-39, np.float32)
     with rig(threads=2) as r:
         x, out = r.tensor(tiny), r.empty(*tiny.shape)
-        r.run([Copy(Sum((x, x)), Sink(out))], 4)
+        r.run([Copy(x + x, Sink(out))], 4)
     assert not out.buffer.array.any()
     assert (tiny + tiny).all()
 

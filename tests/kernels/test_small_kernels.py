@@ -9,12 +9,13 @@ from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
+from fusefleet.kernels.leaves import Kept
 from fusefleet.kernels.loss import CrossEntropy, Learning
 from fusefleet.kernels.pooling import PoolBackward, PoolForward, Window
-from fusefleet.kernels.resampling import Resample
-from fusefleet.kernels.sinks import Sink
+from fusefleet.kernels.resampling import Resample, Taps
+from fusefleet.kernels.sinks import RESULT, Sink
 from fusefleet.kernels.solver import Squares, Update
-from fusefleet.kernels.sources import Dropped, Rectified, Sum, Tensor
+from fusefleet.kernels.sources import Tensor, apply, checked, select
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
 POOLS = [
@@ -49,6 +50,10 @@ def test_a_lone_last_channel_is_stored_in_its_own_width(dtype):
     assert y.buffer.array[0, 0, 0, -1] == (67 if winners else 41.5)
 
 
+def taps(matrix):
+    return Taps.of(*np.nonzero(matrix), matrix[matrix != 0], len(matrix))
+
+
 @pytest.mark.parametrize(
     ("isa", "mode", "factors", "shape", "size"),
     [
@@ -65,7 +70,10 @@ def test_resampling(isa, mode, factors, shape, size):
     down, across = (reference.resampling(mode, factors[a], shape[1 + a], size[a]) for a in (0, 1))
     with rig(isa, threads=3, bounds=True) as r:
         y, dx = r.empty(*dy.shape), r.empty(*shape)
-        kernels = [Resample(mode, factors, r.tensor(x), Sink(y)), Resample(mode, factors, r.tensor(dy), Sink(dx), True)]
+        kernels = [
+            Resample(taps(down), taps(across), r.tensor(x), Sink(y)),
+            Resample(taps(down.T), taps(across.T), r.tensor(dy), Sink(dx)),
+        ]
         assert not r.run(kernels, shape[0]).any()
     assert error(y, np.einsum("ih,jw,nhwc->nijc", down, across, x)) < 1e-6
     assert error(dx, np.einsum("ih,jw,nijc->nhwc", down, across, dy)) < 1e-6
@@ -77,7 +85,8 @@ def test_dropout_is_independent_and_the_same_at_every_width():
         with rig(isa, threads=2, bounds=True) as r:
             ones, keys = r.tensor(np.ones((3, 40, 50, 17))), r.buffer([1, 2, 1], np.int32)
             first, other = r.empty(3, 40, 50, 17), r.empty(3, 40, 50, 17)
-            r.run([Copy(Dropped(ones, keys, salt, 0.2), Sink(y)) for salt, y in ((7, first), (2**32 - 1, other))], 3)
+            for salt, y in ((7, first), (2**32 - 1, other)):
+                r.run([Copy(select(Kept(keys, salt, 0.2, "value", 40 * 50, 17), ones * 1.25, 0), Sink(y))], 3)
         masks.append(first.buffer.array)
     assert all(np.array_equal(mask, masks[0]) for mask in masks)
     assert np.unique(masks[0]).tolist() == [0, 1.25]
@@ -183,8 +192,8 @@ def test_one_bad_last_value_raises_each_alarm(isa, bad):
         x, out, closed = r.tensor(values), r.empty(*values.shape), r.tensor(-values)
         kernels = [
             Check(x),
-            Copy(Rectified(Sum((x, x)), checked=True), Sink(out)),  # although the ReLU swallows -Inf
-            Copy(x, Sink(out, gate=closed)),  # although the gate swallows all three
+            Copy(apply("max", checked(x + x), 0), Sink(out)),  # although the ReLU swallows -Inf
+            Copy(x, Sink(out, select(closed > 0, checked(RESULT), 0))),  # although the gate swallows all three
         ]
         for algorithm in ("direct", "winograd"):
             layer = Layer(ConvShape((5, 5), 17, 17, (3, 3), padding=((1, 1), (1, 1))), algorithm)

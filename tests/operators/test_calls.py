@@ -111,7 +111,7 @@ def test_wrt_computes_only_what_it_names(name, ran):
 
 def test_conv_bn_is_fused(ran):
     kernels.conv_bn(**inputs("conv_bn"))
-    assert [(type(work).__name__, bool(work.sink.moments)) for work in ran] == [("Forward", True), ("Copy", False)]
+    assert [(type(work).__name__, bool(work.sink.sums)) for work in ran] == [("Forward", True), ("Copy", False)]
     ran.clear()
     kernels.conv_bn(**inputs("conv_bn") | {"residual": None, "relu": False}, training=False)
     assert [type(work).__name__ for work in ran] == ["Forward"]

@@ -104,14 +104,13 @@ def test_steps_equal_the_unfused_graph(model, isa, threads):
             loss, gradients, values = plain_step(graph, state, *fill(engine, rng, count))
             assert engine.step(step, count, count, 0.02).loss == pytest.approx(loss, rel=1e-5)
             for name, gradient in gradients.items():
-                node, is_vector = graph[name.rpartition(".")[0]], gradient.ndim == 1
-                rate, decay = 0.02 * node.lr_mult[is_vector], 0.01 * node.decay_mult[is_vector]
+                rate, decay = 0.02 * graph.table[name].lr_mult, 0.01 * graph.table[name].decay_mult
                 state[name], velocity[name] = reference.sgd(
                     state[name], gradient, velocity.get(name, 0 * gradient), rate, 0.9, decay, True
                 )
             for node in graph.nodes:
-                if isinstance(node, nodes.BatchNorm) and not node.use_global_stats:
-                    y, share = values[node.inputs[0]], 0.1 / (1 - 0.9**step) if node.debias else 0.1
+                if isinstance(node, nodes.Norm) and not node.use_global_stats:
+                    y, share = values[node.inputs[0]], 0.1 / (1 - 0.9**step) if node.running.debias else 0.1
                     for name, value in {"mean": y.mean((0, 1, 2)), "var": y.var((0, 1, 2), ddof=1)}.items():
                         state[f"{node.name}.running_{name}"] += share * (value - state[f"{node.name}.running_{name}"])
         engine.settle()
@@ -148,8 +147,8 @@ def test_bf16_follows_float64_to_its_own_rounding(model, isa):
 def test_bn_and_relu_cost_no_pass_of_their_own(model, stored):
     with Engine(make_graph({"layers": MODELS[model]}), settings()) as engine:
         passes = [(call.task.layer, call.task.phase) for call in engine.calls if isinstance(call.kernel, Copy)]
-    # One for each residual sum that is stored, and one for the gradient of the linear layer's bias.
-    assert passes == [*((layer, "forward") for layer in stored), ("fc", "backward")]
+    # One for each residual sum that is stored, one for the linear layer's bias, and the average's backward pass.
+    assert passes == [*((layer, "forward") for layer in stored), ("fc", "backward"), ("gap", "backward")]
 
 
 def test_tuned_choices_are_remembered_and_repeat_bit_for_bit(tmp_path, monkeypatch):

@@ -169,8 +169,8 @@ def test_a_fetched_model_needs_no_network_and_a_missing_one_says_what_to_do(tmp_
 @pytest.mark.parametrize("arch", get_args(Arch))
 def test_the_starter_spec_has_the_head_alone_learn_faster(arch, tmp_path):
     spec = validate_spec(starter_spec(tmp_path, arch, "w.safetensors"))
-    nodes = build_graph(spec.model, (3, 32, 32), 2, per_pixel=spec.data.per_pixel).nodes
-    assert [node.shape[0] for node in nodes if node.lr_mult == (10, 10) and hasattr(node, "bias")] == [2]
+    rows = build_graph(spec.model, (3, 32, 32), 2, per_pixel=spec.data.per_pixel).parameters
+    assert [row.shape[0] for row in rows if row.lr_mult == 10] == [2, 2]
     assert validate_spec(starter_spec(tmp_path, arch, None)).model.multipliers == ()
 
 

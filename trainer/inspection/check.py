@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from fusefleet.configs.graph import Graph, Node, Pool, tensor_shapes
+from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resize, tensor_shapes
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.trainer.data.sampling import steps_per_epoch
@@ -57,9 +57,15 @@ def _parameters(graph: Graph) -> Counter[str]:
     return counts
 
 
-def _op(node: Node) -> str:
-    words = "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in type(node).__name__)
-    return f"{node.kind}_pool" if isinstance(node, Pool) else words.lstrip("_")
+def _op(node: AnyNode) -> str:
+    match node:
+        case Pointwise():
+            return node.function
+        case Pool():
+            return f"{node.kind}_pool"
+        case Norm():
+            return {"batch": "batch_norm", "sample": "group_norm", "pixel": "layer_norm"}[node.over]
+    return "upsample" if isinstance(node, Resize) else node.op
 
 
 def _can_be_planned(graph: Graph) -> bool:

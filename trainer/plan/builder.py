@@ -1,41 +1,27 @@
-"""What the layers plan with. It holds the rules of fusion, so that a layer says only what it computes.
+"""What the layers plan with, so that a layer says only what it computes.
 
-Forward, a layer's value is a source. BN, ReLU and add make expressions, not tensors; their readers evaluate them.
-Backward, the last kernel that contributes to a gradient also adds the other contributions, applies the ReLU's gate,
-and takes the sums that the BNs behind it need.
+A layer's value and its gradient are sources. Whatever must be stored or summed gets a pass of its own here, and
+`epilogues.py` then moves those passes into the sinks of the kernels before them.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
-import numpy as np
-
-from fusefleet.configs.graph import Add, BatchNorm, Concat, Conv, Node, Relu, Shape
+from fusefleet.configs.graph import Concat, Node, Norm, Shape
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel
-from fusefleet.kernels.convolution.passes import Forward, Pass
 from fusefleet.kernels.elementwise import Copy
-from fusefleet.kernels.sinks import MOMENT_ROWS, Product, Sink
-from fusefleet.kernels.sources import Affine, Rectified, Source, Sum, Tensor, padded
+from fusefleet.kernels.sinks import Partials, Sink, Total
+from fusefleet.kernels.solver import Update
+from fusefleet.kernels.sources import ZERO, Source, Tensor, checked
+from fusefleet.kernels.totals import AddUp, MergeSamples
+from fusefleet.trainer.plan.algebra import CHEAP, cost, sliced, total
 from fusefleet.trainer.plan.batch import Batch
-from fusefleet.trainer.plan.folding import folded, terms_of
 from fusefleet.trainer.plan.model import Model
-
-Phase = Literal["forward", "backward", "weight_gradient", "update"]
-
-
-@dataclass(frozen=True)
-class Task:
-    """A kernel, or a conv pass that becomes a few once it is chosen how."""
-
-    work: Kernel | Pass
-    layer: str
-    phase: Phase
-    result: Tensor | Buffer | None = None  # where the guard looks after an alarm
-    finishes: tuple[str, ...] = ()  # the parameters whose gradients it completes
-    moments: str | None = None  # the BN whose moments the other ranks may have, after it
-    synchronise: np.ndarray | None = None  # summed over the ranks after it, before anything else runs
+from fusefleet.trainer.plan.storing import is_stored
+from fusefleet.trainer.plan.tasks import Phase, Task
 
 
 @dataclass(frozen=True)
@@ -50,63 +36,66 @@ class Setup:
     updating: bool = True  # each layer applies its pending update before it uses its weights
 
 
-@dataclass(frozen=True)
-class GradientSums:
-    """Where a sink left the sums for one BN."""
-
-    partials: Buffer
-    rows: int
-    product: int
-
-
 class Builder:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.parameters, self.flow = setup, setup.model.parameters, setup.model.flow
-        self.updates = setup.model.solver.updates if setup.training and setup.updating else {}
+        model = setup.model
+        self.setup, self.graph, self.parameters, self.flow = setup, model.graph, model.parameters, model.flow
+        self.nodes = model.graph.nodes if setup.training else model.flow.predicting
         self.tasks: list[Task] = []
-        self.in_place: dict[Buffer, Buffer] = {}
+        self.keys = Buffer.over(setup.batch.keys)
+        self.phase: Phase = "forward"
         self.values: dict[str, Source] = {}
-        self.outputs: dict[str, tuple[int, Source]] = {}  # each layer's value as it was after so many tasks
-        self.moments: dict[str, Buffer] = {}
-        self.saved: dict[str, Tensor] = {}  # by layer: what its forward keeps for its backward
-        self.norms: dict[str, Product] = {}  # by BN: its input and its factors
-        self.gradient_sums: dict[str, GradientSums] = {}
-        self._nodes = {node.name: node for node in setup.model.graph.nodes}
-        self._readers: dict[str, list[Node]] = defaultdict(list)
-        for node in self._nodes.values():
-            for name in node.inputs:
-                self._readers[name].append(node)
-        self._foldable: dict[Source, tuple[Task, Forward]] = {}
-        self._joined: dict[str, Tensor] = {}
-        self._owed = self.flow.owed.copy()
+        self.saved: dict[str, tuple[Any, ...]] = {}  # by layer: what its forward keeps for its backward
+        self.finite: set[Source] = set()  # expressions that the guard vouches for without seeing them
+        self.words: dict[Source, tuple[str, str]] = {}  # (layer, what `check` calls it)
+        self.readers: dict[str, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for name in dict.fromkeys(node.inputs):
+                self.readers[name].append(node)
+        self.outputs = {output.node for output in model.graph.outputs}
+        self._updates = dict(model.solver.updates) if setup.training and setup.updating else {}
+        self._homes: dict[str, Tensor] = {}  # a layer that a concat reads is stored in its slice of that concat
+        for node in reversed(self.nodes):
+            if isinstance(node, Concat):
+                parts = self.slices(node, self._homes.setdefault(node.name, self.tensor(node.name)))
+                self._homes |= {name: part for name, part in parts if name not in self.outputs}
+        self._written: dict[Buffer, list[Tensor]] = defaultdict(list)
+        self._moments: dict[tuple[Tensor, bool], tuple[Partials, set[Tensor]]] = {}
+        self._totals: dict[tuple[Source, bool], Partials] = {}
         self._contributions: dict[str, list[Source]] = defaultdict(list)
-        self._gated: set[str] = set()
+        self._pieces: dict[str, list[tuple[range, Source]]] = defaultdict(list)  # contributions to some channels
+        self._shares: dict[str, list[Buffer]] = defaultdict(list)  # of the gradient of a parameter with several uses
 
-    def tensor(self, name: str, dtype: str | None = None) -> Tensor:
-        """A new one, of that layer's shape. The logits are always float32."""
-        channels, height, width = self._nodes[name].shape
-        narrow = self.setup.bf16 and self._readers[name]
+    def shape(self, name: str) -> Shape:
+        return self.graph[name].shape
+
+    def tensor(self, name: str, dtype: str | None = None, shape: Shape | None = None) -> Tensor:
+        """A new one, by default of that layer's shape. The model's outputs are always float32."""
+        channels, height, width = shape or self.shape(name)
+        narrow = self.setup.bf16 and name not in self.outputs
         return Tensor.new(self.setup.capacity, height, width, channels, dtype or ("bf16" if narrow else "f32"))
 
-    def partials(self, rows: int, channels: int) -> Buffer:
-        return Buffer(self.setup.threads * rows * padded(channels), "f64")
+    def run(self, kernel: Kernel, layer: str, result: Tensor | Buffer | None = None) -> None:
+        self.tasks.append(Task(kernel, layer, self.phase, result))
 
-    def update(self, node: Node, kind: str) -> Buffer:
-        """A parameter's values, with the solver's pending update applied."""
-        name = f"{node.name}.{kind}"
-        if update := self.updates.get(name):
+    def store(self, source: Source, layer: str, target: Tensor) -> Tensor:
+        self.run(Copy(source, Sink(target)), layer, target)
+        self._written[target.buffer].append(target)
+        return target
+
+    def take_update(self, name: str) -> Update | None:
+        """The solver's pending update of a parameter, for the first layer that uses it."""
+        return self._updates.pop(name, None)
+
+    def parameter(self, node: Node, name: str) -> Buffer:
+        """Its values, with the pending update applied."""
+        if update := self.take_update(name):
             self.tasks.append(Task(update, node.name, "update"))
         return self.parameters.buffers[name]
 
-    def shape(self, name: str) -> Shape:
-        return self._nodes[name].shape
-
-    def measures(self, node: Node) -> bool:
-        """Whether it is a BN that takes the batch's own statistics."""
-        return self.setup.training and isinstance(node, BatchNorm) and not node.use_global_stats
-
-    def joined(self, node: Concat) -> Tensor:
-        return self._joined.setdefault(node.name, self.tensor(node.name))
+    def measures(self, node: Norm) -> bool:
+        """Whether it takes the statistics of its input, and not running ones."""
+        return node.running is None or (self.setup.training and not node.use_global_stats)
 
     def slices(self, node: Concat, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
         first = 0
@@ -114,140 +103,139 @@ class Builder:
             yield name, whole.slice(first, self.shape(name)[0])
             first += self.shape(name)[0]
 
+    # Sums
+
+    def sums(self, node: Node, shape: Shape, *sources: Source, word: str, by_sample: bool = False) -> list[Partials]:
+        """Of each source by channel, over the batch or over each sample."""
+        wanted = [source for source in dict.fromkeys(sources) if (source, by_sample) not in self._totals]
+        for source in wanted:
+            samples = self.setup.capacity if by_sample else 0
+            self._totals[source, by_sample] = Partials.new(self.setup.threads, shape[0], False, samples)
+        self._take(node, shape, [Total(source, self._totals[source, by_sample]) for source in wanted], word)
+        # A source that reads no tensor says nothing of its shape, so another layer's sum of it is not the same.
+        found = [self._totals[source, by_sample] for source in sources]
+        for source in (source for source in wanted if not source.tensors):
+            del self._totals[source, by_sample]
+        return found
+
+    def sample_sums(self, node: Node, shape: Shape, source: Source, sink: Sink, word: str) -> None:
+        (partials,) = self.sums(node, shape, source, word=word, by_sample=True)
+        self.run(MergeSamples(partials, sink), node.name, sink.target)
+
+    def moments(self, node: Norm, y: Tensor, word: str) -> Partials:
+        """Each part of a concat is measured once, by the kernel that makes it, however many norms read it."""
+        whole, by_sample = Tensor(y.buffer, y.height, y.width, y.pitch), node.over == "sample"
+        fresh = Partials.new(self.setup.threads, y.pitch, True, self.setup.capacity if by_sample else 0)
+        partials, measured = self._moments.setdefault((whole, by_sample), (fresh, set()))
+        written = (part for part in self._written[y.buffer] if (part.shape[:2], part.pitch) == (y.shape[:2], y.pitch))
+        for part in [part for part in written if part.overlaps(y)] or [whole]:
+            if part not in measured:
+                measured.add(part)
+                own = partials.slice(part.first, part.channels)
+                self._take(node, (part.channels, y.height, y.width), [Total(part, own)], word)
+        return partials.slice(y.first, y.channels)
+
+    def _take(self, node: Node, shape: Shape, totals: list[Total], word: str) -> None:
+        if totals:
+            sink = Sink(Tensor(Buffer(0), *shape[1:], shape[0]), None, tuple(totals))
+            self.tasks.append(Task(Copy(ZERO, sink), node.name, self.phase, word=word))
+
     # Forward
 
     def output(self, name: str) -> Sink:
-        """Stores a layer's value, and takes its moments on the way if a BN will want them."""
-        match readers := self._readers[name]:
-            case [Concat() as reader] if self._readers[reader.name]:
-                tensor = dict(self.slices(reader, self.joined(reader)))[name]
-            case _:
-                tensor = self.tensor(name)
-        self.values[name] = tensor
-        if any(map(self.measures, readers)):
-            self.moments[name] = self.partials(MOMENT_ROWS, tensor.channels)
-        return Sink(tensor, moments=self.moments.get(name))
+        """The sink through which a kernel stores a layer's value."""
+        self.values[name] = tensor = self._homes.get(name) or self.tensor(name)
+        self._written[tensor.buffer].append(tensor)
+        return Sink(tensor)
 
-    def define(self, node: Node, value: Source) -> None:
-        """Makes an expression the layer's value. One that reads several tensors is stored, after its ReLU if any."""
+    def joined(self, node: Concat) -> Tensor:
+        return self._homes[node.name]
+
+    def define(self, node: Node, value: Source, word: str) -> None:
+        """Makes an expression the layer's value."""
         self.values[node.name] = value
-        readers = self._readers[node.name]
-        if len(value.tensors) == 1 or (len(readers) == 1 and isinstance(readers[0], Relu)):
-            return
-        # But readers that take each value once fetch less from two tensors than it would cost to store their sum.
-        if self.setup.training and len(value.tensors) == 2 and readers and all(map(_reads_once, readers)):
-            self.values[node.name] = _checked(value)
-        else:
+        self.words.setdefault(value, (node.name, word))
+        if is_stored(node, value, self.readers[node.name], self.setup.training):
             self.stored(node.name)
 
-    def stored(self, name: str) -> Tensor:
-        value = self.values[name]
-        if isinstance(value, Tensor) and (value.buffer.dtype == "f32" or self._readers[name]):
+    def stored(self, name: str, dense: bool = False) -> Tensor:
+        value, home = self.values[name], None if dense else self._homes.get(name)
+        is_narrow_output = name in self.outputs and any(tensor.buffer.dtype != "f32" for tensor in value.tensors)
+        if isinstance(value, Tensor) and not (dense and value.others) and not is_narrow_output:
             return value
-        sink = self.output(name)
-        norm = next((term for term in reversed(terms_of(value)) if term in self._foldable), None)
-        if isinstance(norm, Affine):
-            task, conv = self._foldable.pop(norm)
-            self.tasks.remove(task)
-            work: Kernel | Pass = folded(conv, norm, value, sink.target)
-            self.tasks.append(Task(work, task.layer, "forward", sink.target))
-            barred = {tensor.buffer for tensor in norm.tensors + conv.x.tensors}
-        else:
-            value, barred = _checked(value), set()
-            self.tasks.append(Task(Copy(value, sink), name, "forward", sink.target))
-        spare = [tensor.buffer for tensor in value.tensors if tensor.buffer not in barred]
-        if spare and not any(tensor.others for tensor in (sink.target, *value.tensors)):
-            self.in_place[sink.target.buffer] = spare[0]
-        return sink.target
+        is_there = home is not None and home in self._written[home.buffer]
+        self.values[name] = tensor = home if home and is_there else self.store(value, name, home or self.tensor(name))
+        return tensor
 
-    def offer_to_fold(self, node: BatchNorm, value: Affine) -> None:
-        """If only this BN reads a conv, and only a sum reads the BN, that sum can happen in the conv."""
-        is_chain = len(self._readers[node.name]) == len(self._readers[node.inputs[0]]) == 1
-        if not self.setup.training and is_chain and isinstance(self._readers[node.name][0], Add):
-            for task in reversed(self.tasks):
-                if task.layer == node.inputs[0] and isinstance(task.work, Forward):
-                    self._foldable[value] = task, task.work
-                    return
-
-    def measured(self, name: str) -> tuple[Tensor, Buffer]:
-        """A layer's stored value, and its moments."""
-        tensor = self.stored(name)
-        if name not in self.moments:
-            self.moments[name] = self.partials(MOMENT_ROWS, tensor.channels)
-            self.tasks.append(
-                Task(Copy(tensor, Sink(tensor, moments=self.moments[name], stored=False)), name, "forward")
-            )
-        return tensor, self.moments[name]
+    def checked(self, name: str) -> Source:
+        """A layer's value, for a reader that could hide an Inf in it."""
+        value = self.values[name]
+        return value if isinstance(value, Tensor) or value in self.finite or not self.setup.training else checked(value)
 
     # Backward
 
-    def contribute(self, name: str, source: Source) -> None:
-        """Adds an expression to a layer's gradient."""
-        if name in self.flow.wanted:
-            self._owed[name] -= 1
+    def contribute(self, node: Node, name: str, source: Source, word: str | None = None) -> None:
+        """Adds an expression to the gradient of one of a layer's inputs."""
+        if word:
+            self.words.setdefault(source, (node.name, f"{word}_grad"))
+        if name in self.flow.onward(node) and source != ZERO:
             self._contributions[name].append(source)
 
-    def contribution(self, name: str, made_from: Source) -> Sink:
-        """The sink through which a kernel that reads `made_from` adds to a layer's gradient."""
-        self._owed[name] -= 1
-        addend = _sum(self._contributions.pop(name, []))
-        sink = Sink(self.tensor(name), addend=addend)
-        if isinstance(addend, Tensor) and all(tensor.buffer is not addend.buffer for tensor in made_from.tensors):
-            self.in_place[sink.target.buffer] = addend.buffer
-        self._contributions[name] = [sink.target]
-        return sink if self._owed[name] > 0 else self._finishing(name, sink)
+    def contribute_to_some(self, name: str, channels: range, source: Source) -> None:
+        self._pieces[name].append((channels, source))
 
-    def gradient(self, node: Node) -> Source:
-        """A layer's whole gradient. For a ReLU it is already gated, and for a BN its sums are taken."""
-        total = _sum(self._contributions.pop(node.name))
-        assert total is not None
-        ungated = isinstance(node, Relu) and node.name not in self._gated
-        unsummed = self.needs_sums(node) and node.name not in self.gradient_sums
-        if ungated or unsummed or len(total.tensors) > 2:
-            kept = isinstance(total, Tensor) and not ungated
-            sink = self._finishing(
-                node.name, Sink(total.tensors[0] if kept else self.tensor(node.name), stored=not kept)
-            )
-            self.tasks.append(Task(Copy(total, sink), node.name, "backward", sink.target))
-            return sink.target
-        return total
+    def seed(self, name: str, gradient: Tensor) -> None:
+        self._contributions[name].append(gradient)
 
-    def needs_sums(self, node: Node) -> bool:
-        """Whether it is a BN whose own gradients, or whose input's, are made of sums over its output's."""
-        learns = isinstance(node, BatchNorm) and self.flow.learns(node, "bias")
-        return learns or (self.measures(node) and node.name in self.flow.wanted)
+    def contributed(self, node: Node, name: str, made: Tensor) -> None:
+        """Adds a kernel's result to a gradient, together with what came before, so that few tensors are live."""
+        if earlier := self._contributions.pop(name, []):
+            self.words.setdefault(added := made + total(earlier), (node.name, "add_grad"))
+            made = self.store(added, node.name, self.tensor(name))
+        self._contributions[name] = [made]
 
-    def _finishing(self, name: str, sink: Sink) -> Sink:
-        node = self._nodes[name]
-        if isinstance(node, Relu):
-            self._gated.add(name)
-            value = self.values[name]
-            sink = replace(sink, gate=value.inner if isinstance(value, Rectified) else value, ceiling=node.ceiling)
-        norms = [norm for norm in self._norms_behind(node) if norm not in self.gradient_sums]
-        if not norms:
-            return sink
-        partials = self.partials(1 + len(norms), sink.target.channels)
-        for row, norm in enumerate(norms, 1):
-            self.gradient_sums[norm] = GradientSums(partials, 1 + len(norms), row)
-        return replace(sink, sums=partials, products=tuple(self.norms[norm] for norm in norms))
+    def gradient(self, node: Node, tensors: int = 2) -> Source:
+        """A layer's whole gradient. It is stored unless it is cheap, and reads from one up to so many tensors."""
+        whole = total(given := self._contributions.pop(node.name, []))
+        if len(given) > 1:
+            self.words.setdefault(whole, (node.name, "add_grad"))
+        if pieces := self._pieces.pop(node.name, []):
+            return self._assembled(node, whole, pieces)
+        if isinstance(whole, Tensor) or (0 < len(whole.tensors) <= tensors and cost(whole) <= CHEAP):
+            return whole
+        return self.store(whole, node.name, self.tensor(node.name))
 
-    def _norms_behind(self, node: Node) -> list[str]:
-        """The BNs whose gradient is exactly this layer's."""
-        if self.needs_sums(node):
-            return [node.name]
-        if not isinstance(node, Relu | Add):
-            return []
-        alone = (self._nodes[name] for name in self.flow.onward(node) if self.flow.owed[name] == 1)
-        return [norm for before in alone if not isinstance(before, Relu) for norm in self._norms_behind(before)]
+    def stored_gradient(self, node: Node) -> Tensor:
+        gradient = self.gradient(node, tensors=0)
+        assert isinstance(gradient, Tensor)
+        return gradient
 
+    def _assembled(self, node: Node, whole: Source, pieces: list[tuple[range, Source]]) -> Tensor:
+        target = self.tensor(node.name)
+        if whole != ZERO:
+            is_costly = cost(whole) > CHEAP
+            whole = self.store(whole, node.name, self.tensor(node.name)) if is_costly else whole
+            pieces = [(range(target.channels), whole), *pieces]
+        cuts = sorted({0, target.channels, *(end for own, _ in pieces for end in (own.start, own.stop))})
+        for first, last in pairwise(cuts):
+            parts = [sliced(source, first - own.start, last - first) for own, source in pieces if first in own]
+            self.store(total(parts), node.name, target.slice(first, last - first))
+        return target
 
-def _reads_once(node: Node) -> bool:
-    return isinstance(node, Add) or (isinstance(node, Conv) and node.kernel == (1, 1))
+    def learning(self, name: str | None) -> tuple[Buffer, tuple[str, ...]] | None:
+        """Where a layer writes its part of a parameter's gradient, and the parameter if that is all of it."""
+        if name not in self.parameters.gradients or name is None:
+            return None
+        gradient = self.parameters.gradients[name]
+        if self.flow.uses[name] == 1:
+            return gradient, (name,)
+        self._shares[name].append(share := Buffer(gradient.size))
+        return share, ()
 
-
-def _checked(value: Source) -> Source:
-    return replace(value, checked=True) if isinstance(value, Rectified) else value
-
-
-def _sum(sources: list[Source]) -> Source | None:
-    return Sum(tuple(sources)) if len(sources) > 1 else sources[0] if sources else None
+    def finish_shared(self, node: Node) -> None:
+        """Adds up the gradients of the parameters that this layer is the last to differentiate."""
+        for name in node.parameters:
+            if name in self._shares and len(self._shares[name]) == self.flow.uses[name]:
+                gradient = self.parameters.gradients[name]
+                kernel = AddUp(gradient.size, tuple(self._shares.pop(name)), gradient)
+                self.tasks.append(Task(kernel, node.name, "weight_gradient", gradient, finishes=(name,)))

@@ -12,10 +12,13 @@ from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGr
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.elementwise import Check
 from fusefleet.kernels.loss import CrossEntropy, Learning
-from fusefleet.kernels.sources import Tensor
+from fusefleet.kernels.sources import Source, Tensor
 from fusefleet.kernels.tuner import Tuner
-from fusefleet.trainer.plan.builder import Builder, Setup, Task
+from fusefleet.trainer.plan.batch import Head
+from fusefleet.trainer.plan.builder import Builder, Setup
+from fusefleet.trainer.plan.epilogues import fuse, overwrites
 from fusefleet.trainer.plan.layers import LAYERS
+from fusefleet.trainer.plan.tasks import Task
 
 Choices = Mapping[str, Choice]  # by "LAYER/pass"
 
@@ -28,33 +31,48 @@ class Call:
     choice: Choice | None = None
 
 
-def plan_tasks(setup: Setup) -> Builder:
+@dataclass(frozen=True)
+class Plan:
+    tasks: list[Task]
+    in_place: dict[Buffer, Buffer]  # for a new buffer, the old one whose memory it takes
+    values: dict[str, Source]  # each layer's output, which in training can be read once its leaves are made
+    logits: Tensor
+    words: dict[Source, tuple[str, str]]  # for an expression: its layer, and what `check` calls it
+
+
+def plan_tasks(setup: Setup) -> Plan:
     b, images = Builder(setup), setup.batch.images
-    first, *nodes = setup.model.graph.nodes
+    first, *nodes = b.nodes
     b.values[first.name] = tensor = Tensor(Buffer.over(images), *images.shape[1:])
     if setup.training:
-        b.tasks.append(Task(Check(tensor), first.name, "forward", tensor))
-    for node in (first, *nodes):
-        if node is not first:
-            LAYERS[type(node)][0](b, node)
-        b.outputs[node.name] = len(b.tasks), b.values[node.name]
-    _plan_loss(b, nodes[-1].name)
+        b.run(Check(tensor), first.name, tensor)
+    values = dict(b.values)
+    for node in nodes:
+        LAYERS[type(node)][0](b, node)
+        if node.name in b.outputs:
+            b.stored(node.name, dense=True)
+        values[node.name] = b.values[node.name]
+    logits = [_plan_loss(b, head) for head in setup.batch.heads[: None if setup.training else 1]]
+    b.phase = "backward"
     for node in reversed(nodes):
         if setup.training and node.name in b.flow.wanted:
             LAYERS[type(node)][1](b, node)
-    return b
+            b.finish_shared(node)
+    tasks = fuse(b.tasks, setup.training)
+    return Plan(tasks, overwrites(tasks, setup.training), values, logits[0], b.words)
 
 
-def _plan_loss(b: Builder, last: str) -> None:
-    batch, learning = b.setup.batch, None
+def _plan_loss(b: Builder, head: Head) -> Tensor:
+    """Gives the logits."""
+    batch, logits, learning = b.setup.batch, b.stored(head.node), None
     if b.setup.training:
-        mixing = (batch.mixed_labels, batch.mixed_shares) if batch.mixup else ()
-        scale, weights, class_weights = map(Buffer.over, (batch.scale, batch.weights, batch.class_weights))
-        learning = Learning(b.tensor(last), scale, weights, class_weights, batch.smoothing, *map(Buffer.over, mixing))
-        b.contribute(last, learning.gradient)
-    labels, losses, predictions = map(Buffer.over, (batch.labels, batch.losses, batch.predictions))
-    kernel = CrossEntropy(b.stored(last), labels, losses, predictions, learning)
-    b.tasks.append(Task(kernel, "loss", "forward", Tensor(losses, batch.pixels, 1, 1)))
+        mixing = map(Buffer.over, (head.mixed_labels, batch.mixed_shares) if batch.mixup else ())
+        scale, weights, class_weights = map(Buffer.over, (head.scale, head.weights, batch.class_weights))
+        learning = Learning(b.tensor(head.node), scale, weights, class_weights, batch.smoothing, *mixing)
+        b.seed(head.node, learning.gradient)
+    labels, losses, predictions = map(Buffer.over, (head.labels, head.losses, head.predictions))
+    b.run(CrossEntropy(logits, labels, losses, predictions, learning), "loss", Tensor(losses, head.pixels, 1, 1))
+    return logits
 
 
 def choose(tasks: list[Task], tuner: Tuner, progress: Progress) -> dict[str, Choice]:

@@ -1,26 +1,25 @@
-"""Where gradients go. None is computed that no learning tensor needs."""
+"""Where values and gradients go. None is computed that nothing needs."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 
-from fusefleet.configs.graph import BatchNorm, Graph, Node, tensor_shapes
+from fusefleet.configs.graph import AnyNode, Concat, Graph, Node, Norm
 
 
 class Flow:
     def __init__(self, graph: Graph, training: bool) -> None:
-        reached = {graph.nodes[-1].name} if training else set()  # by the loss's gradient
-        for node in reversed(graph.nodes):
-            if node.name in reached and not node.stop_gradient:
-                reached.update(node.inputs)
-        shapes = tensor_shapes(graph)
-        self.tensors: set[str] = set()  # the parameters that learn
+        predicting = _behind(graph, [graph.logits.name], past_stops=True)
+        self.predicting = tuple(node for node in graph.nodes if node.name in predicting)  # all that inference runs
+        losses = [output.node for output in graph.outputs if training and output.loss_weight]
+        reached = _behind(graph, losses, past_stops=False)
+        self.fixed = {node.weight for node in graph.nodes if isinstance(node, Norm) and node.fix_gamma}
+        self.uses: Counter[str] = Counter()  # for each parameter that learns, the layers that differentiate it
         self.wanted: set[str] = set()  # the layers whose output's gradient is needed
-        self.owed: Counter[str] = Counter()  # how many contributions each of those gradients gets
         for node in graph.nodes:
             if node.name in reached:
-                kinds = () if node.frozen else ("bias",) if has_fixed_gamma(node) else ("weight", "bias")
-                own = [name for kind in kinds if (name := f"{node.name}.{kind}") in shapes]
-                self.tensors.update(own)
-                self.owed.update(self.onward(node))
+                own = [name for name in node.parameters if not graph.table[name].frozen and name not in self.fixed]
+                self.uses.update(own)
                 if own or self.onward(node):
                     self.wanted.add(node.name)
 
@@ -28,9 +27,24 @@ class Flow:
         """The inputs to which a layer passes a gradient."""
         return [] if node.stop_gradient else [name for name in node.inputs if name in self.wanted]
 
-    def learns(self, node: Node, kind: str) -> bool:
-        return f"{node.name}.{kind}" in self.tensors
+
+def _behind(graph: Graph, ends: Iterable[str], past_stops: bool) -> set[str]:
+    found = set(ends)
+    for node in reversed(graph.nodes):
+        if node.name in found and (past_stops or not node.stop_gradient):
+            found.update(node.inputs)
+    return found
 
 
-def has_fixed_gamma(node: Node) -> bool:
-    return isinstance(node, BatchNorm) and node.fix_gamma
+def with_nested_concats(graph: Graph) -> Graph:
+    """A concat that begins with all of an earlier one's inputs reads that one, so a dense block copies nothing."""
+    earlier: dict[tuple[str, ...], str] = {}
+    nodes: list[AnyNode] = []
+    for node in graph.nodes:
+        nodes.append(node)
+        if isinstance(node, Concat) and not node.stop_gradient:
+            inputs = node.inputs
+            if count := next((n for n in range(len(inputs) - 1, 1, -1) if inputs[:n] in earlier), 0):
+                nodes[-1] = replace(node, inputs=(earlier[inputs[:count]], *inputs[count:]))
+            earlier[inputs] = node.name
+    return replace(graph, nodes=tuple(nodes))

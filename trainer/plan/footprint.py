@@ -13,8 +13,9 @@ from fusefleet.trainer.plan.model import Model
 def footprint(graph: Graph, capacity: int, precision: str, optimizer: Sgd | AdamW | None = None) -> int:
     """Bytes of activations, weights, gradients and solver state, and of the largest layer's packed weights."""
     model, sample = Model(graph, optimizer or Sgd()), Batch(graph, 1)
-    builder = plan_tasks(Setup(model, sample, capacity, 1, precision == "bf16", sync_bn=None, training=True))
-    arena = place([describe(task.work)[1] for task in builder.tasks], builder.in_place)[1]
+    plan = plan_tasks(Setup(model, sample, capacity, 1, precision == "bf16", sync_bn=None, training=True))
+    arena = place([describe(task.work)[1] for task in plan.tasks], plan.in_place)[1]
     packed = 4 * max(buffer.nbytes for buffer in model.parameters.buffers.values())  # as Winograd's are
     state = sum(array.nbytes for array in model.arrays) + model.parameters.gradient.nbytes
-    return arena + packed + state + capacity * (sample.images.nbytes + 4 * sample.labels.nbytes)
+    labels = 4 * sum(head.labels.nbytes for head in sample.heads)
+    return arena + packed + state + capacity * (sample.images.nbytes + labels)

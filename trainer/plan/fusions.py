@@ -2,20 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
-from fusefleet.configs.graph import Graph
+from fusefleet.configs.graph import Concat, Graph
 from fusefleet.configs.sections.train import Sgd
-from fusefleet.kernels.convolution.passes import Forward, Pass
-from fusefleet.kernels.sinks import Sink
-from fusefleet.kernels.sources import Affine, Dropped, Rectified, Source, Sum, Tensor
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.convolution.passes import Forward
+from fusefleet.kernels.sources import Apply, Source
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import plan_tasks
 from fusefleet.trainer.plan.model import Model
-
-_NAMES = {Affine: "bn", Sum: "add", Rectified: "relu", Dropped: "dropout"}
 
 
 @dataclass(frozen=True)
@@ -27,46 +25,33 @@ class Fused:
 def fusions(graph: Graph, updating: bool) -> defaultdict[str, Fused]:
     """By layer. `updating` is as in `Setup`."""
     setup = Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, sync_bn=None, training=True, updating=updating)
-    builder = plan_tasks(setup)
-    owners = {value: name for name, (_, value) in builder.outputs.items()}
+    plan = plan_tasks(setup)
     found: defaultdict[str, Fused] = defaultdict(Fused)
-    for task in builder.tasks:
+    for task in plan.tasks:
         words, is_forward = [], task.phase == "forward"
-        for part in _parts(task.work):
-            if isinstance(part, Sink):
-                words += _epilogue(part, is_forward)
-            elif is_forward:
-                words.append(_NAMES[type(part)])
-                if owners.get(part, task.layer) != task.layer:
-                    _extend(found[owners[part]].fused_into, [task.layer])
-            elif part not in owners:  # else it is the layer's input, evaluated again
-                words.append(f"{_NAMES[type(part)]}_grad")
+        for member in task.members:
+            for layer, word in (plan.words[term] for term in _terms(member.work) if term in plan.words):
+                if is_forward or word.endswith("_grad"):  # else it is the layer's input, evaluated again
+                    words.append(word)
+                if is_forward and layer not in (task.layer, member.layer):
+                    _extend(found[layer].fused_into, [task.layer])
+            if member.word and member.layer != task.layer:
+                words.append(member.word)
+        if is_forward and task.sink and any(target.others for target, _ in task.sink.stores):
+            words += [] if isinstance(graph[task.layer], Concat) else ["concat"]
         if isinstance(task.work, Forward) and task.work.update:
             words.append("update")
         _extend(found[task.layer].fusions, words)
     return found
 
 
-def _parts(thing: Any) -> Iterator[Source | Sink]:
-    """The expressions that a kernel evaluates, innermost first, and its sinks."""
-    for value in (getattr(thing, one.name) for one in fields(thing)):
-        for part in value if isinstance(value, tuple) else (value,):
-            if isinstance(part, Pass | Source) and not isinstance(part, Tensor):
-                yield from _parts(part)
-            if isinstance(part, Sink | Source) and not isinstance(part, Tensor):
-                yield part
-
-
-def _epilogue(sink: Sink, is_forward: bool) -> list[str]:
-    does = {
-        "bias": sink.bias,
-        "bn_sums": sink.moments,
-        "concat": is_forward and sink.target.others,
-        "add_grad": sink.addend,
-        "relu_grad": sink.gate,
-        "bn_grad_sums": sink.products,
-    }
-    return [word for word, given in does.items() if given]
+def _terms(thing: Any) -> Iterator[Source]:
+    """The expressions that a kernel evaluates, innermost first."""
+    if isinstance(thing, Source):
+        yield from (term for term in thing.terms if isinstance(term, Apply))
+    elif isinstance(thing, tuple) or (is_dataclass(thing) and not isinstance(thing, Buffer)):
+        for part in thing if isinstance(thing, tuple) else (getattr(thing, one.name) for one in fields(thing)):
+            yield from _terms(part)
 
 
 def _extend(words: list[str], more: list[str]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from fusefleet.configs.graph import Graph
 from fusefleet.configs.sections.train import AdamW, Sgd
-from fusefleet.trainer.plan.flow import Flow
+from fusefleet.trainer.plan.flow import Flow, with_nested_concats
 from fusefleet.trainer.plan.parameters import Parameters
 from fusefleet.trainer.plan.solver import Solver
 from fusefleet.trainer.plan.statistics import Statistics
@@ -13,8 +13,9 @@ from fusefleet.trainer.plan.statistics import Statistics
 class Model:
     def __init__(self, graph: Graph, optimizer: Sgd | AdamW, training: bool = True) -> None:
         """Unless `training`, nothing learns, so there is no gradient and no solver state."""
-        self.graph, self.flow = graph, Flow(graph, training)
-        self.parameters, self.statistics = Parameters(graph, self.flow), Statistics(graph)
+        self.graph = graph = with_nested_concats(graph)
+        self.flow, self.statistics = Flow(graph, training), Statistics(graph)
+        self.parameters = Parameters(graph, self.flow, self.statistics)
         self.solver = Solver(self.parameters, optimizer)
 
     @property

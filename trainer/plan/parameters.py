@@ -6,18 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusefleet.configs.graph import Graph, Linear, Node, tensor_shapes
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import Graph, Linear, Node, Parameter, Weighted, rows_for
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.sources import padded
-from fusefleet.trainer.plan.flow import Flow, has_fixed_gamma
+from fusefleet.trainer.plan.flow import Flow
+from fusefleet.trainer.plan.statistics import Statistics
 
 
 @dataclass(frozen=True)
 class Slot:
-    node: Node
+    row: Parameter
+    layer: str | None  # the first that uses it
     span: slice
-    outside: tuple[int, ...]  # PyTorch's shape
     grid: tuple[int, ...]  # the same values as [filters, channels, height, width], or a vector
 
     def within(self, span: slice) -> slice:
@@ -34,32 +36,45 @@ class Slot:
 class Parameters:
     """Those that learn come first, in the order in which backward finishes them. Only they have gradients."""
 
-    def __init__(self, graph: Graph, flow: Flow) -> None:
-        shapes, nodes = tensor_shapes(graph), {node.name: node for node in graph.nodes}
-        named = [(f"{node.name}.{kind}", node) for node in reversed(graph.nodes) for kind in ("bias", "weight")]
+    def __init__(self, graph: Graph, flow: Flow, statistics: Statistics) -> None:
+        users: dict[str, tuple[str | None, tuple[int, ...]]] = {}
+        for node in graph.nodes:
+            for name in node.parameters:
+                layer, grid = users.setdefault(name, (node.name, _grid(graph, node, name)))
+                if grid != _grid(graph, node, name):
+                    raise InputError(f"`{layer}` and `{node.name}` share `{name}`, but read it in different shapes")
+        for row in graph.parameters:
+            if row.name not in statistics:
+                users.setdefault(row.name, (None, (math.prod(row.shape),)))
         self.slots: dict[str, Slot] = {}
+        self._fixed = flow.fixed
         size = learning_size = 0
-        for name, node in sorted(named, key=lambda pair: pair[0] not in flow.tensors):
-            if shape := shapes.get(name):
-                flattens = isinstance(node, Linear) and len(shape) == 2
-                grid = (shape[0], *nodes[node.inputs[0]].shape) if flattens else shape
-                self.slots[name] = Slot(node, slice(size, size + math.prod(shape)), shape, grid)
-                size += padded(math.prod(shape))
-                learning_size = size if name in flow.tensors else learning_size
-        self.learning = {name: slot for name, slot in self.slots.items() if name in flow.tensors}
+        for name in sorted(reversed(users), key=lambda name: name not in flow.uses):
+            layer, grid = users[name]
+            self.slots[name] = Slot(graph.table[name], layer, slice(size, size + math.prod(grid)), grid)
+            size += padded(math.prod(grid))
+            learning_size = size if name in flow.uses else learning_size
+        self.learning = {name: slot for name, slot in self.slots.items() if name in flow.uses}
         self.weights, self.gradient = allocate(size), allocate(learning_size)
         self.buffers = {name: Buffer.over(self.weights[slot.span]) for name, slot in self.slots.items()}
         self.gradients = {name: Buffer.over(self.gradient[slot.span]) for name, slot in self.learning.items()}
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name, slot in self.slots.items():
-            is_fixed = has_fixed_gamma(slot.node) and name.endswith(".weight")
-            slot.view(self.weights)[...] = 1 if is_fixed else np.reshape(tensors[name], slot.grid)
+            slot.view(self.weights)[...] = 1 if name in self._fixed else np.reshape(tensors[name], slot.grid)
 
     def read(self) -> dict[str, np.ndarray]:
         return copies(self.slots, self.weights)
 
 
+def _grid(graph: Graph, node: Node, name: str) -> tuple[int, ...]:
+    """The shape in which a layer reads a parameter."""
+    if not (isinstance(node, Weighted) and name == node.weight):
+        return (math.prod(graph.table[name].shape),)
+    source = graph[node.inputs[0]].shape
+    return (node.shape[0], *source) if isinstance(node, Linear) else rows_for(node, source)[0].shape
+
+
 def copies(slots: dict[str, Slot], flat: np.ndarray) -> dict[str, np.ndarray]:
     """In PyTorch's layouts."""
-    return {name: slot.view(flat).copy().reshape(slot.outside) for name, slot in reversed(slots.items())}
+    return {name: slot.view(flat).copy().reshape(slot.row.shape) for name, slot in reversed(slots.items())}

@@ -13,15 +13,15 @@ from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.tuner import Tuner
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.plan.batch import Batch
-from fusefleet.trainer.plan.builder import Builder, Setup
-from fusefleet.trainer.plan.calls import Call, choose, expand, plan_tasks
+from fusefleet.trainer.plan.builder import Setup
+from fusefleet.trainer.plan.calls import Call, Plan, choose, expand, plan_tasks
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.settings import Settings
 
 
 @dataclass(frozen=True)
 class Planned:
-    builder: Builder
+    plan: Plan
     choices: dict[str, Choice]
     calls: list[Call]
     program: Program
@@ -67,14 +67,14 @@ class Planner:
         settings = self._settings
         sync_bn, updating = settings.sync_bn if self._fleet else None, not (self._fleet and settings.comms.shard_update)
         sizes = settings.capacity, settings.threads
-        builder = plan_tasks(Setup(self._model, self._batch, *sizes, precision == "bf16", sync_bn, training, updating))
+        plan = plan_tasks(Setup(self._model, self._batch, *sizes, precision == "bf16", sync_bn, training, updating))
         if choices is None:
-            choices = choose(builder.tasks, self._tuner, partial(self._progress, "tuning"))
+            choices = choose(plan.tasks, self._tuner, partial(self._progress, "tuning"))
             self._pool.release()
-        calls = expand(builder.tasks, choices, self._tuner.machine)
+        calls = expand(plan.tasks, choices, self._tuner.machine)
         kernels, arena = [call.kernel for call in calls], beside.program.arena if beside else None
-        program = Program(self._pool, kernels, builder.in_place, arena, partial(self._progress, "compiling"))
-        return Planned(builder, choices, calls, program)
+        program = Program(self._pool, kernels, plan.in_place, arena, partial(self._progress, "compiling"))
+        return Planned(plan, choices, calls, program)
 
     def _faster_precision(self) -> str:
         """Rank 0's, from a few steps in each; by fixed rule, bf16 where the CPU has its dot product."""

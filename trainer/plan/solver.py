@@ -38,8 +38,7 @@ class Solver:
         return [self._update(slot, part, Buffer.over(weights[part])) for slot, part in parts if part.start < part.stop]
 
     def _update(self, slot: Slot, span: slice, weights: Buffer) -> Update:
-        is_vector = len(slot.outside) == 1
-        multipliers = np.array([slot.node.lr_mult[is_vector], slot.node.decay_mult[is_vector]], np.float32)
+        multipliers = np.array([slot.row.lr_mult, slot.row.decay_mult], np.float32)
         settings, size, own = map(Buffer.over, (self._settings, np.array([weights.size], np.int64), multipliers))
         rest = (Buffer.over(flat[span]) for flat in (self._parameters.gradient, *self.averages.values()))
         return Update(self._rule, settings, size, own, weights, *rest)

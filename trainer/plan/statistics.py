@@ -1,68 +1,83 @@
 """Every BN's running mean and variance, and the moments of the step's batch."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
 
-from fusefleet.configs.graph import BatchNorm, Graph
+from fusefleet.configs.graph import Graph, Norm, Running
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.sinks import MOMENT_ROWS
 from fusefleet.kernels.sources import padded
 
 
 class Statistics:
-    """In the order of the forward pass."""
+    """In the order of the forward pass. A module that is called twice has two layers, and one set of statistics."""
 
     def __init__(self, graph: Graph) -> None:
-        self._layers = [node for node in graph.nodes if isinstance(node, BatchNorm)]
+        layers = [node for node in graph.nodes if isinstance(node, Norm) and node.over == "batch"]
+        self._table = graph.table
         self.spans: dict[str, slice] = {}  # of `moments`, where a layer has [count, Σ y, Σ y²][padded channels]
-        self._channels: dict[str, slice] = {}  # of `running`
-        places, size, channels = [np.empty((MOMENT_ROWS, 0), int)], 0, 0
-        for node in self._layers:
-            count = node.shape[0]
-            self.spans[node.name] = slice(size, size + MOMENT_ROWS * padded(count))
-            self._channels[node.name] = slice(channels, channels + count)
-            places.append(size + np.arange(MOMENT_ROWS)[:, None] * padded(count) + np.arange(count))
-            size, channels = self.spans[node.name].stop, channels + count
-        self._places, self._widths = np.hstack(places), np.array([node.shape[0] for node in self._layers], int)
-        self._moving = np.array([not node.use_global_stats for node in self._layers], bool)
+        self._rows: dict[str, slice] = {}  # of `running`, by the tensor's name
+        self._counters = {row.name: i for i, row in enumerate(row for row in graph.parameters if row.dtype == "int64")}
+        self.layers: dict[str, str] = {}  # by the tensor's name, the first that uses it
+        size = values = 0
+        for node in layers:
+            self.spans[node.name] = slice(size, size := size + MOMENT_ROWS * padded(node.shape[0]))
+            for name in (node.running.mean, node.running.variance) if node.running else ():
+                if name not in self._rows:
+                    self._rows[name], self.layers[name] = slice(values, values := values + node.shape[0]), node.name
         self.moments = allocate(size, np.float64)
-        self.running = np.zeros((2, channels), np.float32)
-        self.batches = np.zeros(len(self._layers), np.int64)
+        self.running = np.zeros(values, np.float32)
+        self.batches = np.zeros(len(self._counters), np.int64)
 
-    def running_of(self, layer: str) -> np.ndarray:
-        """[mean, variance]"""
-        return self.running[:, self._channels[layer]]
+        # Layers move their statistics all at once, but those that share them take turns.
+        turns: dict[int, list[tuple[Norm, Running]]] = {}
+        calls: Counter[str] = Counter()
+        for node in layers:
+            if node.running and not node.use_global_stats:
+                turns.setdefault(calls[node.running.mean], []).append((node, node.running))
+                calls[node.running.mean] += 1
+        self._turns = [(turn, np.hstack([self._places(*pair) for pair in turn])) for turn in turns.values()]
+
+    def _places(self, node: Norm, running: Running) -> np.ndarray:
+        """For each channel: where its three moments are, and then its running mean and variance."""
+        starts = [self.spans[node.name].start + row * padded(node.shape[0]) for row in range(MOMENT_ROWS)]
+        starts += [self._rows[name].start for name in (running.mean, running.variance)]
+        return np.add.outer(starts, np.arange(node.shape[0]))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self.running[self._rows[name]]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._rows or name in self._counters
 
     def update(self, moments: np.ndarray) -> None:
         """Takes in `moments`, summed over all ranks and all parts of the batch."""
-        self.batches += self._moving
-        count, total, squares = moments[self._places]
-        mean = total / np.maximum(count, 1)
-        variance = np.maximum(squares - total * mean, 0) / np.maximum(count - 1, 1)
-        batch = np.stack([mean, np.where(count > 1, variance, self.running[1])])
-        factors = np.repeat(list(map(_factor, self._layers, self.batches.tolist())), self._widths)
-        with np.errstate(over="ignore"):  # the guard reports it
-            self.running[:] = self.running + factors * (batch - self.running)
+        for turn, places in self._turns:
+            self.batches[[self._counters[running.count] for _, running in turn if running.count]] += 1
+            shares = [self._share(running) for _, running in turn]
+            (count, total, squares), before = moments[places[:MOMENT_ROWS]], self.running[places[MOMENT_ROWS:]]
+            mean = total / np.maximum(count, 1)
+            variance = np.maximum(squares - total * mean, 0) / np.maximum(count - 1, 1)
+            batch = np.stack([mean, np.where(count > 1, variance, before[1])])
+            factors = np.repeat(shares, [node.shape[0] for node, _ in turn])
+            with np.errstate(over="ignore"):  # the guard reports it
+                self.running[places[MOMENT_ROWS:]] = before + factors * (batch - before)
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
-        for index, node in enumerate(self._layers):
-            self.running_of(node.name)[:] = tensors[f"{node.name}.running_mean"], tensors[f"{node.name}.running_var"]
-            self.batches[index] = tensors.get(f"{node.name}.num_batches_tracked", 0)
+        for name in self._rows:
+            self[name][:] = np.ravel(tensors[name])
+        self.batches[:] = [np.asarray(tensors.get(name, 0)).item() for name in self._counters]
 
     def read(self) -> dict[str, np.ndarray]:
-        tensors = {}
-        for node, batches in zip(self._layers, self.batches, strict=True):
-            mean, variance = self.running_of(node.name).copy()
-            tensors[f"{node.name}.running_mean"], tensors[f"{node.name}.running_var"] = mean, variance
-            tensors[f"{node.name}.num_batches_tracked"] = np.array(batches)
-        return tensors
+        tensors = {name: self[name].copy() for name in self._rows}
+        tensors |= {name: np.array(self.batches[index]) for name, index in self._counters.items()}
+        return {name: tensors[name].reshape(row.shape) for name, row in self._table.items() if name in tensors}
 
-
-def _factor(node: BatchNorm, batches: int) -> float:
-    """The new batch's share in the running statistics. Debiased, the values that they started from have none."""
-    if node.use_global_stats:
-        return 0
-    if node.debias:
-        return node.momentum / (1 - (1 - node.momentum) ** batches) if 1 - node.momentum < 1 else 1 / batches
-    return node.momentum
+    def _share(self, running: Running) -> float:
+        """The new batch's share in the running statistics. Debiased, the values that they started from have none."""
+        if not (running.debias and running.count):
+            return running.momentum
+        keeps, batches = 1 - running.momentum, int(self.batches[self._counters[running.count]])
+        return running.momentum / (1 - keeps**batches) if keeps < 1 else 1 / batches

@@ -1,7 +1,7 @@
 """The extremes, the mean and the norm of each layer's output, weights and gradients."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,23 +11,34 @@ from fusefleet.configs.events import LayerStats
 from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
-from fusefleet.kernels.summary import Summary
-from fusefleet.trainer.plan.builder import Builder
-from fusefleet.trainer.plan.calls import Call
+from fusefleet.kernels.summary import FIGURES, Summary
+from fusefleet.trainer.plan.calls import Call, Plan
+from fusefleet.trainer.plan.epilogues import Timeline, leaves
+from fusefleet.trainer.plan.model import Model
 
 
 class LayerStatistics:
     """Most outputs are never stored, so a second program evaluates each while what it is made of is still live."""
 
-    def __init__(self, pool: Pool, builder: Builder, calls: Sequence[Call], program: Program) -> None:
-        self._parameters, self._outputs = builder.parameters, builder.outputs
-        self._results = np.zeros((len(self._outputs), pool.threads, 4))
+    def __init__(self, pool: Pool, model: Model, plan: Plan, calls: Sequence[Call], program: Program) -> None:
+        self._parameters, self._shapes = model.parameters, {name: model.graph[name].shape for name in plan.values}
+        self._results = np.zeros((len(plan.values), pool.threads, FIGURES))
         kernels = [
-            Summary(with_buffers(value, program.bound), Buffer.over(results))
-            for (_, value), results in zip(self._outputs.values(), self._results, strict=True)
+            Summary(with_buffers(plan.values[name], program.bound), (height, width, channels), Buffer.over(results))
+            for (name, (channels, height, width)), results in zip(self._shapes.items(), self._results, strict=True)
         ]
-        self._program = Program(pool, kernels)
-        self._places = np.searchsorted([call.order for call in calls], [tasks for tasks, _ in self._outputs.values()])
+        self._program, timeline = Program(pool, kernels), Timeline(plan.tasks)
+        made = [max(map(timeline.maker, leaves(value))) for value in plan.values.values()]
+        self._places = np.searchsorted([call.order for call in calls], made, side="right")
+
+    def faults(self, count: int, place: int) -> Iterator[tuple[str, bool, int]]:
+        """The layers that are complete just before a call and not finite: (name, whether it has a NaN, how many)."""
+        for index, layer in enumerate(self._shapes):
+            if self._places[index] == place:
+                self._program.run(count, index, index + 1)
+                squares, faults = self._results[index, :, -2:].sum(0)
+                if faults:
+                    yield layer, bool(np.isnan(squares)), int(faults)
 
     def probes(self, count: int) -> list[tuple[int, Callable[[], None]]]:
         """What to do before which call of the step."""
@@ -38,13 +49,15 @@ class LayerStatistics:
         mine = [count, self._results.tolist()]
         counts, results = zip(*(fleet.all_gather(mine) if fleet else [mine]), strict=True)
         tensors: dict[str, dict[str, dict[str, float]]] = {}
-        for (layer, (_, value)), parts in zip(self._outputs.items(), np.hstack(results), strict=True):
-            low, high, total, squares = parts.T
-            size = sum(counts) * math.prod(value.shape)
+        for (layer, shape), parts in zip(self._shapes.items(), np.hstack(results), strict=True):
+            low, high, total, squares, _ = parts.T
+            size = sum(counts) * math.prod(shape)
             tensors[layer] = {"output": _figures(low.min(), high.max(), total.sum() / size, squares.sum())}
         parameters = self._parameters
         for name, slot in reversed(parameters.slots.items()):
-            own, kind = tensors[slot.node.name], name.rpartition(".")[2]
+            if slot.layer is None:
+                continue
+            own, kind = tensors[slot.layer], name.rpartition(".")[2]
             own[kind] = _of_array(parameters.weights[slot.span])
             if name in parameters.learning:
                 own[f"{kind}.grad"] = _of_array(parameters.gradient[slot.span], scale)

@@ -11,10 +11,11 @@ import numpy as np
 from fusefleet.comms.fleet import Fleet
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sources import Tensor
-from fusefleet.trainer.plan.builder import Phase, Task
 from fusefleet.trainer.plan.calls import Call
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.plan.statistics import Statistics
+from fusefleet.trainer.plan.tasks import Phase, Task
+from fusefleet.trainer.reports.layer_statistics import LayerStatistics
 
 Kind = Literal["nan", "inf"]
 
@@ -43,16 +44,19 @@ def _faults(values: np.ndarray) -> tuple[Kind, int]:
     return "nan" if np.isnan(values).any() else "inf", values.size - int(np.count_nonzero(np.isfinite(values)))
 
 
-def replay(program: Program, calls: Sequence[Call], fleet: Fleet | None, step: int, count: int) -> BlowUp:
-    """Runs the step again, call by call, looking at each tensor as it is made. Every rank takes part."""
+def replay(
+    program: Program, calls: Sequence[Call], outputs: LayerStatistics, fleet: Fleet | None, step: int, count: int
+) -> BlowUp:
+    """Runs the step again, call by call, looking at each layer's output, stored or not. Every rank takes part."""
     found: list[Any] | None = None
     program.alarms[:] = 0
     for index, call in enumerate(calls):
         program.run(count, index, index + 1)
         if found is None:
             kind, faults = _faults(_result(program, call.task, count))
-            # An alarm with nothing to show is an overflow that a ReLU or a sum has swallowed.
-            if faults or program.alarms[index]:
+            if not faults and (unstored := next(outputs.faults(count, index + 1), None)):
+                found = [call.order, unstored[0], "forward", "output", "nan" if unstored[1] else "inf", unstored[2]]
+            elif faults or program.alarms[index]:  # with nothing to show, a gate or a sum has swallowed an overflow
                 found = [call.order, call.task.layer, call.task.phase, _name(call.task), kind, max(faults, 1)]
         if fleet and call.task.synchronise is not None:
             fleet.sum(call.task.synchronise)
@@ -77,7 +81,7 @@ def find_bad_update(model: Model, step: int, span: slice) -> BlowUp | None:
             kind, count = _faults(flat[slot.within(span)])
             if count:
                 phase: Literal["reduce", "update"] = "reduce" if suffix == ".grad" else "update"
-                return BlowUp(step, 0, slot.node.name, phase, name + suffix, kind, count)
+                return BlowUp(step, 0, str(slot.layer), phase, name + suffix, kind, count)
     return None
 
 
@@ -94,7 +98,7 @@ def check_statistics(statistics: Statistics, step: int) -> None:
         for name, values in statistics.read().items():
             kind, count = _faults(values)
             if count:
-                raise BlowUp(step, 0, name.rpartition(".")[0], "update", name, kind, count)
+                raise BlowUp(step, 0, statistics.layers[name], "update", name, kind, count)
 
 
 def _result(program: Program, task: Task, count: int) -> np.ndarray:

@@ -53,7 +53,7 @@ class Recovery:
             if skipped and skipped.layer != "input":
                 raise skipped
         elif not math.isfinite(val_loss) and (course.skips or self._validation_is_finite()):
-            layer = self._job.graph.nodes[-1].name
+            layer = self._job.graph.logits.name
             raise skipped or BlowUp(step, 0, layer, "update", "val_loss", "nan" if math.isnan(val_loss) else "inf", 1)
 
     def _validation_is_finite(self) -> bool:

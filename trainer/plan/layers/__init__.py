@@ -6,30 +6,33 @@ from typing import Any
 from fusefleet.configs import graph
 from fusefleet.trainer.plan.builder import Builder
 from fusefleet.trainer.plan.layers import (
-    add,
-    batch_norm,
+    channel_pool,
     concat,
     conv,
     conv_transpose,
-    dropout,
     linear,
+    norm,
+    pointwise,
     pool,
-    relu,
+    rearrange,
     resample,
+    slicing,
 )
 
 Planner = Callable[[Builder, Any], None]
 
 LAYERS: dict[type[graph.Node], tuple[Planner, Planner]] = {
-    graph.Add: (add.forward, add.backward),
-    graph.BatchNorm: (batch_norm.forward, batch_norm.backward),
+    graph.AdaptiveMaxPool: (pool.forward, pool.backward),
+    graph.ChannelPool: (channel_pool.forward, channel_pool.backward),
     graph.Concat: (concat.forward, concat.backward),
     graph.Conv: (conv.forward, conv.backward),
     graph.ConvTranspose: (conv_transpose.forward, conv_transpose.backward),
-    graph.Dropout: (dropout.forward, dropout.backward),
     graph.Frame: (resample.forward, resample.backward),
     graph.Linear: (linear.forward, linear.backward),
+    graph.Norm: (norm.forward, norm.backward),
+    graph.Pointwise: (pointwise.forward, pointwise.backward),
     graph.Pool: (pool.forward, pool.backward),
-    graph.Relu: (relu.forward, relu.backward),
-    graph.Upsample: (resample.forward, resample.backward),
+    graph.Rearrange: (rearrange.forward, rearrange.backward),
+    graph.Resize: (resample.forward, resample.backward),
+    graph.Slice: (slicing.forward, slicing.backward),
 }

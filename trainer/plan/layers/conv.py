@@ -1,14 +1,16 @@
 from dataclasses import replace
 
-from fusefleet.configs.graph import Conv, Convolving, Linear, Node, Shape
+from fusefleet.configs.graph import Conv, Convolving, Norm, Shape, Weighted
 from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
-from fusefleet.kernels.elementwise import Copy
-from fusefleet.kernels.normalisation import Merge
-from fusefleet.kernels.sinks import Sink
-from fusefleet.kernels.sources import Source
-from fusefleet.trainer.plan.builder import Builder, Task
+from fusefleet.kernels.leaves import PerChannel
+from fusefleet.kernels.sinks import RESULT, Sink
+from fusefleet.kernels.sources import Source, Tensor
+from fusefleet.kernels.totals import AddUp, Merge
+from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.layers.norm import removes_bias
+from fusefleet.trainer.plan.tasks import Task
 
 
 def forward(b: Builder, node: Conv) -> None:
@@ -17,8 +19,10 @@ def forward(b: Builder, node: Conv) -> None:
 
 def backward(b: Builder, node: Conv) -> None:
     dy, (before,) = b.gradient(node), node.inputs
-    sink = b.contribution(before, dy) if b.flow.onward(node) else None
-    differentiate(b, node, layer_of(b, node, b.shape(before), node.shape), b.values[before], dy, sink)
+    dx = b.tensor(before) if b.flow.onward(node) else None
+    differentiate(b, node, layer_of(b, node, b.shape(before), node.shape), b.values[before], dy, dx)
+    if dx:
+        b.contributed(node, before, dx)
 
 
 def layer_of(b: Builder, node: Convolving, x: Shape, y: Shape) -> Layer:
@@ -26,29 +30,38 @@ def layer_of(b: Builder, node: Convolving, x: Shape, y: Shape) -> Layer:
     return Layer(shape, node.algorithm, b.setup.bf16)
 
 
-def apply(b: Builder, node: Conv | Linear, layer: Layer, x: Source) -> None:
-    sink = replace(b.output(node.name), bias=b.update(node, "bias") if node.bias else None)
-    name = f"{node.name}.weight"
-    work = Forward(layer, x, b.parameters.buffers[name], sink, b.updates.get(name))
+def biased_output(b: Builder, node: Weighted) -> Sink:
+    if node.bias is None:
+        return b.output(node.name)
+    value = RESULT + PerChannel(b.parameter(node, node.bias))
+    b.words[value] = node.name, "bias"
+    return replace(b.output(node.name), value=value)
+
+
+def apply(b: Builder, node: Weighted, layer: Layer, x: Source) -> None:
+    sink = biased_output(b, node)
+    work = Forward(layer, x, b.parameters.buffers[node.weight], sink, b.take_update(node.weight))
     b.tasks.append(Task(work, node.name, "forward", sink.target))
 
 
-def differentiate(b: Builder, node: Conv | Linear, layer: Layer, x: Source, dy: Source, dx: Sink | None) -> None:
+def differentiate(b: Builder, node: Weighted, layer: Layer, x: Source, dy: Source, dx: Tensor | None) -> None:
     differentiate_bias(b, node, dy)
-    name = f"{node.name}.weight"
-    inputs = InputGradient(layer, dy, b.parameters.buffers[name], dx) if dx else None
-    if gradient := b.parameters.gradients.get(name):
-        weights = WeightGradient(layer, x, dy, gradient)
-        work = BothGradients(inputs, weights) if inputs else weights
-        b.tasks.append(Task(work, node.name, "weight_gradient", gradient, finishes=(name,)))
+    inputs = InputGradient(layer, dy, b.parameters.buffers[node.weight], Sink(dx)) if dx else None
+    if learning := b.learning(node.weight):
+        weights = WeightGradient(layer, x, dy, learning[0])
+        b.tasks.append(
+            Task(BothGradients(inputs, weights) if inputs else weights, node.name, "weight_gradient", *learning)
+        )
     elif inputs:
-        b.tasks.append(Task(inputs, node.name, "backward", inputs.sink.target))
+        b.tasks.append(Task(inputs, node.name, "backward", dx))
 
 
-def differentiate_bias(b: Builder, node: Node, dy: Source) -> None:
-    if gradient := b.parameters.gradients.get(name := f"{node.name}.bias"):
-        filters = node.shape[0]
-        partials = b.partials(1, filters)
-        b.tasks.append(Task(Copy(dy, Sink(dy.tensors[0], sums=partials, stored=False)), node.name, "backward"))
-        merge = Merge(filters, partials, 1, (0,), gradient)
-        b.tasks.append(Task(merge, node.name, "weight_gradient", gradient, finishes=(name,)))
+def differentiate_bias(b: Builder, node: Weighted, dy: Source) -> None:
+    if not (learning := b.learning(node.bias)):
+        return
+    gradient, readers = learning[0], b.readers[node.name]
+    if node.name not in b.outputs and all(isinstance(one, Norm) and removes_bias(b, one) for one in readers):
+        b.tasks.append(Task(AddUp(gradient.size, (), gradient), node.name, "weight_gradient", *learning))
+    else:
+        merge = Merge(tuple(b.sums(node, node.shape, dy, word="bias_grad")), gradient)
+        b.tasks.append(Task(merge, node.name, "weight_gradient", *learning))

@@ -5,23 +5,21 @@ import math
 from fusefleet.configs.graph import Linear
 from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.shape import ConvShape
-from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor
 from fusefleet.trainer.plan.builder import Builder
 from fusefleet.trainer.plan.layers import conv
 
 
 def forward(b: Builder, node: Linear) -> None:
-    x = _flat(b.stored(node.inputs[0]))
+    x = _flat(b.stored(node.inputs[0], dense=True))
     conv.apply(b, node, _layer(b, node, x), x)
 
 
 def backward(b: Builder, node: Linear) -> None:
     dy, (before,) = b.gradient(node), node.inputs
-    x, dx = _flat(b.stored(before)), b.tensor(before)
-    conv.differentiate(b, node, _layer(b, node, x), x, dy, Sink(_flat(dx)) if b.flow.onward(node) else None)
-    if b.flow.onward(node):
-        b.contribute(before, dx)
+    x, dx = _flat(b.stored(before, dense=True)), b.tensor(before)
+    conv.differentiate(b, node, _layer(b, node, x), x, dy, _flat(dx) if b.flow.onward(node) else None)
+    b.contribute(node, before, dx)
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -1,18 +1,22 @@
-from fusefleet.configs.graph import Frame, Upsample
-from fusefleet.kernels.resampling import Mode, Resample
-from fusefleet.trainer.plan.builder import Builder, Task
+from fusefleet.configs.graph import Frame, Pool, Resize
+from fusefleet.kernels.resampling import Resample, Taps
+from fusefleet.kernels.sinks import Sink
+from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.layers.axes import entries
 
 
-def forward(b: Builder, node: Frame | Upsample) -> None:
-    sink = b.output(node.name)
-    b.tasks.append(Task(Resample(*_how(node), b.values[node.inputs[0]], sink), node.name, "forward", sink.target))
+def forward(b: Builder, node: Frame | Pool | Resize) -> None:
+    x, sink = b.values[node.inputs[0]], b.output(node.name)
+    down, across = (Taps.of(*entries(node, axis, x.shape[axis]), node.shape[1 + axis]) for axis in (0, 1))
+    b.run(Resample(down, across, x, sink), node.name, sink.target)
 
 
-def backward(b: Builder, node: Frame | Upsample) -> None:
-    dy = b.gradient(node)
-    sink = b.contribution(node.inputs[0], dy)
-    b.tasks.append(Task(Resample(*_how(node), dy, sink, backward=True), node.name, "backward", sink.target))
+def backward(b: Builder, node: Frame | Pool | Resize) -> None:
+    dy, dx = b.gradient(node), b.tensor(node.inputs[0])
 
+    def transposed(axis: int) -> Taps:
+        outputs, inputs, weights = entries(node, axis, dx.shape[axis])
+        return Taps.of(inputs, outputs, weights, dx.shape[axis])
 
-def _how(node: Frame | Upsample) -> tuple[Mode, tuple[int, int]]:
-    return ("frame", node.stride) if isinstance(node, Frame) else (node.mode, node.scale)
+    b.run(Resample(transposed(0), transposed(1), dy, Sink(dx)), node.name, dx)
+    b.contributed(node, node.inputs[0], dx)

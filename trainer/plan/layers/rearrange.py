@@ -1,0 +1,48 @@
+"""A flatten, a shuffle or a transpose: a view if no value moves in memory, and else a gather."""
+
+import math
+
+import numpy as np
+
+from fusefleet.configs.graph import Rearrange, Shape
+from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.resampling import Permute
+from fusefleet.kernels.sinks import Sink
+from fusefleet.kernels.sources import Tensor
+from fusefleet.trainer.plan.builder import Builder
+
+
+def forward(b: Builder, node: Rearrange) -> None:
+    x, origins = b.stored(node.inputs[0]), _origins(b, node)
+    if view := _view(x, origins, node.shape):
+        b.values[node.name] = view
+    else:
+        _gather(b, node, x, origins, b.output(node.name))
+
+
+def backward(b: Builder, node: Rearrange) -> None:
+    g, origins, (before,) = b.stored_gradient(node), np.argsort(_origins(b, node)), node.inputs
+    if view := _view(g, origins, b.shape(before)):
+        b.contribute(node, before, view)
+    else:
+        _gather(b, node, g, origins, Sink(dx := b.tensor(before)))
+        b.contributed(node, before, dx)
+
+
+def _origins(b: Builder, node: Rearrange) -> np.ndarray:
+    """For each of the output's values, the input's that it is. Both are counted as they lie, channels last."""
+    channels, height, width = b.shape(node.inputs[0])
+    places = np.arange(channels * height * width).reshape(height, width, channels).transpose(2, 0, 1)
+    return places.reshape(node.view).transpose(node.order).reshape(node.shape).transpose(1, 2, 0).ravel()
+
+
+def _view(x: Tensor, origins: np.ndarray, shape: Shape) -> Tensor | None:
+    stays = not x.others and np.array_equal(origins, np.arange(math.prod(shape)))
+    return Tensor(x.buffer, *shape[1:], shape[0]) if stays else None
+
+
+def _gather(b: Builder, node: Rearrange, x: Tensor, origins: np.ndarray, sink: Sink) -> None:
+    pixels, channels = np.divmod(origins.reshape(-1, sink.target.channels), x.channels)
+    by_pixel = x.shape == sink.shape and (np.arange(len(pixels)) == pixels.T).all() and (channels == channels[0]).all()
+    offsets = channels[0] if by_pixel else pixels * x.pitch + channels
+    b.run(Permute(Buffer.over(offsets.astype(np.int32).ravel()), bool(by_pixel), x, sink), node.name, sink.target)

@@ -1,0 +1,46 @@
+"""Store or recompute: whether a layer's expression is written to memory, or evaluated by each of its readers."""
+
+import math
+from collections.abc import Sequence
+
+from fusefleet.configs.graph import Conv, Convolving, Node, Pointwise, Pool, Resize
+from fusefleet.kernels.sources import Source
+from fusefleet.trainer.plan.algebra import CHEAP, cost, size
+
+_TRIP = 70  # instructions that take as long as to write a vector to memory and read it back
+_MOST_TERMS, _MOST_TENSORS = 100, 4  # in an expression that is left to grow
+
+
+def is_stored(node: Node, value: Source, readers: Sequence[Node], training: bool) -> bool:
+    tensors = len(value.tensors)
+    if not 0 < tensors <= _MOST_TENSORS or size(value) > _MOST_TERMS:
+        return True
+    if len(readers) == 1 and isinstance(readers[0], Pointwise):
+        return False  # it becomes a part of its reader's expression
+    # Readers that take each value once fetch less from two tensors than it would cost to store what they make.
+    if tensors > 1 and not (training and tensors == 2 and all(map(_reads_once, readers))):
+        return True
+    if cost(value) <= CHEAP:
+        return False
+    # At inference no norm waits for its batch, so the kernel before it can store the value at no cost.
+    return not training or cost(value) * sum(_evaluations(node, reader) for reader in readers) > _TRIP
+
+
+def _reads_once(reader: Node) -> bool:
+    return isinstance(reader, Pointwise) or (isinstance(reader, Conv) and reader.kernel == (1, 1))
+
+
+def _evaluations(node: Node, reader: Node) -> float:
+    """How often a reader evaluates each value in a training step. A conv reads it again for its weights' gradient."""
+    match reader:
+        case Convolving(kernel=(1, 1)):
+            return 2
+        case Convolving() if reader.groups == node.shape[0]:
+            return 2 + reader.kernel[0] * reader.dilation[0] / 8  # forward stages it with a halo
+        case Convolving():
+            return 4.5  # Winograd's patches overlap
+        case Pool():
+            return math.prod(reader.kernel) / math.prod(reader.stride)
+        case Resize():
+            return max(math.prod(reader.shape) / math.prod(node.shape), 1) * (1 if "nearest" in reader.mode else 4)
+    return 1
