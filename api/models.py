@@ -142,6 +142,7 @@ class Dataset(BaseModel, frozen=True):
     version: str = Field(description="Of the files that the name stands for now. In quotes, it is the ETag.")
     size: int = Field(description="Bytes, unpacked.")
     files: int
+    is_model: bool = Field(default=False, description="It is a converted model, to give as `model.file`.")
     sha256: str = Field(description="Of the file that was sent.")
     created_at: datetime
     jobs: list[Holder] = Field(default=[], description="Those that need it to run or to resume, newest first.")

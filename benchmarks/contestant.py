@@ -22,14 +22,19 @@ class Case:
     model: str
     size: int
     batch: int
+    file: str | None = None  # for a library's model: where it lies converted
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.model == "nnunet" else 3
 
     @property
     def classes(self) -> int:
-        return {"resnet20": 10, "unet": 21}.get(self.model, 1000)
+        return {"resnet20": 10, "unet": 21, "smp_unet": 4, "nnunet": 3}.get(self.model, 1000)
 
     @property
     def per_pixel(self) -> bool:
-        return self.model == "unet"
+        return self.model.endswith("unet")
 
     def __str__(self) -> str:
         return f"{self.model} {self.size}×{self.size}, batch {self.batch}"
@@ -47,6 +52,10 @@ class Entry:
     bucket_mib: int | None = None  # for DistributedDataParallel
 
 
+def peak_mib(process: int | str = "self") -> float:
+    return int(Path(f"/proc/{process}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 class Contestant:
     def __init__(self, process: subprocess.Popen[str], entry: Entry) -> None:
         self._process, self._entry = process, entry
@@ -60,8 +69,7 @@ class Contestant:
 
     def peak_mib(self) -> float:
         """The process's peak resident size so far. Unlike `ru_maxrss`, it does not inherit the parent's."""
-        status = Path(f"/proc/{self._process.pid}/status").read_text()
-        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+        return peak_mib(self._process.pid)
 
     def _reply(self) -> dict:
         assert self._process.stdout is not None

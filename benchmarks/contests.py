@@ -2,15 +2,18 @@
 
 import math
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.contestant import Case, Contestant, Entry, started
+from benchmarks.library_models import USUAL
 from benchmarks.photos import write_jpegs
 
 WARM_UP_STEPS = 3  # the first compiles, and the second is the first with momentum
@@ -44,6 +47,8 @@ def speed(case: Case, rules: Rules) -> Row:
         plain_mib = plain.peak_mib()
     return _compare(runs, "fusefleet", best) | {
         "memory_ratio": ours["peak_mib"] / runs[best]["peak_mib"],
+        # A CUDA build of PyTorch is larger on import than one for the CPU, which should not count against it.
+        "memory_ratio_above_imports": _above_imports(ours) / _above_imports(runs[best]),
         "default_malloc_mib": plain_mib,
         "default_malloc_ratio": ours["peak_mib"] / plain_mib,
     }
@@ -92,6 +97,23 @@ def start(case: Case, rules: Rules) -> Row:
 CONTESTS: dict[str, Callable[[Case, Rules], Row]] = {
     contest.__name__: contest for contest in (speed, threads, guard, images, inference, start)
 }
+
+
+@contextmanager
+def converted(case: Case) -> Iterator[tuple[Case, float]]:
+    """A library's model with its file, and the seconds that a new process took to make that."""
+    if case.model not in USUAL:
+        yield case, 0
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        case, birth = replace(case, file=f"{folder}/net.safetensors"), time.perf_counter()
+        command = [sys.executable, "-m", "benchmarks.library_models", case.model, str(case.size), str(case.file)]
+        subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+        yield case, time.perf_counter() - birth
+
+
+def _above_imports(run: Row) -> float:
+    return run["peak_mib"] - run["imported_mib"]
 
 
 def _first_step(case: Case, entry: Entry, cache: str) -> tuple[float, float]:

@@ -3,6 +3,9 @@
 make bench
 make bench ARGS="resnet18:160:64 resnet20 --precision bf16"
 make bench ARGS="resnet50 --contests threads guard start"
+
+These models come from other libraries, which must be installed, and are converted first:
+efficientnet_b0 mobilenet_v3_small densenet121 smp_unet nnunet convnext_tiny
 """
 
 import argparse
@@ -14,7 +17,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks.contestant import Case
-from benchmarks.contests import CONTESTS, Row, Rules
+from benchmarks.contests import CONTESTS, Row, Rules, converted
+from benchmarks.library_models import USUAL
 from fusefleet.configs.topology import read_topology
 
 DEFAULT_MODELS = ("resnet20", "resnet18", "resnet50", "resnext50_32x4d", "mobilenet_v2", "unet")
@@ -31,7 +35,10 @@ def main() -> None:
     for contest in options.contests:
         print(f"\n{CONTESTS[contest].__doc__}\n", flush=True)
         for number, case in enumerate(options.cases):
-            rows.append({"contest": contest, "case": asdict(case)} | CONTESTS[contest](case, rules))
+            with converted(case) as (ready, seconds):
+                rows.append({"contest": contest, "case": asdict(case)} | CONTESTS[contest](ready, rules))
+            if contest == "start":
+                rows[-1]["convert_s"] = seconds
             _print_row({"case": f"{case!s:27}"} | _cells(rows[-1]), heading=number == 0)
             options.json.write_text(json.dumps(report, indent=1) + "\n")
     print(f"\nSaved in {options.json}")
@@ -53,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse_case(text: str) -> Case:
     model, *given = text.split(":")
-    usual = {"resnet20": (32, 128), "unet": (128, 8)}.get(model, (224, 32))
+    usual = ({"resnet20": (32, 128), "unet": (128, 8)} | USUAL).get(model, (224, 32))
     size, batch = *map(int, given), *usual[len(given) :]
     return Case(model, size, batch)
 
@@ -69,6 +76,7 @@ def _cells(row: Row) -> dict[str, str]:
         cells["against"] = row["baseline"]
         cells["peak MiB"] = f"{runs['fusefleet']['peak_mib']:.0f}"
         cells["PyTorch's (ratio)"] = f"{runs[row['baseline']]['peak_mib']:.0f} ({row['memory_ratio']:.2f})"
+        cells["above imports"] = f"{row['memory_ratio_above_imports']:.2f}"
         cells["default malloc"] = f"{row['default_malloc_mib']:.0f} ({row['default_malloc_ratio']:.2f})"
     return cells
 

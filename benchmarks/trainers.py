@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from benchmarks.contestant import Case, Entry
+from benchmarks.contestant import Case, Entry, peak_mib
 
 SGD = {"lr": 0.005, "momentum": 0.9, "weight_decay": 5e-4}
 BATCHES = 2  # of bytes in memory, used in turn
@@ -25,12 +25,13 @@ def spec_of(case: Case, entry: Entry) -> Any:
     from fusefleet.configs.spec import validate_spec
 
     data = {"builtin": "synthetic", "classes": case.classes, "samples": BATCHES * case.batch}
+    data |= {"channels": case.channels}
     if entry.folder:
         data = {"path": entry.folder, "augment": ["flip", "pad_crop" if case.size < 64 else "random_resized_crop"]}
     task = "segmentation" if case.per_pixel else "classification"
     return validate_spec(
         {
-            "model": {"arch": case.model},
+            "model": {"file": case.file} if case.file else {"arch": case.model},
             "data": data | {"task": task, "image_size": case.size, "val_fraction": 0},
             "train": {"steps": 10**9, "batch_size": case.batch, "precision": entry.precision, "optimizer": SGD},
             "fleet": {"threads": entry.threads},
@@ -52,14 +53,15 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.launch import engine_settings
     from fusefleet.trainer.stepper import Stepper
-    from fusefleet.trainer.weights.initialisation import random_state
+    from fusefleet.trainer.weights.fitting import initial_state
 
+    imported_mib = peak_mib()
     fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
     batches = train_batches(job.spec, len(job.samples))
     settings = replace(engine_settings(job, fleet), guard=entry.guard)
     with Engine(job.graph, settings, fleet) as engine, Stepper(job, engine, fleet) as stepper:
-        engine.load(random_state(job.graph, job.spec))
-        facts = {"isa": engine.isa, "precision": engine.precision}
+        engine.load(initial_state(job.graph, job.spec))
+        facts = {"isa": engine.isa, "precision": engine.precision, "imported_mib": imported_mib}
         yield Trainer(lambda: stepper.step(next(batches), SGD["lr"]), facts, fleet.wait_for_all)
 
 
@@ -78,11 +80,11 @@ def allreduce(case: Case, entry: Entry) -> Iterator[Trainer]:
 def _untrained(case: Case, entry: Entry) -> Any:
     from fusefleet.checkpoints.format import Checkpoint
     from fusefleet.trainer.job import open_job
-    from fusefleet.trainer.weights.initialisation import random_state
+    from fusefleet.trainer.weights.fitting import initial_state
 
     job = open_job(spec_of(case, entry))
-    known = {"classes": job.data.classes, "preprocessing": job.data.preprocessing, "spec": job.spec}
-    return Checkpoint(step=0, model=random_state(job.graph, job.spec), solver={}, data_fingerprint="", **known)
+    known = {"classes": job.data.classes, "preprocessing": job.data.preprocessing, "spec": job.spec, "graph": job.graph}
+    return Checkpoint(step=0, model=initial_state(job.graph, job.spec), solver={}, data_fingerprint="", **known)
 
 
 @contextmanager
@@ -122,7 +124,7 @@ def onnxruntime(case: Case, entry: Entry) -> Iterator[Trainer]:
     options.intra_op_num_threads = entry.threads
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     session = onnxruntime.InferenceSession(model.getvalue(), options, ["CPUExecutionProvider"])
-    images = np.random.default_rng(0).random((case.batch, 3, case.size, case.size), np.float32)
+    images = np.random.default_rng(0).random((case.batch, case.channels, case.size, case.size), np.float32)
     yield Trainer(lambda: session.run(None, {"image": images}), {"version": onnxruntime.__version__})
 
 
@@ -131,17 +133,21 @@ def pytorch(case: Case, entry: Entry) -> Iterator[Trainer]:
     """Channels-last, a fused solver, and a loader that allocates nothing."""
     import torch
 
-    from benchmarks.peer_models import build
+    from benchmarks import library_models, peer_models
 
     torch.manual_seed(0)
     torch.set_num_threads(entry.threads)
     torch.set_flush_denormal(True)  # as ours does
-    model = build(case.model, 3, case.classes).to(memory_format=torch.channels_last)
+    build = library_models.build if case.file else peer_models.build
+    with torch.device("meta"):  # which imports the model's library
+        build(case.model, case.channels, case.classes)
+    imported_mib = peak_mib()
+    model = build(case.model, case.channels, case.classes).to(memory_format=torch.channels_last)
     if entry.bucket_mib:  # each of two ranks takes half of the batch
         case, wrap = replace(case, batch=case.batch // 2), torch.nn.parallel.DistributedDataParallel
         model = wrap(model, bucket_cap_mb=entry.bucket_mib, gradient_as_bucket_view=True, static_graph=True)
     solver = torch.optim.SGD(model.parameters(), **SGD, fused=True)
-    pixels = torch.randint(256, (BATCHES, case.batch, case.size, case.size, 3), dtype=torch.uint8)
+    pixels = torch.randint(256, (BATCHES, case.batch, case.size, case.size, case.channels), dtype=torch.uint8)
     labels = torch.randint(case.classes, (BATCHES, case.batch, *(case.size,) * (2 * case.per_pixel)))
     images, turns = torch.empty(pixels.shape[1:]), count()
 
@@ -160,7 +166,7 @@ def pytorch(case: Case, entry: Entry) -> Iterator[Trainer]:
         solver.step()
         return loss.item()
 
-    yield Trainer(step, {"version": torch.__version__})
+    yield Trainer(step, {"version": torch.__version__, "imported_mib": imported_mib})
 
 
 BY_NAME = {"fusefleet": ours, "eager": pytorch, "compile": pytorch} | {

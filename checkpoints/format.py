@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +15,8 @@ from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.hdf5 import create_hdf5, open_hdf5
 from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import Shape
+from fusefleet.configs.graph import CONSTANT, Graph, Shape
+from fusefleet.configs.graph_check import dump_graph, parse_graph
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.upgrade import upgrade_spec
 
@@ -44,7 +45,7 @@ class Checkpoint:
     """There is no random state to keep: order and augmentation follow from the seed and the step."""
 
     step: int  # the last one taken or skipped
-    model: Mapping[str, np.ndarray]  # a PyTorch state dict
+    model: Mapping[str, np.ndarray]  # a tensor for each row of the graph's table
     solver: Mapping[str, np.ndarray]  # by names such as `momentum/fc.weight`; float32, or int64 counters
     classes: tuple[str, ...]
     spec: JobSpec
@@ -53,6 +54,7 @@ class Checkpoint:
     plan: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float | None] = field(default_factory=dict)  # the evaluation of this very step, if any
     course: Course = field(default_factory=Course)
+    graph: Graph | None = None  # without one, as in version 1, the spec's layers give it
 
 
 class NewerFormatError(InputError):
@@ -65,7 +67,9 @@ class NonFiniteStateError(ArithmeticError):
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], None] = lambda: None) -> None:
     """Whatever happens, `path` is left either as it was or as the whole new checkpoint."""
-    groups = {"model": checkpoint.model, "solver": checkpoint.solver}
+    constants = {name: tensor for name, tensor in checkpoint.model.items() if name.startswith(CONSTANT)}
+    state = {name: tensor for name, tensor in checkpoint.model.items() if name not in constants}
+    groups = {"model": state, "solver": checkpoint.solver} | ({"constants": constants} if constants else {})
     documents = {
         "spec": checkpoint.spec.model_dump(mode="json", exclude_none=True),
         "preprocessing": asdict(checkpoint.preprocessing),
@@ -87,6 +91,11 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], 
                     )
                 _write_array(group, name, stored)
                 progress()
+        if graph := checkpoint.graph:
+            _write_array(file, "graph", _strings(dump_graph(graph)))
+            for row in graph.parameters:
+                for alias in row.aliases:  # a hard link, so that `model` is the whole state dict at no cost
+                    file["model"][alias] = file["model"][row.name]
         _write_array(file, "classes", _strings(*checkpoint.classes))
         for name, document in documents.items():
             _write_array(file, name, _strings(to_json(document)))
@@ -117,9 +126,15 @@ def read_checkpoint(path: Path) -> Checkpoint:
     with open_hdf5(path) as file:
         reader = _Reader(path, file)
         tensors, document = reader.tensors, reader.document
+        graph = reader.graph()
+        aliases = {alias for row in graph.parameters for alias in row.aliases} if graph else set()
+        model = tensors("model", but=aliases) | (tensors("constants") if "constants" in file else {})
+        if graph and model.keys() != graph.table.keys():
+            raise InputError(f"{path} is damaged: its tensors are not those of its graph")
         return Checkpoint(
             step=int(file.attrs["step"]),
-            model=tensors("model"),
+            model=model,
+            graph=graph,
             solver=tensors("solver"),
             classes=tuple(str(name, "utf-8") for name in reader.array(file["classes"])),
             spec=reader.spec(),
@@ -156,16 +171,25 @@ class _Reader:
         self._budget -= dataset.nbytes
         return np.asarray(dataset[()])
 
-    def tensors(self, group_name: str) -> dict[str, np.ndarray]:
+    def tensors(self, group_name: str, but: Container[str] = ()) -> dict[str, np.ndarray]:
         if not isinstance(group := self._file[group_name], h5py.Group):
             raise InputError(f"{self._path} is damaged: `{group_name}` is not a group")
         names: list[str] = []
         group.visit_links(names.append) if group_name == "solver" else names.extend(group)
-        items = ((name, group[name]) for name in names)
+        items = ((name, group[name]) for name in names if name not in but)
         return {name: self.array(item, "fi") for name, item in items if not isinstance(item, h5py.Group)}
 
     def document(self, name: str) -> Any:
         return json.loads(self.array(self._file[name]).item())
+
+    def graph(self) -> Graph | None:
+        if "graph" not in self._file:
+            return None
+        text = self.array(self._file["graph"]).item()
+        try:
+            return parse_graph(text)
+        except InputError as error:
+            raise InputError(f"{self._path} is damaged: {error}") from None
 
     def spec(self) -> JobSpec:
         stored = self.document("spec")

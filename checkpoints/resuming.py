@@ -15,18 +15,26 @@ from fusefleet.configs.spec import JobSpec
 Warn = Callable[[str], None]
 
 # With any other value for these, the checkpoint's tensors or its place in the data would mean something else.
-_FIXED = ("seed", "model", "data", "train.batch_size", "train.last_batch", "train.optimizer.name")
+_FIXED = (
+    "seed",
+    "model",
+    "data",
+    "train.batch_size",
+    "train.last_batch",
+    "train.optimizer.name",
+    "train.output_weights",
+)
 _MAX_NAMED = 8
 
 
 def changes(old: JobSpec, new: JobSpec) -> dict[str, str]:
-    """Each key that differs, and how. Files may move: data is known by its fingerprint."""
+    """Each key that differs, and how. Files may move: data is known by its fingerprint, and a graph is stored."""
 
     def values(spec: JobSpec) -> dict[str, Any]:
         flat = dict(_flatten(spec.model_dump(mode="json")))
         # An upload's file is called NAME@VERSION, and was called NAME before uploads had versions.
         weights = spec.model.weights and re.sub("@[0-9a-f]{16}$", "", PurePath(spec.model.weights).name)
-        return flat | {"data.path": None, "model.weights": weights}
+        return flat | {"data.path": None, "model.weights": weights, "model.file": spec.model.file and "a file"}
 
     was, now = values(old), values(new)
     return {

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from fusefleet.configs.errors import InputError
 
+MODEL_KEY = "fusefleet_model"  # in the metadata of a model file, whose version it gives
 _STORED_AS = {
     **dict.fromkeys(("F64", "F32", "F16", "BF16"), np.float32),
     **dict.fromkeys(("I64", "I32"), np.int64),
@@ -30,6 +31,13 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} cannot be read as a safetensors file: {error}") from None
     return tensors
+
+
+def is_model_file(path: Path) -> bool:
+    try:
+        return MODEL_KEY in read_metadata(path)
+    except (SafetensorError, OSError):
+        return False
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -18,6 +18,7 @@ from fusefleet.configs.errors import InputError
 COMMANDS = {
     "init": "specs.init",
     "check": "specs.check",
+    "convert": "models.convert",
     "train": "jobs.train",
     "evaluate": "models.evaluate",
     "predict": "models.predict",
@@ -41,6 +42,7 @@ COMMANDS = {
     "doctor": "machine.doctor",
     "cache": "machine.cache",
     "_check": "machine.worker",
+    "_convert": "models.convert",
 }
 
 

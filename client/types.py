@@ -91,6 +91,7 @@ class Dataset:
     version: str = ""
     size: int
     files: int
+    is_model: bool = False
     sha256: str
     created_at: datetime
     jobs: list[Holder] = field(default_factory=list, compare=False)  # the upload is the same whoever uses it

@@ -25,9 +25,10 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "checkpoint": "Which checkpoints are saved and kept, beside those of the start, each epoch and the end.",
     },
     model.ModelSpec: {
-        "": "Give either `arch` or `layers`.",
+        "": "Give one of `arch`, `layers` and `file`.",
         "arch": "A built-in model. Its input channels and its classes come from the data.",
         "layers": "A network of your own, in order.",
+        "file": "A PyTorch model of your own, with its weights, as `fusefleet convert` wrote it.",
         "weights": "Weights to start from: a safetensors file, a checkpoint, `hf:OWNER/NAME` or `job:ID/best`.",
         "init": "How weights are drawn for each layer with no `init` of its own. By default, as in torchvision.",
         "zero_gamma": "Start the gamma of each residual branch's last BN at 0.",
@@ -94,6 +95,27 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "relu": "End with a ReLU.",
     },
     ops.ReluLayer: {"": "max(x, 0); `relu6` also stops at 6."},
+    ops.ActivationLayer: {"": "PyTorch's function of this name."},
+    ops.GeluLayer: {
+        "": "x times the normal distribution's integral.",
+        "approximate": "`tanh` is PyTorch's other formula.",
+    },
+    ops.LeakyReluLayer: {"": "x, or below 0 a multiple of it.", "slope": "That multiple."},
+    ops.PreluLayer: {"": "A leaky ReLU that learns its slope, from 0.25.", "per_channel": "A slope for each channel."},
+    ops.EluLayer: {"": "x, or below 0 alpha × (exp(x) − 1).", "alpha": "How far below 0 it reaches."},
+    ops.NormKeys: {"eps": "Added to the variance.", "affine": "Learn a gamma and a beta for each channel."},
+    ops.InstanceNormLayer: {"": "Normalises each channel of each sample."},
+    ops.GroupNormLayer: {
+        "": "Normalises groups of channels in each sample.",
+        "groups": "They must divide the channels.",
+    },
+    ops.LayerNormLayer: {"": "Normalises the channels of each pixel."},
+    ops.MultiplyLayer: {"": "The product of two or more `inputs`. One with a single pixel or channel is broadcast."},
+    ops.SliceLayer: {
+        "": "Some of the channels.",
+        "start": "The first that is kept, counted from 0.",
+        "stop": "The one after the last that is kept. By default, all from `start` are.",
+    },
     ops.AddLayer: {"": "The sum of two or more `inputs` of one shape."},
     ops.ConcatLayer: {"": "Two or more `inputs`, joined along the channels."},
     ops.PoolLayer: {
@@ -103,6 +125,14 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "padding": "At most half the kernel. It counts in an average.",
     },
     ops.GlobalAvgPoolLayer: {"": "The mean of each channel."},
+    ops.AdaptiveAvgPoolLayer: {"": "Averages each map down to a size.", "size": "A number, or [height, width]."},
+    ops.ResizeLayer: {
+        "": "PyTorch's `interpolate`, to any size.",
+        "size": "A number, or [height, width].",
+        "like": "In place of `size`: the layer whose size it takes, or `input`.",
+        "mode": "How new pixels are made.",
+        "align_corners": "The corner pixels' centres stay where they are.",
+    },
     ops.UpsampleLayer: {
         "": "Enlarges each map.",
         "scale": "A whole number, or [height, width].",
@@ -111,6 +141,10 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     ops.PadLayer: {"": "Adds zeros at the bottom and right.", "multiple": "Up to a multiple of this size."},
     ops.CropLayer: {"": "Keeps the top left.", "like": "The layer whose size it takes, or `input`."},
     ops.DropoutLayer: {"": "Zeroes values at random, in training.", "rate": "The share that is zeroed."},
+    ops.DropPathLayer: {
+        "": "Stochastic depth: zeroes whole samples, in training.",
+        "rate": "The share that is zeroed.",
+    },
     ops.LinearLayer: {
         "": "A fully connected layer. It flattens in C, H, W order.",
         "features": "Outputs: a number, or `classes`.",
@@ -163,7 +197,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
             "`fp32`, or `bf16` for activations and weights, with float32 master weights and sums. `auto` times both; "
             "with `reproducible`, it takes bf16 where the CPU has its dot product."
         ),
-        "optimizer": "A name, or {name, ...}. By default `sgd`, or `adamw` with `model.weights`.",
+        "optimizer": "A name, or {name, ...}. By default `sgd`, or `adamw` with `model.weights` or `model.file`.",
         "schedule": (
             "A name, or {name, ...}. By default `cosine` with a warm-up. An `optimizer` that gives both its `name` and "
             "its `lr` runs at a `constant` rate, as in PyTorch."
@@ -171,6 +205,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "clip_norm": "Scale the whole gradient down to this L2 norm, as PyTorch's `clip_grad_norm_` does.",
         "label_smoothing": "As in PyTorch's `cross_entropy`.",
         "class_weights": "A number for each class, as `weight` in PyTorch's `cross_entropy`.",
+        "output_weights": "The weight in the loss of each output of a `model.file`. By default, the first alone.",
         "early_stopping": "`{patience: n}` stops after n evaluations in a row with no better `checkpoint.best_by`.",
         "log_every": "Steps between `step` events.",
         "stats_every": "Steps between events with the statistics of each layer's outputs, weights and gradients.",

@@ -4,7 +4,7 @@ It is plain data. pydantic turns it into JSON and back, and tells the nodes apar
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Literal
 
@@ -14,6 +14,8 @@ from fusefleet.configs.expressions import Expression
 
 Pair = tuple[int, int]  # (height, width)
 Shape = tuple[int, int, int]  # (channels, height, width) of one sample
+
+CONSTANT = "fusefleet.constant."  # begins the name of a row that a converted module does not have in its state dict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,7 @@ class Parameter:
     frozen: bool = False  # it gets no gradient and no update; true of running statistics and other buffers
     lr_mult: float = 1
     decay_mult: float = 1
+    aliases: tuple[str, ...] = ()  # the state dict's other names for a tied tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +42,13 @@ class Node:
     def parameters(self) -> tuple[str, ...]:
         """The rows of the table that it reads, apart from running statistics."""
         return ()
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        """All the rows of the table that it names."""
+        running = self.running if isinstance(self, Norm) else None
+        statistics = (running.mean, running.variance, running.count) if running else ()
+        return (*self.parameters, *filter(None, statistics))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,6 +199,15 @@ class Frame(Node):
     start: Pair = (0, 0)  # negative to pad
     outside: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"  # what lies past the input's edges
 
+    def picks(self, axis: int, size: int) -> list[int]:
+        """For each of its pixels along an axis, which of the input's `size` it is, or -1 for a zero."""
+        places = (self.start[axis] + at * self.stride[axis] for at in range(self.shape[1 + axis]))
+        if self.outside == "reflect":
+            return [size - 1 - abs(size - 1 - abs(at)) for at in places]
+        if self.outside == "replicate":
+            return [min(max(at, 0), size - 1) for at in places]
+        return [at % size if self.outside == "circular" or 0 <= at < size else -1 for at in places]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Pool(Node):
@@ -242,6 +261,7 @@ class Output:
     name: str
     node: str
     loss_weight: float = 1  # with 0, no loss applies to it
+    sigmoid: bool = False  # each class is scored by its own sigmoid, and not by a softmax of them all
 
 
 @dataclass(frozen=True)
@@ -266,6 +286,14 @@ class Graph:
     @cached_property
     def _by_name(self) -> dict[str, AnyNode]:
         return {node.name: node for node in self.nodes}
+
+
+def pruned(graph: Graph) -> Graph:
+    """Without the nodes that lead to none of its outputs."""
+    needed = {"input", *(output.node for output in graph.outputs)}
+    for node in reversed(graph.nodes):
+        needed.update(node.inputs if node.name in needed else ())
+    return replace(graph, nodes=tuple(node for node in graph.nodes if node.name in needed))
 
 
 def tensor_shapes(graph: Graph) -> dict[str, tuple[int, ...]]:

@@ -10,10 +10,15 @@ if TYPE_CHECKING:  # `fusefleet submit` imports this module, and starts twice as
 INHERITED = (
     *("seed", "model", "data"),
     *("train.epochs", "train.steps", "train.batch_size", "train.last_batch", "train.optimizer", "train.schedule"),
+    "train.output_weights",
     *("checkpoint.every_epochs", "checkpoint.tie_break"),
 )
 # A spec gives only one key of each group.
-ALTERNATIVES = ("train.epochs", "train.steps"), ("data.path", "data.builtin"), ("model.arch", "model.layers")
+ALTERNATIVES = (
+    ("train.epochs", "train.steps"),
+    ("data.path", "data.builtin"),
+    ("model.arch", "model.layers", "model.file"),
+)
 
 
 def inherit(document: Any, stored: "JobSpec | None") -> Any:

@@ -1,19 +1,17 @@
 """From a spec's layers to the graph of primitive nodes, with every shape inferred and checked."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from fnmatch import filter as matching
+from collections.abc import Mapping
 
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import suggest
-from fusefleet.configs.graph import AnyNode, Graph, Input, Node, Norm, Output, Shape, rows_for, tensor_shapes
+from fusefleet.configs.graph import AnyNode, Graph, Input, Node, Output, Parameter, Shape, rows_for, tensor_shapes
+from fusefleet.configs.graph_check import MAX_ELEMENTS
+from fusefleet.configs.learning import refuse_if_nothing_learns, with_solver_keys
 from fusefleet.configs.lowering import lower, show
 from fusefleet.configs.models import builtin_layers
 from fusefleet.configs.sections.model import ModelSpec
-
-MAX_ELEMENTS = 2**31 - 1  # in one sample's activation, and in all of a model's tensors together
 
 
 def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel: bool = False) -> Graph:
@@ -51,46 +49,20 @@ def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel
     for name in outputs:
         if name not in read and name != above:
             raise InputError(f"layer `{name}` feeds no later layer; remove it, or name it in another's `inputs`")
-    rows = (row for node in nodes.values() if node.inputs for row in rows_for(node, nodes[node.inputs[0]].shape))
+    if layers[-1].op == "sigmoid":
+        raise InputError(f"the last layer, `{above}`, must give logits, since the loss squashes them itself; remove it")
+    rows = (row for name, layer in owners.items() for row in _rows(nodes[name], nodes, layer))
     graph = Graph(tuple(nodes.values()), tuple(rows), (Output(name="0", node=outputs[above].name),))
-    graph = _with_solver_keys(model, graph, owners, [layer.name for layer in layers])
+    graph = with_solver_keys(graph, model, owners)
     _check_tensors(graph)
+    refuse_if_nothing_learns(graph)
     return graph
 
 
-def _with_solver_keys(model: ModelSpec, graph: Graph, owners: Mapping[str, ops.Layer], layer_names: list[str]) -> Graph:
-    """Apply `freeze` and the multipliers. A later pattern overrides an earlier one, and a layer's own key both."""
-    names = list(dict.fromkeys([*layer_names, *owners]))
-    frozen = _select(model.freeze, names, "model.freeze")
-    rules = [(_select(rule.layers, names, "model.multipliers"), rule) for rule in model.multipliers]
-    table = dict(graph.table)
-    for node in graph.nodes:
-        for name in node.parameters:
-            row, is_vector = table[name], len(table[name].shape) == 1
-            for rule in (*(rule for chosen, rule in rules if node.name in chosen), owners[node.name]):
-                if lr_mult := getattr(rule, "lr_mult", None):
-                    row = replace(row, lr_mult=lr_mult[is_vector])
-                if decay_mult := getattr(rule, "decay_mult", None):
-                    row = replace(row, decay_mult=decay_mult[is_vector])
-            table[name] = replace(row, frozen=row.frozen or node.name in frozen)
-    nodes = (
-        replace(node, use_global_stats=True)
-        if isinstance(node, Norm) and node.running and node.name in frozen
-        else node
-        for node in graph.nodes
-    )
-    return Graph(tuple(nodes), tuple(table.values()), graph.outputs)
-
-
-def _select(patterns: Sequence[str], names: list[str], key: str) -> set[str]:
-    """As in a tree of PyTorch modules, `layer1` also selects `layer1.0.conv1`."""
-    chosen: set[str] = set()
-    for pattern in patterns:
-        found = matching(names, pattern) + matching(names, f"{pattern}.*")
-        if not found:
-            raise InputError(f"{key}: `{pattern}` matches no layer; {suggest(pattern, names)}")
-        chosen.update(found)
-    return chosen
+def _rows(node: Node, nodes: Mapping[str, Node], layer: ops.Layer) -> list[Parameter]:
+    if isinstance(layer, ops.PreluLayer) and not layer.per_channel:
+        return [Parameter(name=node.parameters[0], shape=(1,))]
+    return rows_for(node, nodes[node.inputs[0]].shape)
 
 
 def _check_logits(last: str, shape: Shape, input_shape: Shape, classes: int, per_pixel: bool) -> None:
@@ -116,13 +88,3 @@ def _check_tensors(graph: Graph) -> None:
             f"the model has {sum(sizes.values()):,} weights, over the limit of {MAX_ELEMENTS:,}; "
             f"its largest tensor is `{max(sizes, key=sizes.__getitem__)}`"
         )
-    reached = {graph.logits.name}  # by the loss's gradient
-    for node in reversed(graph.nodes):
-        if node.name in reached and not all(graph.table[name].frozen for name in node.parameters):
-            return
-        if node.name in reached and not node.stop_gradient:
-            reached.update(node.inputs)
-    raise InputError(
-        "the model has nothing to learn, as every layer with weights is in `model.freeze` or behind a "
-        "`stop_gradient`; leave one free"
-    )

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.expressions import ACTIVATIONS, Expression, X, drop, total
+from fusefleet.configs.expressions import ACTIVATIONS, Expression, X, drop, operand, parameter, total
 from fusefleet.configs.graph import (
     AnyNode,
     Concat,
@@ -21,6 +23,7 @@ from fusefleet.configs.graph import (
     Pool,
     Resize,
     Running,
+    Slice,
 )
 from fusefleet.configs.sections.model import BatchNormSpec
 
@@ -31,6 +34,8 @@ def lower(
     """The last node gives the layer's output. A pad or crop that changes nothing has none."""
     if isinstance(layer, ops.AddLayer):
         nodes: list[AnyNode] = [_add(layer.name, sources)]
+    elif isinstance(layer, ops.MultiplyLayer):
+        nodes = [_multiply(layer.name, sources)]
     elif isinstance(layer, ops.ConcatLayer):
         nodes = [_concat(layer.name, sources)]
     elif len(sources) == 1:
@@ -53,13 +58,31 @@ def _from_one(
             yield from _batch_norm(name, layer, x, defaults, layer.stride)
         case ops.ConvBnLayer():
             yield from _conv_bn(layer, x, find, defaults, classes)
-        case ops.ReluLayer():
+        case ops.ReluLayer() | ops.ActivationLayer():
             yield _pointwise(name, x, layer.op, ACTIVATIONS[layer.op](X))
+        case ops.GeluLayer():
+            yield _pointwise(name, x, layer.op, ACTIVATIONS["gelu_tanh" if layer.approximate == "tanh" else "gelu"](X))
+        case ops.LeakyReluLayer():
+            yield _pointwise(name, x, layer.op, ACTIVATIONS["leaky_relu"](X, layer.slope))
+        case ops.PreluLayer():
+            yield _pointwise(name, x, layer.op, ACTIVATIONS["leaky_relu"](X, parameter(f"{name}.weight")))
+        case ops.EluLayer():
+            yield _pointwise(name, x, layer.op, ACTIVATIONS["elu"](X, layer.alpha))
+        case ops.NormKeys():
+            yield _norm(layer, x)
+        case ops.SliceLayer():
+            if not layer.start < (stop := layer.stop or channels) <= channels:
+                raise InputError(f"its input has {channels} channels, so it cannot keep {layer.start} up to {stop}")
+            yield Slice(name=name, inputs=inputs, shape=(stop - layer.start, height, width), first=layer.start)
         case ops.PoolLayer():
             yield _pool(layer, x)
         case ops.GlobalAvgPoolLayer():
-            size, shape = (height, width), (channels, 1, 1)
-            yield Pool(name=name, inputs=inputs, shape=shape, kind="avg", kernel=size, stride=size)
+            yield _average(name, x, (1, 1))
+        case ops.AdaptiveAvgPoolLayer():
+            yield _average(name, x, layer.size)
+        case ops.ResizeLayer():
+            shape = (channels, *(layer.size or find(str(layer.like)).shape[1:]))
+            yield Resize(name=name, inputs=inputs, shape=shape, mode=layer.mode, align_corners=layer.align_corners)
         case ops.UpsampleLayer():
             shape = (channels, height * layer.scale[0], width * layer.scale[1])
             yield Resize(name=name, inputs=inputs, shape=shape, mode=layer.mode)
@@ -72,6 +95,8 @@ def _from_one(
             yield from _frame(layer, x, size)
         case ops.DropoutLayer():
             yield _pointwise(name, x, "dropout", drop(X, layer.rate))
+        case ops.DropPathLayer():
+            yield _pointwise(name, x, layer.op, drop(X, layer.rate, "sample"))
         case ops.LinearLayer():
             features = classes if layer.features == "classes" else layer.features
             bias = f"{name}.bias" if layer.bias else None
@@ -80,6 +105,30 @@ def _from_one(
 
 def _pointwise(name: str, x: Node, function: str, expression: Expression) -> Pointwise:
     return Pointwise(name=name, inputs=(x.name,), shape=x.shape, function=function, expression=expression)
+
+
+def _norm(layer: ops.NormKeys, x: Node) -> Norm:
+    groups = layer.groups if isinstance(layer, ops.GroupNormLayer) else x.shape[0] if layer.op == "instance_norm" else 1
+    if x.shape[0] % groups:
+        raise InputError(f"{groups} groups must divide its {x.shape[0]} channels")
+    return Norm(
+        name=layer.name,
+        inputs=(x.name,),
+        shape=x.shape,
+        over="pixel" if layer.op == "layer_norm" else "sample",
+        groups=groups,
+        eps=layer.eps,
+        weight=f"{layer.name}.weight" if layer.affine else None,
+        bias=f"{layer.name}.bias" if layer.affine else None,
+    )
+
+
+def _average(name: str, x: Node, size: Pair) -> AnyNode:
+    (height, odd_rows), (width, odd_columns) = map(divmod, x.shape[1:], size)
+    shape, window = (x.shape[0], *size), (height, width)
+    if odd_rows or odd_columns:
+        return Resize(name=name, inputs=(x.name,), shape=shape, mode="area")
+    return Pool(name=name, inputs=(x.name,), shape=shape, kind="avg", kernel=window, stride=window)
 
 
 def _conv_bn(
@@ -216,6 +265,17 @@ def _add(name: str, terms: list[Node]) -> Pointwise:
     _check_alike(terms, {term.shape for term in terms}, "only tensors of one shape can be added")
     inputs = tuple(term.name for term in terms)
     return Pointwise(name=name, inputs=inputs, shape=terms[0].shape, function="add", expression=total(len(terms)))
+
+
+def _multiply(name: str, factors: list[Node]) -> Pointwise:
+    channels, size = max(one.shape[0] for one in factors), max(one.shape[1:] for one in factors)
+    shapes = {
+        (channels if own == 1 else own, *(size if rest == [1, 1] else rest))
+        for own, *rest in (one.shape for one in factors)
+    }
+    _check_alike(factors, shapes, "factors must have one shape, apart from a single channel or a single pixel")
+    inputs, product = tuple(one.name for one in factors), reduce(mul, map(operand, range(len(factors))))
+    return Pointwise(name=name, inputs=inputs, shape=(channels, *size), function="multiply", expression=product)
 
 
 def _concat(name: str, parts: list[Node]) -> Concat:

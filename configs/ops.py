@@ -1,6 +1,6 @@
 """The layers that a spec can list under `model.layers`, one class for each op."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -71,6 +71,15 @@ class LayerKeys(Section):
     stop_gradient: Flag = False
 
 
+AnyLayer = TypeVar("AnyLayer", bound=LayerKeys)
+
+
+def _without_fan(layer: AnyLayer, tensor: str) -> AnyLayer:
+    if layer.init is not None and layer.init.name != "constant" and layer.init.std is None:
+        raise ValueError(f"the {tensor} of `{layer.name}` has no fan; use `constant`, or give a `std`")
+    return layer
+
+
 class ConvKeys(LayerKeys):
     filters: Width
     kernel: Size
@@ -109,9 +118,7 @@ class BatchNormLayer(BatchNormKeys):
     def _gamma_can_start_so(self) -> Self:
         if self.init is not None and self.fix_gamma:
             raise ValueError(f"`{self.name}` has `fix_gamma`, so an `init` of its gamma would do nothing")
-        if self.init is not None and self.init.name != "constant" and self.init.std is None:
-            raise ValueError(f"the gamma of `{self.name}` has no fan; use `constant`, or give a `std`")
-        return self
+        return _without_fan(self, "gamma")
 
 
 class ConvBnLayer(BatchNormKeys, ConvKeys):
@@ -123,6 +130,69 @@ class ConvBnLayer(BatchNormKeys, ConvKeys):
 
 class ReluLayer(LayerKeys):
     op: Literal["relu", "relu6"] = "relu"
+
+
+class ActivationLayer(LayerKeys):
+    op: Literal["silu", "sigmoid", "tanh", "mish", "hardswish", "hardsigmoid"]
+
+
+class GeluLayer(LayerKeys):
+    op: Literal["gelu"] = "gelu"
+    approximate: Literal["none", "tanh"] = "none"
+
+
+class LeakyReluLayer(LayerKeys):
+    op: Literal["leaky_relu"] = "leaky_relu"
+    slope: Annotated[Number, Field(ge=-1e6, le=1e6)] = 0.01
+
+
+class PreluLayer(LayerKeys):
+    op: Literal["prelu"] = "prelu"
+    per_channel: Flag = False
+
+    @model_validator(mode="after")
+    def _slopes_can_start_so(self) -> Self:
+        return _without_fan(self, "slope")
+
+
+class EluLayer(LayerKeys):
+    op: Literal["elu"] = "elu"
+    alpha: Annotated[Positive, Field(le=1e6)] = 1.0
+
+
+class NormKeys(LayerKeys):
+    eps: Annotated[Positive, Field(le=1e6)] = 1e-5
+    affine: Flag = True
+
+    @model_validator(mode="after")
+    def _gamma_can_start_so(self) -> Self:
+        if self.init is not None and not self.affine:
+            raise ValueError(f"`{self.name}` is not `affine`, so it has no gamma for an `init`")
+        return _without_fan(self, "gamma")
+
+
+class InstanceNormLayer(NormKeys):
+    op: Literal["instance_norm"] = "instance_norm"
+    affine: Flag = False
+
+
+class GroupNormLayer(NormKeys):
+    op: Literal["group_norm"] = "group_norm"
+    groups: Count
+
+
+class LayerNormLayer(NormKeys):
+    op: Literal["layer_norm"] = "layer_norm"
+
+
+class MultiplyLayer(LayerKeys):
+    op: Literal["multiply"] = "multiply"
+
+
+class SliceLayer(LayerKeys):
+    op: Literal["slice"] = "slice"
+    start: Annotated[int, Field(strict=True, ge=0)] = 0
+    stop: Count | None = None  # None: the last channel is kept
 
 
 class AddLayer(LayerKeys):
@@ -155,6 +225,27 @@ class GlobalAvgPoolLayer(LayerKeys):
     op: Literal["global_avg_pool"] = "global_avg_pool"
 
 
+class AdaptiveAvgPoolLayer(LayerKeys):
+    op: Literal["adaptive_avg_pool"] = "adaptive_avg_pool"
+    size: Size = (1, 1)
+
+
+class ResizeLayer(LayerKeys):
+    op: Literal["resize"] = "resize"
+    size: Size | None = None
+    like: LayerName | None = None
+    mode: Literal["nearest", "nearest-exact", "bilinear", "bicubic"] = "nearest"
+    align_corners: Flag = False
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if (self.size is None) == (self.like is None):
+            raise ValueError(f"give `{self.name}` either a `size`, or the layer that it is to be `like`")
+        if self.align_corners and self.mode.startswith("nearest"):
+            raise ValueError("`align_corners` needs the `mode` bilinear or bicubic")
+        return self
+
+
 class UpsampleLayer(LayerKeys):
     op: Literal["upsample"] = "upsample"
     scale: Size = (2, 2)
@@ -176,6 +267,11 @@ class DropoutLayer(LayerKeys):
     rate: BelowOne = 0.5
 
 
+class DropPathLayer(LayerKeys):
+    op: Literal["drop_path"] = "drop_path"
+    rate: BelowOne = 0.1
+
+
 class LinearLayer(LayerKeys):
     op: Literal["linear"] = "linear"
     features: Width
@@ -188,14 +284,27 @@ Layer = Annotated[
     | BatchNormLayer
     | ConvBnLayer
     | ReluLayer
+    | ActivationLayer
+    | GeluLayer
+    | LeakyReluLayer
+    | PreluLayer
+    | EluLayer
+    | InstanceNormLayer
+    | GroupNormLayer
+    | LayerNormLayer
     | AddLayer
+    | MultiplyLayer
+    | SliceLayer
     | ConcatLayer
     | PoolLayer
     | GlobalAvgPoolLayer
+    | AdaptiveAvgPoolLayer
+    | ResizeLayer
     | UpsampleLayer
     | PadLayer
     | CropLayer
     | DropoutLayer
+    | DropPathLayer
     | LinearLayer,
     Field(discriminator="op"),
 ]

@@ -34,7 +34,7 @@ class JobSpec(Section):
         if not isinstance(given, dict):
             return given
         train = given.get("train", {})
-        if _key(given, "model", "weights") and isinstance(train, dict):
+        if (_key(given, "model", "weights") or _key(given, "model", "file")) and isinstance(train, dict):
             return {**given, "train": with_solver(train, AdamW)}
         return given
 
@@ -97,18 +97,24 @@ def load_spec(path: str | Path, stored: JobSpec | None = None) -> JobSpec:
 
     weights = spec.model.weights
     return with_paths(
-        spec, data=resolve(spec.data.path), weights=weights if is_reference(weights) else resolve(weights)
+        with_model_file(spec, resolve(spec.model.file)),
+        data=resolve(spec.data.path),
+        weights=weights if is_reference(weights) else resolve(weights),
     )
 
 
 def with_paths(spec: JobSpec, *, data: str | None, weights: str | None) -> JobSpec:
-    """`spec` with the only two paths that it can hold replaced."""
+    """`spec` with the paths of its data and its weights replaced."""
     return spec.model_copy(
         update={
             "data": spec.data.model_copy(update={"path": data}),
             "model": spec.model.model_copy(update={"weights": weights}),
         }
     )
+
+
+def with_model_file(spec: JobSpec, path: str | None) -> JobSpec:
+    return spec.model_copy(update={"model": spec.model.model_copy(update={"file": path})})
 
 
 def dump_spec(spec: JobSpec) -> str:

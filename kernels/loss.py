@@ -1,4 +1,4 @@
-"""Softmax cross-entropy at each pixel, with its gradient. A vector is one class at several pixels."""
+"""Cross-entropy at each pixel, with its gradient. A vector is one class at several pixels."""
 
 import math
 from dataclasses import dataclass
@@ -33,6 +33,7 @@ class CrossEntropy:
     losses: Buffer  # for each pixel
     predictions: Buffer  # for each pixel, the first class with the largest logit
     learning: Learning | None = None
+    sigmoid: bool = False  # in place of a softmax: the mean of each class's own binary cross-entropy
 
     def emit(self, k: Emitter) -> None:
         height, width, classes = self.logits.shape
@@ -55,26 +56,51 @@ class CrossEntropy:
             k.store(k[self.predictions] + first, best.value, mask)
 
             is_valid = self._targets(k, targets, first, mask)
-            total, mass, loss = (k.variable(k.vector()) for _ in range(3))
-            for index in k.range(0, classes * k.lanes, k.lanes):
-                gap, target = top.value - k.load(logits + index), k.load(targets + index)
-                exponential = _exp(k, gap * -1)
-                k.store(logits + index, exponential)
-                total.value += exponential
-                mass.value += target
-                loss.value = k.fma(target, gap, loss.value)
-            losses = is_valid.choose(k.fma(mass.value, k.math("log", total.value), loss.value), math.nan)
+            loss = self._binary(k, logits, targets) if self.sigmoid else self._softmax(k, logits, targets, top.value)
+            losses = is_valid.choose(loss, math.nan)
             k.check(losses)
             k.store(k[self.losses] + first, losses, mask)
 
             if self.learning:
-                scale, ratio = k.scalar(k[self.learning.scale]), mass.value / total.value
-                for index in k.range(0, classes * k.lanes, k.lanes):
-                    k.store(logits + index, (k.load(logits + index) * ratio - k.load(targets + index)) * scale)
                 for lane in k.range(count):
                     row = self.learning.gradient.at(k, first + lane)
                     for index in k.range(classes):
                         k.store(row + index, k.scalar(logits + index * k.lanes + lane))
+
+    def _softmax(self, k: Emitter, logits: Pointer, targets: Pointer, top: Value) -> Value:
+        """Gives the loss. In training, it leaves the gradient in place of the logits."""
+        end = self.logits.shape[2] * k.lanes
+        total, mass, loss = (k.variable(k.vector()) for _ in range(3))
+        for index in k.range(0, end, k.lanes):
+            gap, target = top - k.load(logits + index), k.load(targets + index)
+            exponential = _exp(k, gap * -1)
+            k.store(logits + index, exponential)
+            total.value += exponential
+            mass.value += target
+            loss.value = k.fma(target, gap, loss.value)
+        if self.learning:
+            scale, ratio = k.scalar(k[self.learning.scale]), mass.value / total.value
+            for index in k.range(0, end, k.lanes):
+                k.store(logits + index, (k.load(logits + index) * ratio - k.load(targets + index)) * scale)
+        return k.fma(mass.value, k.math("log", total.value), loss.value)
+
+    def _binary(self, k: Emitter, logits: Pointer, targets: Pointer) -> Value:
+        """The same, for a sigmoid of each logit."""
+        classes = self.logits.shape[2]
+        mass, loss = k.variable(k.vector()), k.variable(k.vector())
+        for index in k.range(0, classes * k.lanes, k.lanes):
+            mass.value += k.load(targets + index)
+        for index in k.range(0, classes * k.lanes, k.lanes):
+            logit, target = k.load(logits + index), k.load(targets + index)
+            small = _exp(k, minimum(logit, logit * -1))
+            loss.value += mass.value * (maximum(logit, 0) + k.math("log", small + 1)) - target * logit
+            if self.learning:
+                probability = (logit < 0).choose(small, 1) / (small + 1)
+                k.store(
+                    logits + index,
+                    (probability * mass.value - target) * k.scalar(k[self.learning.scale]) * (1 / classes),
+                )
+        return loss.value * (1 / classes)
 
     def _targets(self, k: Emitter, targets: Pointer, first: Value, mask: Value) -> Value:
         """Writes each class's target, and gives where the labels are valid."""

@@ -6,12 +6,14 @@ from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph
 from fusefleet.configs.layers import build_graph
+from fusefleet.configs.learning import with_output_weights
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import Dataset, Split, open_dataset
 from fusefleet.trainer.data.patches import epoch_samples
 from fusefleet.trainer.data.sampling import total_steps, warn_of_tiny_batch
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.weights.fitting import fit
+from fusefleet.trainer.weights.own_model import open_own_model, refuse_misfit, sized_for
 from fusefleet.trainer.weights.pretrained import read_pretrained
 
 
@@ -26,16 +28,29 @@ class Job:
 
 
 def open_job(
-    spec: JobSpec, *, check_weights: bool = True, progress: Progress | None = None, resumed: Preprocessing | None = None
+    spec: JobSpec,
+    *,
+    check_weights: bool = True,
+    progress: Progress | None = None,
+    resumed: Preprocessing | None = None,
+    stored: Graph | None = None,
 ) -> Job:
     """Whatever is wrong with the data, the model or the starting weights is an InputError here, before any run.
 
     Without `progress` this is a quick look, which decodes only a few image files: a run must give it.
-    A job that is `resumed` takes its checkpoint's preprocessing, and so no longer needs its starting weights.
+    A job that is `resumed` takes its checkpoint's preprocessing and its `stored` graph, and so no longer needs its
+    starting weights or its model file.
     """
     source = read_pretrained(spec.model.weights) if spec.model.weights and not resumed else None
-    data = open_dataset(spec, source.rule if source else resumed, progress)
-    graph = build_graph(spec.model, data.input_shape, len(data.classes), per_pixel=spec.data.per_pixel)
+    own, own_rule = (None, None) if stored or not spec.model.file else open_own_model(spec, source)
+    fixed = own or (stored if spec.model.file else None)
+    origin = resumed or (source and source.rule) or own_rule
+    data = open_dataset(sized_for(spec, fixed) if fixed else spec, origin, progress)
+    if own:
+        refuse_misfit(own, data, spec.data.per_pixel)
+    graph = stored or own or build_graph(spec.model, data.input_shape, len(data.classes), per_pixel=spec.data.per_pixel)
+    if not spec.model.file:
+        graph = with_output_weights(graph, spec.train.output_weights)
     if (weights := spec.train.class_weights) is not None and len(weights) != len(data.classes):
         raise InputError(
             f"train.class_weights: give one number for each of the {len(data.classes)} classes, not {len(weights)}"

@@ -12,6 +12,7 @@ from fusefleet.checkpoints.format import Checkpoint, Preprocessing
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Started
+from fusefleet.configs.graph import Graph
 from fusefleet.trainer.engine import Engine
 from fusefleet.trainer.job import Job
 
@@ -34,6 +35,7 @@ class Position:
     evaluated: bool = False
     plan: Plan = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
+    graph: Graph | None = None
 
 
 def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | None:
@@ -45,6 +47,7 @@ def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | No
             evaluated=bool(checkpoint.metrics),
             plan=checkpoint.plan,
             preprocessing=checkpoint.preprocessing,
+            graph=checkpoint.graph,
         )
     )
     found = fleet.all_gather(mine)[0]

@@ -33,6 +33,7 @@ def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpe
     new = resolve(validate_spec(_merged(stored, changes)))
     # Files that have moved may be named anew. The workers still refuse other samples than before.
     paths = {"data.path": (old.data.path, new.data.path), "model.weights": (old.model.weights, new.model.weights)}
+    paths["model.file"] = old.model.file, new.model.file
     moved = [key for key, (was, now) in paths.items() if _is_file(was) and _is_file(now) and not os.path.exists(was)]
     allowed = tuple(f"{key}." for key in (*CHANGEABLE, *moved))
     if fixed := [key for key in _differences(old.model_dump(), new.model_dump()) if not f"{key}.".startswith(allowed)]:

@@ -24,7 +24,7 @@ from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import CannotStoreError, Store
 from fusefleet.api.storage.versions import data_uploads, with_versions, without_versions
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
+from fusefleet.configs.spec import JobSpec, validate_spec, with_model_file, with_paths
 
 
 class Intake:
@@ -90,6 +90,11 @@ class Intake:
         checked = for_workers(with_versions(spec, held, self._home), folder)
         if (weights := checked.model.weights) and not (weights.startswith("hf:") or os.path.exists(weights)):
             checked = with_paths(checked, data=checked.data.path, weights=None)  # the checkpoint has replaced them
+        if (
+            checked.model.file and latest
+        ):  # it holds the graph, with its outputs weighted, whatever has become of the file
+            checked = with_model_file(checked, str(latest.path))
+            checked = checked.model_copy(update={"train": checked.train.model_copy(update={"output_weights": None})})
         facts = await self._check(checked, ranks, threads, shown=spec)
         if latest and facts.total_steps < latest.step:
             raise InputError(f"train: the job is at step {latest.step}, so it cannot end at step {facts.total_steps}")

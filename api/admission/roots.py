@@ -8,7 +8,7 @@ from pathlib import Path
 from fusefleet.api.storage.home import JobFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.model import is_reference
-from fusefleet.configs.spec import JobSpec, with_paths
+from fusefleet.configs.spec import JobSpec, with_model_file, with_paths
 
 
 def confine(spec: JobSpec, roots: Sequence[Path], *, needs_weights: bool = True) -> JobSpec:
@@ -17,6 +17,8 @@ def confine(spec: JobSpec, roots: Sequence[Path], *, needs_weights: bool = True)
     data, weights = spec.data.path, spec.model.weights
     if weights and not is_reference(weights):
         weights = _resolve("model.weights", weights, roots, must_exist=needs_weights)
+    if spec.model.file:
+        spec = with_model_file(spec, _resolve("model.file", spec.model.file, roots, must_exist=needs_weights))
     return with_paths(spec, data=data and _resolve("data.path", data, roots, must_exist=True), weights=weights)
 
 

@@ -105,6 +105,14 @@ def _spend(budget: int, size: int) -> None:
         )
 
 
+def _is_model(target: Path) -> bool:
+    if not target.is_file():
+        return False
+    from fusefleet.checkpoints.safetensors_file import is_model_file  # slow to import
+
+    return is_model_file(target)
+
+
 def _sync(target: Path) -> None:
     """So that after a power cut no name points at files that never reached the disk. One call does for them all."""
     if sys.platform != "linux":
@@ -119,7 +127,7 @@ if __name__ == "__main__":
     try:
         facts = unpack(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
         _sync(Path(sys.argv[2]))
-        print(json.dumps(facts))
+        print(json.dumps(facts | {"is_model": _is_model(Path(sys.argv[2]))}))
     except InputError as refusal:
         print(f"error: {refusal}", file=sys.stderr)
         sys.exit(2)

@@ -120,7 +120,7 @@ def heard_at(folder: JobFolder) -> float:
 
 
 def describe_inputs(record: Record, home: Home, settings: Settings) -> tuple[JobSpec, dict[str, Any]]:
-    """The spec, and for its data and its weights: the folder that holds them, their name in it, and their files."""
+    """The spec, and for each of its inputs: the folder that holds it, its name there, and its files."""
     folder = home.job(record.job.id)
     is_fresh = not folder.run.list_checkpoints()
     spec = for_workers(confine(held_spec(record.job, home), settings.data_roots, needs_weights=is_fresh), folder)
@@ -134,6 +134,8 @@ def describe_inputs(record: Record, home: Home, settings: Settings) -> tuple[Job
     if spec.model.weights and not spec.model.weights.startswith("hf:"):
         weights = Path(spec.model.weights)
         inputs["weights"] = _offer(weights, [weights, weights.with_name("config.json")] if is_fresh else [])
+    if spec.model.file:
+        inputs["model"] = _offer(Path(spec.model.file), [Path(spec.model.file)] if is_fresh else [])
     return spec, inputs
 
 

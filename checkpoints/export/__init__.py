@@ -1,7 +1,7 @@
 """A checkpoint's model, in the formats that other programs read."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import BinaryIO, Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import Graph, tensor_shapes
+from fusefleet.configs.graph import CONSTANT, Graph, pruned, tensor_shapes
 from fusefleet.configs.layers import build_graph
 
 Format = Literal["onnx", "safetensors", "text"]
@@ -22,20 +22,39 @@ def export(checkpoint: Checkpoint, kind: Format, file: BinaryIO) -> None:
     if kind == "onnx":
         from fusefleet.checkpoints.export.onnx_model import to_onnx  # onnx is slow to import
 
-        file.write(to_onnx(graph_of(checkpoint), checkpoint, _metadata(checkpoint)))
+        file.write(to_onnx(predicting_graph(checkpoint), checkpoint, _metadata(checkpoint)))
     elif kind == "safetensors":
-        file.write(safetensors.numpy.save(dict(checkpoint.model), {"format": "pt"} | _metadata(checkpoint)))
+        file.write(safetensors.numpy.save(state_dict(checkpoint), {"format": "pt"} | _metadata(checkpoint)))
     else:
-        for name, tensor in checkpoint.model.items():
+        for name, tensor in state_dict(checkpoint).items():
             _write_text(name, tensor, file)
 
 
 def graph_of(checkpoint: Checkpoint) -> Graph:
-    spec, rule = checkpoint.spec, checkpoint.preprocessing
-    graph = build_graph(spec.model, rule.input_shape, len(checkpoint.classes), per_pixel=spec.data.per_pixel)
+    """The one that it stores, or else that of its spec's layers."""
+    spec, shape, classes = checkpoint.spec, checkpoint.preprocessing.input_shape, len(checkpoint.classes)
+    if checkpoint.graph is None and spec.model.file:
+        raise InputError("this checkpoint of a converted model has no graph; was it edited?")
+    graph = checkpoint.graph or build_graph(spec.model, shape, classes, per_pixel=spec.data.per_pixel)
     if tensor_shapes(graph) != {name: tensor.shape for name, tensor in checkpoint.model.items()}:
         raise InputError("this checkpoint's tensors are not those of the model in its spec; was it edited?")
+    logits = (classes, *shape[1:]) if spec.data.per_pixel else (classes, 1, 1)
+    if (graph.nodes[0].shape, graph.logits.shape) != (shape, logits):
+        raise InputError("this checkpoint's graph does not suit its preprocessing and its classes; was it edited?")
     return graph
+
+
+def predicting_graph(checkpoint: Checkpoint) -> Graph:
+    """Without the outputs that only training needs."""
+    graph = graph_of(checkpoint)
+    return pruned(replace(graph, outputs=graph.outputs[:1]))
+
+
+def state_dict(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """As the PyTorch module has it: a tied tensor under each of its names, and none of the graph's constants."""
+    rows = checkpoint.graph.parameters if checkpoint.graph else ()
+    tied = {alias: checkpoint.model[row.name] for row in rows for alias in row.aliases}
+    return {name: tensor for name, tensor in checkpoint.model.items() if not name.startswith(CONSTANT)} | tied
 
 
 def _metadata(checkpoint: Checkpoint) -> dict[str, str]:

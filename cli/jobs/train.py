@@ -20,7 +20,16 @@ def train(
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a manifest or arrays.")
     ] = None,
-    arch: Annotated[str | None, typer.Option(metavar="NAME", help="With --data: a built-in model.")] = None,
+    arch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="With --data: a built-in model, a model file, timm:NAME, torchvision:NAME or smp:ARCH/ENCODER.",
+        ),
+    ] = None,
+    pretrained: Annotated[
+        bool, typer.Option("--pretrained", help="Start from that library's trained weights.")
+    ] = False,
     weights: Annotated[
         str | None, typer.Option(metavar="FILE", help="With --data: starting weights, a file or hf:OWNER/NAME.")
     ] = None,
@@ -43,14 +52,22 @@ def train(
 
     Examples:
       fusefleet train --data photos/ --arch resnet18 --weights hf:timm/resnet18.a1_in1k
+      fusefleet train --data photos/ --arch timm:convnext_atto --pretrained
       fusefleet train spec.yaml --out runs/first --set train.epochs=3
       fusefleet train spec.yaml --out runs/first --resume
     """
+    from fusefleet.cli.jobs.converting import FILE, Conversion
     from fusefleet.cli.jobs.training import choose_spec, run
+    from fusefleet.configs.sections.model import LIBRARIES
 
     if out is None:
         if resume:
             raise InputError("--resume needs --out, with the folder of the job to go on with")
         out = Path("runs", time.strftime("%Y%m%d-%H%M%S"))
-    choose = partial(choose_spec, spec, data, arch, weights, overrides, remote=server is not None)
-    raise typer.Exit(run(choose, out, server, resume, as_json))
+    conversion = Conversion(arch, pretrained, out.absolute() / FILE) if arch and arch.startswith(LIBRARIES) else None
+    if pretrained and (weights or not conversion):
+        raise InputError("--pretrained goes with --arch timm:, torchvision: or smp:, in place of --weights")
+    choose = partial(
+        choose_spec, spec, data, arch, weights, overrides, remote=server is not None, conversion=conversion
+    )
+    raise typer.Exit(run(choose, out, server, resume, as_json, conversion))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fusefleet.checkpoints.atomic import replacing
 from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
+from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import score
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
@@ -22,7 +23,7 @@ from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.inheriting import inherit
-from fusefleet.configs.recipes.starter import starter_spec
+from fusefleet.configs.recipes.starter import network_named, starter_spec
 from fusefleet.configs.spec import JobSpec, validate_spec
 from fusefleet.configs.topology import read_topology
 
@@ -40,6 +41,7 @@ def choose_spec(
     stored: JobSpec | None = None,
     *,
     remote: bool,
+    conversion: Conversion | None = None,
 ) -> JobSpec:
     """A resume takes what the user leaves unsaid from the job's `stored` spec."""
     if path is not None:
@@ -50,13 +52,24 @@ def choose_spec(
         raise InputError("give a SPEC, or --data with a folder of images")
     if stored is None:
         document = starter_spec(data, arch, weights)
+        document["model"] |= {"file": str(conversion.path)} if conversion else {}
     else:  # a new job might get other settings today
-        said = {"name": stored.name, "model": {"arch": arch, "weights": weights}, "data": {"path": str(data)}}
+        if conversion:
+            conversion.refuse_another(stored)
+        model = {"weights": weights} | ({} if conversion else network_named(arch))
+        said = {"name": stored.name, "model": model, "data": {"path": str(data)}}
         document = inherit(said, stored)
     return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None, remote=remote)
 
 
-def run(choose: Callable[[JobSpec | None], JobSpec], out: Path, server: str | None, resume: bool, as_json: bool) -> int:
+def run(
+    choose: Callable[[JobSpec | None], JobSpec],
+    out: Path,
+    server: str | None,
+    resume: bool,
+    as_json: bool,
+    conversion: Conversion | None = None,
+) -> int:
     """`choose` makes the spec, given the stored one of a job that is resumed. Returns the exit status."""
     job, is_old = None, resume and os.path.exists(out / (HOME if server is None else SPEC))
     new_spec = None if is_old else choose(None)
@@ -71,10 +84,14 @@ def run(choose: Callable[[JobSpec | None], JobSpec], out: Path, server: str | No
             if not is_old:
                 stack.enter_context(_output_folder(out, keep))
             client = stack.enter_context(_own_coordinator(out, keep) if server is None else open_client(server))
+            with refusals_as_input_errors(client):
+                earlier = _earlier_job(client, out, local=server is None) if is_old else None
+            spec = new_spec or choose(validate_spec(earlier.spec) if earlier else None)
+            if conversion and not earlier:
+                stack.callback(lambda: None if keep() else conversion.path.unlink(missing_ok=True))
+                spec = conversion.run(spec)
             with job_meter("checking", as_json) as meter:
                 with refusals_as_input_errors(client):
-                    earlier = _earlier_job(client, out, local=server is None) if is_old else None
-                    spec = new_spec or choose(validate_spec(earlier.spec) if earlier else None)
                     job, seq = with_uploads(
                         client,
                         spec.model_dump(mode="json", exclude_none=earlier is None),  # a resume's nulls unset keys

@@ -73,13 +73,23 @@ def pack(path: Path) -> tuple[Body, str]:
     try:
         if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
             return Body(_manifest_files(path)), f"/{MANIFEST}"
-        if path.is_file() and path.suffix == ".safetensors" and (config := path.with_name("config.json")).is_file():
+        if path.is_file() and _has_config(path):
+            config = path.with_name("config.json")
             return Body({"model.safetensors": path, config.name: config}), ""
         if not (path.is_file() or path.is_dir()):
             raise InputError(f"{path}: no such file or folder")
         return Body(path), ""
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+def _has_config(path: Path) -> bool:
+    """Whether these are weights that a config.json beside them describes. A model file describes itself."""
+    if path.suffix != ".safetensors" or not path.with_name("config.json").is_file():
+        return False
+    from fusefleet.checkpoints.safetensors_file import is_model_file  # slow to import
+
+    return not is_model_file(path)
 
 
 def send(client: Client, name: str, body: Body, meter: Meter, **options: Any) -> Dataset:

@@ -20,7 +20,7 @@ from fusefleet.client.relay import Relay
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.cache_root import cache_root
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import dump_spec, validate_spec, with_paths
+from fusefleet.configs.spec import dump_spec, validate_spec, with_model_file, with_paths
 from fusefleet.trainer.safety.agreement import Refused, all_or_none, refuse_unlike_programs
 from fusefleet.trainer.safety.failures import BAD_INPUT, FAILED
 
@@ -97,6 +97,7 @@ def _furnish(folder: Path, claim: dict[str, Any], relay: Relay, data_root: Path 
                 raise InputError(f"the coordinator offers the file {quoted}, which lies outside the job's")
             relay.fetch(kind, quoted, folder / kind / name)
     spec = with_paths(spec, data=paths.get("data"), weights=paths.get("weights", spec.model.weights))
+    spec = with_model_file(spec, paths.get("model"))
     (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
 
 

@@ -4,8 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from fusefleet.configs.models import IMAGE_SIZES
+from fusefleet.configs.sections.model import LIBRARIES
 
 _HEADS = {"mobilenet_v2": "classifier", "unet": "head"}
+
+
+def network_named(arch: str | None) -> dict[str, Any]:
+    """What `--arch` says in a spec. For a library's model, the command has yet to say where its file will be."""
+    if arch and arch.startswith(LIBRARIES):
+        return {}
+    return {"file": arch} if arch and arch.endswith((".safetensors", ".h5")) else {"arch": arch}
 
 
 def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str, Any]:
@@ -15,16 +23,17 @@ def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str,
         named = (weights or "").rpartition("/")[2].partition(".")[0]  # hf:timm/resnet50.a1_in1k
         arch = "unet" if has_masks else named if named in IMAGE_SIZES else "resnet18"
     section: dict[str, Any] = {"path": str(data)}
-    if arch == "unet":
+    model = network_named(arch) | {"weights": weights}
+    per_pixel = arch == "unet" or arch.startswith("smp:") or (has_masks and "arch" not in model)
+    if per_pixel:
         section |= {"task": "segmentation", "augment": ["flip"]}
     elif data.suffix.lower() not in (".h5", ".hdf5", ".npz") and not any(data.glob("*-images*idx*")):
         section["augment"] = [{"name": "random_resized_crop", "scale": [0.5, 1.0]}, "flip"]
-    model: dict[str, Any] = {"arch": arch, "weights": weights}
-    if weights:  # at the rate that suits the other layers, a new head learns little in a small data set's few steps
+    if weights and "arch" in model:  # at the others' rate, a new head learns little in a small data set's few steps
         model["multipliers"] = [{"layers": _HEADS.get(arch, "fc"), "lr_mult": 10}]
     return {
         "name": "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job",
         "model": model,
         "data": section,
-        "train": {"batch_size": 8 if arch == "unet" else 32},
+        "train": {"batch_size": 8 if per_pixel else 32},
     }

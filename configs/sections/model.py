@@ -3,11 +3,12 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
     Flag,
     Fraction,
+    LocalPath,
     NameAlone,
     OneOrMore,
     Positive,
@@ -17,6 +18,7 @@ from fusefleet.configs.fields import (
 from fusefleet.configs.ops import Init, Layer, Multiples, Sync
 
 MAX_LAYERS = 2000
+LIBRARIES = ("timm:", "torchvision:", "smp:")  # begin the names of models that the command converts
 
 Arch = Literal["resnet20", "resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet"]
 Patterns = Annotated[tuple[Annotated[Text, Field(max_length=200)], ...], Field(max_length=MAX_LAYERS), OneOrMore]
@@ -39,6 +41,14 @@ def _file_or_reference(weights: str) -> str:
     return weights
 
 
+def _not_from_a_library(arch: object) -> object:
+    if isinstance(arch, str) and arch.startswith(LIBRARIES):
+        raise ValueError(
+            "a spec runs no code; turn this model into a file with `fusefleet convert`, and give `model.file`"
+        )
+    return arch
+
+
 class BatchNormSpec(Section):
     sync: Sync = "auto"
     momentum: Fraction = 0.1
@@ -58,8 +68,9 @@ class Multiplier(Section):
 
 
 class ModelSpec(Section):
-    arch: Arch | None = None
+    arch: Annotated[Arch, BeforeValidator(_not_from_a_library)] | None = None
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)] | None = None
+    file: LocalPath | None = None
     weights: Annotated[Text, AfterValidator(_file_or_reference)] | None = None
     init: Annotated[Init, NameAlone] | None = None  # for every conv and linear layer without its own
     zero_gamma: Flag = False
@@ -69,6 +80,10 @@ class ModelSpec(Section):
 
     @model_validator(mode="after")
     def _one_network(self) -> Self:
-        if (self.arch is None) == (self.layers is None) or self.layers == ():
-            raise ValueError("give either `arch` (a built-in model) or a list of `layers`")
+        if [self.arch, self.layers, self.file].count(None) != 2 or self.layers == ():
+            raise ValueError("give either `arch` (a built-in model), a list of `layers`, or a converted model's `file`")
+        if self.file and (self.init or self.zero_gamma):
+            raise ValueError("a `file` brings its own weights, so `init` and `zero_gamma` would do nothing")
+        if self.file and self.batch_norm != BatchNormSpec(sync=self.batch_norm.sync):
+            raise ValueError("each norm in a `file` has its own momentum and eps; of `batch_norm`, set only `sync`")
         return self

@@ -114,6 +114,7 @@ class TrainSpec(Section):
     clip_norm: Positive | None = None
     label_smoothing: Fraction = 0.0
     class_weights: tuple[NonNegative, ...] | None = None
+    output_weights: Annotated[tuple[Annotated[NonNegative, Field(le=1e6)], ...], Field(max_length=32)] | None = None
     early_stopping: EarlyStopping | None = None
     log_every: Count = 10
     stats_every: Count | None = None
@@ -136,6 +137,8 @@ class TrainSpec(Section):
             raise ValueError(f"`accumulate` splits a batch, so it may be at most the `batch_size` of {self.batch_size}")
         if self.class_weights is not None and not any(self.class_weights):
             raise ValueError("`class_weights` needs a number for each class, and one at least above 0")
+        if self.output_weights is not None and not any(self.output_weights[:1]):
+            raise ValueError("`output_weights` needs a number for each output, and one above 0 for the first")
         return self
 
 

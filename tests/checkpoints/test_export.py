@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fusefleet.checkpoints.export import export, graph_of
+from fusefleet.checkpoints.export import export
 from fusefleet.configs import graph
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.model import Arch
 from fusefleet.trainer.scoring.inference import inference_engine
+from tests.checkpoints.models import every_node
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import noise
 from tests.trainer.untrained import onnx_logits, onnx_session, untrained
@@ -57,11 +58,15 @@ def assert_onnxruntime_agrees(checkpoint):
 def test_onnxruntime_agrees_on_every_kind_of_layer():
     checkpoint = untrained(EVERY_OP, (7, 10), classes=("ant", "bée"))
     checkpoint.model["image.weight"][:] *= 3  # so that relu6 clips
-    kinds = set(graph.AnyNode.__args__) - {graph.Slice, graph.Rearrange, graph.AdaptiveMaxPool, graph.ChannelPool}
-    assert {type(node) for node in graph_of(checkpoint).nodes} == kinds
     metadata = assert_onnxruntime_agrees(checkpoint).get_modelmeta().custom_metadata_map
     assert (json.loads(metadata["classes"]), metadata["resize"]) == (["ant", "bée"], "whole")
     assert json.loads(metadata["preprocessing"])["input_shape"] == [3, 7, 10]
+
+
+def test_onnxruntime_agrees_on_every_kind_of_node():
+    model = every_node()
+    assert {type(node) for node in model.graph.nodes} == set(get_args(graph.AnyNode))
+    assert_onnxruntime_agrees(replace(untrained(SMALL), graph=model.graph, model=model.tensors))
 
 
 @pytest.mark.parametrize("arch", get_args(Arch))

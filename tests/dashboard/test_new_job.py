@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from fusefleet.configs.document import to_yaml
 from tests.api.harness import hold_the_queue, service, tiny_spec, until
+from tests.checkpoints.models import small, write_model
 
 
 @pytest.fixture(scope="module")
@@ -117,3 +118,16 @@ def test_on_a_phone_the_answer_to_a_check_comes_into_view(page, editor, checks):
         editor.fill(to_yaml(tiny_spec(steps=steps)))
         page.get_by_role("button", name="Check").evaluate("button => { scrollTo(0, 0); button.click() }")
         expect(answer).to_be_in_viewport(ratio=1)
+
+
+def test_an_uploaded_model_file_can_be_picked(page, editor, server, visit, tmp_path):
+    server.client.upload("my-net", write_model(tmp_path / "net.safetensors", small()))
+    visit("datasets")
+    page.get_by_role("link", name="Train it").click()
+    expect(editor).to_have_value(re.compile('model:\n  file: "my-net"'))
+    editor.fill("model:\n  arch: resnet20\n\n  zero_gamma: true\ndata: {builtin: synthetic}\n")
+    page.get_by_label("Use an uploaded model").select_option("my-net")
+    expect(editor).to_have_value('model:\n  file: "my-net"\ndata: {builtin: synthetic}\n')
+    press(page, "Submit")
+    expect(page).to_have_url(re.compile("#/jobs/"))
+    assert next(server.client.jobs()).spec["model"]["file"].endswith("/my-net")

@@ -1,5 +1,6 @@
 """The public surface, read from the code: one line for each thing that a user's program can depend on."""
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -47,8 +48,21 @@ def _python():
     for module in (client, kernels):
         for name in module.__all__:
             yield from _described(f"python {module.__name__}.{name}", getattr(module, name))
+    yield from _converter()
     for name in ("Rank", "Progress", "JobError", "Crash", "Holder"):  # the parts of a job or an upload
         yield from _described(f"python fusefleet.client.Job: {name}", getattr(client.types, name))
+
+
+def _converter():
+    """From its source, since it cannot be imported without PyTorch."""
+    yield "python fusefleet.pytorch.InputError"
+    for file, name in ("conversion.py", "convert"), ("state.py", "load"):
+        body = ast.parse((ROOT / "pytorch" / file).read_text()).body
+        (arguments,) = (node.args for node in body if getattr(node, "name", None) == name)
+        yield from (
+            f"python fusefleet.pytorch.{name}({place}: {one.arg})" for place, one in enumerate(arguments.args, 1)
+        )
+        yield from (f"python fusefleet.pytorch.{name}({one.arg})" for one in arguments.kwonlyargs)
 
 
 def _described(title, thing):

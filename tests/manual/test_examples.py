@@ -46,6 +46,10 @@ LONG = (  # these tune and train whole ResNets
     *("using: fusefleet train", "using: python -m"),
 )
 ELSEWHERE = {  # the tests of those that need more than a shell, or that never end
+    "README: from torch": "tests/pytorch/test_commands.py",
+    "README: fusefleet train --arch net": "tests/pytorch/test_commands.py",
+    "pytorch: from torch": "tests/pytorch/test_commands.py",
+    "pytorch: fusefleet": "tests/pytorch/test_libraries.py",
     "README: make demo": ".ci/run",
     "README: source": "tests/manual/test_examples.py",
     "clusters: sbatch": "tests/api/test_launchers.py",

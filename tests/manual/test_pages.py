@@ -41,7 +41,7 @@ def test_each_yaml_example_is_a_valid_spec_or_config(example, tmp_path):
         assert load_config(tmp_path / "config.yaml").model_fields_set
     else:
         spec = validate_spec(LEAST | parse_document(example.text, if_empty={}))
-        assert build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel).nodes
+        assert spec.model.file or build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel).nodes
 
 
 def test_every_command_line_has_only_flags_that_exist():

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
-from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resize, tensor_shapes
+from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resize
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.trainer.data.sampling import steps_per_epoch
@@ -50,10 +50,10 @@ def facts_of(job: Job) -> dict[str, Any]:
 
 
 def _parameters(graph: Graph) -> Counter[str]:
+    """By layer. A tensor that several layers share counts for the first."""
     counts: Counter[str] = Counter()
-    for name, shape in tensor_shapes(graph).items():
-        layer, _, part = name.rpartition(".")
-        counts[layer] += math.prod(shape) if part in ("weight", "bias") else 0
+    for name, layer in {name: node.name for node in reversed(graph.nodes) for name in node.parameters}.items():
+        counts[layer] += math.prod(graph.table[name].shape)
     return counts
 
 

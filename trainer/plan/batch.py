@@ -14,7 +14,7 @@ class Head:
 
     def __init__(self, graph: Graph, output: Output, capacity: int) -> None:
         self.node, self.loss_weight, self.size = output.node, output.loss_weight, graph[output.node].shape[1:]
-        self.pixels = math.prod(self.size)
+        self.sigmoid, self.pixels = output.sigmoid, math.prod(self.size)
         self.scale = allocate(1)  # of one pixel's gradient
 
         def by_pixel(dtype: type[np.generic]) -> np.ndarray:

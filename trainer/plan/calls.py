@@ -71,7 +71,11 @@ def _plan_loss(b: Builder, head: Head) -> Tensor:
         learning = Learning(b.tensor(head.node), scale, weights, class_weights, batch.smoothing, *mixing)
         b.seed(head.node, learning.gradient)
     labels, losses, predictions = map(Buffer.over, (head.labels, head.losses, head.predictions))
-    b.run(CrossEntropy(logits, labels, losses, predictions, learning), "loss", Tensor(losses, head.pixels, 1, 1))
+    b.run(
+        CrossEntropy(logits, labels, losses, predictions, learning, head.sigmoid),
+        "loss",
+        Tensor(losses, head.pixels, 1, 1),
+    )
     return logits
 
 

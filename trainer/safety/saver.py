@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,8 @@ from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import CheckpointSaved
-from fusefleet.configs.graph import tensor_shapes
+from fusefleet.configs.graph import Graph, tensor_shapes
+from fusefleet.configs.graph_check import can_be_stored
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
@@ -108,6 +110,11 @@ class Saver:
             self._writing = None
             writing.result()
 
+    @cached_property
+    def _graph(self) -> Graph | None:
+        job = self._job
+        return job.graph if job.spec.model.file or can_be_stored(job.graph) else None
+
     def _snapshot(self, step: int, course: Course, metrics: Mapping[str, float]) -> Checkpoint:
         return Checkpoint(
             step=step,
@@ -120,6 +127,7 @@ class Saver:
             plan=self._plan,
             metrics=metrics,
             course=course,
+            graph=self._graph,
         )
 
     def _write(self, checkpoint: Checkpoint, details: Mapping[str, Any] | None) -> None:

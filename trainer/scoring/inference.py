@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fusefleet.checkpoints.export import graph_of
+from fusefleet.checkpoints.export import predicting_graph
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.trainer.data.feeder import threads_on
@@ -35,7 +35,7 @@ def inference_engine(checkpoint: Checkpoint, images: int, progress: Progress | N
         training=False,
         reproducible=images * height * width < _TUNE_FROM_PIXELS,
     )
-    engine = Engine(graph_of(checkpoint), settings, None, progress)
+    engine = Engine(predicting_graph(checkpoint), settings, None, progress)
     engine.load(checkpoint.model)
     return engine
 
@@ -63,8 +63,11 @@ class Predictor:
                 results.append(count)
                 count += 1
             logits = engine.evaluate(count).logits[:, 0, 0].astype(np.float64) if count else np.empty((0, 1))
-            odds = np.exp(logits - logits.max(axis=1, keepdims=True))
-            yield from (odds[at] / odds[at].sum() if isinstance(at, int) else at for at in results)
+            if engine.model.graph.outputs[0].sigmoid:
+                scores = np.exp(-np.logaddexp(0, -logits))
+            else:
+                scores = (odds := np.exp(logits - logits.max(axis=1, keepdims=True))) / odds.sum(axis=1, keepdims=True)
+            yield from (scores[at] if isinstance(at, int) else at for at in results)
 
     def segment(self, paths: Sequence[Path]) -> Iterator[np.ndarray | UnreadableError]:
         """int32 [H, W]: each pixel's class, at the image's own size."""

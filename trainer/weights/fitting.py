@@ -1,28 +1,33 @@
 """The state that a job starts from: drawn from its seed, or fitted from `model.weights`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fusefleet.configs.errors import InputError, some
-from fusefleet.configs.graph import Conv, Convolving, Frame, Graph, Input, Linear, tensor_shapes
+from fusefleet.configs.graph import CONSTANT, Conv, Frame, Graph, Input, Weighted, pruned, tensor_shapes
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.weights.initialisation import COUNTER, State, dtype_of, random_state
+from fusefleet.trainer.weights.initialisation import COUNTER, State, random_state
+from fusefleet.trainer.weights.own_model import read_own_model
 from fusefleet.trainer.weights.pretrained import Pretrained, read_pretrained, refuse_other_architecture
 
 
 def initial_state(graph: Graph, spec: JobSpec, classes: Sequence[str] = ()) -> State:
     """With the names of the data's `classes`, a head that was trained on as many others is replaced too."""
-    if spec.model.weights is None:
-        return random_state(graph, spec)
-    loaded, _ = fit(graph, spec, read_pretrained(spec.model.weights), classes)
-    return (random_state(graph, spec) | loaded) if len(loaded) < len(tensor_shapes(graph)) else loaded
+    loaded = fit(graph, spec, read_pretrained(spec.model.weights), classes)[0] if spec.model.weights else {}
+    if len(loaded) == len(graph.parameters):
+        return loaded
+    return (dict(read_own_model(spec).tensors) if spec.model.file else random_state(graph, spec)) | loaded
 
 
 def fit(graph: Graph, spec: JobSpec, source: Pretrained, classes: Sequence[str]) -> tuple[State, list[str]]:
     """The tensors of `source` that the model takes, and lines that say what was loaded and what was not."""
     refuse_other_architecture(source, spec.model)
-    shapes, given, notes = tensor_shapes(graph), dict(source.tensors), []
+    shapes = {name: shape for name, shape in tensor_shapes(graph).items() if not name.startswith(CONSTANT)}
+    tied = {alias: row.name for row in graph.parameters for alias in row.aliases}
+    given = {tied.get(name, name): one for name, one in source.tensors.items() if not name.startswith(CONSTANT)}
+    notes = []
     layers = {_layer(name) for name in given}
     for name in filter(lambda name: name.endswith(COUNTER) and _layer(name) in layers, shapes):
         # Many published files leave the counters out, and some store a scalar as a list of one.
@@ -35,15 +40,15 @@ def fit(graph: Graph, spec: JobSpec, source: Pretrained, classes: Sequence[str])
         notes.append(f"the head, {_layer(head[0])}, starts afresh: {reason}")
         given = {name: tensor for name, tensor in given.items() if name not in head}
     for name in _stem(graph):
-        own, needed = given[name].shape if name in given else (), shapes[name]
+        own, needed = given[name].shape if name in given else (), graph.table[name].shape
         if len(own) == 4 and own[1] != needed[1] and (own[0], *own[2:]) == (needed[0], *needed[2:]) and own[1]:
             given[name] = _for_channels(given[name], needed[1])
             notes.append(f"{name} was adapted from {own[1]} input channels to {needed[1]}")
 
     missing = [name for name in shapes if name not in given and not (reason and name in head)]
     unused = [name for name in given if name not in shapes]
-    # A list of layers may add to a backbone or cut it short. A built-in model that does not match is a mistake.
-    is_loose = spec.model.arch is None and has_body
+    # A list of layers may add to a backbone or cut it short. Any other model that does not match is a mistake.
+    is_loose = spec.model.layers is not None and has_body
     has_other_head = bool(head) and _layer(head[0]) not in layers
     problems = {
         "missing": [name for name in missing if not is_loose or _layer(name) in layers],
@@ -58,7 +63,7 @@ def fit(graph: Graph, spec: JobSpec, source: Pretrained, classes: Sequence[str])
     if found := [f"  {kind}: {some(names)}" for kind, names in problems.items() if names]:
         heading = f"{spec.model.weights} does not fit this model; give weights of the same network. Tensors"
         raise InputError("\n".join([heading, *found]))
-    state = {name: given[name].astype(dtype_of(name), copy=False) for name in shapes if name in given}
+    state = {name: given[name].astype(graph.table[name].dtype, copy=False) for name in shapes if name in given}
     if missing:
         notes.append(f"not in the file, so these layers start afresh: {some(_layers(missing), 20)}")
     if unused:
@@ -76,9 +81,9 @@ def _layers(tensors: Sequence[str]) -> list[str]:
 
 def _head(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
     """The tensors of the last layer that mixes channels, and of any BN after it."""
-    mixing = [index for index, node in enumerate(graph.nodes) if isinstance(node, Convolving | Linear)]
-    last = {node.name for node in graph.nodes[mixing[-1] :]} if mixing else set()
-    return [name for name in shapes if _layer(name) in last]
+    nodes = pruned(replace(graph, outputs=graph.outputs[:1])).nodes
+    mixing = [index for index, node in enumerate(nodes) if isinstance(node, Weighted) and node.weight in shapes]
+    return [name for node in nodes[mixing[-1] :] for name in node.rows if name in shapes] if mixing else []
 
 
 def _why_new_head(
@@ -100,7 +105,7 @@ def _stem(graph: Graph) -> list[str]:
     for node in graph.nodes:
         if isinstance(node, Input) or (isinstance(node, Frame) and node.inputs[0] in images):
             images.add(node.name)
-    return [f"{node.name}.weight" for node in graph.nodes if isinstance(node, Conv) and node.inputs[0] in images]
+    return [node.weight for node in graph.nodes if isinstance(node, Conv) and node.inputs[0] in images]
 
 
 def _for_channels(weight: np.ndarray, channels: int) -> np.ndarray:

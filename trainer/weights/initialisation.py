@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from fusefleet.configs.graph import Convolving, ConvTranspose, Frame, Graph, Linear, Norm, Pointwise, tensor_shapes
+from fusefleet.configs.graph import Convolving, ConvTranspose, Frame, Graph, Linear, Node, Norm, Pointwise
 from fusefleet.configs.ops import ConvBnLayer, Init
 from fusefleet.configs.spec import JobSpec
 
@@ -18,21 +18,23 @@ _PYTORCH = Init(name="uniform")
 
 def random_state(graph: Graph, spec: JobSpec) -> State:
     """By default as torchvision's ResNets start: He's normal by fan-out for convs, PyTorch's defaults for the rest."""
-    state = {name: np.zeros(shape, dtype_of(name)) for name, shape in tensor_shapes(graph).items()}
+    state = {row.name: np.zeros(row.shape, row.dtype) for row in graph.parameters}
     own = {
         f"{layer.name}.conv" if isinstance(layer, ConvBnLayer) else layer.name: layer.init
         for layer in spec.model.layers or ()
         if layer.init is not None
     }
     silent = _branch_ends(graph) if spec.model.zero_gamma else set()
-    learning = [node for node in graph.nodes if isinstance(node, Convolving | Linear | Norm)]
+    learning = [node for node in graph.nodes if node.parameters]
     for node in learning:
         # A stream for each layer, so that editing one layer leaves the others' weights as they were.
         random = np.random.default_rng([spec.seed, *node.name.encode()])
         weight = state[f"{node.name}.weight"]
-        if isinstance(node, Norm):
-            state[f"{node.name}.running_var"][:] = 1
-            _draw(weight, own.get(node.name, Init(name="constant", value=float(node.name not in silent))), 1, 1, random)
+        if isinstance(node, Norm) and node.running:
+            state[node.running.variance][:] = 1
+        if not isinstance(node, Convolving | Linear):  # a norm's gamma, or a PReLU's slope
+            usual = float(node.name not in silent) if isinstance(node, Norm) else 0.25
+            _draw(weight, own.get(node.name, Init(name="constant", value=usual)), 1, 1, random)
             continue
         chosen = own.get(node.name, spec.model.init)
         # By fan-out, the few filters of a conv that gives the logits would make them huge.
@@ -80,12 +82,13 @@ def _branch_ends(graph: Graph) -> set[str]:
         depths[node.name] = max((depths[name] for name in node.inputs), default=0) + (not isinstance(node, Frame))
         if isinstance(node, Pointwise) and node.function == "add":
             end = nodes[max(node.inputs, key=depths.__getitem__)]
-            while isinstance(end, Frame) and readers[end.name] == 1:  # a BN's stride
+            while _passes_zeros(end) and readers[end.name] == 1:
                 end = nodes[end.inputs[0]]
-            if isinstance(end, Norm) and readers[end.name] == 1 and not end.fix_gamma:
+            if isinstance(end, Norm) and end.weight and readers[end.name] == 1 and not end.fix_gamma:
                 ends.add(end.name)
     return ends
 
 
-def dtype_of(name: str) -> type[np.generic]:
-    return np.int64 if name.endswith(COUNTER) else np.float32
+def _passes_zeros(node: Node) -> bool:
+    """A BN's stride, or stochastic depth."""
+    return isinstance(node, Frame) or (isinstance(node, Pointwise) and node.function == "drop_path")

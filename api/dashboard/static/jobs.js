@@ -17,7 +17,7 @@ export const jobLink = (job) => h("a.name", { href: `#/jobs/${job.id}` }, job.na
 /** The start of its id, if its name does not set it apart from the `others`. */
 export const tagOf = (job, others) =>
   others.some(({ id, name }) => id !== job.id && name === job.name) && job.id.slice(0, 4);
-export const modelOf = (job) => job.spec.model.arch ?? "own layers";
+export const modelOf = (job) => job.spec.model.arch ?? job.spec.model.file?.split("/").pop() ?? "own layers";
 export const dataOf = (job) => job.spec.data.builtin ?? job.spec.data.path.split("/").at(-1);
 
 /** The evaluation's main figure: its field, and its name. */

@@ -19,7 +19,7 @@ const ROUTES = [
   [/^compare\/(\w+(?:,\w+)*)$/, compareView, "#/jobs"],
   [/^hosts$/, hostsView, "#/hosts"],
   [/^datasets$/, datasetsView, "#/datasets"],
-  [/^new(?:\/((?:clone|data|recipe)\/[\w.-]+))?$/, submitView, "#/new"],
+  [/^new(?:\/((?:clone|data|model|recipe)\/[\w.-]+))?$/, submitView, "#/new"],
   [
     /(?:)/,
     (root) => root.append(empty("No such page", "Check the address.", h("a.button", { href: "#/jobs" }, "Jobs"))),

@@ -56,10 +56,10 @@ export function datasetsView(root, signal) {
     );
   });
 
-  function row({ name, size, files, jobs, created_at }) {
+  function row({ name, size, files, is_model, jobs, created_at }) {
     const actions = h(
       "div.row.end",
-      h("a.button", { href: `#/new/data/${name}` }, "Train on it"),
+      h("a.button", { href: `#/new/${is_model ? "model" : "data"}/${name}` }, is_model ? "Train it" : "Train on it"),
       button(
         "Delete",
         action(async () => askToDelete(await get(`/v1/datasets/${name}`), refresh)),

@@ -5,7 +5,7 @@ import { h, render } from "../dom.js";
 import { keepDraft, listDrafts, readDraft } from "../drafts.js";
 import { createEditor } from "../editor.js";
 import { sentence } from "../format.js";
-import { busy, button, card, heading, problem, prose, toast } from "../widgets.js";
+import { busy, button, card, heading, problem, prose, select, toast } from "../widgets.js";
 import { description, mistakes } from "./verdict.js";
 
 const FIRST_ORIGIN = "recipe/demo"; // it needs no data of the user's
@@ -24,11 +24,29 @@ train:
   batch_size: 32
 `;
 
+const forModel = (name, data) => `name: "${name}"
+model:
+  file: "${name}"
+data:
+  ${data ? `path: "${data}"` : "builtin: synthetic   # in its place, give the path of your data"}
+train:
+  epochs: 10
+  batch_size: 32
+`;
+
+// A spec's `model` key, and all the lines that belong to it.
+const MODEL_SECTION = /^model *:.*(\n(\s*\n)*[ \t].*)*/m;
+
+function withModel(text, name) {
+  const section = `model:\n  file: "${name}"`;
+  return MODEL_SECTION.test(text) ? text.replace(MODEL_SECTION, section) : `${section}\n${text}`;
+}
+
 // A submission goes on while the user looks at other views. These are the ones under way, by their origins.
 const submissions = new Map();
 addEventListener("beforeunload", (event) => submissions.size && event.preventDefault());
 
-/** `origin` is `recipe/NAME`, `clone/JOB` or `data/UPLOAD`. */
+/** `origin` is `recipe/NAME`, `clone/JOB`, `data/UPLOAD` or `model/UPLOAD`. */
 export function submitView(root, signal, origin = FIRST_ORIGIN) {
   const [kind, subject] = origin.split("/");
   const [recipeList, draftList] = [h("nav.recipes", { "aria-label": "Recipes" }), h("p.small.muted.trouble")];
@@ -39,6 +57,7 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
   editor.element.onkeydown = (event) => {
     if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) submit();
   };
+  const picker = h("div.trouble");
   const buttons = h(
     "div.row",
     button("Submit", submit, { class: "primary" }),
@@ -46,7 +65,7 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
     h("span.muted.small.grow", "Ctrl+Enter submits"),
     button("Start over", () => replaceText(original)),
   );
-  const form = h("div.workbench", { hidden: true }, h("div.stack", offer, editor.element, buttons), verdict);
+  const form = h("div.workbench", { hidden: true }, h("div.stack", offer, picker, editor.element, buttons), verdict);
   root.append(heading(kind === "clone" ? "Clone a job" : "New job"), recipeList, draftList, form);
   signal.addEventListener("abort", stopChecking);
   start().catch((error) => signal.aborted || root.append(problem(error)));
@@ -66,7 +85,9 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
       h("a", { href: `#/new/${own}` }, draft.title),
     ]);
     render(draftList, links);
-    original = await originalText(kind, subject, recipes, signal);
+    const uploads = (await get("/v1/datasets", signal)).items;
+    original = await originalText(kind, subject, recipes, uploads, signal);
+    offerModels(uploads.filter((one) => one.is_model));
     const [draft, submission] = [readDraft(origin), submissions.get(origin)];
     // A clone is of the job as it is, so an earlier draft is only offered. One that was sent is what the user is back for.
     const isWanted = draft && (kind !== "clone" || submission || draft.refusal);
@@ -77,6 +98,15 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
     if (!draft?.refusal) return showHint();
     complain(draft.refusal);
     keepDraft(origin, { ...draft, refusal: null });
+  }
+
+  function offerModels(models) {
+    const options = [["", "Choose one"], ...models.map(({ name }) => [name, name])];
+    const choose = (name) => {
+      if (name) replaceText(withModel(editor.text, name));
+      offerModels(models); // the text, and not this list, says which model it is
+    };
+    render(picker, models.length > 0 && select("Use an uploaded model", options, "", choose));
   }
 
   function offerBack(text) {
@@ -164,9 +194,10 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
   }
 }
 
-async function originalText(kind, subject, recipes, signal) {
+async function originalText(kind, subject, recipes, uploads, signal) {
   if (kind === "clone") return (await get(`/v1/dashboard/jobs/${subject}/spec?clone=true`, signal)).text;
   if (kind === "data") return forUpload(subject);
+  if (kind === "model") return forModel(subject, uploads.find((one) => !one.is_model)?.name);
   const recipe = recipes.find(({ name }) => name === subject);
   if (!recipe) throw new Error(`there is no recipe ${subject}; choose one above`);
   return recipe.text;

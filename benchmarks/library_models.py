@@ -1,0 +1,55 @@
+"""The models of other libraries that are raced: PyTorch runs them as they are, and we run them converted.
+
+python -m benchmarks.library_models NAME SIZE FILE    converts one
+"""
+
+import sys
+from typing import Any
+
+# Each one's usual size and batch.
+USUAL = {
+    "efficientnet_b0": (224, 32),
+    "mobilenet_v3_small": (224, 32),
+    "densenet121": (224, 16),
+    "smp_unet": (224, 16),
+    "nnunet": (256, 8),
+    "convnext_tiny": (224, 16),
+}
+
+
+def build(name: str, channels: int, classes: int) -> Any:
+    if name == "smp_unet":
+        import segmentation_models_pytorch as smp
+
+        return smp.Unet("resnet18", encoder_weights=None, in_channels=channels, classes=classes)
+    if name == "nnunet":
+        from dynamic_network_architectures.architectures.unet import PlainConvUNet
+        from torch import nn
+
+        return PlainConvUNet(
+            input_channels=channels,
+            n_stages=4,
+            features_per_stage=(32, 64, 128, 256),
+            conv_op=nn.Conv2d,
+            kernel_sizes=3,
+            strides=(1, 2, 2, 2),
+            n_conv_per_stage=2,
+            num_classes=classes,
+            n_conv_per_stage_decoder=2,
+            conv_bias=True,
+            norm_op=nn.InstanceNorm2d,
+            norm_op_kwargs={"affine": True},
+            nonlin=nn.LeakyReLU,
+            nonlin_kwargs={"inplace": True},
+        )
+    import torchvision
+
+    return torchvision.models.get_model(name, num_classes=classes)
+
+
+if __name__ == "__main__":
+    from benchmarks.contestant import Case
+    from fusefleet.pytorch import convert
+
+    case = Case(sys.argv[1], int(sys.argv[2]), batch=1)
+    convert(build(case.model, case.channels, case.classes), (case.channels, case.size, case.size), sys.argv[3])

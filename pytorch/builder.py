@@ -1,0 +1,164 @@
+"""The graph as it grows: it names nodes, keeps constants, and turns elementwise functions into expressions."""
+
+import hashlib
+import math
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any, Literal
+
+import torch
+
+from fusefleet.configs.expressions import Expression, X, constant, operand, parameter
+from fusefleet.configs.graph import CONSTANT, AnyNode, Conv, Input, Node, Pointwise, Shape
+from fusefleet.pytorch.gathering import gather
+from fusefleet.pytorch.layout import Placement, Traced, Unsupported, by_position, numbering, place
+from fusefleet.pytorch.values import Formula, Stored, Value
+
+Squashing = Literal["softmax", "log_softmax", "sigmoid"]
+
+
+class Builder:
+    def __init__(self, input_shape: Shape) -> None:
+        self.nodes: dict[str, AnyNode] = {"input": Input(name="input", inputs=(), shape=input_shape)}
+        self.constants: dict[str, torch.Tensor] = {}
+        self.squashed: dict[str, tuple[Squashing, Node]] = {}  # for a softmax's or sigmoid's node, its logits
+        self.path = ""  # of the module that is running
+        self.module: torch.nn.Module = None
+        self.names: dict[int, str] = {}  # in the state dict, by the tensor's id
+        self._shared: dict[tuple[Any, ...], Node] = {}
+
+    def add(self, kind: type[Any], inputs: Sequence[Node], shape: Sequence[int], /, **fields: Any) -> Any:
+        """A new node, named after its weight or its module."""
+        if 0 in shape:
+            raise Unsupported("its result is empty")
+        names = tuple(one.name for one in inputs)
+        node = kind(
+            name=self._name(fields.get("function", kind.op), fields), inputs=names, shape=tuple(shape), **fields
+        )
+        self.nodes[node.name] = node
+        return node
+
+    def add_once(self, kind: type[Any], source: Node, shape: Sequence[int], /, **fields: Any) -> Node:
+        """For a node that only moves values: all who ask for the same one share it."""
+        if (key := (kind, source.name, tuple(shape), *fields.items())) not in self._shared:
+            self._shared[key] = self.add(kind, [source], shape, **fields)
+        return self._shared[key]
+
+    def constant(self, values: torch.Tensor) -> str:
+        """A row of the table that is no part of the state dict. It is named after its values."""
+        values = values.float().contiguous().clone()
+        if not values.isfinite().all():
+            raise Unsupported("it uses a NaN or an infinity")
+        name = CONSTANT + hashlib.sha256(f"{values.shape}".encode() + values.numpy().tobytes()).hexdigest()[:16]
+        self.constants[name] = values
+        return name
+
+    def row(self, value: Value) -> str | None:
+        """The row of the table that is a layer's weight or bias."""
+        if value is None:
+            return None
+        if isinstance(value, Stored) and value.is_in_order:
+            return value.name
+        if isinstance(value, Stored) and not value.learns:
+            return self.constant(value.tensor.flatten()[value.index])
+        if isinstance(value, torch.Tensor):
+            return self.constant(value)
+        raise Unsupported("its weights are computed, and not simply a parameter")
+
+    def mix(self, x: Node, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Node:
+        """The channels of `x` times a constant matrix."""
+        shape = (len(weight), *x.shape[1:])
+        return self.add(Conv, [x], shape, weight=self.constant(weight), bias=self.row(bias), kernel=(1, 1))
+
+    def node(self, x: Value, placement: Placement | None = None) -> Node:
+        """A node that holds `x` as the placement says; by default, as PyTorch's layers read it."""
+        if not isinstance(x, Traced):
+            raise Unsupported("its input does not come from the images")
+        if placement is None and x.is_plain:
+            return x.node
+        placement = placement or by_position(x.shape)
+        return gather(self, x.node, placement.arrange(x.index), placement.shape)
+
+    def settle(self, x: Traced) -> Traced:
+        """The same tensor, in a node that holds just its elements."""
+        if x.is_plain:
+            return x
+        placement = place(x.shape, [x])
+        return Traced(self.node(x, placement), placement.index)
+
+    def apply(self, name: str, function: Callable[..., Expression], *operands: Value) -> Value:
+        """An elementwise function, whose operands broadcast. `name` is what reports will call it."""
+        shape = tuple(torch.broadcast_shapes(*(getattr(one, "shape", ()) for one in operands)))
+        if not (traced := [one for one in operands if isinstance(one, Traced)]):
+            if not all(isinstance(one, Stored | Formula | torch.Tensor | int | float) for one in operands):
+                raise Unsupported("it is random in another way than dropout is")
+            return Formula(function, operands, shape)
+        try:
+            return self._pointwise(name, function, operands, place(shape, traced))
+        except Unsupported:
+            if len(shape) > 4:
+                raise
+            return self._pointwise(name, function, operands, by_position(shape))
+
+    def detach(self, x: Traced) -> Traced:
+        node = self.add(Pointwise, [x.node], x.node.shape, function="detach", expression=X, stop_gradient=True)
+        return Traced(node, x.index)
+
+    def _pointwise(
+        self, name: str, function: Callable[..., Expression], operands: Sequence[Value], placement: Placement
+    ) -> Traced:
+        inputs: list[Node] = []
+        expression = function(*(self._term(one, placement, inputs) for one in operands))
+        # Operands that were all expanded leave no input to give the result its shape.
+        channels, *size = placement.shape
+        if all(one.shape[0] != channels for one in inputs) or all(list(one.shape[1:]) != size for one in inputs):
+            inputs[0] = gather(self, inputs[0], numbering(inputs[0].shape), placement.shape)
+        if any(term.op == "constant" and not math.isfinite(term.value) for term in expression.terms()):
+            raise Unsupported("it uses a NaN or an infinity")
+        node = self.add(Pointwise, inputs, placement.shape, function=name, expression=expression)
+        return Traced(node, placement.index)
+
+    def _term(self, value: Value, placement: Placement, inputs: list[Node]) -> Expression:
+        """The leaf that stands for an operand. Nodes are added to `inputs`."""
+        channels, height, width = placement.shape
+        match value:
+            case Traced():
+                node = value.node
+                if not (value.is_plain and placement.is_plain and node.shape == placement.shape):
+                    index = placement.arrange(value.index)
+                    size = (1, 1) if index.shape[2:] == (1, 1) else (height, width)
+                    node = gather(self, node, index, (index.shape[1], *size))
+                inputs += [] if node in inputs else [node]
+                return operand(inputs.index(node))
+            case Stored():
+                index = placement.arrange(value.index)
+                is_by_channel = index.shape in ((1, 1, 1, 1), (1, channels, 1, 1))
+                if is_by_channel and torch.equal(index.flatten(), torch.arange(value.tensor.numel())):
+                    return parameter(value.name)
+                if value.learns:
+                    raise Unsupported(f"`{value.name}` is not one number, or one for each channel")
+                return self._term(value.tensor.flatten()[value.index], placement, inputs)
+            case Formula():
+                return value.function(*(self._term(one, placement, inputs) for one in value.operands))
+            case torch.Tensor():
+                values = placement.arrange(value)
+                if values.numel() == 1:
+                    return constant(values.item())
+                if values.shape == (1, channels, 1, 1):
+                    return parameter(self.constant(values.flatten()))
+                raise Unsupported("a constant in it differs between pixels or samples")
+            case int() | float():
+                return constant(value)
+        raise Unsupported("it is random in another way than dropout is")
+
+    def _name(self, function: str, fields: dict[str, Any]) -> str:
+        weight = fields.get("weight") or ""
+        is_layer = self.path and not any(self.module.children())
+        if weight.endswith(".weight"):
+            name = weight.removesuffix(".weight")
+        elif is_layer and self.path not in self.nodes and getattr(self.module, "weight", None) is None:
+            name = self.path
+        else:
+            name = f"{self.path}.{function}".removeprefix(".")
+        candidates = (name if number == 1 else f"{name}_{number}" for number in count(1))
+        return next(one for one in candidates if one not in self.nodes)

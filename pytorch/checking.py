@@ -1,0 +1,44 @@
+"""Compares a graph with the module that it was traced from, so that no conversion is silently wrong."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import Graph
+from fusefleet.pytorch.layout import BATCH
+from fusefleet.pytorch.outputs import named_tensors
+from fusefleet.pytorch.replay import replay
+
+_TOLERANCE = 0.01  # of the largest value; a fault is far larger, and rounding far smaller
+
+
+def check_against(module: nn.Module, graph: Graph, state: Mapping[str, torch.Tensor], *, gradients: bool) -> None:
+    """In `eval()` mode, on other images than were traced, and more of them."""
+    images = torch.randn(BATCH + 1, *graph.nodes[0].shape)
+    with torch.set_grad_enabled(gradients):
+        logits = replay(graph, state, images)[0]
+        theirs = next(iter(named_tensors(module.eval()(images.clone())).values()))
+    if not theirs.isfinite().all():  # as an untrained network's may be, since its running statistics are not its own
+        return
+    own = logits[:, 1:] if theirs.numel() * 2 == logits.numel() else logits
+    forms = [own, own.sigmoid(), own.softmax(1), own.log_softmax(1)] if own.numel() == theirs.numel() else []
+    ours = next((form for form in forms if _is_close(form.flatten(), theirs.flatten())), None)
+    if ours is None:
+        raise InputError(
+            "this module cannot be converted: in eval() mode, or with another batch size, it computes something other "
+            "than it did when it was traced. Only dropout, stochastic depth and batch norm may depend on those"
+        )
+    if gradients and (learning := [tensor for tensor in state.values() if tensor.requires_grad]):
+        slope = torch.randn(theirs.numel())
+        found = (torch.autograd.grad(y.flatten() @ slope, learning, materialize_grads=True) for y in (ours, theirs))
+        if not _is_close(*(torch.cat([one.flatten() for one in side]) for side in found)):
+            raise InputError(
+                "this module cannot be converted: an autograd.Function or a hook gives it gradients that are not "
+                "the derivatives of its forward pass"
+            )
+
+
+def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return bool((ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max() + 1e-30)

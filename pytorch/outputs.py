@@ -1,0 +1,51 @@
+"""From what a module returns to the graph's outputs, which are always logits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fusefleet.configs import expressions as ex
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import Concat, Node, Output, Pointwise, Pool, Resize
+from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.layout import Traced
+from fusefleet.pytorch.values import Value
+
+_TINY = 1e-30  # in place of a probability of 0
+
+
+def named_tensors(returned: Any) -> dict[str, torch.Tensor]:
+    """By their keys in a dict, and else by their places."""
+    if isinstance(returned, Mapping):
+        found = {str(key): one for key, one in returned.items() if isinstance(one, torch.Tensor)}
+    else:
+        leaves = torch.utils._pytree.tree_leaves(returned)
+        found = {str(at): one for at, one in enumerate(one for one in leaves if isinstance(one, torch.Tensor))}
+    if not found:
+        raise InputError(f"the module returns a {type(returned).__name__}; it must return a tensor, or several")
+    return found
+
+
+def output_for(graph: Builder, name: str, value: Value, is_first: bool) -> Output:
+    """The loss does its own squashing, so a last softmax or sigmoid is taken off."""
+    graph.path = ""
+    node, is_sigmoid = graph.node(value), False
+    if found := graph.squashed.get(value.node.name):
+        node, is_sigmoid = graph.node(Traced(found[1], value.index)), found[0] == "sigmoid"
+    elif (kind := _averaged(graph, value.node)) in ("softmax", "sigmoid"):
+        is_sigmoid = kind == "sigmoid"
+        logits = ex.log(ex.clamp(ex.X, _TINY, None))
+        logits = logits - ex.log(ex.clamp(1 - ex.X, _TINY, None)) if is_sigmoid else logits
+        node = graph.add(Pointwise, [node], node.shape, function="logits", expression=logits)
+    if node.shape[0] == 1:  # the softmax of (0, x) is the sigmoid of x, so this makes the loss binary cross-entropy
+        zero = graph.add(Pointwise, [node], node.shape, function="zero", expression=ex.X * 0, stop_gradient=True)
+        node, is_sigmoid = graph.add(Concat, [zero, node], (2, *node.shape[1:])), False
+    return Output(name=name, node=node.name, loss_weight=float(is_first), sigmoid=is_sigmoid)
+
+
+def _averaged(graph: Builder, node: Node) -> str | None:
+    """The squashing whose probabilities were resized or pooled to give this node."""
+    while isinstance(node, Resize | Pool):
+        node = graph.nodes[node.inputs[0]]
+    return graph.squashed[node.name][0] if node.name in graph.squashed else None
