@@ -5,6 +5,7 @@
 It starts `fusefleet serve` on loopback, on a home that it fills itself. Half of the stored jobs are queued behind one
 that must wait, so that the scheduler has them to look past. Each client sends a request of a random kind, waits for the
 reply, pauses, and sends the next. It exits with 1 if the 99th percentile or the growth of memory is over its limit.
+With `--streams`, that many idle event streams are open meanwhile, and what they cost alone is measured first.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import random
 import re
 import secrets
+import socket
 import sqlite3
 import subprocess
 import sys
@@ -21,7 +23,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -38,6 +40,7 @@ from fusefleet.configs.spec import validate_spec
 LIMIT_MS = 200
 GROWTH_LIMIT_MIB = 16
 BLOWUP_EVERY = 20_000
+IDLE_S = 15
 LONG = "long"  # the id of the job with all the events
 HEAD = f"{1:012x}"  # and of the first in the queue
 
@@ -110,6 +113,17 @@ async def poll(
     writer.close()
 
 
+def open_streams(held: ExitStack, server: psutil.Process, port: int, token: str, count: int) -> None:
+    head = f"Host: localhost\r\nAuthorization: Bearer {token}\r\nAccept: text/event-stream"
+    for _ in range(count):
+        stream = held.enter_context(socket.create_connection(("127.0.0.1", port)))
+        stream.sendall(f"GET /v1/jobs/{HEAD}/events HTTP/1.1\r\n{head}\r\n\r\n".encode())
+        assert stream.recv(4096).startswith(b"HTTP/1.1 200")
+    before = sum(server.cpu_times()[:2])
+    time.sleep(IDLE_S)
+    print(f"with {count} idle streams it uses {(sum(server.cpu_times()[:2]) - before) / IDLE_S:.1%} of a core")
+
+
 async def measure(
     server: psutil.Process, port: int, token: str, options: argparse.Namespace
 ) -> tuple[dict[str, list[float]], list[float]]:
@@ -141,14 +155,20 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=50)
     parser.add_argument("--pause", type=float, default=0.25, help="a client's mean, in seconds; `Client.wait` has 0.25")
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--streams", type=int)
     options, token = parser.parse_args(), secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="fusefleet-load-") as folder:
         fill_home(Home(Path(folder)), options.jobs, options.events)
         command = [sys.executable, "-m", "fusefleet.cli", "serve", "--home", folder, "--port", "0"]
         environment = os.environ | {"FUSEFLEET_TOKEN": token}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
+        with (
+            subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server,
+            ExitStack() as held,
+        ):
             try:
                 port = int(re.search(r"127\.0\.0\.1:(\d+)", server.stdout.readline())[1])
+                if options.streams is not None:
+                    open_streams(held, psutil.Process(server.pid), port, token, options.streams)
                 times, memory = asyncio.run(measure(psutil.Process(server.pid), port, token, options))
                 with Client(f"http://127.0.0.1:{port}", token) as client:
                     assert client.job(HEAD).state == "queued", "the queue has moved"

@@ -79,7 +79,7 @@ class Intake:
         capacity = self._capacity_for(spec)
         if resized or spec.fleet.launcher != old.fleet.launcher or not capacity.allows(ranks, threads):
             ranks, threads = capacity.size(spec)
-        names = data_uploads(_stored(spec), self._home)
+        names = data_uploads(_stored(spec)["data"], self._home)
         has_new_data = any(held.get(name) != record.job.uploads.get(name) for name in names)
         record = record.with_job(spec=_stored(spec), uploads=dict(held))
         if has_new_data:
@@ -103,7 +103,7 @@ class Intake:
 
     @asynccontextmanager
     async def _holding(self) -> AsyncIterator[Hold]:
-        held: Hold = {}
+        held = self._datasets.new_hold()
         try:
             yield held
         finally:

@@ -7,6 +7,7 @@ Only making, switching or removing the link changes an upload, so a crash leaves
 to be. A version is kept while its name exists and the link, a job or a check leads to it. `collect` removes the rest.
 """
 
+import functools
 import os
 import secrets
 import shutil
@@ -16,10 +17,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from fusefleet.api.models import Dataset, Holder, Job, State
+from fusefleet.api.models import Dataset, Holder, State
 from fusefleet.api.problems import Problem
 from fusefleet.api.storage.home import Home
-from fusefleet.api.storage.store import Store
+from fusefleet.api.storage.store import Store, UploadUser
 from fusefleet.api.storage.versions import VERSIONED, data_uploads, describe, description_path
 from fusefleet.checkpoints.atomic import remove_partial_files, sync_folder
 from fusefleet.checkpoints.image_cache import forget_deleted_uploads
@@ -79,7 +80,7 @@ class Datasets:
                 raise no_such_upload(name)
             guard(dataset)
             require_unused(dataset)
-            if any(name in held for held in self._checks.values()):
+            if any(name in held for held in list(self._checks.values())):
                 raise Problem(409, "in_use", f"a job is being checked against {name}; try again in a moment")
             (self._folder / name).unlink()
             sync_folder(self._folder)
@@ -89,10 +90,15 @@ class Datasets:
         self._empty_trash()
         return dataset.jobs
 
+    def new_hold(self) -> Hold:
+        """It takes no lock, so that the event loop may call it."""
+        held: Hold = {}
+        self._checks[id(held)] = held
+        return held
+
     def hold(self, held: Hold, versions: Mapping[str, str | None]) -> None:
         """Add to `held` those of `versions` that still exist, and keep them until `release`."""
         with self._lock:
-            self._checks[id(held)] = held
             for name, version in versions.items():
                 if version and self._has(name, version):
                     held.setdefault(name, version)
@@ -115,7 +121,7 @@ class Datasets:
         versions = {(found[1], found[2]) for found in map(VERSIONED.fullmatch, [*entries, *described]) if found}
         if not (earlier := {(name, version) for name, version in versions if self._target(name) != version}):
             return
-        held = {pair for check in self._checks.values() for pair in check.items()}
+        held = {pair for check in list(self._checks.values()) for pair in check.items()}
         held |= {(name, job.version) for name, jobs in self._holders().items() for job in jobs if self._target(name)}
         for name, version in earlier - held:
             with suppress(FileNotFoundError):  # a crash has left only its description
@@ -131,16 +137,16 @@ class Datasets:
             forget_deleted_uploads()
 
     def _holders(self) -> defaultdict[str, list[Holder]]:
-        holders = defaultdict(list)
+        holders, has = defaultdict(list), functools.cache(self._has)
         for job in self._store.with_uploads():
             for name, version in job.uploads.items():
-                if version and self._has(name, version) and self._needs(job, name):
+                if version and has(name, version) and self._needs(job, name):
                     holders[name].append(Holder(id=job.id, name=job.name, state=job.state, version=version))
         return holders
 
-    def _needs(self, job: Job, name: str) -> bool:
+    def _needs(self, job: UploadUser, name: str) -> bool:
         """A job that has ended no longer needs the weights that it started from, once it has a checkpoint."""
-        is_its_data = name in data_uploads(job.spec, self._home)
+        is_its_data = name in data_uploads(job.data, self._home)
         return is_its_data or job.state in _NEEDS_ITS_FILES or not self._home.job(job.id).run.stored_steps()
 
     def _current(self, name: str) -> Dataset | None:

@@ -9,7 +9,9 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
 
 from fusefleet.api.models import Job, State
 from fusefleet.api.storage.home import Home
@@ -23,6 +25,14 @@ log = logging.getLogger(__name__)
 
 class CannotStoreError(Exception):
     """The store cannot be written, most likely because its disk is full. Nothing was changed."""
+
+
+class UploadUser(NamedTuple):
+    id: str
+    state: State
+    name: str
+    uploads: dict[str, str | None]
+    data: dict[str, Any]  # that section of its spec
 
 
 class Store:
@@ -119,10 +129,15 @@ class Store:
         records = self._select("state IN ('starting', 'running')")
         return [record for record in records if record.job.state in ("starting", "running")]
 
-    def with_uploads(self) -> list[Job]:
-        """The jobs that hold an upload, newest first."""
-        records = self._select("json_extract(record, '$.job.uploads') != '{}' ORDER BY seq DESC")
-        return [record.job for record in records]
+    def with_uploads(self) -> list[UploadUser]:
+        """The jobs that hold an upload, newest first. There may be thousands, so no more of each is read."""
+        parts = "json_extract(record, '$.job.name', '$.job.uploads', '$.job.spec.data')"
+        sql = f"SELECT id, state, {parts} FROM jobs WHERE json_extract(record, '$.job.uploads') != '{{}}'"
+        with self._lock:  # only `add` and `save` change what a job holds, and they reach the disk
+            rows = self._rows(f"{sql} ORDER BY seq DESC")
+            states = {job_id: record and record.job.state for job_id, record in self._newer.items()}
+        newest = ((job_id, states.get(job_id, state), text) for job_id, state, text in rows)
+        return [UploadUser(job_id, State(state), *from_json(text)) for job_id, state, text in newest if state]
 
     def counts(self) -> Counter[str]:
         """How many jobs are in each state."""

@@ -68,9 +68,9 @@ def without_versions(spec: JobSpec, home: Home) -> tuple[JobSpec, dict[str, str]
     return _renamed(spec, home, plain), versions
 
 
-def data_uploads(spec: Mapping[str, Any], home: Home) -> set[str]:
-    """The names of the uploads that a stored spec takes its samples from."""
-    return {name for value in spec["data"].values() if (name := upload_of(value, home))}
+def data_uploads(data: Mapping[str, Any], home: Home) -> set[str]:
+    """The names of the uploads that a stored spec's `data` takes its samples from."""
+    return {name for value in data.values() if (name := upload_of(value, home))}
 
 
 def upload_of(value: object, home: Home) -> str | None:

@@ -49,6 +49,7 @@ def run_external(server: str, job_id: str, data_root: Path | None) -> int:
             with all_or_none(fleet), _as_input_error():
                 if fleet.local_rank == 0:
                     shutil.rmtree(place, ignore_errors=True)  # what a killed fleet left
+                    place.mkdir(mode=0o700, parents=True, exist_ok=True)  # it will hold a copy of the data
                     RunFolder.create(run.path)
             mirror.start_pulse()
             with all_or_none(fleet), _as_input_error():

@@ -21,6 +21,8 @@ from safetensors.numpy import save
 from fusefleet.api.admission.unpack import unpack
 from fusefleet.client import ApiError
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import validate_spec
+from fusefleet.trainer.data import open_dataset
 from tests.api.harness import TOKEN, environment, hold_the_queue, problem, run_command, service, tiny_spec, until
 from tests.trainer.photos import class_folders
 
@@ -243,6 +245,18 @@ def test_the_command_uploads_a_manifest_with_its_files_wherever_they_lie(server,
     assert (answer["path"], answer["files"], "100% of" in result.stderr) == ("my-labels/labels.csv", 5, True)
     facts = server.client.validate(tiny_spec(path=answer["path"]))
     assert (facts["classes"], facts["train_samples"] + facts["val_samples"]) == (3, 4)
+
+
+def test_an_hdf5_upload_with_a_user_block_gives_the_samples_that_it_holds(server, tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (32, 8, 8, 1), np.uint8)
+    fingerprints = set()
+    for user_block in (0, 1024):
+        with h5py.File(tmp_path / "x.h5", "w", userblock_size=user_block) as file:
+            file["train/images"], file["train/labels"] = images, np.arange(32) % 2
+        server.client.upload("x", tmp_path / "x.h5")
+        spec = validate_spec(tiny_spec(path=str(server.home / "datasets" / "x")))
+        fingerprints.add(open_dataset(spec, None, lambda *_: None).fingerprint)
+    assert len(fingerprints) == 1
 
 
 def test_a_zip_in_a_code_page_is_refused_until_that_is_named(server, tmp_path):

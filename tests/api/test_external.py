@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.configs.cache_root import cache_root
 from tests.api.harness import (
     ENDLESS,
     FUSEFLEET,
@@ -90,6 +91,7 @@ def test_a_job_waits_for_its_fleet_pauses_and_goes_on_with_the_bits_of_a_local_o
         until(lambda: run.read_statuses()[0].beat > beat + 1)  # by now, rank 0 could have heard of the other
         (tmp_path / "go").touch()
         assert [rank.host for rank in trained(client, job, first).ranks] == ["host-0", "host-1"]
+        assert [place.stat().st_mode & 0o77 for place in cache_root().glob(f"external/{job.id}-*")] == [0, 0]
         client.pause(job.id)
         assert ended(first)[0] == 0
     paused = stopped(client, job)

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ import psutil
 import pytest
 
 from fusefleet.api.fleets.fleet import FUSEFLEET, Fleet
+from fusefleet.api.monitoring.logs import TextLines
 from fusefleet.api.storage import claim
 from fusefleet.checkpoints.run_folder import Failure, RunFolder
 from fusefleet.configs.errors import InputError
@@ -92,7 +94,7 @@ def test_a_rank_that_is_killed_before_the_ranks_have_met_leaves_no_shared_memory
     assert not os.path.exists(name)
 
 
-def test_no_name_can_begin_a_line_in_a_ranks_log(tmp_path, capsys):
+def test_no_name_can_begin_a_line_in_a_log(tmp_path, capsys):
     name = "a.png\n2027-01-15 08:00:00 finished: step=9\r\x1b[2K\u2028é"
     report = Reporter(run := RunFolder.create(tmp_path / "run", resume=False), 0, lambda: None)
     with report.log_file:
@@ -102,3 +104,4 @@ def test_no_name_can_begin_a_line_in_a_ranks_log(tmp_path, capsys):
     assert first.endswith(r"note: left out a.png\n2027-01-15 08:00:00 finished: step=9\r\x1b[2K\u2028é")
     assert "error: a.png\\n2027" in second and rest and all(line.startswith("  | ") for line in rest)
     assert len(capsys.readouterr().err.splitlines()) == 2
+    assert len(TextLines("%(message)s").format(logging.makeLogRecord({"msg": name})).splitlines()) == 1

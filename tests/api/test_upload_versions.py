@@ -231,6 +231,7 @@ def test_a_job_keeps_its_version_until_the_upload_is_deleted_and_then_nothing_is
     assert stopped(client, job).state == "succeeded"
     assert f"photos@{first.version}" in (server.home / "jobs" / job.id / "spec.yaml").read_text()
     assert [(each.id, each.version) for each in client.dataset("photos").jobs] == [(job.id, first.version)]
+    client.upload("photos", OTHER)  # the pictures cannot come from here
     pictures = f"/v1/dashboard/jobs/{job.id}/pictures/best"
     shown = http.get(pictures).json()
 
