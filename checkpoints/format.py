@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Container, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +38,17 @@ class Preprocessing:
     resize: Literal["whole", "crop", "none"] = "whole"
     crop_fraction: float = 1.0
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    # The training images' type, and their values for black and white. Other images are brought to that range.
+    pixel_type: str | None = None
+    pixel_range: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SampleDigests:
+    """Sorted uint64 hashes of the images that a run trained and validated on."""
+
+    train: np.ndarray
+    val: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +66,24 @@ class Checkpoint:
     metrics: Mapping[str, float | None] = field(default_factory=dict)  # the evaluation of this very step, if any
     course: Course = field(default_factory=Course)
     graph: Graph | None = None  # without one, as in version 1, the spec's layers give it
+    samples: SampleDigests | None = None
+
+
+def with_pixel_range(rule: Preprocessing) -> Preprocessing:
+    """Version 1 records no range. Its scale tells the type, and its mean and deviation how many bits were in use."""
+    types = {name: int(np.iinfo(name).max) for bits in (8, 16, 32, 64) for name in (f"uint{bits}", f"int{bits}")}
+    name = next((name for name, top in types.items() if math.isclose(rule.scale * top, 1)), None)
+    if name is None or not rule.mean or not rule.std:  # floats, of which nothing was measured
+        return rule
+    mean, std = float(np.mean(rule.mean)) / rule.scale, float(np.mean(rule.std)) / rule.scale
+    bounds = mean - 4 * std, mean + 4 * std
+    if mean > 0 or name.startswith("u"):
+        least = mean + std * std / mean if mean > 0 else math.inf  # values from 0 to less cannot spread so far
+        bounds = 0.0, float(min([types[name], *(2**bits - 1 for bits in (8, 12, 16) if least < 2**bits)]))
+    # A type of 32 or 64 bits was only a container, and its maximum would make an export's input absurdly small.
+    factor = 1 / (max(map(abs, bounds)) * rule.scale) if types[name] > 65535 else 1
+    means, stds = (tuple(value * factor for value in values) for values in (rule.mean, rule.std))
+    return replace(rule, scale=rule.scale * factor, mean=means, std=stds, pixel_type=name, pixel_range=bounds)
 
 
 class NewerFormatError(InputError):
@@ -96,6 +125,9 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], 
             for row in graph.parameters:
                 for alias in row.aliases:  # a hard link, so that `model` is the whole state dict at no cost
                     file["model"][alias] = file["model"][row.name]
+        for split, digests in vars(checkpoint.samples).items() if checkpoint.samples else ():
+            if len(digests):
+                _write_array(file, f"samples/{split}", digests)
         _write_array(file, "classes", _strings(*checkpoint.classes))
         for name, document in documents.items():
             _write_array(file, name, _strings(to_json(document)))
@@ -138,7 +170,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             solver=tensors("solver"),
             classes=tuple(str(name, "utf-8") for name in reader.array(file["classes"])),
             spec=reader.spec(),
-            preprocessing=TypeAdapter(Preprocessing).validate_python(document("preprocessing")),
+            preprocessing=reader.preprocessing(),
+            samples=reader.samples(),
             data_fingerprint=document("data")["fingerprint"],
             plan=TypeAdapter(dict[str, Any]).validate_python(document("plan")),
             metrics=TypeAdapter(dict[str, float | None]).validate_python(document("metrics")),
@@ -190,6 +223,18 @@ class _Reader:
             return parse_graph(text)
         except InputError as error:
             raise InputError(f"{self._path} is damaged: {error}") from None
+
+    def preprocessing(self) -> Preprocessing:
+        rule = TypeAdapter(Preprocessing).validate_python(self.document("preprocessing"))
+        return with_pixel_range(rule) if self._version == 1 else rule
+
+    def samples(self) -> SampleDigests | None:
+        if "samples" not in self._file:
+            return None
+        found = (self._file.get(f"samples/{split}") for split in ("train", "val"))
+        return SampleDigests(
+            *(np.zeros(0, np.uint64) if one is None else self.array(one, "u").ravel() for one in found)
+        )
 
     def spec(self) -> JobSpec:
         stored = self.document("spec")

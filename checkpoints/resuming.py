@@ -31,7 +31,7 @@ def changes(old: JobSpec, new: JobSpec) -> dict[str, str]:
     """Each key that differs, and how. Files may move: data is known by its fingerprint, and a graph is stored."""
 
     def values(spec: JobSpec) -> dict[str, Any]:
-        flat = dict(_flatten(spec.model_dump(mode="json")))
+        flat = dict(_flatten(spec.model_dump(mode="json", exclude={"data": {"found"}})))
         # An upload's file is called NAME@VERSION, and was called NAME before uploads had versions.
         weights = spec.model.weights and re.sub("@[0-9a-f]{16}$", "", PurePath(spec.model.weights).name)
         return flat | {"data.path": None, "model.weights": weights, "model.file": spec.model.file and "a file"}

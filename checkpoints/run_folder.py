@@ -72,8 +72,8 @@ class RunFolder(Shelf):
 
     def discard(self, *, keep_folder: bool) -> None:
         """Take back what was made for a run that then did not start."""
-        for path in (*self.path.glob("logs/rank-*.log"), *self._rank_files(), self.path / "lock"):
-            path.unlink()
+        for path in (*self.path.glob("logs/rank-*.log"), *self._rank_files(), self.path / "lock", self.splits_path):
+            path.unlink(missing_ok=True)
         for name in _FOLDERS:
             (self.path / name).rmdir()
         if not keep_folder:
@@ -89,6 +89,10 @@ class RunFolder(Shelf):
 
     def log_path(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"
+
+    @property
+    def splits_path(self) -> Path:
+        return self.path / "splits.csv"
 
     def write_timeline(self, trace: dict[str, Any]) -> None:
         write_json(self.path / "timeline.json", trace, durable=False)

@@ -1,7 +1,7 @@
 """What an editor says of each part of a spec. Under "" is the part itself, and a class inherits its bases' keys."""
 
 from fusefleet.configs import ops
-from fusefleet.configs.sections import comms, data, fleet, model, safety, train
+from fusefleet.configs.sections import comms, data, fleet, model, reading, safety, train
 from fusefleet.configs.spec import JobSpec
 
 _WARMUP = "Step k of a warm-up of n takes k/n of the rate. `auto` is 5% of the run."
@@ -15,7 +15,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     JobSpec: {
         "": "A fusefleet job. Only `model` and `data` are required.",
         "name": "What to call the job.",
-        "seed": "Decides the starting weights, the validation split, the order of samples, augmentation and dropout.",
+        "seed": "Decides the starting weights, the order of samples, augmentation and dropout.",
         "model": "The network and its starting weights.",
         "data": "Where the samples come from, and how they are augmented.",
         "train": "The length of the run, the solver and its schedule.",
@@ -152,20 +152,63 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     data.DataSpec: {
         "": "Give either `path` or `builtin`.",
-        "path": "A folder of images, a CSV manifest, an HDF5 or NPZ file, a folder of IDX files, or an upload's name.",
+        "path": "A folder of images, a table, an HDF5 or NPZ file, a folder of IDX files, or an upload's name.",
         "builtin": "In place of `path`: `fashion-mnist-sample`, `fashion-mnist` or `synthetic`.",
         "samples": "How many `builtin: synthetic` makes. By default 1024.",
         "task": "`classification` has a label for each image, and `segmentation` one for each pixel.",
-        "ignore_label": "The value in a mask that counts in no loss and no metric.",
+        "images": "The folder that a table's names refer to. Otherwise a folder or a pattern, such as `scans/*.tif`.",
+        "masks": "With `images`: a folder, or a pattern such as `truth/*_mask.png`. What `*` matches pairs them.",
+        "layout": "Where each split lies. By default it is found; `literal` takes only the plain names.",
+        "columns": "Which columns of a table hold what. By default they are found.",
+        "mask_values": "A class or `ignore` for each value or `#rrggbb` in the masks, or `numbers`. By default found.",
+        "mask_format": "How the masks store their values. By default it is found.",
+        "ignore_label": "In masks of class numbers, the value that counts in no loss and no metric.",
         "image_size": "The model's input: a number, or [height, width]. By default, the arrays' own or the model's.",
         "resize": "`whole` stretches an image to the size, and `crop` takes its middle. By default, the weights' rule.",
-        "channels": "Image files are converted to it. By default 3 if any is in colour, else 1.",
-        "classes": "By default, from the data. Arrays and masks may have more than their largest label shows.",
+        "channels": "Image files are converted between 1 and 3. By default their own, and 3 if any is in colour.",
+        "channels_first": "Whether arrays are N×C×H×W. By default it follows from their shape.",
+        "pages": "A file's pages are its `channels`, or only the `first` counts. `auto` goes by its tags, or refuses.",
+        "transparency": "Lay images on `white` or `black`, `drop` alpha, or keep it as a `channel`. `auto` chooses.",
+        "pixel_type": "The type that the images are read as. By default their own.",
+        "pixel_range": "[black, white] in the images' values. By default found; `type` is the type's whole range.",
+        "classes": "Their number, or their names in order. By default, from the data.",
         "val_fraction": "Held out where the data has no validation split. 0 means no evaluation.",
+        "split": "How samples are chosen for `val_fraction`.",
         "shuffle": "Take a new order each epoch.",
         "augment": "Augmentations, each a name or {name, ...}.",
         "mean": "One number, or one for each channel. By default the starting weights', else the training split's.",
         "std": "One number, or one for each channel. By default the starting weights', else the training split's.",
+        "found": "Written by fusefleet: a checksum of each value that it found. A new job finds those again.",
+    },
+    reading.Layout: {
+        "": "Where each split lies.",
+        "train": "The samples to train on.",
+        "val": "The samples to validate on.",
+        "test": "Only `fusefleet evaluate` reads these.",
+    },
+    reading.Place: {
+        "images": "A folder of class folders, a folder or a pattern of images, or an array's name.",
+        "labels": "A folder or a pattern of masks, or an array's name.",
+    },
+    reading.Columns: {
+        "": "Each is a column's name, or its number from 1.",
+        "path": "The image's path or id.",
+        "label": "The class, or the mask's path. A list names one column for each class, with a 1 in one of them.",
+        "split": "Holds `train`, `val` or `test`.",
+        "group": "Rows with the same value stay on one side of the split.",
+    },
+    reading.SplitSpec: {
+        "": "How samples are chosen for `val_fraction`.",
+        "seed": "Another seed holds out other samples.",
+        "by": "`content` is stable as the data grows. `position` holds out the exact share, and is not.",
+        "group_by": "Keeps each patient or site on one side: a column, `folder`, or {pattern: REGEX} on the name.",
+    },
+    reading.NamePattern: {"": "Groups by a part of the file's name.", "pattern": "Its first group, or all it matches."},
+    reading.MaskFormat: {
+        "": "How the masks store their values.",
+        "channel": "`value` is a grey level, a colour or a palette's index; `colour` looks the index up; or `alpha`.",
+        "match": "`nearest` gives a blurred pixel the class of the nearest of `mask_values`.",
+        "palette": "The colour of each index in a predicted mask.",
     },
     data.PadCrop: {"padding": "Pixels on each side."},
     data.RandomCrop: {"patches": "Of each image in an epoch. `auto` is as many as its area holds."},

@@ -18,7 +18,9 @@ MAX_BYTES = 1 << 20
 PATHS = ("data.path", "model.weights", "model.file")  # the keys that name files
 _LINE_LENGTH = 1000
 # Under these keys `2024`, `007` and `1.10` are text, exactly as they are written.
-_TEXT_KEYS = frozenset({"name", "path", "weights", "file", "inputs", "residual", "like", "freeze", "layers"})
+_TEXT_KEYS = frozenset(
+    {"name", "path", "images", "masks", "weights", "file", "inputs", "residual", "like", "freeze", "layers"}
+)
 
 
 def read_document(path: Path, what: str = "spec") -> bytes:

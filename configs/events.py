@@ -69,6 +69,9 @@ class Eval(Event):
     top5: float | None = None
     mean_iou: float | None = None
     dice: float | None = None
+    foreground_dice: float | None = None
+    case_dice: float | None = None
+    ignored: float | None = None  # a fraction of the masks' pixels
 
 
 @dataclass(frozen=True, kw_only=True)

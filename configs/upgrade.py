@@ -8,6 +8,13 @@ import copy
 from typing import Any
 
 _AUGMENTATIONS: dict[str, dict[str, Any]] = {"random_crop": {"patches": 1}, "random_resized_crop": {"stretch": False}}
+_READING = {
+    "layout": "literal",
+    "channels_first": False,
+    "pages": "first",
+    "transparency": "drop",
+    "pixel_range": "type",
+}
 
 
 def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
@@ -17,4 +24,11 @@ def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
     spec["checkpoint"] = {"every_epochs": 1, "tie_break": "earlier"} | spec.get("checkpoint", {})
     for step in spec.get("data", {}).get("augment", ()):
         step |= _AUGMENTATIONS.get(step["name"], {}) | step
+    data = spec.setdefault("data", {})
+    data.setdefault("split", {"seed": spec.get("seed", 0), "by": "position"})
+    if "path" in data:
+        for key, value in _READING.items():
+            data.setdefault(key, value)
+        if data.get("task") == "segmentation":
+            data.setdefault("mask_values", "numbers")
     return spec

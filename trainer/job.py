@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.found import with_findings
 from fusefleet.configs.graph import Graph
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.learning import with_output_weights
@@ -37,7 +38,7 @@ def open_job(
 ) -> Job:
     """Whatever is wrong with the data, the model or the starting weights is an InputError here, before any run.
 
-    Without `progress` this is a quick look, which decodes only a few image files: a run must give it.
+    Without `progress` this is a quick look, which reads only a part of a large data set: a run must give it.
     A job that is `resumed` takes its checkpoint's preprocessing and its `stored` graph, and so no longer needs its
     starting weights or its model file.
     """
@@ -45,7 +46,8 @@ def open_job(
     own, own_rule = (None, None) if stored or not spec.model.file else open_own_model(spec, source)
     fixed = own or (stored if spec.model.file else None)
     origin = resumed or (source and source.rule) or own_rule
-    data = open_dataset(sized_for(spec, fixed) if fixed else spec, origin, progress)
+    data = open_dataset(sized_for(spec, fixed) if fixed else spec, origin, progress, is_resumed=resumed is not None)
+    spec = with_findings(spec, data.spec)
     if own:
         refuse_misfit(own, data, spec.data.per_pixel)
     graph = stored or own or build_graph(spec.model, data.input_shape, len(data.classes), per_pixel=spec.data.per_pixel)
@@ -56,6 +58,6 @@ def open_job(
             f"train.class_weights: give one number for each of the {len(data.classes)} classes, not {len(weights)}"
         )
     notes = fit(graph, spec, source, data.classes)[1] if source and check_weights else ()
-    samples = epoch_samples(spec.data, data, quick=progress is None)
+    samples = epoch_samples(spec.data, data)
     all_notes = (*data.notes, *notes, *warn_of_tiny_batch(spec.train, len(samples)))
     return Job(spec, data, samples, graph, total_steps(spec.train, len(samples)), all_notes)

@@ -17,6 +17,7 @@ from fusefleet.trainer.engine import Engine, Settings
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.loop import Loop, ending, owes_evaluation
 from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.reports.splits import write_splits
 from fusefleet.trainer.safety.agreement import all_or_none, refuse_unlike
 from fusefleet.trainer.safety.saver import Saver
 from fusefleet.trainer.safety.stops import Stopped, Stops
@@ -87,6 +88,8 @@ class Launch:
         if fleet.rank == 0:
             for note in self._notes:  # at once, in case this launch is stopped before it can report them
                 report.log(note)
+            if spec.data.path:
+                write_splits(folder.splits_path, job.data)
             folder.go_on_from(start.step if start else None, spec.checkpoint)
         changed = changes(self._checkpoint.spec, spec) if self._checkpoint else {}
         self._changed = fleet.all_gather(changed)[0]

@@ -24,6 +24,7 @@ from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import CannotStoreError, Store
 from fusefleet.api.storage.versions import data_uploads, with_versions, without_versions
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.found import without_found
 from fusefleet.configs.spec import JobSpec, validate_spec, with_model_file, with_paths
 
 
@@ -37,7 +38,7 @@ class Intake:
     @asynccontextmanager
     async def candidate(self, spec: JobSpec) -> AsyncIterator[tuple[Record, Facts]]:
         """A checked job. Unless the block stores it, nothing is left of it."""
-        job_id = secrets.token_hex(6)
+        job_id, spec = secrets.token_hex(6), without_found(spec)
         folder = self._home.job(job_id)
         try:
             ranks, threads = self._capacity_for(spec).size(spec)
@@ -122,7 +123,8 @@ class Intake:
             before = versions
 
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
-        facts = Facts(spec=_stored(shown), **await self._errands.check(with_size(spec, ranks or 1, threads or 1)))
+        found = await self._errands.check(with_size(spec, ranks or 1, threads or 1))
+        facts = Facts(spec=(stored := _stored(shown)) | {"data": stored["data"] | found.pop("data")}, **found)
         if not ranks:
             return facts.model_copy(update={"ranks": 0, "threads": 0, "memory_bytes": 0})
         self._capacity_for(shown).require_memory(facts.memory_bytes, ranks)

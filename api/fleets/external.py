@@ -30,6 +30,7 @@ from fusefleet.checkpoints.atomic import remove_partial_files
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.checkpoints.stalls import StallWatch
 from fusefleet.checkpoints.strict_json import read_json, write_json
+from fusefleet.configs.data_paths import is_table
 from fusefleet.configs.spec import JobSpec
 
 SILENT_S = 10.0  # after this, a fleet may be replaced, and a job that is asked to stop does not wait for it
@@ -127,7 +128,7 @@ def describe_inputs(record: Record, home: Home, settings: Settings) -> tuple[Job
     inputs = {}
     if spec.data.path:
         data, named = Path(spec.data.path), Path(without_versions(spec, home)[0].data.path or "")
-        is_manifest = data.is_file() and data.suffix.lower() in (".csv", ".tsv", ".txt")  # its images lie beside it
+        is_manifest = is_table(data)  # its images lie beside it
         roots = (root for root in map(real_path, settings.data_roots) if named.is_relative_to(root))
         in_root = str(named.relative_to(next(roots, named.parent)))
         inputs["data"] = _offer(data, [data.parent if is_manifest else data]) | {"in_root": in_root}

@@ -34,6 +34,12 @@ class WrongSample(BaseModel):
     predicted: str | None = Field(default=None, description="The predicted class; null for segmentation.")
     probability: float | None = Field(default=None, description="That the model gave the predicted class.")
     accuracy: float | None = Field(default=None, description="For segmentation: the share of its pixels that is right.")
+    dice: float | None = Field(default=None, description="For segmentation: as in `cases`.")
+
+
+class Case(BaseModel):
+    sample: str = Field(description="Its path in the data, or its place in the array.")
+    dice: float | None = Field(description="The mean over its classes but the background; null if it has none.")
 
 
 class Evaluation(BaseModel):
@@ -42,6 +48,7 @@ class Evaluation(BaseModel):
     confusion_matrix: list[list[int]] | None = Field(description="By label, then prediction; null past 256 classes.")
     confusions: list[Confusion] = Field(description="The 100 commonest mistakes.")
     worst: list[WrongSample] = Field(description="The 25 mistakes of the highest loss.")
+    cases: list[Case] | None = Field(default=None, description="For segmentation: each image's Dice.")
 
 
 @router.get("/jobs/{job_id}/checkpoints/{name}/evaluation")

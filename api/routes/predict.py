@@ -17,7 +17,7 @@ from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.configs.errors import InputError
 
 MAX_IMAGE_BYTES = 64 << 20
-_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"II", b"MM", b"BM", b"RIFF")
+_SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"II", b"MM", b"BM", b"RIFF", b"GIF8", b"P4", b"P5", b"P6")
 
 router = APIRouter(tags=["checkpoints"])
 
@@ -26,7 +26,7 @@ class Prediction(BaseModel):
     path: str = Field(description="The `path` of the query.")
     label: str
     scores: dict[str, float] = Field(description="Probabilities, highest first; for a mask, shares of its pixels.")
-    mask: str | None = Field(default=None, description="For segmentation: a PNG of class numbers, in base64.")
+    mask: str | None = Field(default=None, description="For segmentation: a PNG with the masks' values, in base64.")
 
 
 @router.post("/jobs/{job_id}/predict", response_model_exclude_none=True)
@@ -39,7 +39,7 @@ async def predict(
     top: Annotated[int | None, Query(ge=1, lt=2**31, description="Give only the highest scores.")] = None,
     path: Annotated[str, Query(max_length=4096, description="What to call the image in the answer.")] = "image",
 ) -> Prediction:
-    """The body is a JPEG, PNG, TIFF, BMP or WebP file. Each request starts a process, which takes seconds."""
+    """The body is a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM file. Each request starts a process, which takes seconds."""
     if not await run_in_threadpool(run.list_checkpoints):
         raise Problem(409, "wrong_state", f"job {record.job.id} is {record.job.state}, and has no checkpoint yet")
     async with coordinator.errands.folder() as folder:
@@ -49,7 +49,7 @@ async def predict(
         )
         with (folder / "image").open("rb") as file:
             if not file.read(4).startswith(_SIGNATURES):  # which saves starting a process
-                raise InputError("the file should be a JPEG, PNG, TIFF, BMP or WebP image")
+                raise InputError("the file should be a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM image")
         command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
         command += ["--top", str(top)] if top else []
         command += ["--out", folder] if record.job.spec["data"].get("task") == "segmentation" else []

@@ -24,7 +24,8 @@ from fusefleet.checkpoints.event_log import copy_events
 from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 
 _MIRRORED = re.compile(
-    r"checkpoints/step-\d{1,18}\.h5|evaluations/step-\d{1,18}\.json|(checkpoints|rollback|timeline)\.json", re.ASCII
+    r"checkpoints/step-\d{1,18}\.h5|evaluations/step-\d{1,18}\.json|(checkpoints|rollback|timeline)\.json|splits\.csv",
+    re.ASCII,
 )
 _fence = threading.Lock()  # no write of an old fleet can fall between a claim's steps
 

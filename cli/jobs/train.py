@@ -18,7 +18,7 @@ def train(
         typer.Option(metavar="DIR", help="A new or empty folder for the results.", show_default="runs/DATE-TIME"),
     ] = None,
     data: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a manifest or arrays.")
+        Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a table or arrays.")
     ] = None,
     arch: Annotated[
         str | None,

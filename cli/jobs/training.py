@@ -15,7 +15,7 @@ from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import score
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
-from fusefleet.cli.specs.overrides import Document, checked, overridden, read
+from fusefleet.cli.specs.overrides import Document, checked, overridden, patch, read
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import Meter
 from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
@@ -23,12 +23,13 @@ from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.inheriting import inherit
-from fusefleet.configs.recipes.starter import network_named, starter_spec
+from fusefleet.configs.recipes.starter import job_name, network_named, starter_spec
 from fusefleet.configs.spec import JobSpec, validate_spec
 from fusefleet.configs.topology import read_topology
 
 HOME = "coordinator"
 SPEC = "spec.yaml"
+SPLITS = "splits.csv"
 MAX_RANKS = 16  # allowed on any machine, so that a spec written for a larger one still runs
 
 
@@ -51,15 +52,30 @@ def choose_spec(
     if data is None:
         raise InputError("give a SPEC, or --data with a folder of images")
     if stored is None:
-        document = starter_spec(data, arch, weights)
+        found, task = _find_data(data, overrides)
+        document = starter_spec(found, arch, weights, task)
+        document["name"] = job_name(data)
         document["model"] |= {"file": str(conversion.path)} if conversion else {}
     else:  # a new job might get other settings today
+        if stored.data.columns or os.path.isfile(stored.data.path or ""):  # which the folder may stand for
+            data = _find_data(data, overrides)[0]
         if conversion:
             conversion.refuse_another(stored)
         model = {"weights": weights} | ({} if conversion else network_named(arch))
         said = {"name": stored.name, "model": model, "data": {"path": str(data)}}
         document = inherit(said, stored)
     return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None, remote=remote)
+
+
+def _find_data(path: Path, overrides: list[str] | None) -> tuple[Path, str]:
+    """The path and the task: as `--set` says, or else as the data looks."""
+    from fusefleet.trainer.data.starting import find_data
+
+    said = patch(overrides).get("data")
+    said = said if isinstance(said, dict) else {}
+    found, task = find_data(path)
+    task = "segmentation" if said.keys() & {"masks", "mask_values"} else task
+    return path if said.keys() & {"layout", "masks"} else found, said.get("task") or task
 
 
 def run(
@@ -216,6 +232,8 @@ def _collect(client: Client, job: Job, out: Path, meter: Meter) -> str:
     """Downloads what a stopped job has left, and returns that in words."""
     if not (checkpoints := client.checkpoints(job.id)):
         return "There is no checkpoint to keep."
+    with suppress(FileNotFoundError):  # a server keeps its own, and built-in data has none
+        shutil.copyfile(_run_folder(out, job) / SPLITS, out / SPLITS)
     model, best = (
         client.download(job.id, name, out / file, progress=meter.transfer("saving"))
         for name, file in (("latest", "model.h5"), ("best", "best.h5"))

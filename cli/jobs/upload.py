@@ -12,7 +12,7 @@ from fusefleet.cli.terminal.progress import open_meter
 
 def upload(
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A folder, a manifest, a zip or tar archive, arrays or weights.")
+        Path, typer.Argument(metavar="PATH", help="A folder, a table, a zip or tar archive, arrays or weights.")
     ],
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="By default, PATH's own.")] = None,
     replace: Annotated[

@@ -14,6 +14,7 @@ from fusefleet.cli.specs.overrides import PATHS, Document, put, value_at
 from fusefleet.cli.terminal.progress import Meter
 from fusefleet.client import ApiError, Client, Dataset
 from fusefleet.client.packing import Body
+from fusefleet.configs.data_paths import is_table
 from fusefleet.configs.errors import InputError
 
 MANIFEST = "labels.csv"  # its name on the server
@@ -30,17 +31,21 @@ def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable
             return attempt(spec)
         except ApiError as error:
             if error.code == "key_reused":  # perhaps by this very command, with uploads in the place of its paths
-                keys = [key for key, path in local.items() if _is_there(client, _name(path, pack(path)[0]))]
+                keys = [
+                    key for key, path in local.items() if _is_there(client, _name(path, pack(path, spec["data"])[0]))
+                ]
             else:
                 keys = _unreadable(error, local)
             if not keys:
                 raise
         for key in keys:
-            body, inner = pack(path := local.pop(key))
+            body, inner = pack(path := local.pop(key), spec["data"])
             if not _is_there(client, name := _name(path, body)):
                 send(client, name, body, meter)
                 meter.show("checking")
             put(spec, key, name + inner)
+            if is_table(path):  # whose rows now name their files in full
+                spec["data"] = {key: value for key, value in spec["data"].items() if key not in ("images", "masks")}
 
 
 def _unreadable(error: ApiError, local: Collection[str]) -> list[str]:
@@ -68,11 +73,11 @@ def name_for(path: Path) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", stem).strip("_.-")[:100] or "data"
 
 
-def pack(path: Path) -> tuple[Body, str]:
-    """What to send, and what to put after the upload's name in a spec."""
+def pack(path: Path, data: Document | None = None) -> tuple[Body, str]:
+    """What to send, and what to put after the upload's name in a spec. `data` is the section that describes a table."""
     try:
-        if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return Body(_manifest_files(path)), f"/{MANIFEST}"
+        if is_table(path):
+            return Body(_manifest_files(path, data)), f"/{MANIFEST}"
         if path.is_file() and _has_config(path):
             config = path.with_name("config.json")
             return Body({"model.safetensors": path, config.name: config}), ""
@@ -108,15 +113,14 @@ def send(client: Client, name: str, body: Body, meter: Meter, **options: Any) ->
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _manifest_files(path: Path) -> dict[str, Path | bytes]:
-    """The files that it names, and a clean manifest in which they all lie below its own folder."""
-    from fusefleet.trainer.data.files.listing import SUFFIXES
-    from fusefleet.trainer.data.files.manifest import list_manifest
-    from fusefleet.trainer.data.source import quietly
+def _manifest_files(path: Path, keys: Document | None) -> dict[str, Path | bytes]:
+    """The files that it names, and the table as clean CSV in which they all lie below its own folder."""
+    from fusefleet.configs.spec import validate_spec
+    from fusefleet.trainer.data.files.manifest import portable_table
+    from fusefleet.trainer.data.starting import find_data
 
-    splits = list_manifest(path, True, quietly).splits
-    if not (has_masks := all(entry.label.lower().endswith(SUFFIXES) for rows in splits.values() for entry in rows)):
-        splits = list_manifest(path, False, quietly).splits
+    keys = keys or {"path": str(path), "task": find_data(path)[1]}
+    data = validate_spec({"model": {"arch": "unet"}, "data": keys}).data
     files: dict[str, Path | bytes] = {}
     outside: dict[str, str] = {}
 
@@ -128,8 +132,5 @@ def _manifest_files(path: Path) -> dict[str, Path | bytes]:
             files[name] = file
         return name
 
-    writer = csv.writer(text := io.StringIO())
-    writer.writerow(("path", "label", "split"))
-    for split, entries in splits.items():
-        writer.writerows((place(one.path), place(one.label) if has_masks else one.label, split) for one in entries)
+    csv.writer(text := io.StringIO()).writerows(portable_table(path, data, place))
     return files | {MANIFEST: text.getvalue().encode(errors="surrogateescape")}

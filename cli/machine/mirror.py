@@ -135,6 +135,8 @@ class Mirror:
             if not self._send_checkpoints():
                 return True
             self._send_small("timeline.json")
+            if "splits.csv" not in self._sent:  # it never changes, and may be long
+                self._send_small("splits.csv")
             if events:
                 self._relay.report(rank=self._rank, events=events)
                 self._seq = events[-1]["seq"]

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fusefleet.cli.models.finding import find_checkpoint
-from fusefleet.cli.terminal.flags import Checkpoint, Json
+from fusefleet.cli.models.finding import data_keys, load_checkpoint
+from fusefleet.cli.terminal.flags import Checkpoint, DataKeys, Json, Server
 from fusefleet.cli.terminal.printing import table, warn
 from fusefleet.cli.terminal.progress import progress_line
 
@@ -22,8 +22,10 @@ class SplitName(StrEnum):
 
 def evaluate(
     checkpoint: Checkpoint,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A folder, a manifest or arrays, as `data.path` is.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A folder, a table or arrays, as `data.path` is.")],
     split: Annotated[SplitName | None, typer.Option(help="By default the first of these that DATA has.")] = None,
+    overrides: DataKeys = None,
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model on labelled data.
@@ -32,26 +34,28 @@ def evaluate(
 
     Example: fusefleet evaluate run/best.h5 photos/test
     """
-    from fusefleet.checkpoints.format import read_checkpoint
     from fusefleet.checkpoints.strict_json import to_json
-    from fusefleet.trainer.data.opening import open_test_set
+    from fusefleet.trainer.data.scored import open_test_set
     from fusefleet.trainer.scoring import evaluation
     from fusefleet.trainer.scoring.inference import inference_engine
 
-    model = read_checkpoint(find_checkpoint(checkpoint))
+    model = load_checkpoint(checkpoint, server)
     with progress_line() as progress:
-        dataset = open_test_set(data, tuple(map(str, [split] if split else SplitName)), model, progress)
+        scored = open_test_set(data, split and str(split), model, data_keys(model, overrides), progress)
+        dataset = scored.data
         assert dataset.val
         with inference_engine(model, len(dataset.val), progress) as engine:
             result = evaluation.evaluate(engine, dataset, dataset.val, None, progress)
     for note in dataset.notes:
         warn(note)
     if as_json:
-        place = {"step": model.step, "epoch": model.course.epoch, "samples": len(dataset.val)}
+        place: dict[str, Any] = {"step": model.step, "epoch": model.course.epoch, "samples": len(dataset.val)}
+        place |= {"split": scored.split, "trained_on": scored.trained_on, "notes": dataset.notes}
         print(to_json(place | result.metrics | result.details))
     else:
         summary = ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items())
-        print(*_tables(result.details, model.classes), f"{len(dataset.val):,} samples: {summary}", sep="\n\n")
+        what = "All of the data" if scored.split == "all" else f"The {scored.split} split"
+        print(*_tables(result.details, model.classes), f"{what}, {len(dataset.val):,} samples: {summary}", sep="\n\n")
 
 
 def _tables(details: dict[str, Any], names: tuple[str, ...]) -> list[str]:

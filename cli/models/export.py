@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fusefleet.cli.models.finding import find_checkpoint
-from fusefleet.cli.terminal.flags import Checkpoint, Json
+from fusefleet.cli.models.finding import load_checkpoint
+from fusefleet.cli.terminal.flags import Checkpoint, Json, Server
 from fusefleet.cli.terminal.printing import printable
 from fusefleet.cli.terminal.progress import open_meter
 from fusefleet.configs.errors import InputError
@@ -16,6 +16,7 @@ from fusefleet.configs.errors import InputError
 def export(
     checkpoint: Checkpoint,
     to: Annotated[Path, typer.Option(metavar="FILE", help="Its ending picks .onnx, .safetensors or .txt.")],
+    server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as ONNX, safetensors or text.
@@ -24,11 +25,10 @@ def export(
     """
     from fusefleet.checkpoints import export as formats
     from fusefleet.checkpoints.atomic import replacing
-    from fusefleet.checkpoints.format import read_checkpoint
 
     if (kind := formats.SUFFIXES.get(to.suffix.lower())) is None:
         raise InputError(f"--to: {to} must end in one of {', '.join(formats.SUFFIXES)}")
-    model = read_checkpoint(find_checkpoint(checkpoint))
+    model = load_checkpoint(checkpoint, server)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)
         with open_meter("exporting"), replacing(to) as file:

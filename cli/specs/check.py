@@ -10,7 +10,7 @@ import typer
 from fusefleet.cli.terminal.flags import Json, Overrides, Spec
 from fusefleet.cli.terminal.printing import printable, table
 from fusefleet.cli.terminal.progress import progress_line
-from fusefleet.configs.errors import InputError
+from fusefleet.configs.errors import InputError, some
 
 _MAX_CLASSES = 100  # in the table
 
@@ -28,6 +28,7 @@ def check(
     Example: fusefleet check spec.yaml --sheet samples.png
     """
     from fusefleet.cli.specs.overrides import load
+    from fusefleet.configs.found import without_found
     from fusefleet.trainer.data.census import census
     from fusefleet.trainer.inspection.check import facts_of
     from fusefleet.trainer.job import open_job
@@ -39,8 +40,8 @@ def check(
             raise InputError(f"--sheet: {sheet} must end in .png")
         require_replaceable(sheet)
     with progress_line() as progress:
-        job = open_job(load(spec, overrides), progress=progress)
-        facts = facts_of(job) | census(job.data, progress)
+        job = open_job(without_found(load(spec, overrides)), progress=progress)
+        facts = facts_of(job) | census(job.data)
         facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes}
         if sheet:
             write_sheet(sheet, job.data, job.spec.data.augment)
@@ -67,6 +68,7 @@ def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
         f"of {facts['classes']:,} classes.",
         f"Images: {spread} (height × width), {facts['pixel_type']}; {resizing[rule['resize']]} "
         f"for an input of {_shape(facts['input_shape'])}; mean {mean}, deviation {std}.",
+        *_reading(facts),
         f"Model: {facts['parameters']:,} parameters.",
         f"Run: {facts['total_steps']:,} steps, {facts['steps_per_epoch']:,} an epoch, on {facts['ranks']} rank(s) of "
         f"{facts['threads']} thread(s), in about {facts['memory_bytes'] / 2**20:,.0f} MiB.",
@@ -77,6 +79,26 @@ def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
         table(("class", *(name + unit for name in splits)), classes) + more,
         "\n".join(summary),
     ]
+
+
+def _reading(facts: dict[str, Any]) -> list[str]:
+    """What was found in the data, in the words of the keys that would say otherwise."""
+    data, lines = facts["data"], []
+    if isinstance(layout := data.get("layout"), dict):
+        lines.append("Layout: " + "; ".join(f"{split} in {' and '.join(at.values())}" for split, at in layout.items()))
+    if columns := data.get("columns"):
+        lines.append("Columns: " + ", ".join(f"{key} from {name}" for key, name in columns.items()))
+    if facts["pixel_type"] != "uint8":
+        lines.append("Range: " + " to ".join(f"{bound:.10g}" for bound in facts["preprocessing"]["pixel_range"]))
+    if "ignored" in facts:
+        values = data.get("mask_values")
+        said = (
+            [f"{key} is {name}" if key != name else key for key, name in values.items()]
+            if isinstance(values, dict)
+            else []
+        )
+        lines.append(f"Masks: {some(said, 24) or 'class numbers'}; {facts['ignored']:.1%} of the pixels are ignored")
+    return [printable(line) for line in lines if line != "Layout: train in ."]
 
 
 def _fusions(layer: dict[str, Any]) -> str:

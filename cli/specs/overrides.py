@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fusefleet.configs.data_paths import with_common_folder
 from fusefleet.configs.document import PATHS, parse_document, read_document
 from fusefleet.configs.errors import FlawedTextError, InputError
 from fusefleet.configs.inheriting import alternatives_to, inherit
@@ -77,8 +78,10 @@ def overridden(
     A resume gives the run's `stored` spec, from which it inherits.
     """
     document = json.loads(json.dumps(document))  # a copy, in which YAML's aliases are no longer one value
+    _anchor(document)
     before = {key: value_at(document, key) for key in PATHS}
     changes = apply(document, overrides, is_resume=stored is not None)
+    _anchor(document)
     for key in PATHS:
         if isinstance(given := value_at(document, key), str) and not _NO_PATH.match(given):
             start = Path.cwd() if key in changes or given != before[key] else folder
@@ -90,6 +93,11 @@ def overridden(
         if value is None and key.startswith("train.") and not any(other.startswith(f"{key}.") for other in changes):
             _at(document, key, _remove)  # `null` still asks for the default
     return document
+
+
+def _anchor(document: Document) -> None:
+    if "data" in document:
+        document["data"] = with_common_folder(document["data"])
 
 
 def apply(document: Document, overrides: Sequence[str] | None, *, is_resume: bool = False) -> dict[str, Any]:
@@ -150,7 +158,7 @@ def _parse(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not (equals and _KEY.fullmatch(key)):
         raise InputError(f"--set takes KEY=VALUE, such as train.epochs=3 or 'data.augment=[flip]', not {override}")
-    if key in ("name", *PATHS) and text != "null":
+    if key in ("name", "data.images", "data.masks", *PATHS) and text != "null":
         return key, text
     try:  # under its own name, which says whether `007` is text
         (value,) = parse_document(f"{re.findall(r'[A-Za-z_][A-Za-z_0-9]*', key)[-1]}: {text}").values()

@@ -31,7 +31,9 @@ def _complete_key(incomplete: str) -> list[str]:
 
 
 Spec = Annotated[Path, typer.Argument(metavar="SPEC", help="The job's spec, YAML or JSON.")]
-Checkpoint = Annotated[Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or a `train` folder.")]
+Checkpoint = Annotated[
+    Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, a `train` folder, or job:ID/best.")
+]
 JobId = Annotated[str, typer.Argument(metavar="ID", help="As `fusefleet jobs` lists it.", autocompletion=complete_job)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Watch = Annotated[bool, typer.Option("--watch", "-w", help="Show its progress until it stops. Ctrl-C leaves it be.")]
@@ -43,6 +45,10 @@ Overrides = Annotated[
         help="Change a key of the spec, as in train.epochs=3. Repeat it for more.",
         autocompletion=_complete_key,
     ),
+]
+DataKeys = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Say how the data is read, as in 'data.pixel_range=[0, 4095]'."),
 ]
 Server = Annotated[
     str | None,

@@ -4,8 +4,8 @@ model:
   arch: unet
 data:
   path: scenes          # images/ and masks/, paired by file stem, perhaps under train/ and val/
-  task: segmentation    # a mask's values are class numbers, from 0
-  ignore_label: 255     # pixels that do not count
+  task: segmentation    # masks may hold class numbers, grey levels or colours
+  ignore_label: 255     # beside class numbers, the pixels that do not count
   image_size: 128       # images are resized to this; with random_crop, it is the size of a patch
   augment: [flip]       # add random_crop to train on patches at full resolution
 train:

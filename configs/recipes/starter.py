@@ -16,9 +16,13 @@ def network_named(arch: str | None) -> dict[str, Any]:
     return {"file": arch} if arch and arch.endswith((".safetensors", ".h5")) else {"arch": arch}
 
 
-def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str, Any]:
+def job_name(data: Path) -> str:
+    return "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job"
+
+
+def starter_spec(data: Path, arch: str | None, weights: str | None, task: str = "classification") -> dict[str, Any]:
     """Settings that suit a few hundred or thousand of a user's own images."""
-    has_masks = any(next(data.glob(f"{above}[Mm]asks/"), None) for above in ("", "*/"))
+    has_masks = task == "segmentation"
     if arch is None:
         named = (weights or "").rpartition("/")[2].partition(".")[0]  # hf:timm/resnet50.a1_in1k
         arch = "unet" if has_masks else named if named in IMAGE_SIZES else "resnet18"
@@ -32,7 +36,7 @@ def starter_spec(data: Path, arch: str | None, weights: str | None) -> dict[str,
     if weights and "arch" in model:  # at the others' rate, a new head learns little in a small data set's few steps
         model["multipliers"] = [{"layers": _HEADS.get(arch, "fc"), "lr_mult": 10}]
     return {
-        "name": "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job",
+        "name": job_name(data),
         "model": model,
         "data": section,
         "train": {"batch_size": 8 if per_pixel else 32},

@@ -55,7 +55,7 @@ def test_two_ranks_on_one_core_with_nothing_on_the_path(tmp_path):
     assert re.findall(r"epoch (\d), step (\d+): accuracy", result.stdout) == [("1", "16"), ("2", "32"), ("3", "40")]
     assert float(re.search(r"Finished 40 steps with accuracy ([\d.]+)%", result.stdout)[1]) > 90
     out = tmp_path / "runs" / "a b"
-    assert sorted(os.listdir(out)) == ["best.h5", "coordinator", "model.h5", "spec.yaml"]
+    assert sorted(os.listdir(out)) == ["best.h5", "coordinator", "model.h5", "spec.yaml", "splits.csv"]
     assert step_of(out / "model.h5") == 40
     assert step_of(out / "best.h5") in (16, 32, 40)
     assert load_spec(out / "spec.yaml") == load_spec(tmp_path / "job" / "spec.yaml")

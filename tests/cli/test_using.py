@@ -169,7 +169,7 @@ def test_a_model_of_whole_images_learns_masks_and_writes_them_at_their_own_size(
     spec = {"model": PER_PIXEL, "data": data, "train": {"batch_size": 4, "reproducible": True}, "fleet": {"threads": 1}}
     (tmp_path / "spec.json").write_text(json.dumps(spec))
     counts = json.loads(fusefleet("check", "spec.json", "--json", "--sheet", "sheet.png").out)["class_counts"]
-    assert sum(one["train"] + one["val"] for one in counts) == 16 * 8 * 8
+    assert sum(one["train"] + one["val"] for one in counts) == 16 * 24 * 40
     run, _ = work(None, tmp_path / "spec.json", tmp_path / "run")
     assert events(run, "eval")[-1]["mean_iou"] > 0.95
     fusefleet("predict", run.find_checkpoint("best").path, "set/images/15.png", "--out", "out")

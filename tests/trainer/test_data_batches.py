@@ -12,8 +12,9 @@ from fusefleet.configs.sections.data import Flip, PadCrop
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.draws import permutation
+from fusefleet.trainer.data.holdout import by_position
 from fusefleet.trainer.data.loader import fill
-from fusefleet.trainer.data.sampling import eval_batches, hold_out, share, total_steps, train_batches
+from fusefleet.trainer.data.sampling import eval_batches, share, total_steps, train_batches
 
 BOTH = (Flip(), PadCrop(padding=2))
 
@@ -84,10 +85,10 @@ def test_evaluation_counts_each_sample_once():
 
 def test_hold_out_is_stratified_seeded_and_spares_rare_classes():
     labels = np.repeat([0, 1, 3, 4], [100, 50, 9, 1])
-    assert np.bincount(labels[hold_out(labels, 0.2, seed=0)], minlength=5).tolist() == [20, 10, 0, 2, 0]
-    assert np.bincount(labels[~hold_out(labels, 0.999, seed=0)]).tolist() == [1, 1, 0, 1, 1]
-    assert hold_out(labels, 0.001, seed=0).sum() == 1
-    assert (hold_out(labels, 0.2, seed=0) != hold_out(labels, 0.2, seed=1)).any()
+    assert np.bincount(labels[by_position(labels, 0.2, seed=0)], minlength=5).tolist() == [20, 10, 0, 2, 0]
+    assert np.bincount(labels[~by_position(labels, 0.999, seed=0)]).tolist() == [1, 1, 0, 1, 1]
+    assert by_position(labels, 0.001, seed=0).sum() == 1
+    assert (by_position(labels, 0.2, seed=0) != by_position(labels, 0.2, seed=1)).any()
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">u2", "f2", "f8"])

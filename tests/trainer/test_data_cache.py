@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files import decoding, survey
+from fusefleet.trainer.data.files import decoding, opening, survey
 from tests.configs.capped import run_capped
 from tests.trainer.photos import class_folders, loaded, noise, opened, pixels_of, save
 
@@ -26,10 +26,12 @@ def photos(tmp_path, monkeypatch):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The files that have been decoded, but for the quick look's."""
+    """The files that have been decoded, but for those whose sizes are probed."""
     paths, read = [], decoding._read
     monkeypatch.setattr(
-        decoding, "_read", lambda path, form: (form.resize == "shrink" or paths.append(path), read(path, form))[1]
+        decoding,
+        "_read",
+        lambda path, form, *rest: (form.resize == "shrink" or paths.append(path), read(path, form, *rest))[1],
     )
     return paths
 
@@ -38,9 +40,15 @@ def stored_bytes(cache):
     return sum(path.stat().st_size for path in cache.glob("*.pixels"))
 
 
-def test_a_quick_look_decodes_nothing_and_later_jobs_decode_nothing_again(photos, decoded, image_cache):
-    opened(photos, quick=True)
-    assert decoded == list(image_cache.iterdir()) == []
+def test_a_quick_look_at_a_large_set_decodes_a_few_and_records_nothing_of_them(photos, decoded, monkeypatch):
+    monkeypatch.setattr(opening, "_QUICK_FILES", 59)
+    data = opened(photos, quick=True, val_fraction=0.1)
+    assert (len(decoded), len(data.train), len(data.val), data.spec.pixel_range) == (48, 54, 6, None)
+    monkeypatch.setattr(opening, "_QUICK_FILES", 60)
+    assert opened(photos, quick=True).spec.pixel_range == (0, 255)
+
+
+def test_later_jobs_decode_nothing_again(photos, decoded):
     reports = []
     loaded(opened(photos, progress=lambda *report: reports.append(report)))
     assert len(decoded) == 60 and reports[-1] == ("decoding", 60, 60) and len(reports) >= 60
@@ -139,7 +147,8 @@ def test_a_wrong_limit_is_named(photos, monkeypatch):
 def test_data_larger_than_memory_streams(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEFLEET_IMAGE_CACHE_GB", "0.01")
     save(tmp_path / "x.bmp", np.zeros((2000, 2000), np.uint8))
-    (tmp_path / "m.csv").write_text("path,label\n" + "x.bmp,a\nx.bmp,b\n" * 40)
+    (tmp_path / "y.bmp").symlink_to("x.bmp")
+    (tmp_path / "m.csv").write_text("path,label\n" + "x.bmp,a\ny.bmp,b\n" * 40)
     code = """
         import sys
         import numpy as np

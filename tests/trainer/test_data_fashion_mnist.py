@@ -74,7 +74,7 @@ def test_the_sample_and_the_checksums_match_debians_copy():
     for name, sha256 in fashion_mnist.SHA256.items():
         with gzip.open(fashion_mnist.DEBIAN / f"{name}.gz") as file:
             assert hashlib.file_digest(file, "sha256").hexdigest() == sha256
-    whole, sample = read_arrays(fashion_mnist.DEBIAN), read_arrays(fashion_mnist.SAMPLE)
+    whole, sample = read_arrays(fashion_mnist.DEBIAN, list), read_arrays(fashion_mnist.SAMPLE, list)
     for split, each in {"train": 600, "val": 100}.items():
         kept = np.sort(np.concatenate([np.flatnonzero(whole[f"{split}/labels"] == c)[:each] for c in range(10)]))
         for key in (f"{split}/images", f"{split}/labels"):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from tests.trainer.photos import class_folders, loaded, noise, opened, pixels_of, save
 
@@ -48,10 +47,13 @@ def test_odd_but_plain_layouts_are_understood(tmp_path):
 
 
 @pytest.mark.parametrize("augment", [[], ["random_resized_crop"]])
-def test_the_validation_split_is_stratified_seeded_and_never_augmented(tmp_path, augment):
+def test_the_validation_split_has_every_class_is_seeded_and_is_never_augmented(tmp_path, augment):
     class_folders(tmp_path, {"a": 20, "b": 10}, shape=(20, 30, 3))
-    data, again, other = (opened(tmp_path, val_fraction=0.2, seed=seed, augment=augment) for seed in (0, 0, 1))
-    assert np.bincount(data.val.labels).tolist() == [4, 2]
+    data, again, other = (
+        opened(tmp_path, val_fraction=0.2, seed=seed, split={"seed": split}, augment=augment)
+        for seed, split in ((0, 0), (1, 0), (0, 1))
+    )
+    assert set(data.val.labels) == {0, 1}
     assert samples(data, data.val) == samples(again, again.val) != samples(other, other.val)
     assert len({*samples(data, data.val), *samples(data, data.train)}) == 30 == len(data.val) + len(data.train)
     with Image.open(tmp_path / samples(data, data.val)[3][0]) as image:
@@ -74,7 +76,7 @@ def test_the_validation_split_is_stratified_seeded_and_never_augmented(tmp_path,
         ({"images": 1, "masks": 1}, {}, "set `data.task: segmentation`"),
         ({"a": 1, "b": 1}, {"task": "segmentation"}, "needs the folders images/ and masks/"),
         ({"images": 2, "masks": 1}, {"task": "segmentation"}, "has no mask for images/001.png"),
-        ({"images": 1, "masks": 1}, {"task": "segmentation"}, "a mask must be a grey or palette image"),
+        ({"images": 9, "masks": 9}, {"task": "segmentation"}, "neither class numbers nor a few levels or colours"),
     ],
 )
 def test_a_wrong_layout_is_named_by_the_quick_look(tmp_path, counts, data, message):
@@ -113,12 +115,12 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, content):
     ("content", "message"),
     [
         (b"", "needs a header row"),
-        (b"file,class\na,b\n", "needs a header row with the columns `path` and `label`"),
+        (b"file,class\na,b\n", "no column names images that are in"),
         (b"path,label\n", "has no rows"),
         (b"path,label,Label\n", "two columns called `label`"),
         (b"path,label\n\np/000.png\n", "line 3: `label` is empty"),
         (b"path,label\np/000.png,salt, pepper\n", "line 2 has more cells than the header"),
-        (CLEAN.replace("val", "dev").encode(), "line 5: the split is `dev`"),
+        (CLEAN.replace("val", "other").encode(), "line 5: the split is `other`"),
         (CLEAN.encode("cp1252"), "line 4 is not UTF-8"),
         (CLEAN.replace("003", "004").encode(), "p/004.png: no such file"),
     ],
@@ -151,22 +153,9 @@ def masked_folder(folder, labels):
 
 def test_a_class_that_only_a_held_out_mask_has_still_counts(tmp_path):
     masked_folder(tmp_path, [1, 2])
-    found = [opened(tmp_path, task="segmentation", val_fraction=0.5, seed=seed) for seed in range(6)]
+    found = [opened(tmp_path, task="segmentation", val_fraction=0.5, split={"seed": seed}) for seed in range(8)]
     assert {data.val.rows[0] for data in found} == {0, 1}
     assert {len(data.classes) for data in found} == {3}
-
-
-def test_black_and_white_masks_are_remarked_on_even_with_classes_given(tmp_path):
-    assert (
-        "save their white as 1" in opened(masked_folder(tmp_path, [255, 255]), task="segmentation", classes=2).notes[0]
-    )
-
-
-def test_wide_integers_are_refused_with_the_mean_of_photographs(tmp_path):
-    np.savez(tmp_path / "d.npz", **{"train/images": noise(0, (2, 8, 8, 3), np.int64), "train/labels": [0, 1]})
-    origin = Preprocessing(input_shape=(3, 8, 8), scale=1 / 255, mean=(0.45,) * 3, std=(0.22,) * 3)
-    with pytest.raises(InputError, match="store them as uint8"):
-        opened(tmp_path / "d.npz", origin=origin)
 
 
 def test_under_a_coordinator_no_file_lies_outside_the_roots(tmp_path, monkeypatch):
@@ -220,13 +209,11 @@ def test_a_manifest_can_name_masks(tmp_path):
 
 def test_a_wrong_mask_file_is_named(tmp_path):
     with_masks(tmp_path, [noise(0, (8, 8), top=2), noise(1, (8, 8), top=5)])
-    with pytest.raises(InputError, match=r"masks/1\.png has the label 4, but classes run from 0 to 2"):
+    with pytest.raises(InputError, match=r"masks/1\.png has the label 3, but classes run from 0 to 2"):
         opened(tmp_path, task="segmentation", classes=3)
     save(tmp_path / "masks" / "1.png", noise(0, (8, 9), top=2))
     with pytest.raises(InputError, match=r"masks/1\.png: it is 9 by 8 pixels, but its image is 8 by 8"):
         opened(tmp_path, task="segmentation")
-    with pytest.raises(InputError, match="if they are black and white, save their white as 1"):
-        opened(with_masks(tmp_path, [noise(0, (8, 8), top=2) * np.uint8(255)] * 2), task="segmentation")
 
 
 def test_the_fingerprint_follows_the_files_and_not_their_place(tmp_path):

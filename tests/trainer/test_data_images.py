@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from PIL import Image, ImageOps
 
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files.decoding import Form, UnreadableError, decode
+from fusefleet.trainer.data.files.decoding import decode
+from fusefleet.trainer.data.files.form import Form
+from fusefleet.trainer.data.files.raw import UnreadableError
 from tests.trainer.photos import PUBLIC, class_folders, loaded, needs_public_images, noise, opened, pixels_of, save
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # as `decoding` does outside pytest
@@ -77,7 +80,7 @@ def test_twelve_bits_of_sixteen_survive_the_cache_and_resizing(tmp_path, suffix)
 def test_sixteen_bit_colour_keeps_its_low_bytes(tmp_path):
     pixels = noise(0, (5, 7, 4), np.uint16, 65536)
     for stored, kept in [(2, 1), (3, 3), (4, 3)]:
-        found = decode(deep_png(tmp_path / "x.png", pixels[..., :stored]), Form()).pixels
+        found = decode(deep_png(tmp_path / "x.png", pixels[..., :stored]), Form(transparency="drop")).pixels
         np.testing.assert_array_equal(found, pixels[..., :kept], strict=True)
     for order, deflated in [("<", False), (">", False), ("<", True), (">", True)]:
         found = decode(deep_tiff(tmp_path / "x.tif", pixels[..., :3], order, deflated), Form()).pixels
@@ -96,7 +99,7 @@ def test_grey_palette_alpha_cmyk_and_deep_images_share_a_folder(tmp_path, channe
     colour = Image.fromarray(noise(0, top=4) * np.uint8(80))
     grey = np.asarray(colour.convert("L"))
     save(tmp_path / "a" / "1.png", colour.quantize(64))
-    save(tmp_path / "a" / "2.png", np.dstack([colour, noise(1, (8, 8))]))
+    save(tmp_path / "a" / "2.png", np.dstack([colour, np.full((8, 8), 255, np.uint8)]))
     save(tmp_path / "a" / "3.tif", colour.convert("CMYK"))
     save(tmp_path / "b" / "4.png", grey)
     save(tmp_path / "b" / "5.png", colour.convert("LA"))
@@ -107,10 +110,10 @@ def test_grey_palette_alpha_cmyk_and_deep_images_share_a_folder(tmp_path, channe
     )
 
 
-def test_one_colour_image_that_a_quick_look_misses_still_counts(tmp_path):
+def test_one_colour_image_makes_the_set_coloured(tmp_path):
     for number in range(40):
         save(tmp_path / "ab"[number % 2] / f"{number:02}.png", noise(number, (8, 8, 3) if number == 2 else (8, 8)))
-    assert (opened(tmp_path, quick=True).input_shape[0], opened(tmp_path).input_shape[0]) == (1, 3)
+    assert opened(tmp_path).input_shape[0] == 3
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
@@ -121,9 +124,9 @@ def test_exif_orientation_is_applied(tmp_path, suffix, orientation):
     path = save(tmp_path / f"x{suffix}", noise(0, (6, 9, 3)), exif=exif)
     with Image.open(path) as file:
         expected = np.asarray(ImageOps.exif_transpose(file))
-    pixels, own_size = decode(path, Form())
-    np.testing.assert_array_equal(pixels, expected)
-    assert own_size == ((9, 6) if orientation > 4 else (6, 9))
+    picture = decode(path, Form())
+    np.testing.assert_array_equal(picture.pixels, expected)
+    assert picture.own_size == ((9, 6) if orientation > 4 else (6, 9))
 
 
 def test_a_jpeg_that_is_decoded_small_knows_its_own_size(tmp_path):
@@ -137,9 +140,9 @@ def test_a_jpeg_that_is_decoded_small_knows_its_own_size(tmp_path):
 def test_real_photographs_come_out_upright():
     form = Form(size=(90, 60), resize="whole")
     first, *others = (decode(PUBLIC / "exif" / f"Portrait_{number}.jpg", form) for number in range(1, 9))
-    for pixels, own_size in others:
-        assert own_size == (1800, 1200)
-        assert np.abs(pixels - first.pixels.astype(float)).mean() < 2
+    for other in others:
+        assert other.own_size == (1800, 1200)
+        assert np.abs(other.pixels - first.pixels.astype(float)).mean() < 2
 
 
 @needs_public_images
@@ -158,7 +161,7 @@ def test_the_starting_weights_rule_resizes_and_crops_as_timm_does(tmp_path):
     save(tmp_path / "a" / "1.png", wide)
     save(tmp_path / "b" / "1.png", exact)
     data = opened(tmp_path, origin=origin, image_size=None)
-    assert data.preprocessing == origin
+    assert data.preprocessing == replace(origin, pixel_type="uint8", pixel_range=(0, 255))
     expected = np.asarray(Image.fromarray(wide).resize((53, 32), Image.Resampling.BICUBIC))[2:30, 12:40]
     np.testing.assert_allclose(pixels_of(data), [expected, exact], atol=1.01)
 

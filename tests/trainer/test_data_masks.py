@@ -57,9 +57,9 @@ def test_masks_follow_through_resizing_and_cropping(tmp_path, augment, size):
 @pytest.mark.parametrize(
     ("masks", "data", "message"),
     [
-        (MASKS, {"classes": 4, "ignore_label": 9}, "sample 0 has the label 255 at row 2, column 3"),
-        (MASKS.astype(np.int8), {}, "sample 0 has the label -1 at row 2, column 3"),
-        (MASKS // 255 * 255, {}, "the masks hold only class 0 and `data.ignore_label`"),
+        (MASKS, {"classes": 4, "ignore_label": 9}, "sample 0 has the label 255, but classes run from 0 to 3"),
+        (MASKS.astype(np.int8) * 2, {}, "sample 0 has the label -2, but classes run from 0 to 6"),
+        (MASKS * 0, {"classes": 2}, "the masks hold only 0, so there is one class"),
         (MASKS[:, 1:], {}, "has the shape (6, 6, 9), not (6, 7, 9)"),
         (MASKS, {"task": "classification"}, "for masks, set `data.task: segmentation`"),
     ],
@@ -76,8 +76,8 @@ def test_the_fingerprint_sees_the_masks(tmp_path):
 
 def test_synthetic_masks_can_be_told_from_the_colours():
     train = open_dataset(spec_of(builtin="synthetic", task="segmentation", samples=8, classes=2)).train
-    np.testing.assert_array_equal(train.masks.array, train.images.array[..., 2:] >= 128)
-    assert train.masks.array[1].mean() == 0.25
+    np.testing.assert_array_equal(train.masks.source.array, train.images.array[..., 2:] >= 128)
+    assert train.masks.source.array[1].mean() == 0.25
 
 
 def test_class_weights_must_match_the_classes():

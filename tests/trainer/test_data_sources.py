@@ -97,13 +97,13 @@ def test_the_fingerprint_sees_one_changed_value(tmp_path, key):
     ("changes", "data", "message"),
     [
         ({"train/images": None}, {}, "d.npz has no array `train/images`; it holds train/labels"),
-        ({"val/labels": None}, {}, "d.npz has no `val/labels`"),
+        ({"val/labels": None}, {}, "d.npz has no array `val/labels`"),
         ({"train/images": PIXELS[:12, 0, 0]}, {}, "train/images has the shape (12, 3); images must be"),
-        ({"train/images": PIXELS[:12].transpose(0, 3, 1, 2)}, {}, "looks like N×C×H×W"),
+        ({"train/images": np.zeros((12, 8, 30, 20))}, {}, "may be N×C×H×W or N×H×W×C; set `data.channels_first"),
         ({"train/images": PIXELS[:0]}, {}, "train/images is empty"),
         ({"train/images": PIXELS[:12].astype(object)}, {}, "train/images holds values of type object"),
-        ({"train/labels": np.array(["a"] * 12)}, {}, "train/labels holds values of type <U1"),
-        ({"train/labels": LABELS[:12] / 1}, {}, "store class numbers as integers"),
+        ({"train/labels": np.zeros(12, complex)}, {}, "train/labels holds values of type complex128"),
+        ({"train/labels": LABELS[:12] / 2}, {}, "store class numbers as integers"),
         ({"train/labels": LABELS}, {}, "train/labels has the shape (16,), not (12,)"),
         ({"train/labels": np.arange(5, -7, -1)}, {}, "d.npz: train/labels: sample 6 has the label -1"),
         ({"train/labels": np.arange(12) << 32}, {}, "sample 1 has the label 4294967296"),
@@ -112,7 +112,6 @@ def test_the_fingerprint_sees_one_changed_value(tmp_path, key):
         ({"val/images": PIXELS[12:, ..., 0]}, {}, "val/images are 1-channel uint8, but train/images are 3-channel"),
         ({}, {"channels": 1}, "data.channels: these arrays have 3"),
         ({}, {"mean": [0.5, 0.5]}, "data.mean: give one number, or one for each of the 3 channels"),
-        ({"train/images": PIXELS[:12] / 1, "val/images": PIXELS[12:] / 1}, {"std": 1}, "data.std: float images"),
         ({}, {"augment": [{"name": "pad_crop", "padding": 6}]}, "a `padding` of 6"),
     ],
 )
@@ -130,7 +129,7 @@ def test_a_wrong_path_is_named(tmp_path):
         opened(hdf5(tmp_path, {"set/x": PIXELS}))
     with h5py.File(tmp_path / "d.h5", "w") as file:
         file["train/images/x"] = file["train/labels/x"] = 0
-    with pytest.raises(InputError, match=r"has no array `train/images`"):
+    with pytest.raises(InputError, match=r"train/images/x has 0 axes"):
         opened(tmp_path / "d.h5")
 
 
@@ -163,7 +162,7 @@ def test_val_fraction_applies_only_without_a_split(tmp_path):
     path = npz(tmp_path, {"train/images": PIXELS[..., 0], "train/labels": LABELS})
     dataset = opened(path, val_fraction=0.25)
     assert dataset.input_shape == (1, 5, 7)
-    assert sorted(dataset.val.labels) == [0, 1, 2, 3]
+    assert set(dataset.val.labels) == {0, 1, 2, 3}
     assert sorted([*dataset.train.rows, *dataset.val.rows]) == list(range(16))
     assert opened(path, val_fraction=0).val is None
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fusefleet.trainer.data import Split
+from fusefleet.trainer.data.masks.legend import Legend
 from fusefleet.trainer.data.source import ArraySource
 from fusefleet.trainer.scoring.tally import Tally, conclude
 
@@ -23,9 +24,12 @@ def evaluated(labels, logits, ranks=1, losses=None, ignored=-1):
             tally.add(
                 mine, labels[mine], SimpleNamespace(losses=losses[mine], predictions=predictions, logits=logits[mine])
             )
+            for sample, predicted in zip(mine.tolist(), predictions, strict=True) if labels.ndim > 1 else ():
+                tally.add_pixels(sample, labels[sample], predicted)
         summaries.append(json.loads(json.dumps(tally.summary())))
-    split = Split(source, np.arange(count), labels, source if labels.ndim > 1 else None)
-    result = conclude(summaries, [f"c{number}" for number in range(classes)], split, ignored)
+    names = tuple(f"c{number}" for number in range(classes))
+    legend = Legend.numbered(names, ignored) if labels.ndim > 1 else None
+    result = conclude(summaries, names, Split(source, np.arange(count), labels), legend)
     json.dumps(result.details, allow_nan=False)
     return result
 
@@ -50,9 +54,12 @@ def test_segmentation_counts_pixels_and_only_the_classes_that_occur():
     result = evaluated([[[0, 0, 1, -1]], [[1, 1, -1, -1]]], np.eye(4)[np.array([[[0, 1, 1, 3]], [[1, 1, 0, 0]]])], 2)
     assert result.metrics == pytest.approx(
         {"loss": 3 / 5, "accuracy": 4 / 5, "mean_iou": (1 / 2 + 3 / 4) / 2, "dice": (2 / 3 + 6 / 7) / 2}
+        | {"foreground_dice": 6 / 7, "case_dice": (2 / 3 + 1) / 2, "ignored": 3 / 8}
     )
-    assert result.details["worst"] == [{"sample": "0", "loss": 1 / 3, "accuracy": 2 / 3}]
-    assert set(evaluated([[[-1]]], np.zeros((1, 1, 1, 2)), losses=np.zeros(1)).metrics.values()) == {0}
+    assert result.details["worst"] == [{"sample": "0", "loss": 1 / 3, "accuracy": 2 / 3, "dice": 2 / 3}]
+    assert result.details["cases"] == [{"sample": "0", "dice": 2 / 3}, {"sample": "1", "dice": 1}]
+    nothing = evaluated([[[-1]]], np.zeros((1, 1, 1, 2)), losses=np.zeros(1)).metrics
+    assert nothing.pop("ignored") == 1 and set(nothing.values()) == {0}
 
 
 def test_an_ignored_label_that_is_predicted_is_no_class():

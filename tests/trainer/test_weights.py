@@ -178,6 +178,5 @@ def test_the_starter_spec_suits_what_it_is_given(tmp_path):
     spec = validate_spec(starter_spec(tmp_path, None, "hf:timm/resnet50.a1_in1k"))
     assert (spec.model.arch, spec.train.optimizer.name, spec.data.augments("flip")) == ("resnet50", "adamw", True)
     assert validate_spec(starter_spec(tmp_path / "digits.npz", "resnet20", None)).data.augment == ()
-    (tmp_path / "train" / "masks").mkdir(parents=True)
-    spec = validate_spec(starter_spec(tmp_path, None, None))
+    spec = validate_spec(starter_spec(tmp_path, None, None, "segmentation"))
     assert (spec.model.arch, spec.data.task) == ("unet", "segmentation")

@@ -29,7 +29,13 @@ def untrained(model, size=(8, 8), classes=tuple("abcde"), task="classification",
         elif tensor.ndim:  # by fan-in, so that a deep model's logits still depend on its input
             tensor[:] = random.standard_normal(tensor.shape, np.float32) * (1.5 / tensor[0].size) ** 0.5
     rule = Preprocessing(
-        input_shape=(3, *size), scale=1 / 255, mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.25), resize=resize
+        input_shape=(3, *size),
+        scale=1 / 255,
+        mean=(0.4, 0.5, 0.6),
+        std=(0.2, 0.3, 0.25),
+        resize=resize,
+        pixel_type="uint8",
+        pixel_range=(0, 255),
     )
     return Checkpoint(
         step=3, model=state, solver={}, classes=classes, spec=spec, preprocessing=rule, data_fingerprint=""

@@ -1,90 +1,172 @@
-"""Splits from a file's arrays, with their shapes and labels checked."""
+"""A data set from a file's arrays, with their shapes and labels checked."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import Shape
+from fusefleet.configs.errors import InputError, some
+from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
-from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays
-from fusefleet.trainer.data.dataset import Split
+from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.trainer.data.array_layout import find_arrays
+from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays, verify_checksums
+from fusefleet.trainer.data.contents import Contents, Part, stand_ins
+from fusefleet.trainer.data.masks.values import whole_numbers
+from fusefleet.trainer.data.names import class_name
+from fusefleet.trainer.data.ranges import Values
 from fusefleet.trainer.data.source import ArraySource, Progress, quietly
 
+_QUICK_BYTES = 1 << 30  # a quick look reads all of arrays up to this size
 
-def read_splits(path: Path, data: DataSpec, progress: Progress) -> tuple[Split, Split | None, int]:
-    """The training and validation splits, and the number of classes."""
-    arrays = read_arrays(path)
-    train, classes = _split(arrays, path, "train", data, data.classes, progress)
-    if "val/images" not in arrays and "val/labels" not in arrays:
-        return train, None, classes
-    val, _ = _split(arrays, path, "val", data, classes, progress)
-    if _describe(val) != _describe(train):
+
+def read_training_arrays(path: Path, data: DataSpec, progress: Progress | None) -> Contents:
+    if data.images or data.masks or data.columns or data.split.group_by:
         raise InputError(
-            f"{path}: val/images are {_describe(val)}, but train/images are {_describe(train)}; make them alike"
+            f"data: `images`, `masks`, `columns` and `split.group_by` are for image files, and {path} holds arrays; "
+            "`layout` names arrays"
         )
-    return train, val, classes
+    return _read(path, data, ("train", "val"), (), progress)
 
 
-def read_test_split(path: Path, wanted: tuple[str, ...], data: DataSpec, classes: int, shape: Shape) -> Split:
-    arrays = read_arrays(path, wanted, only_first=True)
-    name = next(iter(arrays)).partition("/")[0]
-    split, _ = _split(arrays, path, name, data.model_copy(update={"image_size": shape[1:]}), classes, quietly)
-    if split.images.channels != shape[0]:
-        raise InputError(f"{path}: {name}/images have {split.images.channels} channels, but the model takes {shape[0]}")
-    return split
+def read_test_arrays(
+    path: Path, data: DataSpec, wanted: Sequence[str], classes: tuple[str, ...], progress: Progress
+) -> Contents:
+    """The first of the `wanted` splits that there is."""
+    return _read(path, data, wanted, classes, progress, only_first=True)
 
 
-def _split(
-    arrays: Arrays, path: Path, name: str, data: DataSpec, classes: int | None, progress: Progress
-) -> tuple[Split, int]:
-    """The split, and the number of classes: `classes` if that is known."""
-    for key in (f"{name}/images", f"{name}/labels"):
-        if key not in arrays:
-            raise InputError(f"{path} has no `{key}`; a split needs both images and labels")
-    images = _images(arrays[f"{name}/images"], f"{path}: {name}/images", data)
-    given, where, rows = arrays[f"{name}/labels"], f"{path}: {name}/labels", np.arange(len(images))
-    if given.dtype.kind == "f":
-        raise InputError(f"{where} has the type {given.dtype}; store class numbers as integers")
-    if not data.per_pixel:
-        labels = _labels(given, where, len(images), classes)
-        return Split(ArraySource(images), rows, labels), classes or int(labels.max()) + 1
-    shape = images.shape[:3]
-    if given.shape not in (shape, (*shape, 1)):
-        raise InputError(f"{where} has the shape {given.shape}, not {shape}: one class number for each pixel")
-    masks = ArraySource(_native(given, where).reshape(*shape, 1))
-    largest = _largest_label(masks, where, classes or MAX_CLASSES, data.ignore_label, progress)
-    return Split(ArraySource(images), rows, np.zeros(len(rows), np.int32), masks), classes or mask_classes(
-        largest, where
+def _read(
+    path: Path,
+    data: DataSpec,
+    wanted: Sequence[str],
+    classes: tuple[str, ...],
+    progress: Progress | None,
+    *,
+    only_first: bool = False,
+) -> Contents:
+    layout, places, notes = Layout(), dict[str, Place](), list[str]()
+
+    def choose(present: list[str]) -> list[str]:
+        nonlocal layout
+        layout, notes[:] = find_arrays(path, present, data)
+        there = [split for split in wanted if split in layout.places]
+        for split in (there[:1] or wanted[:1]) if only_first else dict.fromkeys([wanted[0], *there]):
+            places[split] = layout.places.get(split) or Place(images=f"{split}/images")
+        names = [name for split, one in places.items() for name in (one.images, one.labels or f"{split}/labels")]
+        for name in (name for name in names if name not in present):
+            if path.is_dir():
+                raise InputError(f"{path} has no file `{name.replace('/', '-')}-idx*`; name IDX files as MNIST's are")
+            raise InputError(f"{path} has no array `{name}`; it holds {some(present, 10) or 'nothing'}")
+        return names
+
+    arrays = read_arrays(path, choose)
+    is_complete = progress is not None or sum(array.nbytes for array in arrays.values()) <= _QUICK_BYTES
+    if is_complete and path.is_file():
+        verify_checksums(path, arrays, progress or quietly)
+    parts = {}
+    for split, place in places.items():
+        names = place.images, place.labels or f"{split}/labels"
+        if data.channels_first is None and arrays[names[0]].ndim == 4:
+            data = with_found(data, channels_first=_has_channels_first(arrays, path, names, data))
+        part, classes = _part(arrays, path, names, data, classes)
+        if not is_complete:
+            probes, nearest = stand_ins(len(part))
+            part = Part(part.images, probes[nearest], part.labels, part.masks)
+        parts[split] = part.with_entries(progress or quietly)
+    first, *others = parts.values()
+    if others and _describe(others[0]) != _describe(first):
+        own, other = (place.images for place in places.values())
+        raise InputError(
+            f"{path}: {other} are {_describe(others[0])}, but {own} are {_describe(first)}; make them alike"
+        )
+    if not data.layout and not data.builtin:
+        data = with_found(data, layout=layout)
+    return array_contents(str(path), data, parts, classes, progress or quietly, notes, is_complete)
+
+
+def array_contents(
+    where: str,
+    data: DataSpec,
+    parts: dict[str, Part],
+    classes: tuple[str, ...],
+    progress: Progress,
+    notes: Sequence[str] = (),
+    is_complete: bool = True,
+) -> Contents:
+    first = next(iter(parts.values()))
+    sizes = [tuple(part.images.sizes(part.rows[:1])[0].tolist()) for part in parts.values()]
+    values, doubts = _values(first, progress)
+    return Contents(
+        where=where,
+        data=data,
+        parts=parts,
+        classes=classes,
+        values=values,
+        size=(size := data.image_size or sizes[0]),
+        is_native=set(sizes) == {size},
+        is_complete=is_complete,
+        notes=[*notes, *doubts],
     )
 
 
-ONLY_BACKGROUND = (
-    "the masks hold only class 0 and `data.ignore_label`; "
-    "if they are black and white, save their white as 1, since classes are numbered from 0"
-)
+def _values(part: Part, progress: Progress) -> tuple[Values, list[str]]:
+    """What is not finite is left to the guard, which skips those steps."""
+    source, rows = part.images, np.unique(part.rows)
+    few = np.concatenate(
+        [block.ravel()[:: block.size // 9973 + 1] for block in source.contents(rows[:: len(rows) // 64 + 1], quietly)]
+    )
+    few = few[np.isfinite(few)].astype(np.float64)
+    lows, highs, done, broken = [], [], 0, list[str]()
+    for block in () if source.dtype == np.uint8 else source.contents(rows, progress):
+        low, high = (extreme(block.reshape(len(block), -1), axis=1) for extreme in (np.min, np.max))
+        is_finite = np.isfinite(low) & np.isfinite(high)
+        broken += source.names(rows[done : (done := done + len(block))][~is_finite])
+        lows += [float(low[is_finite].min())] if is_finite.any() else []
+        highs += [float(high[is_finite].max())] if is_finite.any() else []
+    with np.errstate(over="ignore"):
+        mean, std = (float(few.mean()), float(few.std())) if len(few) else (0.0, 0.0)
+    top = 255.0 if source.dtype == np.uint8 else 1.0
+    values = Values(source.dtype, min(lows, default=0.0), max(highs, default=top), mean, std)
+    assert isinstance(source, ArraySource)
+    return values, [f"{source.name}: these samples hold NaN or Inf: {some(broken)}"] if broken else []
 
 
-def mask_classes(largest: int, where: str) -> int:
-    if largest == 0:
-        raise InputError(f"{where}: {ONLY_BACKGROUND}")
-    return largest + 1
+def _has_channels_first(arrays: Arrays, path: Path, names: tuple[str, str], data: DataSpec) -> bool:
+    shape, masks = arrays[names[0]].shape, arrays[names[1]].shape
+    _, first, middle, last = shape
+    for size in (data.image_size, masks[1:] if len(masks) == 3 else None):
+        if (shape[1:3] == size) != (shape[2:] == size):
+            return shape[2:] == size
+    if last <= 4 or first == middle or last <= first:
+        return False
+    if first <= 4 or (middle == last and first < last):
+        return True
+    raise InputError(
+        f"{path}: {names[0]} has the shape {shape}, which may be N×C×H×W or N×H×W×C; "
+        "set `data.channels_first: true` for the first, or `false`"
+    )
 
 
-def _images(images: np.ndarray, where: str, data: DataSpec) -> np.ndarray:
+def _part(
+    arrays: Arrays, path: Path, names: tuple[str, str], data: DataSpec, classes: tuple[str, ...]
+) -> tuple[Part, tuple[str, ...]]:
+    """The split, and the names of the classes: `classes` if they are known."""
+    (images, labels), (where, labels_at) = (arrays[name] for name in names), (f"{path}: {name}" for name in names)
     if images.ndim not in (3, 4):
         raise InputError(f"{where} has the shape {images.shape}; images must be N×H×W×C or N×H×W")
-    looks_planar = images.ndim == 4 and images.shape[1] in (1, 3) and min(images.shape[2:]) > 4
-    if looks_planar and data.image_size != images.shape[1:3]:
-        raise InputError(
-            f"{where} has the shape {images.shape}, which looks like N×C×H×W; store `images.transpose(0, 2, 3, 1)`, "
-            f"or set `data.image_size: {list(images.shape[1:3])}` if it really is N×H×W×C"
-        )
-    return _native(images, where).reshape(*images.shape[:3], -1)
+    images = images.transpose(0, 2, 3, 1) if data.channels_first and images.ndim == 4 else images
+    source, rows = ArraySource(_native(images, where).reshape(*images.shape[:3], -1), where), np.arange(len(images))
+    if data.per_pixel:
+        masks = ArraySource(_masks(labels, labels_at, images.shape[:3])[..., None], labels_at)
+        return Part(source, rows, np.zeros(len(rows), np.int32), masks), classes
+    numbers, classes = _labels(labels, labels_at, len(images), classes or data.class_names or (), data.class_count)
+    return Part(source, rows, numbers), classes
 
 
 def _native(array: np.ndarray, where: str) -> np.ndarray:
-    """The compiled loader reads C order, this machine's byte order, and no half floats."""
+    """The compiled loader reads C order, this machine's byte order, and no half floats or truth values."""
+    array = array.view(np.uint8) if array.dtype == bool else array
     dtype = np.dtype(np.float32) if array.dtype.char == "e" else array.dtype.newbyteorder("=")
     if array.dtype == dtype and array.flags.c_contiguous:
         return array
@@ -93,35 +175,53 @@ def _native(array: np.ndarray, where: str) -> np.ndarray:
     return converted
 
 
-def _labels(labels: np.ndarray, where: str, samples: int, classes: int | None) -> np.ndarray:
-    if labels.shape != (samples,):
+def _masks(masks: np.ndarray, where: str, shape: tuple[int, ...]) -> np.ndarray:
+    if masks.shape not in (shape, (*shape, 1), (shape[0], 1, *shape[1:])):
+        advice = "; of one-hot masks, store the `argmax`" if masks.ndim == 4 else ""
+        raise InputError(f"{where} has the shape {masks.shape}, not {shape}: one value for each pixel{advice}")
+    if masks.dtype.kind != "f":
+        return _native(masks.reshape(shape), where)
+    converted = allocate(shape, np.dtype(np.int32), where)
+    for sample, mask in enumerate(masks.reshape(shape)):
+        if (whole := whole_numbers(mask)) is None:
+            raise InputError(f"{where}: sample {sample} holds fractions or NaN; a mask must hold whole numbers")
+        converted[sample] = whole
+    return converted
+
+
+def _labels(
+    labels: np.ndarray, where: str, samples: int, classes: tuple[str, ...], count: int | None
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """N numbers or names, in a column or not; or N rows with a 1 for the class."""
+    labels, count = labels.view(np.uint8) if labels.dtype == bool else labels, len(classes) or count
+    if labels.ndim == 2 and len(labels) == samples and labels.shape[1] > 1:
+        if (wrong := ((labels == 1).sum(axis=1) != 1) | ((labels != 0).sum(axis=1) != 1)).any():
+            raise InputError(f"{where}: sample {wrong.argmax()} does not mark exactly one class with a 1")
+        labels, count = labels.argmax(axis=1), count or labels.shape[1]
+    if labels.shape not in ((samples,), (samples, 1)):
         advice = "; for masks, set `data.task: segmentation`" if labels.ndim >= 3 else ""
-        raise InputError(
-            f"{where} has the shape {labels.shape}, not ({samples},): one class number for each image{advice}"
-        )
-    if (wrong := (labels < 0) | (labels >= (classes or MAX_CLASSES))).any():
+        raise InputError(f"{where} has the shape {labels.shape}, not ({samples},): one class for each image{advice}")
+    if labels.dtype.kind in "US":
+        written, which = np.unique(labels.ravel(), return_inverse=True)
+        names = [
+            class_name(name.decode(errors="replace") if isinstance(name, bytes) else name) for name in written.tolist()
+        ]
+        classes = classes or tuple(sorted(set(names)))
+        numbers = {name: number for number, name in enumerate(classes)}
+        if strangers := [name for name in names if name not in numbers]:
+            raise InputError(f"{where} has the label `{strangers[0]}`, but the classes are {some(classes)}")
+        return np.array([numbers[name] for name in names], np.int32)[which], classes
+    if (whole := whole_numbers(labels.ravel())) is None:
+        raise InputError(f"{where} holds fractions or NaN; store class numbers as integers")
+    if (wrong := (whole < 0) | (whole >= (count or MAX_CLASSES))).any():
         sample = int(wrong.argmax())
-        advice = "mend the label" + (", or raise `data.classes`" if classes and labels[sample] > 0 else "")
+        advice = "mend the label" + (", or raise `data.classes`" if count and whole[sample] > 0 else "")
         raise InputError(
-            f"{where}: sample {sample} has the label {labels[sample]}, "
-            f"but classes run from 0 to {(classes or MAX_CLASSES) - 1}; {advice}"
+            f"{where}: sample {sample} has the label {whole[sample]}, "
+            f"but classes run from 0 to {(count or MAX_CLASSES) - 1}; {advice}"
         )
-    return labels.astype(np.int32)
+    return whole.astype(np.int32), classes or tuple(map(str, range(count or int(whole.max()) + 1)))
 
 
-def _largest_label(masks: ArraySource, where: str, classes: int, ignored: int, progress: Progress) -> int:
-    largest = done = 0
-    for block in masks.contents(np.arange(len(masks.array)), progress):
-        counted = block != ignored
-        if (wrong := counted & ((block < 0) | (block >= classes))).any():
-            sample, y, x, _ = place = np.unravel_index(wrong.argmax(), wrong.shape)
-            raise InputError(
-                f"{where}: sample {done + sample} has the label {block[place]} at row {y}, column {x}, but classes "
-                f"run from 0 to {classes - 1}; mend the mask, or set `data.classes` or `data.ignore_label`"
-            )
-        largest, done = max(largest, int(block.max(where=counted, initial=0))), done + len(block)
-    return largest
-
-
-def _describe(split: Split) -> str:
-    return f"{split.images.channels}-channel {split.images.dtype.name}"
+def _describe(part: Part) -> str:
+    return f"{part.images.channels}-channel {part.images.dtype.name}"

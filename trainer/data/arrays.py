@@ -10,8 +10,8 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
@@ -21,18 +21,18 @@ from numpy.lib import format as npy
 
 from fusefleet.checkpoints.hdf5 import open_hdf5
 from fusefleet.configs.errors import InputError
+from fusefleet.trainer.data.source import Progress
 
-Arrays = dict[str, np.ndarray]  # under keys such as `train/images` and `val/labels`
-_Choose = Callable[[list[str]], list[str]]  # the keys to read, of those that a source has
+Arrays = dict[str, np.ndarray]  # by name; IDX files get names such as `train/images` and `val/labels`
+Choose = Callable[[list[str]], list[str]]  # the names to read, of those that a source has
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _IDX_PREFIXES = {"train": ("train",), "val": ("val", "t10k", "test"), "test": ("t10k", "test")}
 _READ_BYTES = 1 << 20
+_MAX_NAMES = 1000
 
 
-def read_arrays(path: Path, splits: Sequence[str] = ("train", "val"), *, only_first: bool = False) -> Arrays:
-    """The first of `splits` and any of the others; or else `only_first` of them that the source has."""
-    choose = partial(_choose, path, splits, only_first)
+def read_arrays(path: Path, choose: Choose) -> Arrays:
     try:
         if path.is_dir():
             return _read_idx_folder(path, choose)
@@ -46,28 +46,33 @@ def read_arrays(path: Path, splits: Sequence[str] = ("train", "val"), *, only_fi
             return _read_hdf5(path, choose)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    raise InputError(f"{path} is not an HDF5 or NPZ file, a folder, or a manifest that ends in .csv")
+    raise InputError(f"{path} is not an HDF5 or NPZ file, a folder, or a table that ends in .csv or .xlsx")
 
 
-def _choose(path: Path, splits: Sequence[str], only_first: bool, present: list[str]) -> list[str]:
-    if only_first:
-        splits = [split for split in splits if f"{split}/images" in present][:1] or splits
-    keys = [f"{split}/{kind}" for split in splits for kind in ("images", "labels")]
-    for key in keys[:2]:
-        if key not in present and path.is_dir():
-            raise InputError(f"{path} has no file `{key.replace('/', '-')}-idx*`; name IDX files as MNIST's are named")
-        if key not in present:
-            raise InputError(f"{path} has no array `{key}`; it holds {', '.join(map(str, present[:10])) or 'nothing'}")
-    return [key for key in keys if key in present]
+def verify_checksums(path: Path, names: Collection[str], progress: Progress) -> None:
+    """An NPZ file's arrays that are mapped are never read through zipfile, which would check them."""
+    if not zipfile.is_zipfile(path):
+        return
+    with _npz(path) as archive:
+        for member in archive.infolist():
+            if member.filename.removesuffix(".npy") in names and member.compress_type == zipfile.ZIP_STORED:
+                with archive.open(member) as stream:
+                    while stream.read(_READ_BYTES):
+                        progress("loading", stream.tell(), member.file_size)
 
 
-def _read_hdf5(path: Path, choose: _Choose) -> Arrays:
+def _read_hdf5(path: Path, choose: Choose) -> Arrays:
     with open_hdf5(path) as file:
         keys = (f"{split}/{kind}" for split in _IDX_PREFIXES for kind in ("images", "labels"))
-        present = [key for key in keys if isinstance(file.get(key), h5py.Dataset)]
-        if not present:
-            file.visititems(lambda name, item: present.append(name) if isinstance(item, h5py.Dataset) else None)
-        return {key: _read_hdf5_array(file[key], path, f"{path}: {key}") for key in choose(present)}
+        present = {key: None for key in keys if isinstance(file.get(key), h5py.Dataset)}  # these may be links
+
+        def note(name: str | bytes, item: object) -> bool | None:
+            if isinstance(item, h5py.Dataset) and isinstance(name, str):
+                present[name] = None
+            return len(present) > _MAX_NAMES or None  # which ends the visit
+
+        file.visititems(note)
+        return {key: _read_hdf5_array(file[key], path, f"{path}: {key}") for key in choose(list(present))}
 
 
 def _read_hdf5_array(dataset: h5py.Dataset, path: Path, where: str) -> np.ndarray:
@@ -81,11 +86,17 @@ def _read_hdf5_array(dataset: h5py.Dataset, path: Path, where: str) -> np.ndarra
     return array
 
 
-def _read_npz(path: Path, choose: _Choose) -> Arrays:
+def _read_npz(path: Path, choose: Choose) -> Arrays:
+    with _npz(path) as archive:
+        members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        return {key: _read_npy(archive, members[key], path, f"{path}: {key}") for key in choose(list(members))}
+
+
+@contextmanager
+def _npz(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-            return {key: _read_npy(archive, members[key], path, f"{path}: {key}") for key in choose(list(members))}
+            yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, struct.error) as error:
         raise InputError(f"{path} is damaged or is not an NPZ file: {error}") from None
 
@@ -113,7 +124,7 @@ def _member_offset(path: Path, member: zipfile.ZipInfo) -> int:
         return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
-def _read_idx_folder(folder: Path, choose: _Choose) -> Arrays:
+def _read_idx_folder(folder: Path, choose: Choose) -> Arrays:
     names = sorted(entry.name for entry in folder.iterdir() if "idx" in entry.name and entry.is_file())
     files = {}
     for split, prefixes in _IDX_PREFIXES.items():
@@ -144,7 +155,8 @@ def _read_idx(path: Path) -> np.ndarray:
 
 
 def _check_header(shape: tuple[int, ...], dtype: np.dtype, where: str) -> None:
-    if dtype.kind not in "iuf" or dtype.itemsize > 8:
+    is_text = dtype.kind in "US" and dtype.itemsize > 0 and math.prod(shape[1:]) == 1  # the names of classes
+    if not is_text and (dtype.kind not in "biuf" or dtype.itemsize > 8):
         raise InputError(f"{where} holds values of type {dtype}; only integers and floats will do")
     if not 1 <= len(shape) <= 4:
         raise InputError(f"{where} has {len(shape)} axes; images are N×H×W×C or N×H×W, labels N or N×H×W")

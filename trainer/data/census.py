@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 
 from fusefleet.trainer.data.dataset import Dataset, Split
-from fusefleet.trainer.data.source import Progress
 
 
-def census(data: Dataset, progress: Progress) -> dict[str, Any]:
-    """As JSON. With masks, a class's counts are of pixels, at the size at which the masks are kept."""
+def census(data: Dataset) -> dict[str, Any]:
+    """As JSON. With masks, a class's counts are of pixels, at the masks' own size."""
     splits = {"train": data.train} | ({"val": data.val} if data.val else {})
-    counts = {name: _class_counts(data, split, progress) for name, split in splits.items()}
+    counts = {name: _class_counts(split, len(data.classes)) for name, split in splits.items()}
     own = np.concatenate([split.images.own_sizes(split.rows) for split in splits.values()])
     sizes, images = np.unique(own, axis=0, return_counts=True)
     by_area = sizes[np.argsort(sizes.prod(axis=1))]
+    totals = np.sum(list(counts.values()), axis=0)
     return {
         "class_counts": [
             {"name": name} | {split: int(numbers[index]) for split, numbers in counts.items()}
@@ -27,17 +27,8 @@ def census(data: Dataset, progress: Progress) -> dict[str, Any]:
             "largest": by_area[-1].tolist(),
         },
         "pixel_type": data.train.images.dtype.name,
-    }
+    } | ({"ignored": float(totals[-1] / totals.sum())} if data.legend else {})
 
 
-def _class_counts(data: Dataset, split: Split, progress: Progress) -> np.ndarray:
-    if not split.masks:
-        return np.bincount(split.labels, minlength=len(data.classes))
-    counts = np.zeros(len(data.classes), np.int64)
-    rows, repeats = np.unique(split.rows, return_counts=True)
-    for done, (row, (height, width)) in enumerate(zip(rows, split.masks.sizes(rows), strict=True)):
-        progress("counting", done, len(rows))
-        values, (start,) = split.masks.read(np.array([row]), np.array([[0, height]]))
-        labels = values[start : start + height * width]
-        counts += repeats[done] * np.bincount(labels[labels != data.ignore_label].astype(np.int32), None, len(counts))
-    return counts
+def _class_counts(split: Split, classes: int) -> np.ndarray:
+    return split.masks.counts(split.rows, classes) if split.masks else np.bincount(split.labels, minlength=classes)

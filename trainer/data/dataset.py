@@ -6,8 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Preprocessing
+from fusefleet.checkpoints.format import Preprocessing, SampleDigests
 from fusefleet.configs.graph import Shape
+from fusefleet.configs.sections.data import DataSpec
+from fusefleet.trainer.data.masks.legend import Legend, Masks
 from fusefleet.trainer.data.source import Progress, Source, quietly
 
 
@@ -18,7 +20,7 @@ class Split:
     images: Source
     rows: np.ndarray  # int64 [N]
     labels: np.ndarray  # int32 [N]; all 0 where there are masks
-    masks: Source | None = None  # for segmentation: the images' rows and sizes, with one channel
+    masks: Masks | None = None  # for segmentation: of the images' rows. Those to be scored are at their own size.
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -39,7 +41,9 @@ class Dataset:
     val: Split | None
     classes: tuple[str, ...]  # names
     seed: int
-    ignore_label: int
+    spec: DataSpec  # with what was found in the data
+    legend: Legend | None = None  # for masks
+    digests: SampleDigests | None = None
     rule: Preprocessing  # its `mean` and `std` are empty if they are to be measured, which `preprocessing` does
     notes: tuple[str, ...] = ()  # warnings
     progress: Progress = quietly
@@ -50,8 +54,10 @@ class Dataset:
 
     @property
     def private_bytes(self) -> int:
-        sources = {source for split in (self.train, self.val) if split for source in (split.images, split.masks)}
-        return sum(source.private_bytes for source in sources if source)
+        """Arrays all stay in memory, but the sources of files decode one after another."""
+        splits = [split for split in (self.train, self.val) if split]
+        sources = {split.images for split in splits} | {split.masks.source for split in splits if split.masks}
+        return (max if self.train.images.kind == "files" else sum)([source.private_bytes for source in sources])
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
@@ -59,7 +65,7 @@ class Dataset:
         if rule.mean and rule.std:
             return rule
         mean, std = self.train.images.moments(np.unique(self.train.rows), self.progress)
-        std = np.where(std > 0, std, 1.0)
+        mean, std = mean * rule.scale, np.where(std > 0, std * rule.scale, 1.0)
         return replace(rule, mean=rule.mean or tuple(mean.tolist()), std=rule.std or tuple(std.tolist()))
 
     @cached_property
@@ -70,7 +76,7 @@ class Dataset:
             rows, which = np.unique(split.rows, return_inverse=True)
             digest.update(f"{len(split)} {split.images.kind}".encode())
             digest.update(split.labels.tobytes() + which.astype(np.int64).tobytes())
-            for source in (split.images, split.masks) if split.masks else (split.images,):
+            for source in (split.images, split.masks.source) if split.masks else (split.images,):
                 for block in source.contents(rows, self.progress):
                     digest.update(block.data)
         return digest.hexdigest()

@@ -14,6 +14,7 @@ from fusefleet.trainer.data import pixels
 from fusefleet.trainer.data.dataset import Dataset, Split
 from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.framing import plain_boxes, random_boxes, random_moves
+from fusefleet.trainer.data.masks.legend import Masks
 from fusefleet.trainer.data.source import Source
 
 
@@ -45,7 +46,8 @@ def fill(
         colours = (1, 1, 1, 0) + spread * (2 * uniform(seed, jitter.name, epoch, samples, 4).T - 1)
     render(split.images, rows, boxes, rule, images, moves, colours)
     if split.masks:
-        render_masks(split.masks, rows, boxes, dataset.ignore_label, labels, moves)
+        enlarged = np.tile(split.masks.source.sizes(rows) / sizes, 2)  # masks that are scored keep their own size
+        render_masks(split.masks, rows, boxes * enlarged, labels, moves)
     else:
         labels[:] = split.labels[samples]
     if count and isinstance(cutout := steps.get("cutout"), Cutout):
@@ -105,11 +107,11 @@ def render(
 
 
 def render_masks(
-    source: Source, rows: np.ndarray, boxes: np.ndarray, ignored: int, out: np.ndarray, moves: np.ndarray | None = None
+    masks: Masks, rows: np.ndarray, boxes: np.ndarray, out: np.ndarray, moves: np.ndarray | None = None
 ) -> None:
     """Write each row's box to `out` (int32 [N, H, W])."""
     _check(out, (len(rows), out.shape[-2], out.shape[-1]), np.int32)
-    pixels.pick_labels(*_read(source, rows, boxes, moves, out.shape[1]), ignored, out)
+    pixels.pick_labels(*_read(masks.source, rows, boxes, moves, out.shape[1]), masks.table, masks.starts[rows], out)
 
 
 def _read(

@@ -1,59 +1,78 @@
-"""From a spec to a data set that is known to be sound."""
+"""From a spec to a data set that is known to be sound.
+
+A reader finds how the data is laid out and lists it. Here the rest is found, what the masks' values mean and which
+values are black and white, and all is checked. Whatever the spec already says is followed, and not found again.
+"""
 
 import re
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
-from fusefleet.configs.errors import InputError
+import numpy as np
+
+from fusefleet.checkpoints.format import Preprocessing, SampleDigests
+from fusefleet.configs.data_paths import is_table
+from fusefleet.configs.errors import InputError, some
+from fusefleet.configs.found import with_found
+from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data import fashion_mnist
-from fusefleet.trainer.data.array_splits import read_splits, read_test_split
-from fusefleet.trainer.data.dataset import Dataset
-from fusefleet.trainer.data.rules import choose_rule, for_pixels
-from fusefleet.trainer.data.sampling import hold_out
+from fusefleet.trainer.data import fashion_mnist, holdout
+from fusefleet.trainer.data.array_splits import array_contents, read_training_arrays
+from fusefleet.trainer.data.contents import Contents, Part
+from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.masks.finding import OneClassError, find_mask_values
+from fusefleet.trainer.data.masks.legend import IGNORED, Legend
+from fusefleet.trainer.data.ranges import normalisation, settle_range
+from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.synthetic import synthesize
 
-_MANIFESTS = (".csv", ".tsv", ".txt")
+_MAX_RECORDED_CLASSES = 1000  # by name; a spec has only so much room
 
 
-def open_dataset(spec: JobSpec, origin: Preprocessing | None = None, progress: Progress | None = None) -> Dataset:
+def open_dataset(
+    spec: JobSpec, origin: Preprocessing | None = None, progress: Progress | None = None, *, is_resumed: bool = False
+) -> Dataset:
     """Open the spec's data. Whatever is wrong with it is an InputError that names the file and the sample.
 
-    `origin` is how the starting weights took their images. With `progress`, image files are decoded now. Without it
-    only a few are, so unreadable ones still count, and the channels and the masks' classes are those of the few.
+    `origin` is how the starting weights took their images, or how the run did that `is_resumed`. Without `progress`
+    this is a quick look. Of a large data set it then reads only a few samples, which stand in for the others, and its
+    spec records nothing that depends on them.
     """
-    data = spec.data
-    if data.path is not None and holds_image_files(Path(data.path)):
-        from fusefleet.trainer.data.files.opening import open_files  # Pillow is slow to import
-
-        dataset = open_files(spec, origin, progress)
-    else:
-        dataset = _open_arrays(spec, origin, progress or quietly)
+    report, resumed = progress or quietly, origin if is_resumed else None
+    contents = _read(spec, origin, progress, resumed.input_shape[0] if resumed else None)
+    data, notes, legend = contents.data, contents.notes, None
+    if data.per_pixel:
+        data, legend = _with_mask_values(contents)
+    elif data.path and not data.classes:
+        data = with_found(data, classes=_recorded(contents.classes))
+    bounds = settle_range(contents.values, data, contents.where)
+    shape = (contents.parts["train"].images.channels, *contents.size)
+    resizing = choose_resizing(data, origin, shape, contents.is_native)
+    if contents.parts["train"].images.kind != "files":
+        resizing = replace(resizing, interpolation="bilinear")  # the only filter that the compiled loader has
+    rule = resumed or normalisation(resizing, data, origin, contents.values, bounds)
+    if data.path and data.pixel_range != "type":
+        data = with_found(data, pixel_type=contents.values.dtype.name, pixel_range=bounds)
     for step in data.augment:
-        if step.name == "pad_crop" and step.padding > (side := min(dataset.input_shape[1:])):
+        if step.name == "pad_crop" and step.padding > (side := min(contents.size)):
             raise InputError(f"data.augment: a `padding` of {step.padding} would crop all {side} pixels away; lower it")
-    return dataset
 
-
-def open_test_set(path: Path, wanted: tuple[str, ...], checkpoint: Checkpoint, progress: Progress) -> Dataset:
-    """The first of the `wanted` splits that `path` has, as the `val` of a data set that suits the checkpoint."""
-    data, rule = checkpoint.spec.data, checkpoint.preprocessing
-    if holds_image_files(path):
-        from fusefleet.trainer.data.files.opening import open_test_files
-
-        split, notes = open_test_files(path, wanted, checkpoint, progress)
-    else:
-        split, notes = read_test_split(path, wanted, data, len(checkpoint.classes), rule.input_shape), ()
+    parts, digests = _with_validation(contents, report)
+    splits = {name: part.as_split(legend) for name, part in parts.items()}
     return Dataset(
-        train=split,
-        val=split,
-        classes=checkpoint.classes,
-        seed=0,
-        ignore_label=data.ignore_label,
-        rule=for_pixels(rule, split.images.dtype),
-        notes=notes,
+        train=splits["train"],
+        val=splits.get("val"),
+        classes=legend.names if legend else contents.classes,
+        seed=spec.seed,
+        spec=data if contents.is_complete or not data.path else contents.data,
+        legend=legend,
+        digests=digests,
+        rule=rule,
+        notes=(*notes, *ignored_pixels(splits, legend)),
+        progress=report,
     )
 
 
@@ -61,37 +80,112 @@ def holds_image_files(path: Path) -> bool:
     try:
         if path.is_dir():
             return not any(re.search("-(images|labels).idx", entry.name) for entry in path.iterdir())
-        return path.suffix.lower() in _MANIFESTS and path.is_file()
+        return is_table(path)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
-def _open_arrays(spec: JobSpec, origin: Preprocessing | None, progress: Progress) -> Dataset:
-    data, val, classes = spec.data, None, None
+def ignored_pixels(splits: dict[str, Split], legend: Legend | None) -> list[str]:
+    """A note, if there are any."""
+    if legend is None:
+        return []
+    counts = sum(split.masks.counts(split.rows, len(legend.names)) for split in splits.values() if split.masks)
+    assert isinstance(counts, np.ndarray)
+    if not counts[-1]:
+        return []
+    return [f"{counts[-1] / counts.sum():.1%} of the masks' pixels are ignored, and count in no loss and no score"]
+
+
+def _read(spec: JobSpec, origin: Preprocessing | None, progress: Progress | None, channels: int | None) -> Contents:
+    data = spec.data
+    if data.path is not None and holds_image_files(Path(data.path)):
+        from fusefleet.trainer.data.files.opening import read_training_files  # Pillow is slow to import
+
+        return read_training_files(spec, origin, progress, channels)
     if data.builtin == "synthetic":
-        train, count = synthesize(spec)
+        part, count = synthesize(spec)
+        classes = data.class_names or tuple(map(str, range(count)))
+        contents = array_contents(data.builtin, data, {"train": part.with_entries(quietly)}, classes, quietly)
     elif data.builtin:
-        if data.classes not in (None, len(classes := fashion_mnist.CLASSES)):
-            raise InputError(f"data.classes: {data.builtin} has 10 classes, not {data.classes}; leave the key out")
+        if data.class_count not in (None, len(fashion_mnist.CLASSES)):
+            raise InputError(f"data.classes: {data.builtin} has 10 classes, not {data.class_count}; leave the key out")
         path = fashion_mnist.SAMPLE if data.builtin == "fashion-mnist-sample" else fashion_mnist.locate()
-        train, val, count = read_splits(path, data, progress)
+        contents = read_training_arrays(path, data, progress)
+        contents.classes, contents.data = data.class_names or fashion_mnist.CLASSES, data
     else:
-        train, val, count = read_splits(Path(str(data.path)), data, progress)
-    if data.channels not in (None, train.images.channels):
+        contents = read_training_arrays(Path(str(data.path)), data, progress)
+    if data.channels not in (None, own := contents.parts["train"].images.channels):
+        raise InputError(f"data.channels: these arrays have {own}, and are not converted; leave it out")
+    return contents
+
+
+def _recorded(classes: tuple[str, ...]) -> tuple[str, ...] | int:
+    """Their names, where they have any and a spec can hold them; else their number."""
+    is_named = any(name != str(number) for number, name in enumerate(classes))
+    is_plain = all(0 < len(name) <= 200 and name.isprintable() for name in classes)
+    return classes if is_named and is_plain and 2 <= len(classes) <= _MAX_RECORDED_CLASSES else len(classes)
+
+
+def _with_mask_values(contents: Contents) -> tuple[DataSpec, Legend]:
+    data = contents.data
+    if data.builtin:
+        return data, Legend.numbered(contents.classes, None)
+    try:
+        data, notes = find_mask_values(*_all_entries(list(contents.parts.values())), data, contents.where)
+    except OneClassError:
+        if contents.is_complete:
+            raise
+        return data, replace(Legend.numbered(tuple(map(str, range(data.class_count or 2))), None), other=IGNORED)
+    contents.notes += notes if contents.is_complete else []
+    return data, Legend.of(data)
+
+
+def _all_entries(parts: list[Part]) -> tuple[np.ndarray, Callable[[int], str]]:
+    """The values in all splits' masks, with each split's rows after those of the one before, and a row's name."""
+    tables, sources, firsts = [], [], [0]
+    for part in parts:
+        assert part.masks and part.entries is not None
+        tables.append(table := part.entries.copy())
+        table["row"] += firsts[-1]
+        sources.append(part.masks)
+        firsts.append(int(table["row"].max()) + 1)
+
+    def name(row: int) -> str:
+        index = bisect_right(firsts, row) - 1
+        return sources[index].describe(row - firsts[index])
+
+    return np.concatenate(tables), name
+
+
+def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, Part], SampleDigests | None]:
+    """The data's own validation split, or else samples that are held out of its training split."""
+    data, train = contents.data, contents.parts["train"]
+    if not contents.is_complete or data.builtin == "synthetic":  # whose images repeat
+        if (
+            "val" in contents.parts
+            or not (held := holdout.by_position(train.labels, data.val_fraction, data.split.seed)).any()
+        ):
+            return contents.parts, None
+        return {"train": train.select(~held), "val": train.select(held)}, None
+    digests = train.images.digests(train.rows, progress)
+    if val := contents.parts.get("val"):
+        others = val.images.digests(val.rows, progress)
+        if len(shared := val.rows[np.isin(others, digests)]):
+            contents.notes.append(
+                f"{len(shared):,} of the {len(val):,} validation images are also training images, which makes the "
+                f"scores too good: {some(val.images.names(shared), 3)}"
+            )
+        return contents.parts, SampleDigests(np.unique(digests), np.unique(others))
+    if data.split.by == "position" and train.groups is None:
+        held = holdout.by_position(train.labels, data.val_fraction, data.split.seed)
+    else:
+        held = holdout.by_content(train.labels, digests, train.groups, data.val_fraction, data.split.seed)
+    found = SampleDigests(np.unique(digests[~held]), np.unique(digests[held]))
+    if held.any():
+        return {"train": train.select(~held), "val": contents.for_scoring(train.select(held))}, found
+    if data.val_fraction and train.groups:
         raise InputError(
-            f"data.channels: these arrays have {train.images.channels}, and are not converted; leave it out"
+            f"data.split.group_by: no group of {contents.where} can be held out without taking a whole class along "
+            f"({some(sorted({repr(group) for group in train.groups}))}); group by something finer"
         )
-    if val is None and (held := hold_out(train.labels, data.val_fraction, spec.seed)).any():
-        train, val = train.select(~held), train.select(held)
-    sizes = [tuple(split.images.sizes(split.rows[:1])[0].tolist()) for split in (train, val or train)]
-    size = data.image_size or sizes[0]
-    rule = choose_rule(data, origin, size, train.images.channels, train.images.dtype, set(sizes) == {size})
-    return Dataset(
-        train=train,
-        val=val,
-        classes=classes or tuple(map(str, range(count))),
-        seed=spec.seed,
-        ignore_label=data.ignore_label,
-        rule=replace(rule, interpolation="bilinear"),  # the only filter that the compiled loader has
-        progress=progress,
-    )
+    return contents.parts, found

@@ -32,14 +32,14 @@ class _QuickCache(FunctionCache):
             return super().load_overload(signature, context)
 
 
-def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+def compiled(function: Callable[..., None]) -> Callable[..., None]:
     dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
     with contextlib.suppress(RuntimeError):  # no folder can be written: compile in each process
         dispatcher._cache = _QuickCache(function)  # in place of `enable_caching`
     return dispatcher
 
 
-@_compiled
+@compiled
 def copy_boxes(
     values: ndarray,
     starts: ndarray,
@@ -78,7 +78,7 @@ def copy_boxes(
                     out[n, y, start + i] = float32(values[first + i]) * gain[i] + black[i]
 
 
-@_compiled
+@compiled
 def resample_boxes(
     values: ndarray,
     starts: ndarray,
@@ -155,11 +155,21 @@ def _centre(i: int, count: int, start: float, extent: float, size: int, shift: i
     return centre if 0 <= place < count and 0 <= centre < size else -1.0
 
 
-@_compiled
+@compiled
 def pick_labels(
-    values: ndarray, starts: ndarray, sizes: ndarray, boxes: ndarray, moves: ndarray, ignored: int, out: ndarray
+    values: ndarray,
+    starts: ndarray,
+    sizes: ndarray,
+    boxes: ndarray,
+    moves: ndarray,
+    table: ndarray,
+    firsts: ndarray,
+    out: ndarray,
 ) -> None:
-    """Masks, by the nearest pixel, into int32 [N, H, W]. Padding and the `ignored` label become -1."""
+    """Masks, by the nearest pixel, into int32 [N, H, W]. A value v becomes `table[firsts[n] + v]`.
+
+    Padding, and any value outside the table, become -1.
+    """
     _, height, width = out.shape
     columns = np.empty(width, np.int64)
     for n in range(len(starts)):
@@ -169,11 +179,11 @@ def pick_labels(
             row = math.floor(_centre(y, height, boxes[n, 0], boxes[n, 2], sizes[n, 0], moves[n, 0], moves[n, 2]))
             for x in range(width):
                 is_inside = row >= 0 and columns[x] >= 0
-                label = np.int64(values[starts[n] + row * sizes[n, 1] + columns[x]]) if is_inside else ignored
-                out[n, y, x] = -1 if label == ignored else label
+                place = firsts[n] + np.int64(values[starts[n] + row * sizes[n, 1] + columns[x]]) if is_inside else -1
+                out[n, y, x] = table[place] if 0 <= place < len(table) else -1
 
 
-@_compiled
+@compiled
 def recolour(images: ndarray, amounts: ndarray, low: float, high: float, gain: ndarray, black: ndarray) -> None:
     """Jitters float32 [N, pixels, C] in place, clips it to `low` and `high`, and then normalises it.
 
@@ -210,7 +220,7 @@ def recolour(images: ndarray, amounts: ndarray, low: float, high: float, gain: n
             images[n, p, 2] = min(max(base + own * b + after * r + before * g, floor), ceiling) * gain[2] + black[2]
 
 
-@_compiled
+@compiled
 def blank(out: ndarray, holes: ndarray, value: float) -> None:
     """Sets each sample's hole, (top, left, bottom, right) in [N, lines, length], to `value`."""
     for n in range(len(out)):
@@ -219,7 +229,7 @@ def blank(out: ndarray, holes: ndarray, value: float) -> None:
                 out[n, y, i] = value
 
 
-@_compiled
+@compiled
 def blend(images: ndarray, others: ndarray, shares: ndarray) -> None:
     """Mixes that share of each of `others` into `images`. Both are [N, values]."""
     for n in range(len(images)):

@@ -63,19 +63,3 @@ def share(samples: np.ndarray, rank: int, ranks: int) -> np.ndarray:
     each, extra = divmod(len(samples), ranks)
     start = rank * each + min(rank, extra)
     return samples[start : start + each + (rank < extra)]
-
-
-def hold_out(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask of the samples to validate on: that fraction of each class, but never a class's last sample."""
-    count = len(labels)
-    shuffled = permutation(seed, "validation", 0, count)
-    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    sizes = np.bincount(labels)
-    size = sizes[labels[by_class]]
-    place = np.arange(count) - (np.cumsum(sizes) - sizes)[labels[by_class]]  # within the sample's class
-    # Taking samples in order of their quantile within their class keeps every class's share within one sample.
-    quantile = np.where(place < size - 1, (place + 0.5) / size, np.inf)
-    wanted = min(max(round(count * fraction), fraction > 0), int(np.isfinite(quantile).sum()))
-    mask = np.zeros(count, bool)
-    mask[by_class[np.argsort(quantile, kind="stable")[:wanted]]] = True
-    return mask

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import xxhash
+
+from fusefleet.configs.errors import InputError
+from fusefleet.trainer.data.masks.values import count_values
 
 Progress = Callable[[str, int, int], None]  # phase, done, total
 
 _BLOCK_VALUES = 1 << 18  # a pass over an array copies no more than this at once
+_MAX_SPAN = 1 << 24
 
 
 def quietly(phase: str, done: int, total: int) -> None:
@@ -50,8 +55,20 @@ class Source(Protocol):
     def names(self, rows: np.ndarray) -> list[str]:
         """What the user calls them."""
 
+    def describe(self, row: int) -> str:
+        """One of them, for a message."""
+
     def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's mean and deviation, with white as 1."""
+        """Each channel's mean and deviation."""
+
+    def digests(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
+        """uint64 [N]: a hash of each image, which its copies share."""
+
+    def entries(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
+        """Of masks: the values in these rows, which are in order."""
+
+    def class_table(self, entries: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Of masks, given each entry's class: `Masks.table` and `Masks.starts`."""
 
     def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
         """Arrays that change if any of these images does."""
@@ -60,6 +77,7 @@ class Source(Protocol):
 @dataclass(frozen=True, eq=False)
 class ArraySource:
     array: np.ndarray  # [M, H, W, C], C order, perhaps a mapped file
+    name: str = "the array"
 
     @property
     def channels(self) -> int:
@@ -94,6 +112,9 @@ class ArraySource:
     def names(self, rows: np.ndarray) -> list[str]:
         return [str(row) for row in rows]
 
+    def describe(self, row: int) -> str:
+        return f"{self.name}: sample {row}"
+
     def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
         pivot = self.array[rows[0], 0, 0].astype(np.float64)  # sums about it lose no digits to a large mean
         sums, squares = np.zeros(self.channels), np.zeros(self.channels)
@@ -101,8 +122,31 @@ class ArraySource:
             offsets = np.subtract(block.reshape(-1, self.channels).T, pivot[:, None], order="C")  # [C, pixels]
             sums += offsets.sum(axis=1)
             squares += np.square(offsets, out=offsets).sum(axis=1)
-        count, scale = len(rows) * math.prod(self.array.shape[1:3]), 1 / white(self.dtype)
-        return (pivot + sums / count) * scale, np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0)) * scale
+        count = len(rows) * math.prod(self.array.shape[1:3])
+        return pivot + sums / count, np.sqrt(np.maximum(squares / count - (sums / count) ** 2, 0))
+
+    def digests(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
+        images = (image for block in self.contents(rows, progress) for image in block)
+        return np.fromiter(map(xxhash.xxh3_64_intdigest, images), np.uint64, len(rows))
+
+    def entries(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
+        tables, done = [], 0
+        for block in self.contents(rows, progress):
+            tables.append(table := count_values(block[..., 0])[0])
+            table["row"], done = rows[done + table["row"]], done + len(block)
+        return np.concatenate(tables)
+
+    def class_table(self, entries: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """One table for all rows. It spans the values that count, and any other is ignored."""
+        values, counted = entries["value"][classes >= 0], classes[classes >= 0]
+        low, high = values.min(initial=0), values.max(initial=0)
+        if high - low > _MAX_SPAN:
+            raise InputError(
+                f"the masks' values run from {low} to {high}; keep them within {_MAX_SPAN:,} of each other"
+            )
+        table = np.full(high - low + 1, -1, np.int32)
+        table[values - low] = counted
+        return table, np.broadcast_to(-low, len(self.array))
 
     def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
         count = max(_BLOCK_VALUES // math.prod(self.array.shape[1:]), 1)

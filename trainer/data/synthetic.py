@@ -8,7 +8,7 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.models import IMAGE_SIZES
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.arrays import allocate
-from fusefleet.trainer.data.dataset import Split
+from fusefleet.trainer.data.contents import Part
 from fusefleet.trainer.data.draws import draw
 from fusefleet.trainer.data.source import ArraySource
 
@@ -18,9 +18,9 @@ MAX_SAMPLES = 10_000_000
 _POOL_BYTES = 8 << 20  # samples past this many bytes repeat the earlier ones
 
 
-def synthesize(spec: JobSpec) -> tuple[Split, int]:
+def synthesize(spec: JobSpec) -> tuple[Part, int]:
     """The samples, and the number of classes."""
-    samples, classes = spec.data.samples or DEFAULT_SAMPLES, spec.data.classes or DEFAULT_CLASSES
+    samples, classes = spec.data.samples or DEFAULT_SAMPLES, spec.data.class_count or DEFAULT_CLASSES
     if samples > MAX_SAMPLES:
         raise InputError(f"data.samples: may be at most {MAX_SAMPLES:,}; raise `train.epochs` for a longer run")
     side = IMAGE_SIZES.get(spec.model.arch or "", 32)
@@ -40,8 +40,8 @@ def synthesize(spec: JobSpec) -> tuple[Split, int]:
         images[row] = (noise.reshape(height, -1) + tint).reshape(height, width, 3)
     rows = np.arange(samples) % distinct
     if masks is None:
-        return Split(ArraySource(images), rows, labels[rows]), classes
-    return Split(ArraySource(images), rows, np.zeros(samples, np.int32), ArraySource(masks[..., None])), classes
+        return Part(ArraySource(images), rows, labels[rows]), classes
+    return Part(ArraySource(images), rows, np.zeros(samples, np.int32), ArraySource(masks[..., None])), classes
 
 
 def _rectangles(seed: int, labels: np.ndarray, height: int, width: int) -> np.ndarray:

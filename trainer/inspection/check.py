@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resize
+from fusefleet.configs.sections.data import FOUND_KEYS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.trainer.data.sampling import steps_per_epoch
@@ -30,6 +31,7 @@ def facts_of(job: Job) -> dict[str, Any]:
     updating = not (spec.comms.shard_update and ranks > 1)
     fused = fusions(job.graph, updating) if _can_be_planned(job.graph) else defaultdict(Fused)
     return {
+        "data": spec.data.model_dump(mode="json", exclude_none=True, include={*FOUND_KEYS, "found"}),
         "input_shape": list(job.data.input_shape),
         "classes": len(job.data.classes),
         "train_samples": len(job.data.train),
@@ -80,4 +82,17 @@ def _memory(job: Job, ranks: int, threads: int) -> int:
         capacity = settings_for(job, ranks, Placement(threads, ())).capacity
         network = footprint(job.graph, capacity, train.precision, train.optimizer)
     snapshot = 3 * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written
-    return ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes) + snapshot
+    return (
+        ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes + _batch_bytes(job, ranks))
+        + snapshot
+    )
+
+
+def _batch_bytes(job: Job, ranks: int) -> int:
+    """A batch's stored lines, which are read and then joined. A patch takes whole lines of its image."""
+    source, rows = job.data.train.images, job.data.train.rows
+    if source.kind != "files":
+        return 0
+    height, width = source.sizes(rows).max(axis=0).tolist()
+    lines = min(height, job.data.input_shape[1]) if job.spec.data.augments("random_crop") else height
+    return 2 * math.ceil(job.spec.train.batch_size / ranks) * lines * width * source.channels * source.dtype.itemsize

@@ -123,6 +123,7 @@ class Saver:
             classes=self._job.data.classes,
             spec=self._job.spec,
             preprocessing=self._job.data.preprocessing,
+            samples=self._job.data.digests,
             data_fingerprint=self._job.data.fingerprint,
             plan=self._plan,
             metrics=metrics,

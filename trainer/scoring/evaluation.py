@@ -13,7 +13,8 @@ from fusefleet.trainer.data.framing import tiles
 from fusefleet.trainer.data.loader import render, render_masks
 from fusefleet.trainer.data.sampling import eval_batches, share
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.engine import Engine
+from fusefleet.trainer.engine import Engine, Scores
+from fusefleet.trainer.scoring.enlarging import enlarged_bands
 from fusefleet.trainer.scoring.tally import Evaluation, Tally, conclude
 
 if TYPE_CHECKING:
@@ -23,38 +24,68 @@ if TYPE_CHECKING:
 def evaluate(engine: Engine, data: Dataset, split: Split, fleet: Fleet | None, progress: Progress) -> Evaluation:
     """Every rank gets the result. The engine must have settled."""
     rank, ranks = (fleet.rank, fleet.size) if fleet else (0, 1)
-    mine, tally = share(np.arange(len(split)), rank, ranks), Tally(len(data.classes))
+    mine = share(np.arange(len(split)), rank, ranks)
+    tally = Tally(len(data.classes), data.legend.background if data.legend else 0)
     is_tiled = (
         split.masks and data.rule.resize == "none" and (split.images.sizes(split.rows) != data.input_shape[1:]).any()
     )
     progress("evaluating", 0, len(split))
-    for samples in (_load_tiles if is_tiled else _load_batches)(engine, data, split, mine):
-        tally.add(samples, engine.labels[: len(samples)], engine.evaluate(len(samples)))
+    for samples in (_score_tiles if is_tiled else _score_batches)(engine, data, split, mine, tally):
         progress("evaluating", int(samples[0] - mine[0]) * len(split) // len(mine), len(split))
     summaries = fleet.all_gather(tally.summary()) if fleet else [tally.summary()]
-    return conclude(summaries, data.classes, split, data.ignore_label)
+    return conclude(summaries, data.classes, split, data.legend)
 
 
-def _load_batches(engine: Engine, data: Dataset, split: Split, samples: np.ndarray) -> Iterator[np.ndarray]:
+def _score_batches(
+    engine: Engine, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
+) -> Iterator[np.ndarray]:
     batches = [samples[places] for places in eval_batches(len(samples), len(engine.labels))]
     with Feeder(data, split, (engine.images, engine.labels), (), engine.pool.threads, engine.pool.cpus) as feeder:
         for number, batch in enumerate(batches, start=1):
             feeder.load(batch)
             if number < len(batches):
                 feeder.expect(batches[number])
+            scores = engine.evaluate(len(batch))
+            tally.add(batch, engine.labels[: len(batch)], scores)
+            for n, sample in enumerate(batch.tolist() if split.masks else ()):
+                for labels, predictions in _at_own_size(split, sample, engine.labels[n], scores, n):
+                    tally.add_pixels(sample, labels, predictions)
             yield batch
 
 
-def _load_tiles(engine: Engine, data: Dataset, split: Split, samples: np.ndarray) -> Iterator[np.ndarray]:
-    """The tiles that `predict` takes. Where they overlap, all but one have their labels ignored."""
+def _at_own_size(
+    split: Split, sample: int, labels: np.ndarray, scores: Scores, n: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """A sample's mask and the one that `predict` would write, in bands. `labels` is the mask at the model's size."""
     assert split.masks
-    for sample, (height, width) in zip(samples, split.images.sizes(split.rows[samples]), strict=True):
+    rows = split.rows[[sample]]
+    height, width = split.masks.source.sizes(rows)[0].tolist()
+    if (height, width) == labels.shape:
+        yield labels, scores.predictions[n]
+        return
+    for top, band in enlarged_bands(scores.logits[n], scores.predictions[n], (height, width)):
+        render_masks(split.masks, rows, np.array([[top, 0, *band.shape]], np.float64), own := np.empty_like(band[None]))
+        yield own, band
+
+
+def _score_tiles(
+    engine: Engine, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
+) -> Iterator[np.ndarray]:
+    """The tiles that `predict` takes. Where they overlap, only one counts."""
+    assert split.masks
+    for sample, (height, width) in zip(samples.tolist(), split.images.sizes(split.rows[samples]), strict=True):
         boxes, parts = tiles(height, width, data.input_shape[1:])
         for places in eval_batches(len(boxes), len(engine.labels)):
             rows, labels = np.full(len(places), split.rows[sample]), engine.labels[: len(places)]
             render(split.images, rows, boxes[places], data.preprocessing, engine.images[: len(places)])
-            render_masks(split.masks, rows, boxes[places], data.ignore_label, labels)
-            for tile, place in zip(labels, places, strict=True):
-                top, left, bottom, right = parts[place] - np.tile(boxes[place, :2], 2).astype(int)
+            render_masks(split.masks, rows, boxes[places], labels)
+            inner = parts[places] - np.tile(boxes[places, :2], 2).astype(int)
+            for tile, (top, left, bottom, right) in zip(labels, inner, strict=True):
                 tile[:top] = tile[bottom:] = tile[:, :left] = tile[:, right:] = -1
-            yield np.full(len(places), sample)
+            scores = engine.evaluate(len(places))
+            tally.add(batch := np.full(len(places), sample), labels, scores)
+            for n, (top, left, bottom, right) in enumerate(inner):
+                tally.add_pixels(
+                    sample, labels[n, top:bottom, left:right], scores.predictions[n, top:bottom, left:right]
+                )
+            yield batch

@@ -14,31 +14,17 @@ from PIL import Image
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, parse_spec
-from fusefleet.trainer.data import open_dataset
-from fusefleet.trainer.data.files.decoding import Form, UnreadableError, decode
-from fusefleet.trainer.data.files.pictures import Pictures
-from fusefleet.trainer.data.source import ArraySource, Source
+from fusefleet.trainer.data.samples import read_samples
 
 SIDE = 224
 
 
 def thumbnails(spec: JobSpec, names: list[str]) -> list[str | None]:
     """None for a sample that has gone, or can no longer be read."""
-    if (split := open_dataset(spec).val) is None:
-        return [None] * len(names)
-    rows = dict(zip(split.images.names(split.rows), split.rows.tolist(), strict=True))
-    return [_thumbnail(split.images, rows[name]) if name in rows else None for name in names]
+    return [sample and _thumbnail(sample.pixels) for sample in read_samples(spec, names, SIDE)]
 
 
-def _thumbnail(source: Source, row: int) -> str | None:
-    if isinstance(source, Pictures):
-        try:
-            pixels = decode(source.path(row), Form(size=(SIDE, SIDE), resize="shrink")).pixels
-        except UnreadableError:
-            return None
-    else:
-        assert isinstance(source, ArraySource)
-        pixels = source.array[row]
+def _thumbnail(pixels: np.ndarray) -> str:
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.dtype != np.uint8:  # floats have no white, and 12 bits of 16 would look black
         values = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)

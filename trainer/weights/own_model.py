@@ -70,11 +70,11 @@ def shape_for_data(spec: JobSpec, rule: Preprocessing | None, size: Pair, progre
     """The input shape and the classes for which to convert a library's model, which was designed for `size`."""
     data = spec.data
     if data.path and not Path(data.path).exists():
-        if data.classes is None:
+        if data.class_count is None:
             raise InputError(
                 f"data.path: {data.path} does not exist here, so its classes cannot be counted for the model. If the "
                 "coordinator has it, add --set data.classes=N"
             )
-        return (data.channels or 3, *(data.image_size or size)), data.classes
+        return (data.channels or 3, *(data.image_size or size)), data.class_count
     dataset = open_dataset(spec, rule, progress)
     return dataset.input_shape, len(dataset.classes)

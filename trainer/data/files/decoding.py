@@ -1,102 +1,135 @@
-"""One image file as an upright array, at its own bit depth."""
+"""One image file as an upright array, at its own bit depth and of the size that its form asks for."""
 
-import contextlib
-import sys
-import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+import xxhash
+from PIL import Image, UnidentifiedImageError
 
-from fusefleet.checkpoints.format import Preprocessing
-from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Pair
+from fusefleet.trainer.data.files.form import Form
+from fusefleet.trainer.data.files.mask_files import index_mask
+from fusefleet.trainer.data.files.pillow import read_with_pillow
+from fusefleet.trainer.data.files.raw import Budget, Raw, Reserve, UnreadableError, as_array, strips
+from fusefleet.trainer.data.files.tree import FORMATS
 from fusefleet.trainer.data.framing import plain_boxes
+from fusefleet.trainer.data.masks.values import ENTRY
 from fusefleet.trainer.data.source import white
 
-# Pillow goes by a file's content. Its other formats include some that run outside programs.
-_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
-_TURNS = dict(
-    enumerate(
-        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
-    )
-)
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-
-# Odd metadata and large sizes are no concern of the user's. What cannot be read raises, and is reported.
-warnings.filterwarnings("ignore", module=r"PIL\.")
-
-
-class UnreadableError(Exception):
-    """Its text says why, without the file's name."""
+_BUDGET = Budget()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Form:
-    """What decoding makes of an image. `shrink` keeps its shape, with a shorter side of at most `size`'s longer."""
-
-    size: Pair = (1, 1)
-    resize: Literal["whole", "crop", "none", "shrink"] = "none"
-    crop_fraction: float = 1.0
-    interpolation: str = "bilinear"
-    grey: bool = False  # else an image stays grey or colour, as it is
-    is_mask: bool = False
-    ignore_label: int = 0
-
-
-def form_of(rule: Preprocessing, *, grey: bool) -> Form:
-    if rule.resize == "none":
-        return Form(grey=grey)
-    size, fraction = rule.input_shape[1:], rule.crop_fraction
-    return Form(size=size, resize=rule.resize, crop_fraction=fraction, interpolation=rule.interpolation, grey=grey)
-
-
-def require_channels(rule: Preprocessing) -> int:
-    if (channels := rule.input_shape[0]) not in (1, 3):
-        raise InputError(f"this model takes {channels} channels, but image files give 1 or 3; use arrays")
-    return channels
-
-
-class Picture(NamedTuple):
-    pixels: np.ndarray  # [H, W, 1 or 3], C order
+class Picture:
+    pixels: np.ndarray  # [H, W, C], C order. A mask's are places in its `entries`.
     own_size: Pair  # before resizing
+    extremes: tuple[float, float] = (0, 255)  # before resizing too; NaN if a value is not finite
+    digest: int = 0  # of its pixels before resizing; 0 for a JPEG, whose pixels depend on how it is decoded
+    entries: np.ndarray = field(default_factory=lambda: np.zeros(0, ENTRY))  # a mask's values
+    is_turned: bool = False
+    memory: int = 0  # the bytes that decoding it may take
 
 
 def decode(path: Path, form: Form) -> Picture:
     if not path.is_file():  # reading a pipe would wait for ever
         raise UnreadableError("no such file")
-    try:
-        pixels, own_size = _read(path, form)
-    except (UnreadableError, MemoryError):
-        raise
-    except UnidentifiedImageError:
-        reason = "it is not a JPEG, PNG, TIFF, BMP or WebP image" if path.stat().st_size else "it is empty"
-        raise UnreadableError(reason) from None
-    except Exception as error:  # a damaged file can make Pillow raise almost anything
-        raise UnreadableError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
-    pixels = _resized(pixels, own_size, form)
-    return Picture(np.ascontiguousarray(convert(pixels, 1, pixels.dtype) if form.grey else pixels), own_size)
+    with _BUDGET.share() as (reserve, reserved):
+        picture = (_mask if form.is_mask else _image)(_read(path, form, reserve), form)
+    return replace(picture, memory=sum(reserved))
 
 
-def convert(pixels: np.ndarray, channels: int, dtype: np.dtype) -> np.ndarray:
-    """[H, W, 1 or 3] with that many channels and that type. White stays white."""
+def convert(pixels: np.ndarray, channels: int, dtype: np.dtype, gain: float = 1.0) -> np.ndarray:
+    """Grey to colour or back, and to another type with each value multiplied by `gain`."""
     values = pixels
     if channels < pixels.shape[2]:
         values = (pixels * _LUMA).sum(axis=2, keepdims=True)
-    if dtype != pixels.dtype:
-        values = values * (white(dtype) / white(pixels.dtype))
+    if gain != 1:
+        values = values * gain
     return np.ascontiguousarray(np.broadcast_to(_rounded(values, dtype), (*pixels.shape[:2], channels)))
 
 
-def checksum(path: Path) -> int:
-    total = 0
+def can_convert(own: int, wanted: int) -> bool:
+    return own == wanted or {own, wanted} == {1, 3}
+
+
+def checksums(path: Path) -> tuple[int, int]:
+    """The file's CRC-32, and a hash of 64 bits."""
+    crc, digest = 0, xxhash.xxh3_64()
     with path.open("rb") as file:
         while piece := file.read(1 << 20):
-            total = zlib.crc32(piece, total)
-    return total
+            crc = zlib.crc32(piece, crc)
+            digest.update(piece)
+    return crc, digest.intdigest()
+
+
+def _read(path: Path, form: Form, reserve: Reserve) -> Raw:
+    try:
+        with path.open("rb", buffering=0) as file:
+            is_tiff = file.read(4) in _TIFF
+        if not is_tiff:
+            return read_with_pillow(path, form, reserve)
+        from fusefleet.trainer.data.files.tiff import read_tiff  # tifffile is slow to import
+
+        return read_tiff(path, form, reserve)
+    except (UnreadableError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise UnreadableError(f"it is not a {FORMATS} image" if path.stat().st_size else "it is empty") from None
+    except Exception as error:  # a damaged file can make a decoder raise almost anything
+        raise UnreadableError(getattr(error, "strerror", None) or str(error) or type(error).__name__) from None
+
+
+def _image(raw: Raw, form: Form) -> Picture:
+    content, extremes, digest = raw.pixels, (0.0, 255.0), xxhash.xxh3_64()
+    if isinstance(content, np.ndarray):
+        if raw.has_alpha and form.transparency != "channel":
+            content = _on_ground(content, form.transparency)
+        if content.dtype != np.uint8:
+            low, high = float(content.min()), float(content.max())
+            extremes = (low, high) if np.isfinite([low, high]).all() else (np.nan, np.nan)
+        content = np.ascontiguousarray(content)
+    for strip in () if raw.is_lossy else (content,) if isinstance(content, np.ndarray) else strips(content):
+        digest.update(strip.data)
+    pixels = _resized(content, raw.own_size, form)
+    return Picture(
+        pixels=convert(pixels, 1, pixels.dtype) if form.grey and pixels.shape[2] == 3 else np.ascontiguousarray(pixels),
+        own_size=raw.own_size,
+        extremes=extremes,
+        digest=0 if raw.is_lossy else digest.intdigest(),
+        is_turned=raw.is_turned,
+    )
+
+
+def _mask(raw: Raw, form: Form) -> Picture:
+    places, entries = index_mask(raw)
+    if (window := _window(raw.own_size, raw.own_size, form)) is not None:
+        size, (top, left, height, width) = window
+        rows = top + (np.arange(size[0]) + 0.5) * (height / size[0])
+        columns = left + (np.arange(size[1]) + 0.5) * (width / size[1])
+        places = places[np.ix_(rows.astype(int), columns.astype(int))]
+    return Picture(pixels=places[..., None], own_size=raw.own_size, entries=entries, is_turned=raw.is_turned)
+
+
+def _on_ground(pixels: np.ndarray, transparency: str) -> np.ndarray:
+    """Laid on white as viewers do, unless all that can be seen is so light that it would vanish there."""
+    colours, alpha, top = pixels[..., :-1], pixels[..., -1:], white(pixels.dtype)
+    if transparency == "drop" or not alpha.any():  # some programs leave the channel empty
+        return colours
+    step = len(pixels) // 512 + 1
+    is_dark, weights = colours[::step].min(axis=2) < 0.8 * top, alpha[::step, :, 0].astype(np.float32)
+    is_light = (weights * is_dark).sum() < 0.02 * weights.sum()
+    ground = 0 if transparency == "black" or (transparency == "auto" and is_light) else top
+    result, lines = np.empty(colours.shape, pixels.dtype), max((1 << 18) // pixels.shape[1], 1)
+    for start in range(0, len(pixels), lines):
+        cover = alpha[start : start + lines] / np.float32(top)
+        result[start : start + lines] = _rounded(
+            colours[start : start + lines] * cover + ground * (1 - cover), pixels.dtype
+        )
+    return result
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -105,96 +138,33 @@ def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype, copy=False)
 
 
-def _read(path: Path, form: Form) -> tuple[np.ndarray, Pair]:
-    with Image.open(path, formats=_FORMATS) as file:
-        (width, height), packing = file.size, _packing(file)
-        if form.resize != "none" and not form.is_mask:
-            # A JPEG decodes several times faster at a half, a quarter or an eighth of its size.
-            file.draft(None, (int(2 * max(form.size) / form.crop_fraction),) * 2)
-        is_draft, image = file.size != (width, height), _upright(file)
-        own_size = image.height, image.width
-        if is_draft:
-            own_size = (width, height) if _orientation(file) > 4 else (height, width)
-        if form.is_mask:
-            return _labels(image, packing), own_size
-        if image.mode.startswith("RGB") and packing[-4:-1] == ";16":
-            return _deep(path, image, packing), own_size
-        if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-            dtype = {"F": np.float32, "I": np.int16 if ";16" in packing else np.int32}.get(image.mode, np.uint16)
-            return np.asarray(image).astype(dtype)[..., None], own_size
-        mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode))), own_size
-
-
-def _packing(file: ImageFile.ImageFile) -> str:
-    """How the file lays out a pixel: Pillow's raw mode, such as `RGB;16B`."""
-    arguments = file.tile[0].args if file.tile else ""
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
-
-
-def _upright(file: ImageFile.ImageFile) -> Image.Image:
-    file.load()  # which turns a TIFF itself, and drops its tag
-    orientation = _orientation(file)
-    return file.transpose(Image.Transpose[_TURNS[orientation]]) if orientation > 1 else file
-
-
-def _orientation(file: ImageFile.ImageFile) -> int:
-    with contextlib.suppress(Exception):  # damaged metadata leaves good pixels
-        if (orientation := file.getexif().get(ExifTags.Base.Orientation, 1)) in _TURNS:
-            return int(orientation)
-    return 1
-
-
-def _deep(path: Path, high: Image.Image, packing: str) -> np.ndarray:
-    """Of 16-bit colour Pillow keeps the high bytes. Told that the byte order is the other, it gives the low ones."""
-    is_grey = packing == "LA;16B"
-    is_big = packing[-1] == "B" or (packing[-1] == "N" and sys.byteorder == "big")
-    other = "RGBA" if is_grey else packing[:-1] + ("L" if is_big else "B")
-    with Image.open(path, formats=_FORMATS) as file:
-        file.tile = [
-            tile._replace(args=(other, *tile.args[1:]) if isinstance(tile.args, tuple) else other) for tile in file.tile
-        ]
-        low = np.asarray(_upright(file))
-    deep = np.asarray(high).astype(np.uint16) << 8
-    return deep[..., :1] | low[..., 1:2] if is_grey else deep[..., :3] | low[..., :3]
-
-
-def _labels(image: Image.Image, packing: str) -> np.ndarray:
-    """A palette's indices, or a grey image's values."""
-    values = np.atleast_3d(np.asarray(image))
-    if image.mode == "1":
-        return (values != 0).astype(np.uint8)
-    if image.mode == "F" and not (values % 1 == 0).all():
-        raise UnreadableError("a mask must hold whole numbers")
-    if values.shape[2] >= 3 and (values[..., 1:3] != values[..., :1]).any():
-        raise UnreadableError("it is in colour, but a mask must be a grey or palette image of class numbers")
-    stretch = {"L;2": 85, "L;4": 17}.get(packing, 1)  # Pillow spreads 2 and 4 bits over 8
-    return values[..., :1] // stretch if values.dtype == np.uint8 else values[..., :1].astype(np.int32)
-
-
-def _resized(pixels: np.ndarray, own_size: Pair, form: Form) -> np.ndarray:
+def _window(own_size: Pair, decoded_size: Pair, form: Form) -> tuple[Pair, np.ndarray] | None:
+    """The new size, and the box of the decoded pixels that fills it; None if they stay as they are."""
     size, box = form.size, np.array([0, 0, *own_size], np.float64)
     if form.resize == "shrink":
         factor = min(max(form.size) / min(own_size), 1)
         size = round(own_size[0] * factor), round(own_size[1] * factor)
     if form.resize == "none" or size == own_size:
-        return pixels
+        return None
     if form.resize == "crop":
         box = plain_boxes(np.array([own_size]), size, form.resize, form.crop_fraction)[0]
-    top, left, height, width = box * np.tile(np.divide(pixels.shape[:2], own_size), 2)  # a draft is smaller
-    if form.is_mask:
-        rows = top + (np.arange(size[0]) + 0.5) * (height / size[0])
-        columns = left + (np.arange(size[1]) + 0.5) * (width / size[1])
-        return pixels[np.ix_(rows.astype(int), columns.astype(int))]
-    corners = left, top, min(left + width, pixels.shape[1]), min(top + height, pixels.shape[0])
+    return size, box * np.tile(np.divide(decoded_size, own_size), 2)  # a draft is smaller
 
-    def resize(plane: np.ndarray) -> np.ndarray:
-        image = Image.fromarray(plane[..., 0] if plane.shape[2] == 1 else plane)
-        return np.atleast_3d(
-            np.asarray(image.resize(size[::-1], Image.Resampling[form.interpolation.upper()], corners))
-        )
 
-    if pixels.dtype == np.uint8:
-        return resize(pixels)
-    planes = [resize(plane.astype(np.float32)) for plane in np.dsplit(pixels, pixels.shape[2])]
-    return _rounded(np.dstack(planes), pixels.dtype)
+def _resized(content: np.ndarray | Image.Image, own_size: Pair, form: Form) -> np.ndarray:
+    decoded = (
+        (content.shape[0], content.shape[1]) if isinstance(content, np.ndarray) else (content.height, content.width)
+    )
+    if (window := _window(own_size, decoded, form)) is None:
+        return as_array(content)
+    size, (top, left, height, width) = window
+    corners = left, top, min(left + width, decoded[1]), min(top + height, decoded[0])
+
+    def resize(image: Image.Image) -> np.ndarray:
+        return as_array(image.resize(size[::-1], Image.Resampling[form.interpolation.upper()], corners))
+
+    if isinstance(content, Image.Image):
+        return resize(content)
+    kind = np.uint8 if content.dtype == np.uint8 else np.float32
+    planes = [resize(Image.fromarray(plane.astype(kind))) for plane in np.moveaxis(content, 2, 0)]
+    return _rounded(np.dstack(planes), content.dtype)

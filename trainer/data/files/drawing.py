@@ -14,6 +14,8 @@ from fusefleet.configs.sections.data import Augmentation
 from fusefleet.trainer.data.dataset import Dataset
 from fusefleet.trainer.data.draws import permutation
 from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.data.masks.legend import Legend
+from fusefleet.trainer.data.masks.values import COLOUR, TRANSPARENT, colours_of
 
 _SOFTWARE = "fusefleet"
 _SAMPLES, _COLUMNS, _CELL, _CAPTION, _GAP = 32, 8, 160, 16, 4
@@ -25,13 +27,20 @@ def _palette() -> np.ndarray:
     return (bits << (7 - np.arange(3))).sum(axis=2).astype(np.uint8)
 
 
-def write_mask(path: Path, mask: np.ndarray, classes: int) -> None:
-    """A PNG whose values are the classes' numbers: with a palette to show them, or in 16 bits past 256 classes."""
-    if classes > 2**16:
-        raise InputError(f"a PNG cannot hold the numbers of {classes:,} classes; export the model and run it yourself")
-    image = Image.fromarray(mask.astype(np.uint8 if classes <= 256 else np.uint16))
-    if classes <= 256:
-        image.putpalette(_palette().tobytes())
+def write_mask(path: Path, mask: np.ndarray, legend: Legend) -> None:
+    """A PNG with the values or colours that the training masks had. Class numbers get a palette to show them."""
+    values, form = legend.predicted_values(), legend.format
+    if values.max() >= COLOUR or form.channel == "alpha":
+        alpha = values if form.channel == "alpha" else 255 * (values != TRANSPARENT)
+        colours = np.column_stack([colours_of(values * (form.channel != "alpha")), alpha]).astype(np.uint8)
+        image = Image.fromarray(colours[:, : 3 if (alpha == 255).all() else 4][mask])
+    elif values.min() < 0 or values.max() >= 2**16:
+        raise InputError(f"a PNG cannot hold values from {values.min()} to {values.max()}; export the model and run it")
+    else:
+        image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[mask])
+        if values.max() < 256 and (form.palette or (values == np.arange(len(values))).all()):
+            own = bytes.fromhex("".join(form.palette or ()).replace("#", ""))
+            image.putpalette(own + _palette().tobytes()[len(own) :])
     _save(image, path)
 
 

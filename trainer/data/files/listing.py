@@ -1,158 +1,207 @@
-"""The samples in class folders, or in folders of images and masks. No file is opened."""
+"""The samples in a folder, where its layout says that they are."""
 
 import os
-import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from fusefleet.configs.errors import InputError, some
+from fusefleet.configs.found import with_found
+from fusefleet.configs.sections.data import DataSpec
+from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.trainer.data.files.layout import find_layout, literal_layout, tables_in
 from fusefleet.trainer.data.files.roots import require_inside_roots
+from fusefleet.trainer.data.files.tree import (
+    FORMATS,
+    PLAIN_SUFFIXES,
+    SUFFIXES,
+    Tree,
+    below,
+    name_of,
+    shown,
+    without_ending,
+)
+from fusefleet.trainer.data.names import MASK_WORDS, class_name, splits_among
 from fusefleet.trainer.data.source import Progress
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp")
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini")
-_LAYOUTS = "put each class's images in a folder of its own, or give a CSV file with the columns `path` and `label`"
+# Endings of images and scans that are not read.
+_UNREAD = (".heic", ".heif", ".avif", ".jp2", ".dcm", ".nii", ".nii.gz", ".nrrd", ".mha", ".npy", ".npz", ".h5", ".mat")
 
 
 class Entry(NamedTuple):
     path: str  # from the listing's folder
     label: str  # a class's name, or a mask's path
+    group: str | None = None  # from a table's column
+    line: int = 0  # in a table
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listing:
     folder: Path
+    data: DataSpec  # with what was found on the way
     splits: dict[str, list[Entry]] = field(default_factory=dict)  # data with no splits is all `train`
     notes: list[str] = field(default_factory=list)
 
 
-def shown(path: str | bytes | Path) -> str:
-    """As text that can be saved, even if the name is not UTF-8."""
-    return os.fsencode(path).decode(errors="backslashreplace")
-
-
-def class_name(text: str) -> str:
-    """One spelling for accents, which macOS stores apart from their letters, and for spaces."""
-    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
-
-
-def list_folder(folder: Path, per_pixel: bool, wanted: Sequence[str], progress: Progress) -> Listing:
-    """Those of the `wanted` splits that `folder` has."""
-    listing, top = Listing(folder), _unwrapped(folder)
-    for split, path in _split_folders(top).items():
-        if split in wanted:
-            listing.splits[split] = _pairs(path, listing) if per_pixel else _labelled(path, listing, progress)
+def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Collection[str] = ()) -> Listing:
+    tree = Tree(folder, PLAIN_SUFFIXES if data.is_literal else SUFFIXES, progress)
+    listing = Listing(folder, data)
+    if data.images or data.masks:
+        _list_given(tree, listing)
+        return listing
+    if not isinstance(layout := data.layout, Layout):
+        layout = literal_layout(tree, data.per_pixel) if layout else find_layout(tree, data.per_pixel, classes)
+        listing.data = data if data.layout else with_found(data, layout=layout)
+    accounted: set[str] = set()
+    for split, place in layout.places.items():
+        try:
+            listing.splits[split] = (_pairs if data.per_pixel else _labelled)(tree, place, listing, accounted)
+        except InputError:
+            if split != "test":  # which often has no labels, and which training does not need
+                raise
+    _note_the_rest(tree, listing, accounted)
     return listing
 
 
-def images_below(folder: Path, others: list[str] | None = None, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The paths of image files from `folder`, sorted. Those of other files are added to `others`."""
-    if (real := os.path.realpath(folder)) in above:  # a link back up
+def locate(folder: Path, given: str) -> str:
+    """`data.images` or `data.masks`, from the data's folder. It may have been written from a folder above that."""
+    for above in ("", "../", "../../", "../../../"):
+        path = os.path.normpath(folder / above / given)
+        fixed = os.path.dirname(path.partition("*")[0]) if "*" in path else path
+        if not above:
+            require_inside_roots(fixed, given)
+        if (not above or Path(fixed).is_relative_to(os.path.normpath(folder))) and os.path.isdir(fixed):
+            return os.path.relpath(path, folder)
+    raise InputError(f"{folder} has no folder for `{given}`; check `data.images` and `data.masks`")
+
+
+def _list_given(tree: Tree, listing: Listing) -> None:
+    """The pairs or classes that `data.images` and `data.masks` name. Folders inside them may still be splits."""
+    data = listing.data
+    if not data.images or (data.per_pixel and not data.masks):
+        raise InputError("data: give both `images` and `masks`, or neither")
+    place = Place(images=locate(tree.root, data.images), labels=data.masks and locate(tree.root, data.masks))
+    if not data.per_pixel and "*" not in place.images:
+        inner = list_folder(tree.root / place.images, data.model_copy(update={"images": None}), lambda *_: None)
+        listing.folder, listing.splits, listing.notes = inner.folder, inner.splits, inner.notes
         return
-    for entry in _entries(folder):
-        if _is_folder(entry):
-            yield from (f"{entry.name}/{path}" for path in images_below(Path(entry), others, (*above, real)))
-        elif _is_image(entry):
-            yield entry.name
-        elif others is not None:
-            others.append(entry.name)
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as found:
-            entries = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _LITTER]
-    except OSError as error:
-        raise InputError(f"cannot read the folder {folder}: {error.strerror}") from None
+    entries = (_pairs if data.per_pixel else _labelled)(tree, place, listing, set())
+    matched = tree.matches(place.images)
+    folders = {entry.path: "/".join(matched[entry.path]).split("/")[:-1] for entry in entries}
+    splits = splits_among({name for names in folders.values() for name in names})
     for entry in entries:
-        if entry.is_symlink():
-            require_inside_roots(entry.path, f"the link {entry.path}")
-    return sorted(entries, key=lambda entry: entry.name)
+        named = [splits[name] for name in folders[entry.path] if name in splits and "train" in splits.values()]
+        listing.splits.setdefault(named[0] if named else "train", []).append(entry)
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
-
-
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES) and not _is_folder(entry)
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in _entries(folder) if _is_folder(entry)]
-
-
-def _holds_only_folders(folder: Path) -> bool:
-    entries = _entries(folder)
-    return any(map(_is_folder, entries)) and not any(map(_is_image, entries))
-
-
-def _unwrapped(folder: Path) -> Path:
-    """Unpacking an archive often leaves the data one folder further down."""
-    inner = _subfolders(folder)
-    is_wrapper = len(inner) == 1 and inner[0].name.lower() not in SPLITS and _holds_only_folders(inner[0])
-    return inner[0] if is_wrapper else folder
-
-
-def _split_folders(top: Path) -> dict[str, Path]:
-    inner = _subfolders(top)
-    named = [path for path in inner if path.name.lower() in SPLITS]
-    # Beside `car/` and `plane/`, a `train/` full of images is a class.
-    if not named or not (len(named) == len(inner) or any(map(_holds_only_folders, named))):
-        return {"train": top}
-    splits: dict[str, Path] = {}
-    for path in named:
-        if (other := splits.setdefault(SPLITS[path.name.lower()], path)) != path:
-            raise InputError(f"{top} has both {other.name}/ and {path.name}/; keep one")
-    return splits
-
-
-def _labelled(top: Path, listing: Listing, progress: Progress) -> list[Entry]:
-    classes, entries = _subfolders(top), []
-    if {path.name.lower() for path in classes} == {"images", "masks"}:
-        raise InputError(f"{top} holds images/ and masks/; set `data.task: segmentation`")
-    others: list[str] = []
-    for done, path in enumerate(classes):
-        progress("loading", done, len(classes))
-        prefix, name = path.relative_to(listing.folder).as_posix(), class_name(shown(path.name))
-        if not (found := [Entry(f"{prefix}/{image}", name) for image in images_below(path, others)]):
-            listing.notes.append(f"{path} holds no images, so it is not a class")
-        entries += found
+def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:
+    """The class is a folder in the place, or what the first star of its pattern matches."""
+    top = place.images
+    if "*" in top:
+        entries = [Entry(path, shown(parts[0])) for path, parts in tree.matches(top).items()]
+    else:
+        require_inside_roots(tree.root / top, top)
+        folders = tree.folders(top)
+        listing.notes += [
+            f"{tree.root / path} holds no images, so it is not a class"
+            for path in tree.contents(top).folders
+            if folders and path not in folders
+        ]
+        if others := [name_of(path) for folder in folders for path in tree.others(folder)]:
+            listing.notes.append(f"{tree.root / top}: left out, since they are not {FORMATS}: {some(others)}")
+        for folder in [] if listing.data.is_literal else folders:
+            if len(folders) > 2 and {*map(name_of, tree.folders(folder)), name_of(folder)} >= {*map(name_of, folders)}:
+                listing.notes.append(f"{tree.root / folder} repeats the folders beside it, so it is left out")
+                accounted.update(tree.images(folder))
+        entries = [
+            Entry(path, class_name(shown(name_of(folder))))
+            for folder in folders
+            for path in tree.images(folder)
+            if path not in accounted
+        ]
     if not entries:
-        raise InputError(f"{top} has no class folders with JPEG, PNG, TIFF, BMP or WebP images; {_LAYOUTS}")
-    if loose := [entry.name for entry in _entries(top) if _is_image(entry)]:
-        listing.notes.append(f"{top}: left out, since they are in no class's folder: {some(loose)}")
-    if others:
-        listing.notes.append(f"{top}: left out, since they are not JPEG, PNG, TIFF, BMP or WebP: {some(others)}")
-    return entries
+        raise InputError(f"{tree.root / top} has no class folders with {FORMATS} images")
+    accounted.update(entry.path for entry in entries)
+    return entries if listing.data.is_literal else _without_masks(entries, listing)
 
 
-def _pairs(top: Path, listing: Listing) -> list[Entry]:
-    inner = {path.name.lower(): path for path in _subfolders(top)}
-    if "images" not in inner or "masks" not in inner:
-        raise InputError(f"{top} needs the folders images/ and masks/, for segmentation")
-    images, masks = (_by_stem(inner[name], listing.folder) for name in ("images", "masks"))
+def _without_masks(entries: list[Entry], listing: Listing) -> list[Entry]:
+    """A class's folder may hold `7_mask.png` beside `7.png`."""
+    stems, masks = {without_ending(entry.path) for entry in entries}, dict[str, None]()
+    for entry in entries:
+        stem, _, word = without_ending(entry.path).rstrip("0123456789").removesuffix("_").rpartition("_")
+        if word.lower() in MASK_WORDS and stem in stems:
+            masks[entry.path] = None
+    if masks:
+        listing.notes.append(
+            f"{listing.folder}: left out, since they are masks (see `data.task: segmentation`): {some(list(masks))}"
+        )
+    return [entry for entry in entries if entry.path not in masks]
+
+
+def _pairs(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:
+    if place.labels is None:
+        raise InputError("data.layout: for segmentation, give each split its `labels`")
+    found = tree.matches(place.labels)
+    masks = _by_key(tree, found)
+    images = _by_key(tree, {path: parts for path, parts in tree.matches(place.images).items() if path not in found})
     if not images:
-        raise InputError(f"{inner['images']} holds no JPEG, PNG, TIFF, BMP or WebP images")
-    if lonely := [path for stem, path in images.items() if stem not in masks]:
-        raise InputError(f"{inner['masks']} has no mask for {some(lonely)}; name each mask as its image is named")
-    if spare := [path for stem, path in masks.items() if stem not in images]:
-        listing.notes.append(f"{top}: left out, since they have no image: {some(spare)}")
-    return [Entry(path, masks[stem]) for stem, path in images.items()]
+        raise InputError(f"{tree.root / place.images} holds no {FORMATS} images")
+    if lonely := [path for key, path in images.items() if key not in masks]:
+        problem = f"{tree.root / place.labels} has no mask for {some(lonely)}"
+        if len(lonely) == len(images):
+            raise InputError(
+                f"{problem}; name each mask as its image is named, or give the patterns of `data.images` and "
+                '`data.masks`, such as "photos/*.jpg" and "truth/*_mask.png"'
+            )
+        if not listing.data.masks:
+            raise InputError(
+                f'{problem}; add them, or leave those images out with `data.images: "{place.images}"` and '
+                f'`data.masks: "{place.labels}"`'
+            )
+        listing.notes.append(f"{problem}, so those are left out")
+    if spare := [path for key, path in masks.items() if key not in images]:
+        listing.notes.append(f"{tree.root}: left out, since they have no image: {some(spare)}")
+    accounted.update(images.values(), masks.values())
+    return [Entry(path, masks[key]) for key, path in images.items() if key in masks]
 
 
-def _by_stem(folder: Path, base: Path) -> dict[str, str]:
-    prefix = folder.relative_to(base).as_posix()
+def _by_key(tree: Tree, matches: dict[str, tuple[str, ...]]) -> dict[str, str]:
     paths: dict[str, str] = {}
-    for image in images_below(folder):
-        path = f"{prefix}/{image}"
-        if (other := paths.setdefault(class_name(image.rpartition(".")[0]), path)) != path:
-            raise InputError(f"{base}: {other} and {path} differ only in their endings, so they cannot be paired")
+    for path, parts in matches.items():
+        if (other := paths.setdefault("/".join(parts), path)) != path:
+            raise InputError(
+                f"{tree.root}: {other} and {path} differ only in their endings, so they cannot be paired; "
+                "give `data.images` and `data.masks` as patterns with one ending each"
+            )
     return paths
+
+
+def _note_the_rest(tree: Tree, listing: Listing, accounted: set[str]) -> None:
+    """Nothing that looks like data is left out without a word."""
+    if rest := [path for path in tree.images() if path not in accounted]:
+        why = "are in no pair" if listing.data.per_pixel else "are in no class's folder"
+        listing.notes.append(f"{tree.root}: left out, since they {why}: {_by_folder(rest)}")
+    named = listing.data.per_pixel  # else those in class folders are named already
+    if named and (unread := [path for path in tree.others() if path.lower().endswith(_UNREAD)]):
+        listing.notes.append(f"{tree.root}: left out, since they are not {FORMATS}: {_by_folder(unread)}")
+    if tables := tables_in(tree):
+        listing.notes.append(
+            f"{tree.root}: not read, since `data.path` is the folder: {some(list(map(shown, tables)))}"
+        )
+
+
+def _by_folder(paths: Iterable[str]) -> str:
+    """A file at the top by its name, and the others by their number in each folder at the top."""
+    paths = list(paths)
+    top = os.path.commonpath([os.path.dirname(path) for path in paths]) or "."
+    if len(paths) <= 3:
+        return some(list(map(shown, paths)))
+    counts = Counter(path[: len(path) - len(below(top, path))] + _first_folder(below(top, path)) for path in paths)
+    return some([f"{count:,} in {shown(folder) or './'}" for folder, count in counts.items()])
+
+
+def _first_folder(path: str) -> str:
+    return path[: path.find("/") + 1]

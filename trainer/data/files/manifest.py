@@ -1,81 +1,181 @@
-"""The samples in a CSV file, as a spreadsheet or a person may have saved it."""
+"""The samples in a table, read by the columns that its spec records."""
 
-import codecs
-import csv
-import io
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files.listing import SPLITS, Entry, Listing, class_name
-from fusefleet.trainer.data.files.roots import require_inside_roots
-from fusefleet.trainer.data.source import Progress
+from fusefleet.configs.data_paths import TABLE_SUFFIXES
+from fusefleet.configs.errors import InputError, some
+from fusefleet.configs.found import with_found
+from fusefleet.configs.sections.data import DataSpec
+from fusefleet.configs.sections.reading import Columns
+from fusefleet.trainer.data.files.columns import GROUP_WORDS, Table, find_columns, find_table
+from fusefleet.trainer.data.files.listing import Entry, Listing, locate
+from fusefleet.trainer.data.files.lookup import Lookup, is_image_name
+from fusefleet.trainer.data.files.table import read_sheets
+from fusefleet.trainer.data.files.tree import name_of, shown
+from fusefleet.trainer.data.names import class_name, folded, split_named, words
+from fusefleet.trainer.data.source import Progress, quietly
 
-_TITLE_ROWS = 20  # the header may come after this many others
+
+class MasksInTableError(InputError):
+    """The table's labels are masks, but the task is classification."""
 
 
-def list_manifest(path: Path, per_pixel: bool, progress: Progress) -> Listing:
-    listing, text = Listing(path.parent), _text(path)
-    lines = text.count("\n") + 1
-    for number, (line, row) in enumerate(_rows(path, text, per_pixel)):
+def list_manifest(path: Path, data: DataSpec, progress: Progress) -> Listing:
+    return _list(path, data, progress)[0]
+
+
+def portable_table(path: Path, data: DataSpec, place: Callable[[str], str]) -> list[list[str]]:
+    """The header and the samples' rows, with each file's path from the table's folder passed to `place`."""
+    listing, table = _list(path, data, quietly)
+    columns = listing.data.columns
+    assert columns and columns.path and columns.label
+    rows, named = dict(table.rows), [("path", columns.path), ("label", columns.label)][: 1 + data.per_pixel]
+    entries = sorted((entry for split in listing.splits.values() for entry in split), key=lambda entry: entry.line)
+    for key, column in named:
+        index = table.index(column[0] if isinstance(column, tuple) else column, "columns")
+        for entry in entries:
+            rows[entry.line][index] = place(getattr(entry, key))
+    return [*([table.header] if table.header else []), *(rows[entry.line] for entry in entries)]
+
+
+def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Table]:
+    images, masks = (
+        Lookup(path.parent, locate(path.parent, folder or "."), is_mask=is_mask, is_literal=data.is_literal)
+        for folder, is_mask in ((data.images, False), (data.masks, True))
+    )
+    table, columns, unread = _sheet(path, data, images, masks)
+    listing = Listing(path.parent, with_found(data, columns=columns), notes=unread)
+    unlabelled, own_split = 0, None if columns.split else split_named(path.stem)
+    for number, (line, split, entry) in enumerate(_rows(table, columns)):
         if number % 1000 == 0:  # following links is slow on a network's disk
-            progress("loading", min(line, lines), lines)
+            progress("loading", number, len(table.rows))
         where = f"{path}, line {line}"
-        if empty := [column for column, cell in row.items() if not cell or "\0" in cell]:
-            raise InputError(f"{where}: `{empty[0]}` is empty or is not text; fill it in, or delete the row")
-        if (split := SPLITS.get(row.get("split", "train").lower())) is None:
-            raise InputError(f"{where}: the split is `{row['split'][:80]}`; write train, val or test")
-        image = _file(row["path"], listing.folder, where)
-        label = _file(row["label"], listing.folder, where) if per_pixel else class_name(row["label"])
-        listing.splits.setdefault(split, []).append(Entry(image, label))
-    if not listing.splits:
-        raise InputError(f"{path} has no rows below its header")
-    return listing
+        if split == "test" and not entry.label:
+            unlabelled += 1
+            continue
+        for key, cell in (("path", entry.path), ("label", entry.label), ("group", entry.group)):
+            if cell == "" or "\0" in (cell or ""):
+                raise InputError(
+                    f"{where}: `{getattr(columns, key)}` is empty or is not text; fill it in, or delete the row"
+                )
+        hint = own_split or split
+        label = masks.find(entry.label, where, hint) if data.per_pixel else class_name(entry.label)
+        listing.splits.setdefault(split, []).append(
+            Entry(images.find(entry.path, where, hint, label), label, entry.group, line)
+        )
+    for split, entries in listing.splits.items():
+        for entry in entries:
+            for lookup, file in [(images, entry.path), (masks, entry.label)][: 1 + data.per_pixel]:
+                if lookup.is_namesake(file, own_split or split):
+                    raise InputError(f"{path}, line {entry.line}: its file is missing, unless it is {shown(file)}")
+    if unlabelled:
+        listing.notes.append(f"{path}: {unlabelled:,} rows of the test split have no label, and are left out")
+    if not data.is_literal:
+        _check_rows(path, listing)
+        _note_the_rest(table, columns, listing, images)
+    return listing, table
 
 
-def _file(cell: str, folder: Path, where: str) -> str:
-    path = os.fsdecode(cell.replace("\\", "/").removeprefix("./").encode())  # names are UTF-8, whatever the locale
-    require_inside_roots(f"{folder}/{path}" if path[:1] != "/" else path, f"{where}: {path[:200]}")
-    return path
-
-
-def _text(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line} is not UTF-8; save the file as `CSV UTF-8`") from None
-
-
-def _rows(path: Path, text: str, per_pixel: bool) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row that is not blank, with its line. The separator is the one that makes a header appear."""
-    for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        rows = ([cell.lstrip("\ufeff").strip() for cell in row] for row in reader)
+def _sheet(path: Path, data: DataSpec, images: Lookup, masks: Lookup) -> tuple[Table, Columns, list[str]]:
+    """The first sheet that lists images, since a spreadsheet may begin with a cover."""
+    errors, found = [], []
+    for rows in read_sheets(path):
         try:
-            for header in islice(rows, _TITLE_ROWS + 1):
-                names = [cell.lower() for cell in header]
-                if per_pixel and "mask" in names:
-                    names = [{"mask": "label", "label": "-"}.get(name, name) for name in names]
-                if "path" not in names or "label" not in names:
-                    continue
-                columns = {name: names.index(name) for name in ("path", "label", "split") if name in names}
-                if twice := [name for name in columns if names.count(name) > 1]:
-                    raise InputError(f"{path} has two columns called `{twice[0]}`; rename one")
-                for row in filter(any, rows):
-                    if any(row[len(names) :]):
-                        raise InputError(
-                            f"{path}, line {reader.line_num} has more cells than the header; "
-                            f"put quotes around a cell that holds a {separator!r}"
-                        )
-                    if row != header:  # which comes again where two files were joined
-                        yield reader.line_num, {name: "".join(row[at : at + 1]) for name, at in columns.items()}
-                return
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num} is not CSV: {error}") from None
-    raise InputError(f"{path} needs a header row with the columns `path` and `label`, and optionally `split`")
+            table = find_table(path, rows, images)
+            found.append((table, find_columns(table, data, images, masks)))
+        except InputError as error:
+            errors.append((len(rows), error))
+    if not found:
+        raise max(errors, key=lambda item: item[0])[1] if errors else InputError(f"{path} has no visible sheet")
+    more = [f"{path}: {len(found)} sheets list images, and only the first is read"] if found[1:] else []
+    return *found[0], more
+
+
+def _rows(table: Table, columns: Columns) -> Iterator[tuple[int, str, Entry]]:
+    """Each row's line, split and cells."""
+    assert columns.path and columns.label
+
+    def cells(column: int | str) -> list[str]:
+        return table.column(table.index(column, "columns"))
+
+    for line, row in table.rows:
+        if any(row[table.width :]):
+            raise InputError(
+                f"{table.path}, line {line} has more cells than the header; put quotes around a cell with a separator"
+            )
+    labels = _marked(table, columns.label) if isinstance(columns.label, tuple) else cells(columns.label)
+    groups = cells(columns.group) if columns.group else [None] * len(labels)
+    written, splits = ["train"] * len(labels), {"train": "train"}
+    if columns.split:
+        written, index = cells(columns.split), table.index(columns.split, "columns")
+        splits = {cell: table.split(index, cell) or "" for cell in set(written)}
+    for (line, _), split, path, label, group in zip(
+        table.rows, written, cells(columns.path), labels, groups, strict=True
+    ):
+        if not splits[split]:
+            raise InputError(f"{table.path}, line {line}: the split is `{split[:80]}`; write train, val or test")
+        yield line, splits[split], Entry(path, label, group)
+
+
+def _marked(table: Table, columns: tuple[int | str, ...]) -> list[str]:
+    """With a column for each class: the name of the one that each row marks."""
+    labels = [""] * len(table.rows)
+    for column in columns:
+        for row, cell in enumerate(table.column(table.index(column, "columns.label"))):
+            if folded(cell) not in ("", "0", "false"):
+                if labels[row]:
+                    line = table.rows[row].line
+                    raise InputError(f"{table.path}, line {line} marks two classes, and an image can have only one")
+                labels[row] = str(column)
+    return labels
+
+
+def _check_rows(path: Path, listing: Listing) -> None:
+    entries = [entry for rows in listing.splits.values() for entry in rows]
+    if not listing.data.per_pixel and all(is_image_name(entry.label) for entry in entries):
+        raise MasksInTableError(f"{path}: the labels are image files, and so masks; set `data.task: segmentation`")
+    labels = defaultdict(set)
+    for entry in entries:
+        labels[entry.path].add(entry.label if listing.data.per_pixel else folded(entry.label))
+    if torn := [shown(file) for file, own in labels.items() if len(own) > 1]:
+        problem = f"{path}: {len(torn):,} files are listed twice or more, with different labels: {some(torn)}"
+        if 10 * len(torn) > len(labels):  # a few may be the doubts of two people
+            raise InputError(f"{problem}. An image can have only one; keep one row for each")
+        listing.notes.append(problem)
+    elif repeats := len(entries) - len(labels):
+        listing.notes.append(f"{path}: {repeats:,} rows repeat an earlier one, so those images count more than once")
+    if not listing.data.per_pixel and (fractions := {e.label for e in entries if _is_fraction(e.label)}):
+        listing.notes.append(f"{path}: labels such as {min(fractions)} are read as names of classes, not as amounts")
+
+
+def _is_fraction(label: str) -> bool:
+    whole, point, rest = folded(label).partition(".")
+    return bool(point) and whole.lstrip("-").isdigit() and rest.isdigit()
+
+
+def _note_the_rest(table: Table, columns: Columns, listing: Listing, images: Lookup) -> None:
+    """Nothing that looks like data is left out without a word."""
+    entries = [entry for rows in listing.splits.values() for entry in rows]
+    listed = {path for entry in entries for path in (entry.path, entry.label)}
+    folders = dict.fromkeys(os.path.dirname(entry.path) or "." for entry in entries)
+    if rest := [shown(path) for one in folders for path in images.tree.contents(one).images if path not in listed]:
+        listing.notes.append(f"{table.path}: {len(rest):,} images beside the listed ones are in no row: {some(rest)}")
+    others = [path for path in images.tree.contents(".").others if path.lower().endswith(TABLE_SUFFIXES)]
+    if splits := [
+        path for path in others if path != table.path.name and {"val", "valid", "validation"} & {*words(path)}
+    ]:
+        listing.notes.append(
+            f"{some(list(map(name_of, splits)))} beside {table.path} is not read; join the two, with a column `split`"
+        )
+    if listing.data.split.group_by or columns.group or "val" in listing.splits:
+        return
+    for index in range(table.width):
+        is_named = table.words(index) & GROUP_WORDS and table.name(index) != columns.label
+        if is_named and 1 < len(set(table.column(index))) < len(table.rows):
+            listing.notes.append(
+                f"{table.path}: rows with the same `{table.name(index)}` may fall on both sides of the split; "
+                f"to keep them together, set `data.split: {{group_by: {table.name(index)}}}`"
+            )

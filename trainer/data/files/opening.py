@@ -1,107 +1,175 @@
-"""A data set from a folder of image files, or from a manifest."""
+"""A data set from a folder of image files, or from a table."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.graph import Pair
 from fusefleet.configs.models import IMAGE_SIZES
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data.array_splits import ONLY_BACKGROUND, mask_classes
-from fusefleet.trainer.data.dataset import Dataset, Split
-from fusefleet.trainer.data.files.decoding import Form, Picture, UnreadableError, decode, form_of, require_channels
+from fusefleet.trainer.data.contents import Contents, Part, stand_ins
+from fusefleet.trainer.data.files.columns import LABEL_WORDS
+from fusefleet.trainer.data.files.decoding import Picture, decode
+from fusefleet.trainer.data.files.form import Form, form_of
+from fusefleet.trainer.data.files.grouping import copies_in_test_split, groups_by_split
+from fusefleet.trainer.data.files.layout import tables_in
 from fusefleet.trainer.data.files.listing import Entry, Listing, list_folder
 from fusefleet.trainer.data.files.manifest import list_manifest
 from fusefleet.trainer.data.files.pictures import Pictures
-from fusefleet.trainer.data.files.screening import Screening, refuse_unreadable, screen
-from fusefleet.trainer.data.rules import choose_rule
-from fusefleet.trainer.data.sampling import hold_out
+from fusefleet.trainer.data.files.raw import UnreadableError
+from fusefleet.trainer.data.files.screening import pictures, refuse_unreadable, screen
+from fusefleet.trainer.data.files.tree import Tree
+from fusefleet.trainer.data.names import folded, spellings, words
+from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
 
-_PROBES = 12  # files that a quick look decodes
+_PROBES = 12  # files whose sizes are looked at before any other is decoded
+_QUICK_FILES, _QUICK_PIXELS = 20_000, 10**9  # a quick look decodes all of a data set within these
 _DEFAULT_SIDE, _MAX_PIXELS = 224, 8192**2
 _ZOOM = 1.5  # for `random_resized_crop`, images are kept this much larger than the model's
 
 
-def open_files(spec: JobSpec, origin: Preprocessing | None, progress: Progress | None) -> Dataset:
-    data, path = spec.data, Path(str(spec.data.path))
-    listing = _list(path, data.per_pixel, ("train", "val"), progress or quietly)
+def list_files(path: Path, data: DataSpec, progress: Progress, classes: Collection[str] = ()) -> Listing:
+    if not path.is_dir():
+        return list_manifest(path, data, progress)
+    if data.columns:
+        raise InputError(f"data.columns: {path} is a folder; set `data.path` to the table")
+    listing = list_folder(path, data, progress, classes)
+    if not (data.per_pixel or data.layout or data.images or classes):
+        _refuse_other_labels(path, listing)
+    return listing
+
+
+def _refuse_other_labels(path: Path, listing: Listing) -> None:
+    """`part_1/` and `part_2/` are no classes, if a table beside them says what each image is."""
+    folders = {os.path.normpath(path / entry.path): entry.label for entry in listing.splits.get("train", ())}
+    for table in [path / name for name in tables_in(Tree(path))[:3]]:
+        try:
+            other = list_manifest(table, DataSpec(path=str(table)), quietly)
+        except InputError:
+            continue
+        rows = [(os.path.normpath(other.folder / e.path), e.label) for split in other.splits.values() for e in split]
+        pairs = [(folders[file], folded(label)) for file, label in rows if file in folders]
+        is_named = other.data.columns and LABEL_WORDS & set(words(str(other.data.columns.label)))
+        if (
+            is_named
+            and 2 * len(pairs) > len(folders)
+            and len(set(pairs)) > max(map(len, map(set, zip(*pairs, strict=True))))
+        ):
+            raise InputError(
+                f"{table} gives the images other labels than their folders do; set `data.path: {table}`, "
+                "or if the folders are the classes, `data.layout: literal`"
+            )
+
+
+def read_training_files(
+    spec: JobSpec, origin: Preprocessing | None, progress: Progress | None, channels: int | None
+) -> Contents:
+    """`channels` is the number that the images must have, if that is known."""
+    path, report = Path(str(spec.data.path)), progress or quietly
+    listing = list_files(path, spec.data, report)
+    data, notes = listing.data, listing.notes
     if "train" not in listing.splits:
         raise InputError(f"{path} has no training split; name it `train`")
-    entries, folder = listing.splits["train"], listing.folder
-    names = () if data.per_pixel else _class_names(entries, data, path)
-    probes = _probe(folder, [entry.path for entry in entries], Form(size=(8, 8), resize="shrink"))
-    size = data.image_size or _default_size(spec, origin, {probe.own_size for probe in probes})
+    splits = {name: listing.splits[name] for name in ("train", "val") if name in listing.splits}
+    classes, groups = () if data.per_pixel else _class_names(splits["train"], listing, path), groups_by_split(listing)
+
+    size, is_complete = data.image_size or (origin.input_shape[1:] if origin else None), progress is not None
+    if size is None or not is_complete:
+        own_sizes = [probe.own_size for probe in _probe(listing)]
+        size = size or _default_size(spec, set(own_sizes))
+        files = sum(map(len, splits.values())) * (1 + data.per_pixel)
+        is_complete |= files <= _QUICK_FILES and files * float(np.prod(own_sizes, axis=1).mean()) <= _QUICK_PIXELS
     if size[0] * size[1] > _MAX_PIXELS:
         raise InputError("data.image_size: stay within 8192×8192; `random_crop` trains on patches of larger images")
 
-    # Channels and type are known only after decoding, and how to resize does not depend on them.
-    resizing = choose_rule(data, origin, size, data.channels or 3, np.dtype(np.uint8), is_native=False)
-    form = plain = form_of(resizing, grey=data.channels == 1)
+    # Whether every image has the input's size is known only after decoding, and makes no difference to it.
+    form = plain = form_of(choose_resizing(data, origin, (1, *size), is_native=False), data, grey=data.channels == 1)
     if data.augments("random_resized_crop") and plain.resize != "none":
         form = replace(plain, size=(round(_ZOOM * max(size)),) * 2, resize="shrink")
-    # The cache holds the whole listing in the training form, so that jobs with other seeds share it.
-    train, val = _split(folder, entries, names, form, data, progress), None
-    if "val" in listing.splits:
-        val = _split(folder, listing.splits["val"], names, plain, data, progress)
-    elif (held := hold_out(train.labels, data.val_fraction, spec.seed)).any():
-        val = train.select(held)
-        if form != plain:
-            val = _split(folder, [entries[row] for row in val.rows], names, plain, data, progress)
-        train = train.select(~held)
+    # The cache holds the whole listing in the training form, so that jobs with other splits share it.
+    forms = {"train": (form, form.for_masks()), "val": (plain, plain.for_masks().at_own_size())}
+    parts = []
+    for name, entries in splits.items():
+        part = _part(listing, entries, classes, *forms[name], report, is_complete=is_complete)
+        parts.append(replace(part, groups=groups.get(name)))
+    if not is_complete and not path.is_dir():
+        files_named = [listing.folder / entry.path for entries in splits.values() for entry in entries]
+        missing = {str(file): "no such file" for file in files_named if not os.path.isfile(file)}
+        refuse_unreadable(str(path), missing, len(files_named))
+    seen = screen(str(path), parts, data, channels or data.channels, is_complete=is_complete)
+    parts = [seen.settle(part).with_entries(report) for part in seen.parts]
+    if is_complete:
+        notes += copies_in_test_split(listing, parts[0])
+        if empty := sorted(set(range(len(classes))).difference(*(part.labels.tolist() for part in parts))):
+            if any(folded(entry.label) == folded(classes[empty[0]]) for entry in splits["train"]):
+                raise InputError(
+                    f"{path}: no image of the class `{classes[empty[0]]}` can be read; mend it or remove it"
+                )
+            notes.append(f"{path} has no image of the class `{classes[empty[0]]}`")
 
-    splits = [train, val] if val else [train]
-    seen = screen(path, splits) if progress else _glance(path, listing, splits, probes, spec)
-    channels = data.channels or seen.channels
-    seen.settle(channels)
-    notes = [*listing.notes, *seen.notes]
-    if data.per_pixel:
-        largest = seen.largest_labels[0] if "val" in listing.splits else max(seen.largest_labels)
-        names = tuple(map(str, range(data.classes or mask_classes(largest, str(path)))))
-        notes += [] if largest else [f"{path}: {ONLY_BACKGROUND}"]
-        if progress:
-            seen.require_labels_below(len(names))
-    elif empty := sorted(set(range(len(names))).difference(*(split.labels.tolist() for split in seen.splits))):
-        raise InputError(f"{path}: no image of the class `{names[empty[0]]}` can be read; mend it or remove it")
-    return Dataset(
-        train=seen.splits[0],
-        val=seen.splits[1] if val else None,
-        classes=names,
-        seed=spec.seed,
-        ignore_label=data.ignore_label,
-        rule=choose_rule(data, origin, size, channels, seen.dtype, seen.own_sizes == {size}),
-        notes=tuple(notes),
+    def for_scoring(held: Part) -> Part:
+        """The same samples decoded again, where evaluation needs them in another form than training does."""
+        is_resized = held.masks and (held.masks.sizes(held.rows) != held.masks.own_sizes(held.rows)).any()
+        if not is_complete or (form == plain and not is_resized):
+            return held
+        again = _part(listing, [splits["train"][row] for row in held.rows], classes, *forms["val"], report)
+        if problems := {
+            **pictures(again.images).survey.problems,
+            **(pictures(again.masks).survey.problems if again.masks else {}),
+        }:
+            raise InputError(f"{again.images.describe(min(problems))} has just changed: {problems[min(problems)]}")
+        return seen.settle(again).with_entries(report)
+
+    return Contents(
+        where=str(path),
+        data=data,
+        parts=dict(zip(splits, parts, strict=True)),
+        classes=classes,
+        values=seen.values,
+        size=size,
+        is_native=seen.own_sizes == {size},
+        is_complete=is_complete,
+        notes=[*notes, *seen.notes],
+        for_scoring=for_scoring,
     )
 
 
-def open_test_files(
-    path: Path, wanted: Sequence[str], checkpoint: Checkpoint, progress: Progress
-) -> tuple[Split, tuple[str, ...]]:
-    data, channels = checkpoint.spec.data, require_channels(checkpoint.preprocessing)
-    for name in wanted:
-        if name in (listing := _list(path, data.per_pixel, (name,), progress)).splits:
-            break
-    else:
-        raise InputError(f"{path} has no split called {' or '.join(wanted)}")
-    form = form_of(checkpoint.preprocessing, grey=channels == 1)
-    seen = screen(path, [_split(listing.folder, listing.splits[name], checkpoint.classes, form, data, progress)])
-    seen.settle(channels)
-    seen.require_labels_below(len(checkpoint.classes))
-    return seen.splits[0], (*listing.notes, *seen.notes)
+def read_test_files(
+    where: str, listing: Listing, split: str, classes: tuple[str, ...], rule: Preprocessing, progress: Progress
+) -> Contents:
+    """One split, as a model with these classes and this rule takes it."""
+    form = form_of(rule, listing.data, grey=rule.input_shape[0] == 1)
+    part = _part(listing, listing.splits[split], classes, form, form.for_masks().at_own_size(), progress)
+    seen = screen(where, [part], listing.data, rule.input_shape[0], is_complete=True)
+    return Contents(
+        where=where,
+        data=listing.data,
+        parts={split: seen.settle(seen.parts[0]).with_entries(progress)},
+        classes=classes,
+        values=seen.values,
+        size=rule.input_shape[1:],
+        is_native=seen.own_sizes == {rule.input_shape[1:]},
+        notes=[*listing.notes, *seen.notes],
+    )
 
 
-def _list(path: Path, per_pixel: bool, wanted: Sequence[str], progress: Progress) -> Listing:
-    return list_folder(path, per_pixel, wanted, progress) if path.is_dir() else list_manifest(path, per_pixel, progress)
-
-
-def _class_names(entries: list[Entry], data: DataSpec, path: Path) -> tuple[str, ...]:
-    names = sorted({entry.label for entry in entries})
+def _class_names(entries: list[Entry], listing: Listing, path: Path) -> tuple[str, ...]:
+    data, labels = listing.data, [entry.label for entry in entries]
+    if data.class_names:
+        return data.class_names
+    written = [[label] for label in set(labels)] if data.is_literal else spellings(labels)
+    if merged := [" and ".join(f"`{label}`" for label in ways) for ways in written if ways[1:]]:
+        listing.notes.append(
+            f"{path}: {some(merged)} look like one class, and are read as one; to keep them apart, list `data.classes`"
+        )
+    names = sorted(ways[0] for ways in written)
     if not 2 <= len(names) <= MAX_CLASSES:
         raise InputError(
             f"{path} needs from 2 to {MAX_CLASSES:,} classes to train on, not {len(names):,}: {some(names)}"
@@ -110,70 +178,53 @@ def _class_names(entries: list[Entry], data: DataSpec, path: Path) -> tuple[str,
         raise InputError(
             f"data.classes: {path} has {len(names)}, not {data.classes} ({some(names)}); leave the key out"
         )
+    if len(names) > max(20, len(entries) // 2):
+        listing.notes.append(f"{path}: {len(entries):,} images have {len(names):,} different labels; are they classes?")
     return tuple(names)
 
 
-def _split(
-    folder: Path, entries: list[Entry], classes: Sequence[str], form: Form, data: DataSpec, progress: Progress | None
-) -> Split:
-    images, rows = (
-        Pictures(folder, [entry.path for entry in entries], form, progress or quietly),
-        np.arange(len(entries)),
-    )
-    if data.per_pixel:
-        form = replace(form, grey=False, is_mask=True, ignore_label=data.ignore_label)
-        masks = Pictures(folder, [entry.label for entry in entries], form, progress or quietly)
-        return Split(images, rows, np.zeros(len(rows), np.int32), masks)
-    numbers = {name: number for number, name in enumerate(classes)}
-    if stranger := next((entry for entry in entries if entry.label not in numbers), None):
+def _part(
+    listing: Listing,
+    entries: list[Entry],
+    classes: Sequence[str],
+    form: Form,
+    mask_form: Form,
+    progress: Progress,
+    *,
+    is_complete: bool = True,
+) -> Part:
+    probes, rows = (np.arange(len(entries)),) * 2 if is_complete else stand_ins(len(entries))
+    images = Pictures(listing.folder, [entries[n].path for n in probes], form, progress)
+    if listing.data.per_pixel:
+        masks = Pictures(listing.folder, [entries[n].label for n in probes], mask_form, progress)
+        return Part(images, rows, np.zeros(len(rows), np.int32), masks)
+    alike = {folded(name): number for number, name in enumerate(classes)}
+    exact = {name: number for number, name in enumerate(classes)}
+    numbers = {label: exact.get(label, alike.get(folded(label))) for label in {entry.label for entry in entries}}
+    if stranger := next((entry for entry in entries if numbers[entry.label] is None), None):
         raise InputError(
-            f"{folder / stranger.path} is of the class `{stranger.label}`, which no training image has; "
+            f"{listing.folder / stranger.path} is of the class `{stranger.label}`, which "
+            f"{'`data.classes` lacks' if listing.data.class_names else 'no training image has'}; "
             f"the classes are {some(classes)}"
         )
-    return Split(images, rows, np.array([numbers[entry.label] for entry in entries], np.int32))
+    return Part(images, rows, np.array([numbers[entry.label] for entry in entries], np.int32))
 
 
-def _probe(folder: Path, paths: list[str], form: Form, count: int = _PROBES) -> list[Picture]:
-    """Those that can be read of a few files from all over the list."""
-    pictures, problems = [], {}
-    for row in np.unique(np.linspace(0, len(paths) - 1, count).astype(int)):
+def _probe(listing: Listing) -> list[Picture]:
+    """Those that can be read of a few training images from all over the list."""
+    entries, found, problems = listing.splits["train"], [], {}
+    form = Form(size=(8, 8), resize="shrink", pages=listing.data.pages, transparency="drop")
+    for row in np.unique(np.linspace(0, len(entries) - 1, _PROBES).astype(int)):
         try:
-            pictures.append(decode(folder / paths[row], form))
+            found.append(decode(listing.folder / entries[row].path, form))
         except UnreadableError as error:
-            problems[str(folder / paths[row])] = str(error)
-    if not pictures:
-        refuse_unreadable(f"{folder}: among a few that were tried", problems, len(problems))
-    return pictures
+            problems[str(listing.folder / entries[row].path)] = str(error)
+    if not found:
+        refuse_unreadable(f"{listing.folder}: among a few that were tried", problems, len(problems))
+    return found
 
 
-def _default_size(spec: JobSpec, origin: Preprocessing | None, sizes: set[Pair]) -> Pair:
-    if origin:
-        return origin.input_shape[1:]
+def _default_size(spec: JobSpec, sizes: set[Pair]) -> Pair:
     side = IMAGE_SIZES.get(spec.model.arch or "", _DEFAULT_SIDE)
     takes_any_size = spec.model.arch is None or spec.data.per_pixel
     return sizes.pop() if takes_any_size and len(sizes) == 1 and max(map(max, sizes)) <= 2 * side else (side, side)
-
-
-def _glance(path: Path, listing: Listing, splits: list[Split], probes: list[Picture], spec: JobSpec) -> Screening:
-    """What `screen` would probably find."""
-    entries = [entry for name in ("train", "val") for entry in listing.splits.get(name, ())]
-    if not path.is_dir():
-        refuse_unreadable(str(path), dict.fromkeys(_missing(listing.folder, entries), "no such file"), len(entries))
-    largest = 0
-    if spec.data.per_pixel:
-        form = Form(size=(256, 256), resize="shrink", is_mask=True)
-        masks = _probe(listing.folder, [entry.label for entry in listing.splits["train"]], form, 3 * _PROBES)
-        found = (int(mask.pixels.max(where=mask.pixels != spec.data.ignore_label, initial=0)) for mask in masks)
-        largest = min(max(1, len(spec.train.class_weights or ()) - 1, *found), MAX_CLASSES - 1)
-    return Screening(
-        splits=splits,
-        channels=max(probe.pixels.shape[2] for probe in probes),
-        dtype=np.result_type(*(probe.pixels.dtype for probe in probes)),
-        mask_type=np.dtype(np.int32),
-        own_sizes={probe.own_size for probe in probes},
-        largest_labels=(largest,),
-    )
-
-
-def _missing(folder: Path, entries: list[Entry]) -> Iterable[str]:
-    return (file for entry in entries if not os.path.isfile(file := os.path.join(folder, entry.path)))

@@ -9,26 +9,37 @@ from pathlib import Path
 import numpy as np
 
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files.decoding import Form, UnreadableError, convert, decode
-from fusefleet.trainer.data.files.listing import shown
-from fusefleet.trainer.data.files.survey import Survey, survey
+from fusefleet.trainer.data.files.decoding import convert, decode
+from fusefleet.trainer.data.files.form import Form
+from fusefleet.trainer.data.files.raw import SHARED_BYTES, UnreadableError
+from fusefleet.trainer.data.files.survey import WAITING_BYTES, Survey, decoding_threads, survey
+from fusefleet.trainer.data.files.tree import shown
 from fusefleet.trainer.data.source import Progress, quietly
 
 
 class Pictures:
     """Each file keeps its own channels and type in the cache, and takes `channels` and `dtype` as it is read."""
 
-    kind, private_bytes = "files", 0
+    kind = "files"
 
     def __init__(self, folder: Path, paths: Sequence[str], form: Form, progress: Progress = quietly) -> None:
         self.folder, self.form, self._progress = folder, form, progress
         self._paths = np.array([os.fsencode(path) for path in paths])  # far smaller than a list
         self.channels = 1
         self.dtype: np.dtype = np.dtype(np.uint8)
+        self.gains: dict[bytes, float] = {}  # by a file's type: what brings its values to `dtype`'s
 
     @cached_property
     def survey(self) -> Survey:
         return survey(self.folder, self._paths, self.form, self._progress)
+
+    @property
+    def private_bytes(self) -> int:
+        """For decoding, which may be needed again at any time."""
+        records, threads = self.survey.records, decoding_threads()
+        decoding, waiting = int(records["memory"].max()), int(records["bytes"].max())
+        at_once = max(decoding, min(threads * decoding, SHARED_BYTES))
+        return at_once + max(waiting, min(4 * threads * waiting, WAITING_BYTES))
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
         return self.survey.records["size"][rows].astype(np.int64)
@@ -38,6 +49,9 @@ class Pictures:
 
     def names(self, rows: np.ndarray) -> list[str]:
         return [shown(path) for path in self._paths[rows]]
+
+    def describe(self, row: int) -> str:
+        return shown(self.path(row))
 
     def path(self, row: int) -> Path:
         return self.folder / os.fsdecode(self._paths[row])
@@ -57,18 +71,37 @@ class Pictures:
             if not alike:
                 pixels = np.frombuffer(piece, records["type"][n].decode())
                 pixels = pixels.reshape(-1, records["size"][n, 1], records["channels"][n])
-                pixels = pixels.astype(self.dtype) if self.form.is_mask else convert(pixels, self.channels, self.dtype)
-                piece = pixels.tobytes()
+                piece = convert(pixels, self.channels, self.dtype, self.gains.get(records["type"][n], 1)).tobytes()
             pieces.append(piece)
         counts = np.array([len(piece) for piece in pieces], np.int64) // self.dtype.itemsize
         return np.frombuffer(b"".join(pieces), self.dtype), np.cumsum(counts) - counts
 
     def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
-        records = self.survey.records
-        weights = records["size"][rows].prod(axis=1, dtype=np.float64)
-        means, variances = (records[name][rows, : self.channels].astype(np.float64) for name in ("mean", "variance"))
+        records = self.survey.records[rows]
+        weights = records["size"].prod(axis=1, dtype=np.float64)
+        gains = np.ones((len(rows), 1))
+        for letter, gain in self.gains.items():
+            gains[records["type"] == letter] = gain
+        # A grey image among coloured ones has its one channel three times.
+        places = self.survey.starts[rows, None] + np.minimum(np.arange(self.channels), records["channels"][:, None] - 1)
+        means, variances = (
+            self.survey.details["mean"][places] * gains,
+            self.survey.details["variance"][places] * gains**2,
+        )
         mean = np.average(means, 0, weights)
         return mean, np.sqrt(np.average(variances + (means - mean) ** 2, 0, weights))
+
+    def digests(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
+        return self.survey.records["digest"][rows]
+
+    def entries(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
+        records, entries = self.survey.records, self.survey.details.copy()
+        entries["row"] = np.repeat(np.arange(len(records)), records["details"])
+        return entries[np.isin(entries["row"], rows)]
+
+    def class_table(self, entries: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A stored value is a place among its file's entries."""
+        return classes, np.searchsorted(entries["row"], np.arange(len(self._paths)))
 
     def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
         """Of the files, not of their pixels, which another release of Pillow may round differently."""

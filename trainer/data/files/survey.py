@@ -10,14 +10,18 @@ import time
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import PIL
 
 from fusefleet.trainer.data.files.cache import Cache
-from fusefleet.trainer.data.files.decoding import Form, UnreadableError, checksum, decode
+from fusefleet.trainer.data.files.decoding import checksums, decode
+from fusefleet.trainer.data.files.form import Form
+from fusefleet.trainer.data.files.raw import SHARED_BYTES, UnreadableError
+from fusefleet.trainer.data.masks.values import ENTRY
 from fusefleet.trainer.data.source import Progress, white
 
 RECORD = np.dtype(
@@ -27,21 +31,28 @@ RECORD = np.dtype(
         ("bytes", "<i8"),  # 0 if it is unreadable
         ("size", "<i4", 2),
         ("own_size", "<i4", 2),
-        ("channels", "u1"),
+        ("channels", "<i2"),
         ("type", "S1"),  # numpy's letter
+        ("is_turned", "?"),  # by its EXIF orientation
+        ("file_bytes", "<i8"),
         ("file_crc", "<u4"),
         ("pixel_crc", "<u4"),
-        ("mean", "<f4", 3),  # of an image's channels, with white as 1
-        ("variance", "<f4", 3),
-        ("labels", "<i4", 2),  # a mask's lowest and highest, without the ignored one
+        ("digest", "<u8"),  # the same for copies of an image, whatever size it is kept at
+        ("extremes", "<f8", 2),
+        ("memory", "<i8"),  # that decoding it may take
+        ("details", "<i4"),  # how many it has: an image's MOMENTS, one for each channel, or a mask's entries
     ]
 )
-_VERSION = 1  # of what decoding makes of a file
+MOMENTS = np.dtype([("mean", "<f8"), ("variance", "<f8")])
+_VERSION = 2  # of what decoding makes of a file
 _SHARD_FILES, _SHARD_BYTES = 512, 32 << 20  # a shard's mean length, in files or in their sizes
 _MAX_THREADS = 8  # more would only queue for the GIL
 _PATIENCE_S = 60  # for a process that has claimed a shard, and may be stuck
+WAITING_BYTES = SHARED_BYTES // 4  # of images that are decoded and not yet written; a larger one waits alone
 
-Decoded = tuple[np.ndarray, np.ndarray | str]  # a record, and the pixels or what is wrong with the file
+Decoded = tuple[
+    np.ndarray, np.ndarray, np.ndarray | str
+]  # a record, details, and pixels or what is wrong with the file
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +61,21 @@ class Survey:
     problems: dict[int, str]  # by row
     keys: list[str]  # by shard
     cache: Cache
+    by_shard: dict[str, np.ndarray] = field(default_factory=dict)  # the files' details
+
+    @cached_property
+    def details(self) -> np.ndarray:
+        """Those of each file in turn."""
+        return np.concatenate([self.by_shard[key] for key in self.keys])
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """Where each file's details begin."""
+        return np.cumsum(self.records["details"], dtype=np.int64) - self.records["details"]
+
+
+def decoding_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_THREADS)
 
 
 def survey(folder: Path, paths: np.ndarray, form: Form, progress: Progress) -> Survey:
@@ -57,7 +83,7 @@ def survey(folder: Path, paths: np.ndarray, form: Form, progress: Progress) -> S
     shards = list(_shards(folder, paths, form, progress))
     keys = [key for key, _ in shards]
     result = Survey(np.zeros(len(paths), RECORD), {}, keys, Cache(keys, folder))
-    threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS)
+    threads = decoding_threads()
     with ThreadPoolExecutor(threads, "decoder") as workers:
         surveyor = _Surveyor(folder, paths, form, progress, result, workers, 4 * threads)
         pending, moved_at = dict(enumerate(shards)), time.monotonic()
@@ -104,6 +130,7 @@ class _Surveyor:
     workers: Executor
     at_once: int  # no more decoded images than this are in memory
     done: int = 0
+    largest: int = 0  # of the decoded images so far, in bytes
 
     def advance(self, files: int) -> None:
         self.done += files
@@ -114,51 +141,74 @@ class _Surveyor:
         cache = self.result.cache
         if (index := cache.index(key)) is None:
             return False
-        records = np.frombuffer(index, RECORD)
+        records = np.frombuffer(index, RECORD, len(rows))
         if not cache.holds(key, size := int(records["bytes"].sum())) and cache.make_room(size):
             return False
         problems = {}
         for place in np.flatnonzero(records["bytes"] == 0):  # the fault may have been the disk's, and be over
-            if not isinstance(problem := self._decode(rows[place])[1], str):
+            if not isinstance(problem := self._decode(rows[place])[2], str):
                 return False
             problems[rows[place]] = problem
             self.advance(0)
         self.result.records[rows.start : rows.stop] = records
+        self.result.by_shard[key] = np.frombuffer(index[records.nbytes :], self._detail)
         self.result.problems.update(problems)
         self.advance(len(rows))
         return True
 
     def decode(self, key: str, rows: range) -> None:
-        records, cache, offset = self.result.records, self.result.cache, 0
+        records, cache, offset, left, details = self.result.records, self.result.cache, 0, rows, []
         with cache.writing(key) as write:
-            for start in range(0, len(rows), self.at_once):
-                some = rows[start : start + self.at_once]
-                for row, (record, pixels) in zip(some, self.workers.map(self._decode, some), strict=True):
+            while left:
+                count = min(max(WAITING_BYTES // (self.largest or WAITING_BYTES), 1), self.at_once)
+                some, left = left[:count], left[count:]
+                for row, (record, own, pixels) in zip(some, self.workers.map(self._decode, some), strict=True):
                     record["offset"], offset = offset, offset + int(record["bytes"])
-                    records[row] = record
+                    records[row], self.largest = record, max(self.largest, int(record["bytes"]))
+                    details.append(own.tobytes())
                     if isinstance(pixels, str):
                         self.result.problems[row] = pixels
                     else:
                         write(pixels.data)
+                    del pixels  # before the next one is decoded
                     self.advance(1)
-        cache.write_index(key, records[rows.start : rows.stop].tobytes())
+        self.result.by_shard[key] = np.frombuffer(content := b"".join(details), self._detail)
+        cache.write_index(key, records[rows.start : rows.stop].tobytes() + content)
+
+    @property
+    def _detail(self) -> np.dtype:
+        return ENTRY if self.form.is_mask else MOMENTS
 
     def _decode(self, row: int) -> Decoded:
         record, path = np.zeros((), RECORD), self.folder / os.fsdecode(self.paths[row])
         try:
-            pixels, record["own_size"] = decode(path, self.form)
-            record["file_crc"] = checksum(path)
+            picture = decode(path, self.form)
+            (record["file_crc"], file_digest), record["file_bytes"] = checksums(path), path.stat().st_size
         except (UnreadableError, OSError) as error:
-            return record, getattr(error, "strerror", None) or str(error)
+            return record, np.zeros(0, self._detail), getattr(error, "strerror", None) or str(error)
+        pixels = picture.pixels
+        details = picture.entries if self.form.is_mask else _moments(pixels)
         record["bytes"], record["size"], record["channels"] = pixels.nbytes, pixels.shape[:2], pixels.shape[2]
         record["type"], record["pixel_crc"] = pixels.dtype.char, zlib.crc32(pixels.data)
-        if self.form.is_mask:
-            counted = pixels != self.form.ignore_label
-            record["labels"] = pixels.min(where=counted, initial=0), pixels.max(where=counted, initial=0)
-        else:
-            step = max(pixels.shape[0] * pixels.shape[1] >> 20, 1)  # a million pixels tell enough
-            planes = pixels[::step].reshape(-1, pixels.shape[2]).T.astype(np.float32, order="C")
-            planes /= white(pixels.dtype)
-            with np.errstate(all="ignore"):  # the guard names a float image that is not finite
-                record["mean"], record["variance"] = planes.mean(axis=1), planes.var(axis=1)
-        return record, pixels
+        record["own_size"], record["is_turned"], record["extremes"] = (
+            picture.own_size,
+            picture.is_turned,
+            picture.extremes,
+        )
+        record["digest"], record["memory"], record["details"] = (
+            picture.digest or file_digest,
+            picture.memory,
+            len(details),
+        )
+        return record, details, pixels
+
+
+def _moments(pixels: np.ndarray) -> np.ndarray:
+    moments, step = np.empty(pixels.shape[2], MOMENTS), max(pixels.size // 3 >> 20, 1)  # a million pixels tell enough
+    planes = pixels[::step].reshape(-1, pixels.shape[2]).T.astype(np.float32, order="C")
+    with np.errstate(all="ignore"):  # an image that is not finite is named later
+        planes /= (scale := np.float32(white(pixels.dtype)))  # so that no square overflows
+        moments["mean"], moments["variance"] = planes.mean(axis=1), planes.var(axis=1)
+    moments["mean"] *= float(scale)
+    moments["variance"] *= float(scale) ** 2
+    return moments

@@ -1,0 +1,27 @@
+"""Rules on a spec's data paths that the command line, the coordinator and the ranks share."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and os.path.isfile(path)
+
+
+def with_common_folder(data: Any) -> Any:
+    """Takes an unchecked `data` section. With `images` and no `path`, the folder that holds them becomes `path`.
+
+    So `path` is always the one key that must be resolved, confined and uploaded.
+    """
+    if not isinstance(data, dict) or data.get("path") or data.get("builtin") or not isinstance(data.get("images"), str):
+        return data
+    places = {key: data[key] for key in ("images", "masks") if isinstance(data.get(key), str)}
+    folders = [os.path.dirname(place.partition("*")[0]) if "*" in place else place for place in places.values()]
+    try:
+        common = os.path.commonpath(folders) or "."
+    except ValueError:  # one is absolute and the other is not
+        return data | {"path": "."}
+    return data | {key: os.path.relpath(place, common) for key, place in places.items() if place} | {"path": common}

@@ -1,0 +1,64 @@
+"""What a reader finds in a data set, before its masks have a meaning and before anything is held out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fusefleet.configs.graph import Pair
+from fusefleet.configs.sections.data import DataSpec
+from fusefleet.trainer.data.dataset import Split
+from fusefleet.trainer.data.masks.legend import Legend, Masks
+from fusefleet.trainer.data.ranges import Values
+from fusefleet.trainer.data.source import Progress, Source
+
+PROBES = 48  # of each split, where a quick look cannot read all of it
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A split as its reader gives it."""
+
+    images: Source
+    rows: np.ndarray
+    labels: np.ndarray
+    masks: Source | None = None
+    entries: np.ndarray | None = None  # the values in the masks
+    groups: list[str] | None = None  # for `split.group_by`
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, samples: np.ndarray) -> "Part":
+        groups = self.groups and [self.groups[n] for n in np.arange(len(self))[samples]]
+        return replace(self, rows=self.rows[samples], labels=self.labels[samples], groups=groups)
+
+    def with_entries(self, progress: Progress) -> "Part":
+        return replace(self, entries=self.masks.entries(np.unique(self.rows), progress)) if self.masks else self
+
+    def as_split(self, legend: Legend | None) -> Split:
+        """Refuses a mask with a value that the legend lacks."""
+        if legend is None:
+            return Split(self.images, self.rows, self.labels)
+        assert self.masks and self.entries is not None
+        return Split(self.images, self.rows, self.labels, Masks.of(self.masks, self.entries, legend))
+
+
+@dataclass(kw_only=True, eq=False)
+class Contents:
+    where: str  # the data's name, for messages
+    data: DataSpec  # with what the reader found
+    parts: dict[str, Part]  # by split
+    classes: tuple[str, ...]  # none yet, for masks
+    values: Values
+    size: Pair  # of the model's input
+    is_native: bool  # every image has that size
+    is_complete: bool = True  # else a few samples of each split stand in for all the others
+    notes: list[str] = field(default_factory=list)
+    for_scoring: Callable[[Part], Part] = lambda part: part  # samples of the training split, as evaluation takes them
+
+
+def stand_ins(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Samples from all over a split, and for each of its samples the place of a near one among them."""
+    probes = np.unique(np.linspace(0, count - 1, PROBES).astype(np.int64))
+    return probes, np.arange(count) * len(probes) // count

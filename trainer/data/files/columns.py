@@ -1,0 +1,201 @@
+"""Finds a table's header, and which of its columns hold the paths, the labels, the splits and the groups."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from fusefleet.configs.errors import InputError, some
+from fusefleet.configs.fields import suggest
+from fusefleet.configs.sections.data import DataSpec
+from fusefleet.configs.sections.reading import Columns
+from fusefleet.trainer.data.files.lookup import Lookup, is_image_name
+from fusefleet.trainer.data.files.table import Row
+from fusefleet.trainer.data.names import role_named, split_named, words
+
+_TITLE_ROWS = 20  # the header may come after this many others
+_PROBES = 40
+_PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "image", "img", "imagename", "imageid", "id", "name"}
+LABEL_WORDS = {"label", "class", "category", "target", "diagnosis", "dx", "species", "breed", "y", "grade", "level"}
+GROUP_WORDS = {"patient", "patientid", "subject", "lesion", "participant", "animal", "site", "slide", "group"}
+_FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str] | None
+    rows: list[Row]
+    width: int
+
+    def column(self, index: int) -> list[str]:
+        return [cells[index] if index < len(cells) else "" for _, cells in self.rows]
+
+    def index(self, column: int | str, key: str) -> int:
+        if isinstance(column, int):
+            if column > self.width:
+                raise InputError(f"data.{key}: {self.path} has only {self.width} columns")
+            return column - 1
+        if self._names.count(column.lower()) > 1:
+            raise InputError(f"{self.path} has two columns called `{column}`; rename one")
+        if column.lower() not in self._names:
+            advice = suggest(column, self._names) if self.header else "it has no header, so give a number from 1"
+            raise InputError(f"data.{key}: {self.path} has no column `{column}`; {advice}")
+        return self._names.index(column.lower())
+
+    def name(self, index: int) -> int | str:
+        """How a spec refers to the column."""
+        name = self._names[index]
+        is_usable = self.header and name and name.isprintable() and len(name) < 200 and self._names.count(name) == 1
+        return self.header[index] if self.header and is_usable else index + 1
+
+    def named(self, name: str) -> int | None:
+        return self.index(name, "columns") if name in self._names else None
+
+    def words(self, index: int) -> set[str]:
+        return set(words(self.header[index])) if self.header else set()
+
+    def split(self, index: int, cell: str) -> str | None:
+        """A column such as `is_valid` holds flags."""
+        if self.header and (flag := _FLAGS.get(cell.lower())) is not None:
+            named = split_named(" ".join(self.words(index) - {"is"}))
+            return named and (named if flag else "val" if named == "train" else "train")
+        return split_named(cell)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return [cell.lower() for cell in self.header or [""] * self.width]
+
+
+def find_table(path: Path, rows: list[Row], lookup: Lookup) -> Table:
+    widths = Counter(_filled_width(row.cells) for row in rows[: 10 * _TITLE_ROWS] if _filled_width(row.cells) > 1)
+    if not widths:
+        raise InputError(f"{path} needs a header row and rows of at least two cells: an image's name, and its label")
+    usual, first = widths.most_common(1)[0][0], rows[: _TITLE_ROWS + 1]
+    plain = (n for n, row in enumerate(first) if {"path", "label"} <= {cell.lower() for cell in row.cells})
+    if (at := next(plain, None)) is None:
+        # Titles are narrower than the table, or come before a row that is no sample either.
+        wide = [n for n, row in enumerate(first) if _filled_width(row.cells) >= usual] or [0]
+        sample = next((n for n in wide if _is_sample(rows, n, lookup)), wide[0] + 1)
+        if (at := max((n for n in wide if n < sample), default=None)) is None:
+            return Table(path, None, rows[sample:], max(_filled_width(row.cells) for row in rows[sample:]))
+    header = rows[at].cells
+    body = [row for row in rows[at + 1 :] if row.cells != header]  # which comes again where two files were joined
+    return Table(path, header, body, len(header))
+
+
+def _filled_width(cells: Sequence[str]) -> int:
+    return max((n for n, cell in enumerate(cells, 1) if cell), default=0)
+
+
+def _is_sample(rows: list[Row], at: int, lookup: Lookup) -> bool:
+    """It names an image. If that one is missing, a cell that comes again below it still shows that it is no header."""
+    cells = rows[at].cells
+    if any(map(is_image_name, cells)):
+        return True
+    if {word for cell in cells for word in words(cell)} >= {"id"} or _PATH_WORDS & {cell.lower() for cell in cells}:
+        return False
+    later = (other for _, other in rows[at + 1 : at + 200] if other != cells)
+    recurs = any(cell and cell == same for other in later for cell, same in zip(cells, other, strict=False))
+    return recurs or any(cell and lookup.candidates(cell) for cell in cells)
+
+
+def find_columns(table: Table, data: DataSpec, images: Lookup, masks: Lookup) -> Columns:
+    """`data.columns`, with what it leaves out filled in."""
+    given, group_by = data.columns or Columns(), data.split.group_by
+    chosen: dict[str, list[int]] = {}
+    for key, value in given:
+        if value is not None:
+            chosen[key] = [
+                table.index(one, f"columns.{key}") for one in (value if isinstance(value, tuple) else [value])
+            ]
+    if isinstance(group_by, int | str) and (group_by != "folder" or table.named("folder") is not None):
+        chosen["group"] = [table.index(group_by, "split.group_by")]
+    for key, name in [("path", "path"), *[("label", "mask")] * data.per_pixel, ("label", "label"), ("split", "split")]:
+        if key not in chosen and (index := table.named(name)) is not None and [index] not in chosen.values():
+            chosen[key] = [index]
+    if not table.rows:
+        raise InputError(f"{table.path} has no rows below its header")
+
+    def free() -> list[int]:
+        taken = {index for indices in chosen.values() for index in indices}
+        return [index for index in range(table.width) if index not in taken and any(table.column(index))]
+
+    is_open = "split" not in chosen and not data.is_literal
+    if is_open and (splits := [index for index in free() if _holds_splits(table, index)]):
+        chosen["split"] = [_one(table, "split", splits, chosen)]
+    if "path" not in chosen:
+        chosen["path"] = [_file_column(table, "path", free(), images, chosen)]
+    if "label" not in chosen and data.per_pixel:
+        chosen["label"] = [_file_column(table, "label", free(), masks, chosen)]
+    elif "label" not in chosen:
+        chosen["label"] = _labels(table, free(), chosen)
+    return _columns(table, chosen)
+
+
+def _columns(table: Table, chosen: dict[str, list[int]]) -> Columns:
+    names = {key: tuple(map(table.name, indices)) for key, indices in chosen.items()}
+    return Columns.model_validate({key: value if value[1:] else value[0] for key, value in names.items()})
+
+
+def _holds_splits(table: Table, index: int) -> bool:
+    values = set(table.column(index)) - {""}
+    splits = {table.split(index, cell) for cell in values} if len(values) < 10 else set()
+    return None not in splits and "train" in splits and (len(splits) > 1 or not table.words(index) & LABEL_WORDS)
+
+
+def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen: dict[str, list[int]]) -> int:
+    """A column of labels or of row numbers may fit files that are named by numbers, so the header has a say too."""
+    scores = {}
+    for index in free:
+        cells = table.column(index)[:: len(table.rows) // _PROBES + 1]
+        found = [paths for cell in cells if cell and (paths := lookup.candidates(cell))]
+        if 2 * max(len(found), sum(map(is_image_name, cells))) > len(cells):
+            is_mask = any(role_named(name) == "labels" for name in [*table.words(index), *cells[0].split("/")])
+            is_varied = 4 * len(set(table.column(index))) > len(table.rows) and not table.words(index) & LABEL_WORDS
+            is_named = bool(table.words(index) & _PATH_WORDS)
+            scores[index] = (is_mask == (key == "label"), is_image_name(cells[0]), is_varied, is_named, len(found))
+    if not scores:
+        first = some([cell[:40] for cell in table.rows[0].cells])
+        kind = "masks" if key == "label" else "images"
+        raise InputError(
+            f"{table.path}: no column names {kind} that are in {lookup.tree.root} or below it (line "
+            f"{table.rows[0].line} has {first}); set `data.{kind}` to their folder, and `data.columns.{key}`"
+        )
+    return _one(table, key, [index for index in scores if scores[index] == max(scores.values())], chosen)
+
+
+def _labels(table: Table, free: list[int], chosen: dict[str, list[int]]) -> list[int]:
+    values = {index: set(table.column(index)) - {""} for index in free}
+    flags = [index for index in free if {cell.removesuffix(".0") for cell in values[index]} <= {"0", "1"}]
+    named = [index for index in free if table.words(index) & LABEL_WORDS]
+    if not named and (masks := [index for index in free if all(map(is_image_name, values[index]))]):
+        return masks[:1]  # so that the check of the labels can say what the task is
+    if len(flags) > 1 and table.header and not named:
+        marks = zip(*map(table.column, flags), strict=True)
+        if all(sum(cell.startswith("1") for cell in row) == 1 for row in marks):
+            return flags
+    # A column with another value in each row, or with one in all, holds no classes.
+    varied = [index for index in free if 1 < len(values[index]) < len(table.rows)]
+    likely = named or [index for index in varied if not table.words(index) & GROUP_WORDS] or free
+    if not likely:
+        raise InputError(f"{table.path} has no column of labels")
+    likely.sort(key=lambda index: (any("." in cell for cell in values[index]), len(values[index])))
+    # `class_id` and `class_name` say the same, and the names are the better to read.
+    if len(set(zip(*map(table.column, likely), strict=True))) == min(len(values[index]) for index in likely):
+        return [max(likely, key=lambda index: not all(cell.isdigit() for cell in values[index]))]
+    return [_one(table, "label", likely, chosen)]
+
+
+def _one(table: Table, key: str, indices: list[int], chosen: dict[str, list[int]]) -> int:
+    if len(indices) > 1:
+        guess = _columns(table, chosen | {key: indices[:1]}).model_dump(exclude_none=True)
+        keys = ", ".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in guess.items())
+        samples = [f"{table.name(index)} ({table.column(index)[0][:30]}, ...)" for index in indices]
+        raise InputError(
+            f"{table.path}: the {key} may be in the column {some(samples, 8)}; "
+            f"say which, as in `data.columns: {{{keys}}}`"
+        )
+    return indices[0]

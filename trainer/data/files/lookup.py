@@ -1,0 +1,106 @@
+"""From a table's cell to a file: `7`, `train/7` and `train/7.png` may all name train/7.png."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from fusefleet.configs.errors import InputError, some
+from fusefleet.trainer.data.files.roots import require_inside_roots
+from fusefleet.trainer.data.files.tree import SUFFIXES, Tree, join, name_of, without_ending
+from fusefleet.trainer.data.names import class_name, role_named, splits_among
+
+_MAX_FOLDERS = 20_000  # a table may lie in a folder that holds much else
+
+
+class Lookup:
+    """Looks in `folder`, and if the file is not there, at any depth below it. Paths start from the table's folder."""
+
+    def __init__(self, root: Path, folder: str = ".", *, is_mask: bool = False, is_literal: bool = False) -> None:
+        self.tree, self._folder = Tree(root, lenient=True), folder
+        self._is_mask, self._is_literal = is_mask, is_literal
+        self._chosen: set[tuple[str, str]] = set()  # folders, each with the split of the rows that took it
+        self._passed_over: set[tuple[str, str]] = set()
+
+    def find(self, cell: str, where: str, split: str = "train", label: str = "") -> str:
+        """The path as it is written, if no file fits. The row's split or label decides between several."""
+        path = join(self._folder, _as_path(cell))
+        require_inside_roots(self.tree.root / path, f"{where}: {_as_path(cell)[:200]}")
+        if self._is_literal or not (found := self.candidates(cell)):
+            return path
+        stem, every = name_of(without_ending(path)), found
+        splits = splits_among({name for one in found for name in one.split("/")[:-1]}) if found[1:] else {}
+
+        def fit(one: str) -> tuple[bool, ...]:
+            names = one.split("/")[:-1]
+            own = {splits[name] for name in names if name in splits}
+            is_mask = any(role_named(name) == "labels" for name in names)
+            return is_mask == self._is_mask, split in own, not own, label in names, name_of(without_ending(one)) == stem
+
+        if found[1:] and len(found := [one for one in found if fit(one) == max(map(fit, found))]) > 1:
+            raise InputError(
+                f"{where}: `{cell[:80]}` may be {some(found)}; write its whole name, or choose a folder with "
+                f"`data.{'masks' if self._is_mask else 'images'}: {os.path.dirname(found[0]) or '.'}`"
+            )
+        if every[1:]:
+            self._chosen.add((os.path.dirname(found[0]), split))
+            self._passed_over.update((os.path.dirname(one), split) for one in every)
+        return found[0]
+
+    def is_namesake(self, path: str, split: str) -> bool:
+        """Once all rows are found: whether it lies in a folder that other rows passed over, as test/7.png for a missing
+        train/7.png does."""
+        return (place := (os.path.dirname(path), split)) in self._passed_over and place not in self._chosen
+
+    def candidates(self, cell: str) -> list[str]:
+        """It tells nothing of files outside the data roots."""
+        given = _as_path(cell)
+        path = join(self._folder, given)
+        try:
+            require_inside_roots(self.tree.root / path, "")
+            if os.path.isfile(self.tree.root / path):
+                return [path]
+        except (InputError, ValueError):
+            return []
+        folder = class_name(given[: given.rfind("/") + 1])
+        ending = given[len(without_ending(given)) :].lower()
+        name = class_name(name_of(without_ending(given)))
+        found = self._by_name.get(name, []) + self._by_number.get(name, [])  # a spreadsheet drops leading zeros
+        return [
+            one
+            for one in found
+            if one.lower().endswith(ending) and f"/{class_name(one[: one.rfind('/') + 1])}".endswith(f"/{folder}")
+        ]
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        paths = defaultdict(list)
+        for folder in islice(self._folders(), _MAX_FOLDERS):
+            for path in self.tree.contents(folder).images:
+                paths[class_name(name_of(without_ending(path)))].append(path)
+        return paths
+
+    @cached_property
+    def _by_number(self) -> dict[str, list[str]]:
+        paths: dict[str, list[str]] = defaultdict(list)
+        for name, found in self._by_name.items():
+            if name.isdecimal() and name != str(int(name)):
+                paths[str(int(name))] += found
+        return paths
+
+    def _folders(self) -> Iterator[str]:
+        """The nearest first."""
+        folders = [self._folder]
+        for folder in folders:
+            yield folder
+            folders += self.tree.contents(folder).folders
+
+
+def is_image_name(cell: str) -> bool:
+    return cell.lower().endswith(SUFFIXES)
+
+
+def _as_path(cell: str) -> str:
+    return os.fsdecode(cell.replace("\\", "/").removeprefix("./").encode())  # names are UTF-8, whatever the locale

@@ -1,0 +1,66 @@
+"""A first look at data that no spec describes yet, as `fusefleet train --data` takes."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.sections.data import DataSpec
+from fusefleet.trainer.data.array_layout import find_arrays
+from fusefleet.trainer.data.arrays import read_arrays
+from fusefleet.trainer.data.files.layout import has_masks, tables_in
+from fusefleet.trainer.data.files.manifest import MasksInTableError, list_manifest
+from fusefleet.trainer.data.files.opening import list_files
+from fusefleet.trainer.data.files.tree import Tree
+from fusefleet.trainer.data.names import split_named
+from fusefleet.trainer.data.opening import holds_image_files
+from fusefleet.trainer.data.source import quietly
+
+
+def find_data(path: Path) -> tuple[Path, str]:
+    """What to give as `data.path`, and the task. What cannot be made out is left for the check to explain.
+
+    For a folder that has no classes and no masks, the path is that of the one table or file of arrays in it.
+    """
+    with suppress(InputError):
+        if not holds_image_files(path):
+            return path, _task_of_arrays(path)
+        if not path.is_dir():
+            return path, _task_of_table(path)
+        if has_masks(tree := Tree(path)):
+            return path, "segmentation"
+        if len(found := _files_of_samples(tree)) == 1 and not _has_classes(path):
+            return found[0]
+    return path, "classification"
+
+
+def _has_classes(path: Path) -> bool:
+    with suppress(InputError):
+        entries = list_files(path, DataSpec(path=str(path)), quietly).splits.get("train", ())
+        return len({entry.label for entry in entries}) > 1
+    return False
+
+
+def _files_of_samples(tree: Tree) -> list[tuple[Path, str]]:
+    found = []
+    for table in tables_in(tree):
+        with suppress(InputError):
+            if split_named(Path(table).stem) in (None, "train"):
+                found.append((tree.root / table, _task_of_table(tree.root / table)))
+    arrays = [tree.root / name for name in tree.contents(".").others if name.lower().endswith((".npz", ".h5", ".hdf5"))]
+    return found or [(file, _task_of_arrays(file)) for file in arrays[:2]]
+
+
+def _task_of_table(path: Path) -> str:
+    try:
+        list_manifest(path, DataSpec(path=str(path)), quietly)
+    except MasksInTableError:
+        return "segmentation"
+    return "classification"
+
+
+def _task_of_arrays(path: Path) -> str:
+    def labels(present: list[str]) -> list[str]:
+        train = find_arrays(path, present, DataSpec(path=str(path)))[0].train
+        return [train.labels] if train and train.labels in present else []
+
+    return "segmentation" if any(array.ndim > 2 for array in read_arrays(path, labels).values()) else "classification"
