@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.25
 _SILENCE_SECONDS = 50.0  # a live stream of events has a keep-alive every 15
 
 Document: TypeAlias = "str | bytes | os.PathLike[str] | Mapping[str, Any] | JobSpec"
-Format = Literal["hdf5", "onnx", "safetensors", "text"]
+Format = Literal["hdf5", "onnx", "onnx_any_size", "safetensors", "text"]
 OnProgress = Callable[[int, int], None]  # the bytes that have been moved, and all of them
 
 

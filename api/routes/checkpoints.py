@@ -26,6 +26,7 @@ from fusefleet.checkpoints.run_folder import CheckpointInfo, RunFolder
 FORMATS = {  # the ending, and the media type
     "hdf5": (".h5", "application/x-hdf5"),
     "onnx": (".onnx", "application/octet-stream"),
+    "onnx_any_size": (".any-size.onnx", "application/octet-stream"),
     "safetensors": (".safetensors", "application/octet-stream"),
     "text": (".txt", "text/plain"),
 }
@@ -86,7 +87,7 @@ async def download_checkpoint(
     name: CheckpointName,
     conditions: TheConditions,
     format: Annotated[
-        Literal["hdf5", "onnx", "safetensors", "text"], Query(description="As it is, or an export.")
+        Literal["hdf5", "onnx", "onnx_any_size", "safetensors", "text"], Query(description="As it is, or an export.")
     ] = "hdf5",
 ) -> Response:
     """The ETag is the file's SHA-256. `Range`, `HEAD` and conditional requests work."""
@@ -95,7 +96,7 @@ async def download_checkpoint(
         info, file = await run_in_threadpool(_open, job.run, name)
         sha256 = info.sha256
     else:
-        info, file = await _exported(job, name, suffix, coordinator.errands)
+        info, file = await _exported(job, name, format, coordinator.errands)
         sha256 = await run_in_threadpool(_digests.of, file)
     headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, no-cache"}
     with ExitStack() as unless_sent:
@@ -119,14 +120,16 @@ def link_checkpoint(run: RunFolder, name: str, to: Path) -> CheckpointInfo:
     return info
 
 
-async def _exported(job: JobFolder, name: str, suffix: str, errands: Errands) -> tuple[CheckpointInfo, BufferedReader]:
+async def _exported(job: JobFolder, name: str, format: str, errands: Errands) -> tuple[CheckpointInfo, BufferedReader]:
     """A job keeps its last export in each format, so that a download in ranges gets one file's bytes."""
+    flags = ["--any-size"] if format == "onnx_any_size" else []
+    suffix = f".{format}" if flags else FORMATS[format][0]  # under which it is kept, apart from the plain ONNX export
     async with errands.folder() as folder:
         info = await run_in_threadpool(link_checkpoint, job.run, name, folder / "model.h5")
-        made = folder / f"export{suffix}"
+        made = folder / f"export{FORMATS[format][0]}"
         if file := await run_in_threadpool(_kept_export, job, info, suffix):
             return info, file
-        await errands.run("exporting", (*FUSEFLEET, "export", folder / "model.h5", "--to", made), folder)
+        await errands.run("exporting", (*FUSEFLEET, "export", folder / "model.h5", "--to", made, *flags), folder)
         if file := await run_in_threadpool(_kept_export, job, info, suffix):  # another request has made it meanwhile
             return info, file
         sha256 = await run_in_threadpool(_digests.of, file := made.open("rb"))

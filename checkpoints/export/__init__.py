@@ -12,17 +12,19 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import CONSTANT, Graph, pruned, tensor_shapes
 from fusefleet.configs.layers import build_graph
 
-Format = Literal["onnx", "safetensors", "text"]
+Format = Literal["onnx", "onnx_any_size", "safetensors", "text"]
 SUFFIXES: dict[str, Format] = {".onnx": "onnx", ".safetensors": "safetensors", ".txt": "text"}
 
 _TEXT_COLUMNS = 9
 
 
 def export(checkpoint: Checkpoint, kind: Format, file: BinaryIO) -> None:
-    if kind == "onnx":
-        from fusefleet.checkpoints.export.onnx_model import to_onnx  # onnx is slow to import
+    if kind in ("onnx", "onnx_any_size"):
+        from fusefleet.checkpoints.export.any_size import for_any_size  # onnx is slow to import
+        from fusefleet.checkpoints.export.onnx_model import to_onnx
 
-        file.write(to_onnx(predicting_graph(checkpoint), checkpoint, _metadata(checkpoint)))
+        plain = to_onnx(predicting_graph(checkpoint), checkpoint, _metadata(checkpoint))
+        file.write(plain if kind == "onnx" else for_any_size(plain, checkpoint))
     elif kind == "safetensors":
         file.write(safetensors.numpy.save(state_dict(checkpoint), {"format": "pt"} | _metadata(checkpoint)))
     else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fusefleet.cli.terminal.flags import JobId, Json, Server
+from fusefleet.cli.terminal.flags import AnySize, JobId, Json, Server
 from fusefleet.cli.terminal.printing import printable
 from fusefleet.cli.terminal.progress import open_meter
 from fusefleet.configs.errors import InputError
@@ -38,6 +38,7 @@ def download(
             help="Its ending picks .h5, .onnx, .safetensors or .txt. By default, or in a folder, ID-CHECKPOINT.h5.",
         ),
     ] = None,
+    any_size: AnySize = False,
     server: Server = None,
     as_json: Json = False,
 ) -> None:
@@ -55,6 +56,9 @@ def download(
         to = (to or Path()) / f"{job_id}-{name}.h5".replace("/", "-")
     if (kind := _FORMATS.get(to.suffix.lower())) is None:
         raise InputError(f"--to: {to} must be a folder, or end in one of {', '.join(_FORMATS)}")
+    if any_size and kind != "onnx":
+        raise InputError(f"--any-size goes only with an ONNX file, but {to} does not end in .onnx")
+    kind = "onnx_any_size" if any_size else kind
     with (
         on_ctrl_c("Interrupted. The same command goes on from here."),
         connect(server) as client,

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fusefleet.cli.models.finding import load_checkpoint
-from fusefleet.cli.terminal.flags import Checkpoint, Json, Server
+from fusefleet.cli.terminal.flags import AnySize, Checkpoint, Json, Server
 from fusefleet.cli.terminal.printing import printable
 from fusefleet.cli.terminal.progress import open_meter
 from fusefleet.configs.errors import InputError
@@ -16,6 +16,7 @@ from fusefleet.configs.errors import InputError
 def export(
     checkpoint: Checkpoint,
     to: Annotated[Path, typer.Option(metavar="FILE", help="Its ending picks .onnx, .safetensors or .txt.")],
+    any_size: AnySize = False,
     server: Server = None,
     as_json: Json = False,
 ) -> None:
@@ -28,6 +29,9 @@ def export(
 
     if (kind := formats.SUFFIXES.get(to.suffix.lower())) is None:
         raise InputError(f"--to: {to} must end in one of {', '.join(formats.SUFFIXES)}")
+    if any_size and kind != "onnx":
+        raise InputError(f"--any-size goes only with an ONNX file, but {to} does not end in .onnx")
+    kind = "onnx_any_size" if any_size else kind
     model = load_checkpoint(checkpoint, server)
     try:
         to.parent.mkdir(parents=True, exist_ok=True)

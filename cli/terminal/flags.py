@@ -57,3 +57,8 @@ Server = Annotated[
         help="The coordinator, with its token in FUSEFLEET_TOKEN. By default FUSEFLEET_SERVER, or this machine's.",
     ),
 ]
+
+
+AnySize = Annotated[
+    bool, typer.Option("--any-size", help="For .onnx: take an image of any size, and resize it as `predict` does.")
+]

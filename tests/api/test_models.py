@@ -57,6 +57,17 @@ def test_predict_agrees_with_the_onnx_download(trained):
     assert line == {"path": str(image), "label": "abcde"[odds.argmax()], "scores": scores}
 
 
+def test_the_download_for_any_size_agrees_with_predict(trained):
+    import onnxruntime
+
+    server, job, folder, _ = trained
+    line = server.client.predict(job.id, save(folder / "wide.png", pixels := noise(1, (45, 80, 3))))
+    command = "download", job.id, "--to", folder / "any.onnx", "--any-size", "--server", server.url
+    assert run_command(*command, env=environment(FUSEFLEET_TOKEN=TOKEN)).returncode == 0
+    (found,) = onnxruntime.InferenceSession(folder / "any.onnx").run(["probabilities"], {"image": pixels})
+    assert line["scores"] == pytest.approx(dict(zip("abcde", found, strict=True)), abs=2e-3)
+
+
 def test_an_export_keeps_its_bytes_for_ranges(trained):
     server, job, folder, _ = trained
     path = server.client.download(job.id, "latest", folder / "m.safetensors", format="safetensors")

@@ -132,6 +132,7 @@ def test_evaluate_takes_arrays_and_names_mistakes(trained, fusefleet, tmp_path):
         (("evaluate", "none.h5", "t.npz"), "none.h5: no such file"),
         (("predict", latest, "none.jpg"), "none.jpg: no such file"),
         (("predict", "t.npz", "t"), "t.npz"),
+        (("export", latest, "--to", "m.txt", "--any-size"), "goes only with an ONNX file"),
         (("export", latest, "--to", "m.pt"), "must end in one of .onnx, .safetensors, .txt"),
         (("export", latest, "--to", "t.npz/m.txt"), "cannot write"),
     ]:

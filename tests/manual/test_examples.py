@@ -34,12 +34,14 @@ BEFORE = {  # what the reader would have done
     "commands: fusefleet profile": "FUSEFLEET_CACHE=$kept",
     "files: import": f"cp {OLD_CHECKPOINT} model.h5",
     "using: session": f"fusefleet export {OLD_CHECKPOINT} --to model.onnx",
+    "using: fusefleet export": "fusefleet train spec.yaml --out run",
 }
 GIVEN = {  # and the names that a piece of Python takes for granted
     "data: np.savez": "import numpy as np; images, labels = np.zeros((2, 8, 8)), np.arange(2)",
     "using: session": "import h5py, json, numpy, onnxruntime\n"
     f"c, h, w = json.loads(h5py.File('{OLD_CHECKPOINT}')['preprocessing'][0])['input_shape']\n"
     "pixels = numpy.zeros((2, h, w, c), 'uint8')",
+    "using: image": "import json, numpy as np, onnxruntime; from PIL import Image, ImageOps",
 }
 LONG = (  # these tune and train whole ResNets
     *("README: fusefleet train", "README: # spec.yaml", "client: from"),

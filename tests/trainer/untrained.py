@@ -42,11 +42,11 @@ def untrained(model, size=(8, 8), classes=tuple("abcde"), task="classification",
     )
 
 
-def onnx_session(checkpoint):
+def onnx_session(checkpoint, kind="onnx"):
     import onnx
     import onnxruntime
 
-    export(checkpoint, "onnx", file := io.BytesIO())
+    export(checkpoint, kind, file := io.BytesIO())
     onnx.checker.check_model(file.getvalue(), full_check=True)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1

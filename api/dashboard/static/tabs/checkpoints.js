@@ -5,7 +5,13 @@ import { h, render } from "../dom.js";
 import { bytes, count, number, percent } from "../format.js";
 import { action, button, empty, keyed, prose, table } from "../widgets.js";
 
-const FORMATS = { hdf5: "HDF5", onnx: "ONNX", safetensors: "safetensors", text: "Text" };
+const FORMATS = {
+  hdf5: "HDF5",
+  onnx: "ONNX",
+  onnx_any_size: "Any-size ONNX",
+  safetensors: "safetensors",
+  text: "Text",
+};
 const SCORES = { accuracy: "Accuracy", mean_iou: "Mean IoU", loss: "Validation loss" };
 
 export function checkpointsTab(root, signal, { id }, watch) {
