@@ -1,5 +1,7 @@
 """A resumed run keeps its meaning, whatever today's defaults are."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ from fusefleet.cli.jobs.training import choose_spec
 from fusefleet.cli.specs.overrides import load
 from fusefleet.configs.inheriting import inherit
 from fusefleet.configs.spec import validate_spec
+from fusefleet.configs.upgrade import upgrade_spec
+from tests.api.harness import run_command
 from tests.checkpoints.examples import VERSION_1
 
 SHORT = {"model": {"arch": "resnet20"}, "data": {"path": "/photos"}}
@@ -66,4 +70,26 @@ def test_set_null_still_restores_a_default(tmp_path):
 
 
 def test_a_spec_from_the_first_release_has_its_old_defaults_written_out():
-    assert read_spec(VERSION_1).train.last_batch == "short"
+    spec = read_spec(VERSION_1)
+    assert (spec.train.last_batch, spec.checkpoint.every_epochs, spec.checkpoint.tie_break) == ("short", 1, "earlier")
+    old = SHORT | {"data": {"path": "a", "augment": [{"name": "random_crop"}, {"name": "random_resized_crop"}]}}
+    crop, resized = validate_spec(upgrade_spec(old)).data.augment
+    assert (crop.patches, resized.stretch, old["data"]["augment"][0]) == (1, False, {"name": "random_crop"})
+
+
+def test_train_resumes_the_first_releases_paused_job_from_a_spec_that_relied_on_its_defaults(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "api" / "fixtures" / "home-0.1.0", tmp_path / "out" / "coordinator")
+    layers = [
+        {"name": "c", "op": "conv_bn", "filters": 8, "kernel": 3, "padding": 1, "relu": True},
+        {"name": "pool", "op": "global_avg_pool"},
+        {"name": "fc", "op": "linear", "features": "classes"},
+    ]
+    data = {"builtin": "synthetic", "samples": 1700, "image_size": 8, "classes": 3}
+    train = {"steps": 147, "batch_size": 16, "optimizer": {"lr": 0.1}, "reproducible": True}
+    spec = {"model": {"layers": layers}, "data": data, "train": train, "fleet": {"ranks": 1, "threads": 1}}
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    result = run_command("train", tmp_path / "spec.json", "--out", tmp_path / "out", "--resume")
+    assert (result.returncode, "Going on from step 145" in result.stdout) == (0, True), result.stderr
+    stored = read_spec(tmp_path / "out" / "model.h5")
+    assert (stored.train.schedule.name, stored.train.last_batch) == ("constant", "short")
+    assert stored.checkpoint.tie_break == "earlier"

@@ -17,6 +17,7 @@ from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.job import open_job
 from fusefleet.trainer.safety.saver import epochs_between_saves
 from fusefleet.trainer.settings import settings_for
+from tests.trainer.fleets import SMALL
 from tests.trainer.photos import loaded, noise, opened, pixels_of, save
 from tests.trainer.untrained import PER_PIXEL, untrained
 from tests.trainer.workers import LINEAR, Turn, bits, checkpoint, events, saved, scalar_data, take_turns
@@ -127,6 +128,13 @@ def test_weights_of_another_network_are_refused_though_they_fit(tmp_path, config
     else:
         with pytest.raises(InputError, match=refusal):
             job_of(**sections)
+
+
+def test_a_list_of_layers_is_told_which_network_its_weights_are_for(tmp_path):
+    save_file(dict(untrained(SMALL).model), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"architecture": "resnetaa50"}')
+    job = job_of(model=SMALL | {"weights": str(tmp_path)}, data={"builtin": "synthetic", "image_size": 8})
+    assert "are for resnetaa50" in job.notes[1]
 
 
 @pytest.mark.parametrize(("patches", "counts"), [("auto", [1, 2, 24]), (1, [1, 1, 1]), (3, [3, 3, 3])])

@@ -23,11 +23,10 @@ def initial_state(graph: Graph, spec: JobSpec, classes: Sequence[str] = ()) -> S
 
 def fit(graph: Graph, spec: JobSpec, source: Pretrained, classes: Sequence[str]) -> tuple[State, list[str]]:
     """The tensors of `source` that the model takes, and lines that say what was loaded and what was not."""
-    refuse_other_architecture(source, spec.model)
     shapes = {name: shape for name, shape in tensor_shapes(graph).items() if not name.startswith(CONSTANT)}
     tied = {alias: row.name for row in graph.parameters for alias in row.aliases}
     given = {tied.get(name, name): one for name, one in source.tensors.items() if not name.startswith(CONSTANT)}
-    notes = []
+    notes = refuse_other_architecture(source, spec.model)
     layers = {_layer(name) for name in given}
     for name in filter(lambda name: name.endswith(COUNTER) and _layer(name) in layers, shapes):
         # Many published files leave the counters out, and some store a scalar as a list of one.

@@ -62,14 +62,20 @@ def read_pretrained(reference: str) -> Pretrained:
         ) from None
 
 
-def refuse_other_architecture(source: Pretrained, model: ModelSpec) -> None:
-    """Pooling, strides and activations have no tensors, so another network's weights can fit and still be wrong."""
+def refuse_other_architecture(source: Pretrained, model: ModelSpec) -> list[str]:
+    """Pooling, strides and activations have no tensors, so another network's weights can fit and still be wrong.
+
+    A list of layers may be any network, so it only gets a note, which is returned.
+    """
+    if model.arch is None and source.architecture not in (None, *get_args(Arch)):
+        return [f"the weights are for {source.architecture}; the layers need its strides, pooling and activations"]
     if model.arch is not None and source.architecture not in (None, model.arch):
         advice = f"set `model.arch: {source.architecture}`, or " if source.architecture in get_args(Arch) else ""
         raise InputError(
             f"model.weights: the config.json of {model.weights} says that they are for {source.architecture}, which is "
             f"another network than {model.arch}; {advice}give weights that were trained as {model.arch}"
         )
+    return []
 
 
 def _read_config(path: Path) -> dict[str, Any]:
