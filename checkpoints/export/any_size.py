@@ -13,6 +13,7 @@ from onnx import NodeProto, TensorProto, compose, helper, numpy_helper
 from fusefleet.checkpoints.format import Checkpoint, Preprocessing
 
 Value = str  # a name in the graph
+_Span = tuple[Value | float, Value | float]  # a start and an extent
 _INNER = "model/"  # before each of the plain export's names
 _LUMA = (0.299, 0.587, 0.114)
 _OVERLAP = 4  # neighbouring tiles share at least one part in this many
@@ -93,7 +94,7 @@ class _Nodes:
         return self.add("Concat", *(self.add("Unsqueeze", number, [0]) for number in numbers), axis=0)
 
 
-def _box(nodes: _Nodes, size: Sequence[Value], rule: Preprocessing) -> list[tuple[Value | float, Value | float]]:
+def _box(nodes: _Nodes, size: Sequence[Value], rule: Preprocessing) -> list[_Span]:
     """For each axis, the start and the extent of the part of the image that the model sees."""
     add, to_float, wanted = nodes.add, nodes.to_float, rule.input_shape[1:]
     if rule.resize == "whole":
@@ -101,7 +102,8 @@ def _box(nodes: _Nodes, size: Sequence[Value], rule: Preprocessing) -> list[tupl
     if rule.resize == "none":
         spare = (to_float(add("Sub", length, side)) for length, side in zip(size, wanted, strict=True))
         return [(add("Floor", add("Div", each, 2.0)), float(side)) for each, side in zip(spare, wanted, strict=True)]
-    cover, box = [int(side / rule.crop_fraction) for side in wanted], []
+    cover = [int(side / rule.crop_fraction) for side in wanted]
+    box: list[_Span] = []
     has_size = add("And", add("Equal", size[0], wanted[0]), add("Equal", size[1], wanted[1]))
     for axis, other in ((0, 1), (1, 0)):
         resized = add("Max", cover[axis], add("Div", add("Mul", size[axis], cover[other]), size[other]))
@@ -116,7 +118,7 @@ def _resize(
     nodes: _Nodes,
     planes: Value,
     old: Sequence[Value | int],
-    box: Sequence[tuple[Value | float, Value | float]],
+    box: Sequence[_Span],
     new: Sequence[Value | int],
     interpolation: str,
     is_bytes: bool,
