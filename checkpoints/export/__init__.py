@@ -23,8 +23,8 @@ def export(checkpoint: Checkpoint, kind: Format, file: BinaryIO) -> None:
         from fusefleet.checkpoints.export.any_size import for_any_size  # onnx is slow to import
         from fusefleet.checkpoints.export.onnx_model import to_onnx
 
-        plain = to_onnx(predicting_graph(checkpoint), checkpoint, _metadata(checkpoint))
-        file.write(plain if kind == "onnx" else for_any_size(plain, checkpoint))
+        plain = to_onnx(graph := predicting_graph(checkpoint), checkpoint, _metadata(checkpoint))
+        file.write(plain if kind == "onnx" else for_any_size(plain, checkpoint, sigmoid=graph.outputs[0].sigmoid))
     elif kind == "safetensors":
         file.write(safetensors.numpy.save(state_dict(checkpoint), {"format": "pt"} | _metadata(checkpoint)))
     else:

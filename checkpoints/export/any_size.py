@@ -19,10 +19,11 @@ _LUMA = (0.299, 0.587, 0.114)
 _OVERLAP = 4  # neighbouring tiles share at least one part in this many
 
 
-def for_any_size(plain: bytes, checkpoint: Checkpoint) -> bytes:
+def for_any_size(plain: bytes, checkpoint: Checkpoint, *, sigmoid: bool) -> bytes:
+    """With `sigmoid`, each class has a probability of its own."""
     model, rule, nodes = onnx.load_from_string(plain), checkpoint.preprocessing, _Nodes("image")
     inner, channels = compose.add_prefix_graph(model.graph, _INNER), rule.input_shape[0]
-    is_bytes = bool(np.isclose(rule.scale * 255, 1))
+    is_bytes = rule.pixel_type == "uint8" if rule.pixel_type else bool(np.isclose(rule.scale * 255, 1))
     image = helper.make_tensor_value_info(
         "image",
         TensorProto.UINT8 if is_bytes else TensorProto.FLOAT,
@@ -34,21 +35,20 @@ def for_any_size(plain: bytes, checkpoint: Checkpoint) -> bytes:
 
     is_tiled = checkpoint.spec.data.per_pixel and rule.resize == "none"
     if not is_tiled:
-        planes = _resize(
-            nodes, planes, size, _box(nodes, size, rule), rule.input_shape[1:], rule.interpolation, is_bytes
-        )
+        planes = _resize(nodes, planes, size, rule, is_bytes)
     planes = _with_channels(nodes, planes, nodes.add("Gather", shape, 2), channels, is_bytes)
     planes = nodes.add("Mul", planes, rule.scale)
 
     if is_tiled:
         results = {"mask": _tiled_mask(nodes, inner, planes, size, rule.input_shape[1:])}
     elif checkpoint.spec.data.per_pixel:
-        whole = [(0.0, nodes.to_float(length)) for length in rule.input_shape[1:]]
-        logits = _resize(nodes, nodes.call(inner, planes), rule.input_shape[1:], whole, size, "bilinear", False)
+        batch = nodes.add("Unsqueeze", nodes.call(inner, planes), [0])
+        sizes = nodes.join(1, len(checkpoint.classes), *size)
+        logits = nodes.add("Squeeze", nodes.add("Resize", batch, "", "", sizes, mode="linear"), [0])
         results = {"mask": nodes.add("ArgMax", logits, axis=0, keepdims=0)}
     else:
         logits = nodes.call(inner, planes)
-        results = {"logits": logits, "probabilities": nodes.add("Softmax", logits)}
+        results = {"logits": logits, "probabilities": nodes.add("Sigmoid" if sigmoid else "Softmax", logits)}
 
     nodes.nodes += [helper.make_node("Identity", [value], [name]) for name, value in results.items()]
     kind = (TensorProto.INT64, ["H", "W"]) if "mask" in results else (TensorProto.FLOAT, [len(checkpoint.classes)])
@@ -83,7 +83,7 @@ class _Nodes:
         self.constants += model.initializer
         return self.add("Squeeze", f"{_INNER}logits", [0])
 
-    def to_float(self, value: Value | int) -> Value:
+    def to_float(self, value: Value) -> Value:
         return self.add("Cast", value, to=TensorProto.FLOAT)
 
     def count(self, length: Value | int) -> Value:
@@ -114,30 +114,23 @@ def _box(nodes: _Nodes, size: Sequence[Value], rule: Preprocessing) -> list[_Spa
     return box
 
 
-def _resize(
-    nodes: _Nodes,
-    planes: Value,
-    old: Sequence[Value | int],
-    box: Sequence[_Span],
-    new: Sequence[Value | int],
-    interpolation: str,
-    is_bytes: bool,
-) -> Value:
-    """Pillow's `resize` of a box of C×H×W, as a matrix product for each axis. What lies outside the image is black.
+def _resize(nodes: _Nodes, planes: Value, size: Sequence[Value], rule: Preprocessing, is_bytes: bool) -> Value:
+    """Pillow's `resize` of the rule's box of C×H×W, as a matrix product for each axis. Outside the image is black.
 
     ONNX's own Resize antialiases only from opset 18 on, which not every runtime has.
     """
-    rows, columns = (_filter(nodes, old[axis], *box[axis], new[axis], interpolation) for axis in (0, 1))
+    box, wanted = _box(nodes, size, rule), rule.input_shape[1:]
+    rows, columns = (_filter(nodes, size[axis], *box[axis], wanted[axis], rule.interpolation) for axis in (0, 1))
     planes = _rounded(nodes, nodes.add("MatMul", planes, nodes.add("Transpose", columns)), is_bytes)
     return _rounded(nodes, nodes.add("MatMul", rows, planes), is_bytes)
 
 
 def _filter(
-    nodes: _Nodes, old: Value | int, start: Value | float, extent: Value | float, new: Value | int, interpolation: str
+    nodes: _Nodes, old: Value, start: Value | float, extent: Value | float, new: int, interpolation: str
 ) -> Value:
     """[new, old]: each old pixel's share in each new one. The filter widens as it shrinks, so that nothing aliases."""
     add = nodes.add
-    step = add("Div", extent, nodes.to_float(new))
+    step = add("Div", extent, float(new))
     old_centres, new_centres = (add("Add", nodes.to_float(nodes.count(length)), 0.5) for length in (old, new))
     centres = add("Unsqueeze", add("Add", start, add("Mul", new_centres, step)), [1])
     x = add("Div", add("Abs", add("Sub", old_centres, centres)), add("Max", step, 1.0))

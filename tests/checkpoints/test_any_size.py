@@ -62,7 +62,9 @@ def test_a_grey_model_takes_colour_and_a_deep_one_its_own_values(tmp_path):
     grey = with_rule(checkpoint, input_shape=(1, *SIZE), mean=(0.4,), std=(0.2,))
     np.testing.assert_allclose(*both(grey, [blotches(1, (30, 50), c) for c in (1, 3)], tmp_path), atol=5e-4)
     deep = [blotches(1, (30, 50), 1).astype(np.uint16) * 257]
-    np.testing.assert_allclose(*both(with_rule(grey, scale=1 / 65535), deep, tmp_path), atol=5e-4)
+    np.testing.assert_allclose(
+        *both(with_rule(grey, scale=1 / 65535, pixel_type="uint16", pixel_range=(0, 65535)), deep, tmp_path), atol=5e-4
+    )
 
 
 @pytest.mark.parametrize(("model", "resize"), [(PER_PIXEL, "none"), (PER_PIXEL, "whole"), ({"arch": "unet"}, "none")])
