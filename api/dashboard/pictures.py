@@ -1,4 +1,4 @@
-"""Pictures of an evaluation's worst mistakes. An errand draws them all at once, and the job keeps them."""
+"""Pictures, which an errand draws: of an evaluation's worst mistakes, which the job keeps, and of a predicted mask."""
 
 import hashlib
 import json
@@ -10,13 +10,18 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.admission.roots import confine
+from fusefleet.api.routes.checkpoints import link_checkpoint
 from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.evaluations import read_evaluation
+from fusefleet.api.routes.predict import model_and_image
 from fusefleet.api.storage.versions import trained_spec
 from fusefleet.checkpoints.atomic import replacing
+from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import dump_spec
 
 KEPT_BATCHES = 4  # for each job
+
+_DRAW = (sys.executable, "-P", "-m", "fusefleet.trainer.scoring.thumbnails")
 
 router = APIRouter()
 
@@ -25,11 +30,13 @@ router = APIRouter()
 async def pictures(
     request: Request, record: TheRecord, run: TheRun, coordinator: TheCoordinator, name: str
 ) -> Response:
-    """For each of `worst` in turn, a data URL, or null if it can no longer be read."""
+    """For each of `worst` in turn, a data URL, or for segmentation an overlay; null if it can no longer be read."""
     evaluation = await run_in_threadpool(read_evaluation, run, name)
     samples = json.dumps([mistake.sample for mistake in evaluation.worst]).encode()
     spec = await run_in_threadpool(trained_spec, record, coordinator.home)
-    kept = coordinator.home.job(record.job.id).pictures / f"{hashlib.sha256(samples).hexdigest()}.json"
+    # Predicted masks are those of one model. A step that is taken again has other losses, which tell the two apart.
+    subject = evaluation.model_dump_json(include={"step", "worst"}).encode() if spec.data.per_pixel else samples
+    kept = coordinator.home.job(record.job.id).pictures / f"{hashlib.sha256(subject).hexdigest()}.json"
     with suppress(FileNotFoundError):
         return Response(await run_in_threadpool(kept.read_bytes), media_type="application/json")
     roots = request.app.state.settings.data_roots
@@ -37,9 +44,23 @@ async def pictures(
     async with coordinator.errands.folder() as folder:
         (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
         (folder / "samples.json").write_bytes(samples)
-        command = sys.executable, "-P", "-m", "fusefleet.trainer.scoring.thumbnails", folder
+        if spec.data.per_pixel:
+            await run_in_threadpool(link_checkpoint, run, f"step-{evaluation.step}", folder / "model.h5")
+        command = *_DRAW, "overlays" if spec.data.per_pixel else "samples", folder
         drawn = await coordinator.errands.run("drawing the samples", command, folder)
     await run_in_threadpool(_keep, kept, drawn)
+    return Response(drawn, media_type="application/json")
+
+
+@router.post("/jobs/{job_id}/overlay")
+async def overlay(
+    request: Request, record: TheRecord, run: TheRun, coordinator: TheCoordinator, checkpoint: str = "best"
+) -> Response:
+    """The mask that is predicted for the image in the body."""
+    if record.job.spec["data"].get("task") != "segmentation":
+        raise InputError(f"job {record.job.id} predicts no masks")
+    async with model_and_image(request, record, run, coordinator, checkpoint) as folder:
+        drawn = await coordinator.errands.run("predicting", (*_DRAW, "overlay", folder), folder)
     return Response(drawn, media_type="application/json")
 
 

@@ -2,11 +2,12 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Path, Query, Request
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
@@ -17,9 +18,13 @@ from fusefleet.api.dashboard.job_list import name_for_clone
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.jobs import read_spec_body
+from fusefleet.api.storage.datasets import no_such_upload
+from fusefleet.api.storage.versions import NAME
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.document import to_yaml
+from fusefleet.configs.found import without_found
 from fusefleet.configs.recipes import Recipe, list_recipes
+from fusefleet.configs.spec import dump_spec, validate_spec
 
 LOG_BYTES = 256 << 10  # in one reply
 
@@ -84,8 +89,11 @@ def shelf(run: TheRun) -> list[dict[str, Any]]:
 
 @router.get("/jobs/{job_id}/spec")
 def spec_text(record: TheRecord, coordinator: TheCoordinator, clone: bool = False) -> dict[str, str]:
-    renamed = {"name": name_for_clone(record.job.name, coordinator.store)} if clone else {}
-    return {"text": to_yaml(record.job.spec | renamed)}
+    """A clone has a name of its own, and leaves out what was found in the data, since it will find that again."""
+    if not clone:
+        return {"text": to_yaml(record.job.spec)}
+    name = name_for_clone(record.job.name, coordinator.store)
+    return {"text": dump_spec(without_found(validate_spec(record.job.spec | {"name": name})))}
 
 
 @router.get("/jobs/{job_id}/course")
@@ -106,3 +114,20 @@ async def lint(request: Request) -> None:
 @router.get("/recipes")
 def recipes() -> list[Recipe]:
     return list_recipes()
+
+
+@router.get("/datasets/{name}/spec")
+async def first_spec(name: Annotated[str, Path(pattern=f"^{NAME}$")], coordinator: TheCoordinator) -> dict[str, str]:
+    """One that suits what the upload holds."""
+    if (dataset := await run_in_threadpool(coordinator.datasets.get, name)) is None:
+        raise no_such_upload(name)
+    uploads = coordinator.home.datasets
+    command = (
+        sys.executable,
+        "-P",
+        "-m",
+        "fusefleet.trainer.inspection.first_spec",
+        uploads / f"{name}@{dataset.version}",
+        name,
+    )
+    return {"text": (await coordinator.errands.run("looking at the upload", command, uploads)).decode()}

@@ -2,6 +2,8 @@
 
 import base64
 import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -13,7 +15,9 @@ from fusefleet.api.fleets.fleet import FUSEFLEET
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.checkpoints import link_checkpoint
-from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
+from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.storage.record import Record
+from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
 
 MAX_IMAGE_BYTES = 64 << 20
@@ -40,6 +44,21 @@ async def predict(
     path: Annotated[str, Query(max_length=4096, description="What to call the image in the answer.")] = "image",
 ) -> Prediction:
     """The body is a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM file. Each request starts a process, which takes seconds."""
+    async with model_and_image(request, record, run, coordinator, checkpoint) as folder:
+        command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
+        command += ["--top", str(top)] if top else []
+        command += ["--out", folder] if record.job.spec["data"].get("task") == "segmentation" else []
+        line = json.loads(await coordinator.errands.run("predicting", command, folder)) | {"path": path}
+        if "mask" in line:
+            line["mask"] = base64.b64encode((folder / "image.png").read_bytes()).decode()
+    return Prediction(**line)
+
+
+@asynccontextmanager
+async def model_and_image(
+    request: Request, record: Record, run: RunFolder, coordinator: Coordinator, checkpoint: str
+) -> AsyncIterator[Path]:
+    """An errand's folder, with that checkpoint as `model.h5` and the request's body as `image`."""
     if not await run_in_threadpool(run.list_checkpoints):
         raise Problem(409, "wrong_state", f"job {record.job.id} is {record.job.state}, and has no checkpoint yet")
     async with coordinator.errands.folder() as folder:
@@ -50,10 +69,4 @@ async def predict(
         with (folder / "image").open("rb") as file:
             if not file.read(4).startswith(_SIGNATURES):  # which saves starting a process
                 raise InputError("the file should be a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM image")
-        command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
-        command += ["--top", str(top)] if top else []
-        command += ["--out", folder] if record.job.spec["data"].get("task") == "segmentation" else []
-        line = json.loads(await coordinator.errands.run("predicting", command, folder)) | {"path": path}
-        if "mask" in line:
-            line["mask"] = base64.b64encode((folder / "image.png").read_bytes()).decode()
-    return Prediction(**line)
+        yield folder

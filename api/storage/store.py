@@ -176,9 +176,10 @@ class Store:
     def states(self, words: Collection[str] = ()) -> dict[str, str]:
         """Each job's state by its id, newest first. With `words`, only of the jobs that have them all, in any case.
 
-        They are looked for in the id, the name, the model and the last part of the data's path.
+        They are looked for in the id, the name, and the names of the model and the data, as the dashboard shows them.
         """
-        fields = "'$.job.name', '$.job.spec.model.arch', '$.job.spec.data.builtin', '$.job.spec.data.path'"
+        keys = ("name", "spec.model.arch", "spec.model.file", "spec.data.builtin", "spec.data.path")
+        fields = ", ".join(f"'$.job.{key}'" for key in keys)
         described = f"json_extract(record, {fields})" if words else "NULL"
         with self._lock:
             rows, newer = self._rows(f"SELECT id, state, {described} FROM jobs ORDER BY seq DESC"), dict(self._newer)
@@ -246,8 +247,9 @@ class Store:
 
 
 def _has_all(words: Collection[str], job_id: str, fields: str) -> bool:
-    name, arch, builtin, path = json.loads(fields)
-    text = f"{job_id} {name} {arch or 'own layers'} {builtin or os.path.basename(path or '')}".casefold()
+    name, arch, file, builtin, path = json.loads(fields)
+    model, data = (os.path.basename(one) for one in (arch or file or "own layers", builtin or path or ""))
+    text = f"{job_id} {name} {model} {data}".casefold()
     return all(word.casefold() in text for word in words)
 
 

@@ -15,7 +15,7 @@ from tests.api.harness import PATIENCE_S, TOKEN
 from tests.dashboard.chromium import CHROMIUM, launch
 
 FACTS = {"input_shape": [1, 8, 8], "classes": 2, "train_samples": 256, "val_samples": 32, "parameters": 106}
-FACTS |= {"layers": [], "notes": [], "steps_per_epoch": 16, "ranks": 1, "threads": 1, "memory_bytes": 1}
+FACTS |= {"data": {}, "layers": [], "notes": [], "steps_per_epoch": 16, "ranks": 1, "threads": 1, "memory_bytes": 1}
 
 
 @pytest.fixture(scope="module")  # no wider, since Playwright keeps an event loop running in this thread

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from fusefleet.api.dashboard import passes, pictures, routes
+from fusefleet.api.dashboard import job_list, passes, pictures, routes
 from fusefleet.api.dashboard.passes import Passes
 from fusefleet.api.routes import worker
 from tests.api.harness import TOKEN, environment, problem, read_until, serve_command, service
@@ -72,7 +72,10 @@ def test_the_files_are_open_and_carry_a_strict_policy(server):
 
 
 def test_the_private_routes_need_a_session_and_are_not_in_the_openapi_document(server):
-    private = [(*route.methods, route.path) for route in (*routes.router.routes, *pictures.router.routes)]
+    private = [
+        (*route.methods, route.path)
+        for route in (*routes.router.routes, *pictures.router.routes, *job_list.router.routes)
+    ]
     for method, path in (*private, ("POST", "/tickets"), ("POST", "/codes"), ("POST", "/session")):
         problem(server.http.request(method, f"/v1/dashboard{path}", headers=bearer("wrong")), 401)
     assert "/v1/dashboard" not in server.http.get("/openapi.json").text

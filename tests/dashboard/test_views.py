@@ -120,7 +120,8 @@ def test_jobs_are_overlaid_with_the_differences_of_their_specs(page, visit, phot
     expect(page.get_by_role("region", name="Loss").locator(".legend .label")).to_have_text([NAME, "poisoned"])
     rows = page.get_by_role("table", name="Differences").locator("tbody tr")
     keys = {"data.path", "data.shuffle", "train.last_batch", "train.log_every", "train.stats_every", "fleet.ranks"}
-    assert set(rows.locator("code").all_inner_texts()) == keys
+    found = tuple(f"data.{key}" for job in (photos, poisoned) for key in job.spec["data"]["found"])
+    assert {key for key in rows.locator("code").all_inner_texts() if not key.startswith(found)} == keys
     expect(rows.filter(has_text="fleet.ranks").locator("td")).to_have_text(["fleet.ranks", "1", "2"])
 
 

@@ -90,6 +90,11 @@ class Predictor:
             else:
                 yield (self._tiled if found[0].pixels.shape[:2] == found[0].own_size else self._whole)(*found)
 
+    def segment_array(self, pixels: np.ndarray) -> np.ndarray:
+        """The same, for one sample of the arrays that the model was trained on."""
+        picture = Picture(pixels=pixels, own_size=pixels.shape[:2])
+        return (self._tiled if self._rule.resize == "none" else self._whole)(picture, self._rule)
+
     def _tiled(self, picture: Picture, rule: Preprocessing) -> np.ndarray:
         mask, (boxes, parts) = (
             np.empty(picture.own_size, np.int32),

@@ -1,48 +1,79 @@
-"""Small pictures of validation samples. The coordinator runs this as a process, since it opens no user's file itself.
+"""Pictures for the dashboard. The coordinator runs this as a process, since it opens no user's file itself.
 
-The argument is a folder with `spec.yaml` and `samples.json`, a list of names. It prints a JSON list of data URLs.
+The arguments are a task and a folder with its inputs, and it prints JSON:
+
+- `samples` takes `spec.yaml` and `samples.json`, a list of names, and gives a data URL for each.
+- `overlays` takes `model.h5` too, and gives each one's true and predicted masks as an overlay.
+- `overlay` takes `model.h5` and `image`, and gives its overlay, with the predicted mask's own `file`.
 """
 
 import base64
-import io
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from PIL import Image
-
+from fusefleet.checkpoints.format import read_checkpoint
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import JobSpec, parse_spec
-from fusefleet.trainer.data.samples import read_samples
+from fusefleet.configs.spec import parse_spec
+from fusefleet.trainer.data.files.decoding import decode
+from fusefleet.trainer.data.files.drawing import write_mask
+from fusefleet.trainer.data.files.form import Form
+from fusefleet.trainer.data.files.raw import UnreadableError
+from fusefleet.trainer.data.masks.legend import Legend
+from fusefleet.trainer.data.samples import Sample, read_samples
+from fusefleet.trainer.scoring.overlays import SIDE, data_url, overlay, thumbnail
 
-SIDE = 224
+SMALL_SIDE = 224
 
 
-def thumbnails(spec: JobSpec, names: list[str]) -> list[str | None]:
+def samples(folder: Path) -> list[str | None]:
     """None for a sample that has gone, or can no longer be read."""
-    return [sample and _thumbnail(sample.pixels) for sample in read_samples(spec, names, SIDE)]
+    return [one and data_url(thumbnail(one.pixels, SMALL_SIDE)) for one in _read(folder, SMALL_SIDE)]
 
 
-def _thumbnail(pixels: np.ndarray) -> str:
-    pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    if pixels.dtype != np.uint8:  # floats have no white, and 12 bits of 16 would look black
-        values = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
-        pixels = np.rint((values - values.min()) * (255 / (np.ptp(values) or 1))).astype(np.uint8)
-    image, file = Image.fromarray(np.ascontiguousarray(pixels)), io.BytesIO()
-    image.thumbnail((SIDE, SIDE))
-    image.save(file, "PNG")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def overlays(folder: Path) -> list[dict[str, Any] | None]:
+    from fusefleet.trainer.scoring.inference import Predictor, inference_engine  # the compiler is slow to load
+
+    model = read_checkpoint(folder / "model.h5")
+    found = _read(folder, SIDE, legend := Legend.of_model(model))
+    with inference_engine(model, 1) as engine:
+        predictor = Predictor(model, engine)
+
+        def draw(sample: Sample) -> dict[str, Any] | None:
+            mask = next(predictor.segment([sample.path])) if sample.path else predictor.segment_array(sample.pixels)
+            return None if isinstance(mask, UnreadableError) else overlay(sample.pixels, legend, mask, sample.labels)
+
+        return [sample and draw(sample) for sample in found]
 
 
-def main(folder: Path) -> None:
+def one_overlay(folder: Path) -> dict[str, Any]:
+    from fusefleet.trainer.scoring.inference import Predictor, inference_engine
+
+    model, image = read_checkpoint(folder / "model.h5"), folder / "image"
+    with inference_engine(model, 1) as engine:
+        (mask,) = Predictor(model, engine).segment([image])
+    if isinstance(mask, UnreadableError):
+        raise InputError(str(mask))
+    write_mask(folder / "mask.png", mask, legend := Legend.of_model(model))
+    file = f"data:image/png;base64,{base64.b64encode((folder / 'mask.png').read_bytes()).decode()}"
+    data = model.spec.data
+    form = Form(size=(SIDE, SIDE), resize="shrink", pages=data.pages, transparency=data.transparency)
+    return overlay(decode(image, form).pixels, legend, mask, None) | {"file": file}
+
+
+def _read(folder: Path, side: int, legend: Legend | None = None) -> list[Sample | None]:
+    spec, names = parse_spec((folder / "spec.yaml").read_bytes()), json.loads((folder / "samples.json").read_text())
+    return read_samples(spec, names, side, legend)
+
+
+def main(task: str, folder: Path) -> None:
     try:
-        spec, names = parse_spec((folder / "spec.yaml").read_bytes()), json.loads((folder / "samples.json").read_text())
-        print(json.dumps(thumbnails(spec, names)))
+        print(json.dumps({"samples": samples, "overlays": overlays, "overlay": one_overlay}[task](folder)))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]))

@@ -1,13 +1,24 @@
 // A checkpoint's evaluation: the confusion matrix, the scores by class, and the worst mistakes as pictures.
 
-import { get } from "../api.js";
+import { get, request } from "../api.js";
 import { h, render } from "../dom.js";
 import { count, number, percent } from "../format.js";
 import { isActive } from "../jobs.js";
-import { busy, card, empty, problem, select, table } from "../widgets.js";
+import { busy, card, empty, facts, problem, select, table } from "../widgets.js";
 import { confusionMatrix } from "./matrix.js";
+import { gallery } from "./mistakes.js";
 
-const MOST_CLASSES = 300; // rows of the table
+const MOST_ROWS = 300; // of a table
+const SCORES = {
+  loss: "Validation loss",
+  accuracy: "Accuracy",
+  top5: "Top 5",
+  mean_iou: "Mean IoU",
+  dice: "Mean Dice",
+  foreground_dice: "Foreground Dice",
+  case_dice: "Dice by image",
+  ignored: "Pixels ignored",
+};
 
 export function evaluationTab(root, signal, job, watch) {
   const [chooser, figures, mistakes] = [h("div.row"), h("div.stack"), h("div")];
@@ -35,20 +46,50 @@ export function evaluationTab(root, signal, job, watch) {
     );
     if (checkpoint.sha256 === shown) return;
     const evaluation = await get(`/v1/jobs/${job.id}/checkpoints/${checkpoint.name}/evaluation`, signal);
+    const curves = await get(
+      `/v1/dashboard/jobs/${job.id}/curves?low=${checkpoint.step}&high=${checkpoint.step}`,
+      signal,
+    );
+    if (curves.read < 1) return true;
     shown = checkpoint.sha256;
-    figures.replaceChildren(h("div.columns", confusions(evaluation), classScores(evaluation.classes)));
+    const { classes, cases } = evaluation;
+    figures.replaceChildren(
+      scoresAt(checkpoint.step, curves.eval),
+      h("div.columns", confusions(evaluation), classScores(classes), cases?.length > 0 && caseScores(cases)),
+    );
     render(mistakes, gallery(evaluation.worst, [], busy("Drawing the samples")));
     drawing = drawing.then(() => drawMistakes(checkpoint, evaluation.worst)); // in turn, since each starts a process
   });
 
   async function drawMistakes({ name, sha256 }, worst) {
     if (sha256 !== shown || !worst.length) return;
-    const content = await get(`/v1/dashboard/jobs/${job.id}/pictures/${name}`, signal).then(
+    const content = await request("GET", `/v1/dashboard/jobs/${job.id}/pictures/${name}`, { signal }).then(
       (pictures) => gallery(worst, pictures),
-      (error) => gallery(worst, [], problem({ message: `there are no pictures: ${error.message}` })),
+      (error) =>
+        gallery(worst, [], problem({ message: `there are no pictures: ${error.message.replace(/^data\.\w+: /, "")}` })),
     );
     if (sha256 === shown) render(mistakes, content);
   }
+}
+
+function scoresAt(step, curve) {
+  const place = curve.step.indexOf(step);
+  const present = Object.entries(SCORES).filter(([key]) => key in curve);
+  const pairs = present.map(([key, name]) => [name, (key === "loss" ? number : percent)(curve[key].mean[place])]);
+  return card("Scores", facts(pairs));
+}
+
+function caseScores(cases) {
+  const worstFirst = cases.toSorted((a, b) => (a.dice ?? 2) - (b.dice ?? 2)).slice(0, MOST_ROWS);
+  const rows = worstFirst.map(({ sample, dice }) => [h("span.breaks", sample), percent(dice)]);
+  return card(
+    "Images",
+    h(
+      "p.muted.small",
+      `${rows.length < cases.length ? `The ${rows.length} of the lowest Dice` : "The lowest Dice first"}, without the background.`,
+    ),
+    h("div.tall", table("Images", ["Image", ["Dice", "number"]], rows)),
+  );
 }
 
 function confusions({ classes, confusion_matrix, confusions: commonest }) {
@@ -67,7 +108,7 @@ function classScores(classes) {
     recall: "Recall",
     ...(classes[0]?.iou != null && { iou: "IoU", dice: "Dice" }),
   };
-  const worstFirst = classes.toSorted((a, b) => (a.recall ?? 2) - (b.recall ?? 2)).slice(0, MOST_CLASSES);
+  const worstFirst = classes.toSorted((a, b) => (a.recall ?? 2) - (b.recall ?? 2)).slice(0, MOST_ROWS);
   const rows = worstFirst.map((one) => [
     one.name,
     count(one.count),
@@ -85,32 +126,4 @@ function classScores(classes) {
     ),
     h("div.tall", table("Classes", columns, rows)),
   );
-}
-
-function gallery(worst, pictures, status) {
-  if (!worst.length) return card("Worst mistakes", h("p.muted", "None: every validation sample is right."));
-  const figures = worst.map(({ sample, label, predicted, probability, accuracy, loss }, n) =>
-    h(
-      "figure",
-      pictures[n]
-        ? h("img", { src: pictures[n], alt: `Sample ${sample}` })
-        : h("div.placeholder", pictures[n] === null && "Cannot be read"),
-      h(
-        "figcaption.small",
-        label == null
-          ? h("strong", `${percent(accuracy)} of its pixels right`)
-          : [
-              h("div", h("strong", label)),
-              h("div", "taken for ", h("span.error", predicted)),
-              h("div.muted", `${percent(probability)} sure`),
-            ],
-        h("div.muted", `loss ${number(loss)}`),
-        h(
-          "div.muted.breaks",
-          /^\d+$/.test(sample) ? `#${sample}` : sample.split(/(?<=[/_])/).map((part) => [part, h("wbr")]),
-        ),
-      ),
-    ),
-  );
-  return card("Worst mistakes", h("div.stack", status, h("div.gallery", figures)));
 }

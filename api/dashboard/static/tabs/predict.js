@@ -3,7 +3,8 @@
 import { get, request } from "../api.js";
 import { h, render } from "../dom.js";
 import { percent } from "../format.js";
-import { bar, busy, card, dropZone, empty, problem, select } from "../widgets.js";
+import { bar, busy, button, card, dropZone, empty, problem, select } from "../widgets.js";
+import { maskViewer, saveFile, stemOf } from "./masks.js";
 
 const TOP = 8;
 
@@ -12,7 +13,7 @@ export function predictTab(root, signal, job, watch) {
   const zone = dropZone(
     {
       title: "Drop an image here, paste one, or choose a file",
-      hint: "JPEG, PNG, TIFF, BMP or WebP",
+      hint: "JPEG, PNG, TIFF, BMP, WebP, GIF or PNM",
       accept: "image/*",
     },
     take,
@@ -42,36 +43,37 @@ export function predictTab(root, signal, job, watch) {
   async function take(file) {
     const mine = ++turn;
     image = file;
-    const release = ({ type }) => {
-      URL.revokeObjectURL(own.src);
-      own.hidden = type === "error"; // few browsers show TIFF
-    };
-    const own = h("img", { src: URL.createObjectURL(file), alt: file.name, onload: release, onerror: release });
-    const show = (content, mask) => {
-      const pictures = [own, mask && h("img", { src: `data:image/png;base64,${mask}`, alt: "Predicted mask" })];
-      if (mine === turn)
-        result.replaceChildren(card("Prediction", h("div.prediction", pictures, h("div.stack.tight.grow", content))));
-    };
-    show(busy("Loading the model"));
+    const show = (content) => mine === turn && result.replaceChildren(card("Prediction", content));
+    const send = (path) => request("POST", path, { body: file, signal });
+    const query = `checkpoint=${checkpoint}`;
+    show(beside(file, busy("Loading the model")));
     try {
-      const found = await request("POST", `/v1/jobs/${job.id}/predict?checkpoint=${checkpoint}&top=${TOP}`, {
-        body: file,
-        signal,
-      });
-      const scores = Object.entries(found.scores).sort((a, b) => b[1] - a[1]); // an object puts keys like `7` in their own order
-      const rows = scores.map(([name, score]) =>
-        h("div.progress", h("div.spread", h("span", name), percent(score)), bar(score, name)),
-      );
-      show(
-        [
-          h("p.verdict", found.label),
-          h("p.muted.small", found.mask ? `Shares of the pixels of ${file.name}` : file.name),
-          rows,
-        ],
-        found.mask,
-      );
+      if (job.spec.data.task === "segmentation")
+        show(masked(file, await send(`/v1/dashboard/jobs/${job.id}/overlay?${query}`)));
+      else show(beside(file, scores(file, await send(`/v1/jobs/${job.id}/predict?${query}&top=${TOP}`))));
     } catch (error) {
-      show(problem(error));
+      show(beside(file, problem({ message: `${file.name}: ${error.message}` })));
     }
   }
+}
+
+function beside(file, content) {
+  const release = ({ type }) => {
+    URL.revokeObjectURL(own.src);
+    own.hidden = type === "error"; // few browsers show TIFF
+  };
+  const own = h("img", { src: URL.createObjectURL(file), alt: file.name, onload: release, onerror: release });
+  return h("div.prediction", own, h("div.stack.tight.grow", content));
+}
+
+function scores(file, found) {
+  const rows = Object.entries(found.scores)
+    .sort((a, b) => b[1] - a[1]) // an object puts keys like `7` in their own order
+    .map(([name, score]) => h("div.progress", h("div.spread", h("span", name), percent(score)), bar(score, name)));
+  return [h("p.verdict", found.label), h("p.muted.small.breaks", file.name), rows];
+}
+
+function masked({ name }, drawing) {
+  const save = button("Save the mask", () => saveFile(drawing.file, `${stemOf(name)}-mask.png`));
+  return h("div.stack.segmented", h("p.muted.small.breaks", name), maskViewer(drawing, name, save));
 }

@@ -9,6 +9,8 @@ import { badge, isActive, jobLink, scoreOf, tagOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { card, heading, table } from "../widgets.js";
 
+const UNSHOWN = /^(name$|data\.found\.)/; // the second are only checksums
+
 export function compareView(root, signal, list) {
   const ids = [...new Set(list.split(","))].slice(0, COLOURS.length);
   const [tables, charts] = [h("div.stack"), h("div")];
@@ -56,7 +58,7 @@ function differences(jobs) {
   const specs = jobs.map((job) => new Map(leaves(job.spec)));
   const keys = new Set(specs.flatMap((spec) => [...spec.keys()]));
   const rows = [...keys]
-    .filter((key) => key !== "name" && specs.some((spec) => spec.get(key) !== specs[0].get(key)))
+    .filter((key) => !UNSHOWN.test(key) && specs.some((spec) => spec.get(key) !== specs[0].get(key)))
     .map((key) => [h("code", key), ...specs.map((spec) => spec.get(key) ?? h("span.muted", "not set"))]);
   const title = "Differences between the specs";
   return card(title, rows.length ? sideBySide(title, "Key", jobs, rows) : h("p.muted", "None but their names."));

@@ -12,18 +12,6 @@ const FIRST_ORIGIN = "recipe/demo"; // it needs no data of the user's
 const LINT_MS = 600;
 const YAML = { "Content-Type": "application/yaml" };
 
-const forUpload = (name) => `name: "${name}"
-model:
-  arch: resnet18
-  # weights: hf:timm/resnet18.a1_in1k   # start from ImageNet, if you have few images
-data:
-  path: "${name}"
-  augment: [flip]
-train:
-  epochs: 10
-  batch_size: 32
-`;
-
 const forModel = (name, data) => `name: "${name}"
 model:
   file: "${name}"
@@ -50,7 +38,7 @@ addEventListener("beforeunload", (event) => submissions.size && event.preventDef
 export function submitView(root, signal, origin = FIRST_ORIGIN) {
   const [kind, subject] = origin.split("/");
   const [recipeList, draftList] = [h("nav.recipes", { "aria-label": "Recipes" }), h("p.small.muted.trouble")];
-  const [offer, verdict] = [h("div.trouble"), h("div.stack", { "aria-live": "polite" })];
+  const [status, offer, verdict] = [h("div.trouble"), h("div.trouble"), h("div.stack", { "aria-live": "polite" })];
   const editor = createEditor("Spec", edited);
   const title = kind === "clone" ? `clone of ${subject.slice(0, 4)}` : subject;
   let [original, timer, checking] = ["", 0, new AbortController()];
@@ -66,9 +54,9 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
     button("Start over", () => replaceText(original)),
   );
   const form = h("div.workbench", { hidden: true }, h("div.stack", offer, picker, editor.element, buttons), verdict);
-  root.append(heading(kind === "clone" ? "Clone a job" : "New job"), recipeList, draftList, form);
+  root.append(heading(kind === "clone" ? "Clone a job" : "New job"), recipeList, draftList, status, form);
   signal.addEventListener("abort", stopChecking);
-  start().catch((error) => signal.aborted || root.append(problem(error)));
+  start().catch((error) => signal.aborted || render(status, problem(error)));
 
   async function start() {
     const recipes = await get("/v1/dashboard/recipes", signal);
@@ -86,7 +74,9 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
     ]);
     render(draftList, links);
     const uploads = (await get("/v1/datasets", signal)).items;
+    render(status, kind === "data" && busy(`Looking at what ${subject} holds`));
     original = await originalText(kind, subject, recipes, uploads, signal);
+    render(status);
     offerModels(uploads.filter((one) => one.is_model));
     const [draft, submission] = [readDraft(origin), submissions.get(origin)];
     // A clone is of the job as it is, so an earlier draft is only offered. One that was sent is what the user is back for.
@@ -196,7 +186,7 @@ export function submitView(root, signal, origin = FIRST_ORIGIN) {
 
 async function originalText(kind, subject, recipes, uploads, signal) {
   if (kind === "clone") return (await get(`/v1/dashboard/jobs/${subject}/spec?clone=true`, signal)).text;
-  if (kind === "data") return forUpload(subject);
+  if (kind === "data") return (await request("GET", `/v1/dashboard/datasets/${subject}/spec`, { signal })).text;
   if (kind === "model") return forModel(subject, uploads.find((one) => !one.is_model)?.name);
   const recipe = recipes.find(({ name }) => name === subject);
   if (!recipe) throw new Error(`there is no recipe ${subject}; choose one above`);

@@ -44,8 +44,23 @@ export function description(found) {
         ],
         ["Memory", found.memory_bytes ? `about ${bytes(found.memory_bytes)}` : "–"],
       ]),
+      findings(found.spec.data),
       found.notes.map((note) => h("p.notice", prose(sentence(note)))),
       h("div.short", table("Layers", ["Layer", "Op", "Output", ["Parameters", "number"]], rows)),
     ),
   );
+}
+
+/** The keys that the spec left to be found from the data. */
+function findings(data) {
+  const rows = Object.keys(data.found ?? {}).map((key) => [h("code", key), h("span.breaks", text(data[key]))]);
+  return rows.length > 0 && h("div.short", table("Found in the data", ["Key", "Found in the data"], rows));
+}
+
+/** On one line, much as a spec would have it. */
+function text(value) {
+  if (Array.isArray(value)) return `[${value.map(text).join(", ")}]`;
+  if (value === null || typeof value !== "object") return value;
+  const pairs = Object.entries(value).map(([key, item]) => `${key}: ${text(item)}`);
+  return `{${pairs.join(", ")}}`;
 }
