@@ -92,7 +92,9 @@ class Builder:
         if not (traced := [one for one in operands if isinstance(one, Traced)]):
             if not all(isinstance(one, Stored | Formula | torch.Tensor | int | float) for one in operands):
                 raise Unsupported("it is random in another way than dropout is")
-            return Formula(function, operands, shape)
+            return Formula(
+                function, tuple(one.clone() if isinstance(one, torch.Tensor) else one for one in operands), shape
+            )
         try:
             return self._pointwise(name, function, operands, place(shape, traced))
         except Unsupported:

@@ -1,9 +1,12 @@
 """Compares a graph with the module that it was traced from, so that no conversion is silently wrong."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph
@@ -14,12 +17,20 @@ from fusefleet.pytorch.replay import replay
 _TOLERANCE = 0.01  # of the largest value; a fault is far larger, and rounding far smaller
 
 
+class _WithoutDropout(TorchFunctionMode):
+    """`functional.dropout(x)` drops in `eval()` mode too, unless it is told otherwise. Inference here never does."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if function in (functional.dropout, functional.dropout2d) else function(*args, **kwargs or {})
+
+
 def check_against(module: nn.Module, graph: Graph, state: Mapping[str, torch.Tensor], *, gradients: bool) -> None:
     """In `eval()` mode, on other images than were traced, and more of them."""
     images = torch.randn(BATCH + 1, *graph.nodes[0].shape)
     with torch.set_grad_enabled(gradients):
         logits = replay(graph, state, images)[0]
-        theirs = next(iter(named_tensors(module.eval()(images.clone())).values()))
+        with _WithoutDropout():
+            theirs = next(iter(named_tensors(module.eval()(images.clone())).values()))
     if not theirs.isfinite().all():  # as an untrained network's may be, since its running statistics are not its own
         return
     own = logits[:, 1:] if theirs.numel() * 2 == logits.numel() else logits
@@ -32,12 +43,18 @@ def check_against(module: nn.Module, graph: Graph, state: Mapping[str, torch.Ten
         )
     if gradients and (learning := [tensor for tensor in state.values() if tensor.requires_grad]):
         slope = torch.randn(theirs.numel())
-        found = (torch.autograd.grad(y.flatten() @ slope, learning, materialize_grads=True) for y in (ours, theirs))
-        if not _is_close(*(torch.cat([one.flatten() for one in side]) for side in found)):
+        if not _is_close(*(_gradient(y.flatten() @ slope, learning) for y in (ours, theirs))):
             raise InputError(
                 "this module cannot be converted: an autograd.Function or a hook gives it gradients that are not "
                 "the derivatives of its forward pass"
             )
+
+
+def _gradient(loss: torch.Tensor, parameters: list[torch.Tensor]) -> torch.Tensor:
+    for one in parameters:
+        one.grad = torch.zeros_like(one)
+    loss.backward()  # activation checkpointing may refuse `autograd.grad`
+    return torch.cat([one.grad.flatten() for one in parameters])
 
 
 def _is_close(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ from fusefleet.pytorch.builder import Builder
 from fusefleet.pytorch.checking import check_against
 from fusefleet.pytorch.layout import BATCH, Unsupported, numbering
 from fusefleet.pytorch.libraries import picture_rule, timm_rule
-from fusefleet.pytorch.outputs import named_tensors, output_for
+from fusefleet.pytorch.outputs import output_for
 from fusefleet.pytorch.state import table_of, unwrapped
 from fusefleet.pytorch.tracing import Problem, Refused, Tracer
 
@@ -101,7 +101,7 @@ def _copy_of(module: nn.Module) -> nn.Module:
 
 def _trace(tracer: Tracer, builder: Builder, images: torch.Tensor) -> tuple[Output, ...]:
     try:
-        returned = named_tensors(tracer.run(images))
+        returned = tracer.run(images)
     except InputError:
         raise
     except Exception as error:

@@ -20,7 +20,8 @@ def named_tensors(returned: Any) -> dict[str, torch.Tensor]:
     if isinstance(returned, Mapping):
         found = {str(key): one for key, one in returned.items() if isinstance(one, torch.Tensor)}
     else:
-        leaves = torch.utils._pytree.tree_leaves(returned)
+        is_stack = isinstance(returned, torch.Tensor) and returned.ndim == 5  # of maps, as MONAI's deep supervision is
+        leaves = returned.unbind(1) if is_stack else torch.utils._pytree.tree_leaves(returned)
         found = {str(at): one for at, one in enumerate(one for one in leaves if isinstance(one, torch.Tensor))}
     if not found:
         raise InputError(f"the module returns a {type(returned).__name__}; it must return a tensor, or several")

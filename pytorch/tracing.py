@@ -20,6 +20,7 @@ from fusefleet.pytorch.aliases import after_write
 from fusefleet.pytorch.builder import Builder
 from fusefleet.pytorch.layout import Misplaced, Traced, Unsupported, by_position
 from fusefleet.pytorch.operators import RULES
+from fusefleet.pytorch.outputs import named_tensors
 from fusefleet.pytorch.values import Stored, Value, is_fixed, learns
 
 # These hand a tensor's values to Python. The last is called by `tolist` and `numpy`.
@@ -59,14 +60,12 @@ class Tracer(TorchDispatchMode):
         self._values = WeakIdKeyDictionary()  # of every tensor that the run has made; None for a constant
         graph.module, graph.names = module, {key: stored.name for key, stored in self._stored.items()}
 
-    def run(self, images: torch.Tensor) -> Any:
+    def run(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
         """What the module returns."""
-        # In inference mode, operators such as `linear` arrive whole. Turning gradients on again shows `no_grad`.
-        with torch.inference_mode(), torch.enable_grad(), torch.autograd.forward_ad._set_fwd_grad_enabled(True):
-            images = images.clone()
-            self._values[images] = Traced.of(self._graph.nodes["input"])
-            with self._following_modules(), self:
-                return self._root(images)
+        self._values[images] = Traced.of(self._graph.nodes["input"])
+        # With autograd out of the way, operators such as `linear` arrive whole. Its mode still shows any `no_grad`.
+        with torch._C._AutoDispatchBelowAutograd(), torch.enable_grad(), self._following_modules(), self:
+            return named_tensors(self._root(images))
 
     def value_of(self, given: Any) -> Value:
         if not isinstance(given, torch.Tensor):
@@ -91,6 +90,10 @@ class Tracer(TorchDispatchMode):
                 return result
 
         self._calls += 1
+        # A rule reads a constant's numbers, so it gets them as they were before the operator wrote over them.
+        before = (
+            (args[0].clone(), *args[1:]) if args and args[0] is written and self.value_of(written) is written else args
+        )
         result = operator(*args, **kwargs)
         if is_constant or (name in _READS_SHAPE and all(map(is_fixed, values[1:]))):
             value = tree_map(lambda _: None, result)
@@ -99,7 +102,7 @@ class Tracer(TorchDispatchMode):
                 self.problems.add(self._problem("a branch on a tensor's value", "or another use of it in Python"))
             return result
         else:
-            value = self._convert(operator, name, args, kwargs, result, values)
+            value = self._convert(operator, name, before, kwargs, result, values)
         if written is not None and torch.Tag.inplace_view not in operator.tags:
             self._write(written, value, name)
         else:

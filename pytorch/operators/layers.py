@@ -80,6 +80,26 @@ def conv_transpose(
     return Traced(node, placement.index)
 
 
+@converts("convolution", "_convolution")
+def either_conv(
+    graph: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+    result: torch.Tensor,
+) -> Value:
+    """As a module that `torch.jit.trace` made calls it."""
+    if transposed:
+        return conv_transpose(graph, x, weight, bias, stride, padding, output_padding, dilation, groups, result)
+    return conv(graph, x, weight, bias, stride, padding, dilation, groups, result)
+
+
 @converts("linear")
 def linear(graph: Builder, x: Value, weight: Value, bias: Value = None) -> Value:
     if not isinstance(x, Traced) or isinstance(weight, Traced):

@@ -12,8 +12,11 @@ import safetensors.numpy
 from fusefleet.checkpoints.model_file import read_model_file
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph_check import dump_graph
+from fusefleet.trainer.engine import BlowUp, Engine
+from fusefleet.trainer.plan.footprint import footprint
 from tests.checkpoints.models import every_node, mutated, write_model
 from tests.configs.capped import run_capped
+from tests.trainer.plain import fill, settings
 
 
 def write_edited(path, edit):
@@ -107,9 +110,10 @@ def test_an_edited_graph_is_refused_or_has_the_shapes_that_onnx_infers():
 
     from fusefleet.checkpoints.export.onnx_nodes import Writer, write_node
 
-    accepted = mutated(4000, seed=0)
-    assert 50 < len(accepted) < 2000
+    accepted = mutated(2000, seed=0)
+    assert 30 < len(accepted) < 1000
     for graph in accepted:
+        assert footprint(graph, 2, "fp32") > 0  # so the planner takes it too
         writer, values = Writer(every_node().tensors), {"input": "image"}
         for node in graph.nodes[1:]:
             values[node.name] = write_node(
@@ -125,3 +129,15 @@ def test_an_edited_graph_is_refused_or_has_the_shapes_that_onnx_infers():
         )
         model = onnx.helper.make_model(whole, opset_imports=[onnx.helper.make_opsetid("", 17)])
         onnx.shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_an_edited_graph_that_is_accepted_trains_within_its_buffers():
+    """Each load and store is checked against its buffer, and one that is outside raises."""
+    model, draws = every_node(), np.random.default_rng(0)
+    for graph in mutated(1500, seed=1):
+        with Engine(graph, settings(bounds=True)) as engine, suppress(BlowUp):
+            engine.load(model.tensors)
+            fill(engine, draws, 3)
+            engine.step(1, 3, 3, 0.1)

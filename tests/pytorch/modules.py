@@ -5,6 +5,7 @@ import math
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 SHAPE, CLASSES, WIDTH = (3, 9, 10), 5, 8
 
@@ -216,6 +217,7 @@ STRUCTURES = _functions(
     stack_and_sum=lambda x: torch.stack([x, x.relu(), x * x]).sum(0),
     expand_and_join=lambda x: torch.cat([x, x.mean((2, 3), keepdim=True).expand_as(x)], 1),
     softmax_of_pixels=lambda x: x.flatten(2).softmax(2).view_as(x) * x,
+    into_zeros=lambda x: torch.zeros_like(x).add_(x).relu_() + x,
     own_backward=Swish.apply,
 ) | {
     "in_place": lambda: Around(in_place, conv()),
@@ -223,6 +225,7 @@ STRUCTURES = _functions(
     "without_gradient": lambda: Around(without_gradient, conv()),
     "called_twice": lambda: Around(lambda x, a: a(a(x).relu()), nn.Sequential(conv(), nn.BatchNorm2d(WIDTH))),
     "tied": tied,
+    "checkpointed": lambda: Around(lambda x, layer: checkpoint(layer, x, use_reentrant=False), conv()),
     "unused": lambda: Around(lambda x, used, *unused: used(x), conv(), conv(), nn.BatchNorm2d(WIDTH), loose(3)),
     "partly_frozen": partly_frozen,
     "layer_scale": lambda: Around(

@@ -67,6 +67,11 @@ def test_a_norm_that_its_module_keeps_in_eval_mode_stays_frozen():
     assert norm.use_global_stats
 
 
+class Always(nn.Module):
+    def forward(self, x):
+        return F.dropout(x)
+
+
 class Depth(nn.Module):
     def __init__(self, mask):
         super().__init__()
@@ -80,6 +85,7 @@ class Depth(nn.Module):
     ("layer", "drop"),
     [
         (nn.Dropout2d(0.3), ("channel", 0.3)),
+        (Always(), ("value", 0.5)),
         (nn.Dropout(0.4, inplace=True), ("value", 0.4)),
         (Depth(lambda x, shape: x * x.new_empty(shape).bernoulli_(0.8).div_(0.8)), ("sample", 0.2)),
         (Depth(lambda x, shape: x.div(0.9) * (0.9 + torch.rand(shape)).floor_()), ("sample", 0.1)),
@@ -250,6 +256,12 @@ def test_outputs_are_named_by_key_or_by_place():
         ("second", 0),
         ("third", 0),
     ]
+
+    class Stacked(Deep):
+        def forward(self, x):
+            return torch.stack([F.interpolate(y, x.shape[2:]) for y in super().forward(x).values()], 1)
+
+    assert [graph_of(Stacked()).outputs[0].node, len(graph_of(Stacked()).outputs)] == ["heads.out", 3]
     assert [one.name for one in graph_of(Listed()).outputs] == ["0", "1", "2"]
 
 
