@@ -1,7 +1,6 @@
 """The model file: a safetensors file with a graph and its preprocessing, as JSON, in its metadata. It holds no code."""
 
 import json
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -112,10 +111,12 @@ def _read(path: Path) -> ModelFile:
 
 
 def _is_sound(rule: Preprocessing, graph: Graph) -> bool:
+    black, white = rule.pixel_range or (0, 1)
     return (
         rule.input_shape == graph.nodes[0].shape
         and len(rule.mean) == len(rule.std) == rule.input_shape[0]
-        and all(map(math.isfinite, (*rule.mean, *rule.std, rule.scale)))
-        and min(*rule.std, rule.scale) > 0
+        and all(abs(value) < 1e38 for value in (*rule.mean, black, white))
+        and all(1e-38 < value < 1e38 for value in (*rule.std, rule.scale))
+        and black <= white
         and 0.1 <= rule.crop_fraction <= 1
     )

@@ -84,8 +84,10 @@ class Torchvision(Source):
             self.rule = picture_rule(self.size, preset.mean, preset.std, crop_fraction, preset.interpolation.value)
 
     def build(self, channels: int, classes: int | None) -> nn.Module:
-        if channels != 3:
-            raise InputError(f"torchvision's models take 3 channels, not {channels}; timm's take any number")
+        if channels not in (1, 3):
+            raise InputError(
+                f"torchvision's models take grey images or 3 channels, not {channels}; timm's take any number"
+            )
         keys: dict[str, Any] = {"weights_backbone": None} if self._per_pixel else {}
         if self.name in ("googlenet", "inception_v3"):  # their weights expect another normalisation
             keys = {"transform_input": self.pretrained, "init_weights": not self.pretrained}
@@ -94,6 +96,8 @@ class Torchvision(Source):
             own, trained = module.state_dict(), self._models.get_model(self.name, weights=self._weights).state_dict()
             fitting = {name: one for name, one in trained.items() if name in own and one.shape == own[name].shape}
             module.load_state_dict(own | fitting)
+        if channels == 1:
+            module.register_forward_pre_hook(lambda _, images: images[0].expand(-1, 3, -1, -1))
         return module
 
 

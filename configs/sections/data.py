@@ -130,7 +130,7 @@ class DataSpec(Section):
     ignore_label: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)] = 255  # in masks
     image_size: Size | None = None
     resize: Literal["whole", "crop"] | None = None
-    channels: Annotated[int, Field(strict=True, ge=1, le=MAX_CHANNELS)] | None = None  # of image files
+    channels: Annotated[int, Field(strict=True, ge=1, le=MAX_CHANNELS)] | None = None  # not of arrays
     channels_first: Flag | None = None  # of arrays
     pages: Literal["auto", "channels", "first"] = "auto"
     transparency: Literal["auto", "white", "black", "drop", "channel"] = "auto"

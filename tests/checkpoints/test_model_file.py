@@ -4,6 +4,7 @@ import json
 import random
 import struct
 from contextlib import suppress
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -78,11 +79,13 @@ def test_the_checking_process_refuses_each_fault_within_a_cap_on_memory_and_time
 def test_files_of_other_kinds_are_named_for_what_they_are(tmp_path):
     path, weights = tmp_path / "net.safetensors", dict(every_node().tensors)
     graph = {"fusefleet_model": "1", "graph": dump_graph(every_node().graph)}
+    endless = asdict(every_node().rule) | {"pixel_range": [0, 1e308]}
     contents = {
         "give it as `model.weights`": safetensors.numpy.save(weights),
         "upgrade fusefleet": safetensors.numpy.save(weights, graph | {"fusefleet_model": "2"}),
         "NaN or Inf: conv.bias": safetensors.numpy.save(weights | {"conv.bias": weights["conv.bias"] * np.nan}, graph),
         "wrong type: conv.bias": safetensors.numpy.save(weights | {"conv.bias": np.zeros(8, np.int64)}, graph),
+        "does not suit its input": safetensors.numpy.save(weights, graph | {"preprocessing": json.dumps(endless)}),
         "is not a model file": b"PK\3\4 a pickle in a zip",
         "is damaged": safetensors.numpy.save(weights, graph)[:-1],
     }

@@ -212,6 +212,7 @@ STRUCTURES = _functions(
     flatten_channels_last=lambda x: x.permute(0, 2, 3, 1).relu(),
     crop=lambda x: x[:, 1:6, 2:-1, 1::3],
     pick_channels=lambda x: x[:, [3, 0, 1, 7]],
+    repeat_a_channel=lambda x: x[:, :1].expand(-1, 3, -1, -1).tanh(),
     roll=lambda x: x.roll((2, -3), (2, 3)),
     space_to_depth=lambda x: F.pixel_unshuffle(x[:, :, 1:], 2),
     stack_and_sum=lambda x: torch.stack([x, x.relu(), x * x]).sum(0),

@@ -7,15 +7,18 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from fusefleet.checkpoints.model_file import ModelFile
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Output
+from fusefleet.configs.layers import build_graph
+from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.job import open_job
 from fusefleet.trainer.weights.fitting import initial_state
 from tests.checkpoints.models import RULE, small, write_model
 from tests.trainer.photos import class_folders
-from tests.trainer.workers import Turn, bits, checkpoint, take_turns
+from tests.trainer.workers import LINEAR, Turn, bits, checkpoint, take_turns
 
 SYNTHETIC = {"builtin": "synthetic", "samples": 8}
 
@@ -32,9 +35,17 @@ def job_for(tmp_path):
 def test_a_job_takes_the_files_shape_weights_and_preprocessing(job_for, tmp_path):
     photos = class_folders(tmp_path / "photos", dict.fromkeys("abcde", 2), (20, 30, 3), ".png")
     job = job_for(data={"path": str(photos)})
-    assert job.data.preprocessing == RULE
+    assert job.data.preprocessing == replace(RULE, pixel_type="uint8", pixel_range=(0, 255))
     state = initial_state(job.graph, job.spec)
     assert all(np.array_equal(state[name], tensor) for name, tensor in small().tensors.items())
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_synthetic_data_has_the_files_shape_and_classes(job_for, channels):
+    graph = build_graph(ModelSpec(**LINEAR), (channels, 6, 7), 3)
+    model = ModelFile(graph=graph, tensors={"fc.weight": np.ones((3, channels * 42), np.float32)})
+    data = job_for(model=model).data
+    assert (data.input_shape, len(data.classes)) == ((channels, 6, 7), 3)
 
 
 def test_freeze_and_multipliers_take_modules_and_tensors(job_for):

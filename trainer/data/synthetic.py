@@ -25,19 +25,20 @@ def synthesize(spec: JobSpec) -> tuple[Part, int]:
         raise InputError(f"data.samples: may be at most {MAX_SAMPLES:,}; raise `train.epochs` for a longer run")
     side = IMAGE_SIZES.get(spec.model.arch or "", 32)
     height, width = spec.data.image_size or (side, side)
-    size = height * width * 3
+    channels = spec.data.channels or 3
+    size = height * width * channels
     if size > _POOL_BYTES * 8:
         raise InputError(f"data.image_size: {height}×{width} is too large for synthetic data; stay within 4096×4096")
     distinct = min(samples, max(_POOL_BYTES // size, 2))
-    images = allocate((distinct, height, width, 3), np.dtype(np.uint8), "synthetic data")
+    images = allocate((distinct, height, width, channels), np.dtype(np.uint8), "synthetic data")
     labels = np.arange(distinct, dtype=np.int32) % classes
     words = np.arange(math.ceil(size / 8))
     masks = _rectangles(spec.seed, labels, height, width) if spec.data.per_pixel else None
-    tints = _tints(labels)
+    tints = _tints(labels, channels)
     for row, label in enumerate(labels):
         noise = draw(spec.seed, "synthetic", row, words).view(np.uint8)[:size] >> 1  # 0..127
         tint = np.tile(tints[label], width) if masks is None else tints[masks[row]].reshape(height, -1)
-        images[row] = (noise.reshape(height, -1) + tint).reshape(height, width, 3)
+        images[row] = (noise.reshape(height, -1) + tint).reshape(height, width, channels)
     rows = np.arange(samples) % distinct
     if masks is None:
         return Part(ArraySource(images), rows, labels[rows]), classes
@@ -53,7 +54,9 @@ def _rectangles(seed: int, labels: np.ndarray, height: int, width: int) -> np.nd
     return masks
 
 
-def _tints(labels: np.ndarray) -> np.ndarray:
-    """uint8 [N, 3] in 0..128: each class is a point of the coarsest colour grid that has room for all."""
-    levels = max(math.ceil((int(labels.max()) + 1) ** (1 / 3)), 2)
-    return (np.stack(np.unravel_index(labels, (levels,) * 3), axis=1) * 128 // (levels - 1)).astype(np.uint8)
+def _tints(labels: np.ndarray, channels: int) -> np.ndarray:
+    """uint8 [N, channels] in 0..128: each class is a point of the coarsest colour grid that has room for all."""
+    axes = min(channels, 3)
+    levels = max(math.ceil((int(labels.max()) + 1) ** (1 / axes)), 2)
+    points = np.stack(np.unravel_index(labels, (levels,) * axes), axis=1) * 128 // (levels - 1)
+    return points[:, np.arange(channels) % axes].astype(np.uint8)

@@ -42,9 +42,11 @@ def sized_for(spec: JobSpec, graph: Graph) -> JobSpec:
             f"model again for {show(data.image_size or ())}"
         )
     found: dict[str, object] = {"image_size": tuple(size)}
-    if data.channels is None and channels in (1, 3) and data.path and holds_image_files(Path(data.path)):
+    is_synthetic = data.builtin == "synthetic"
+    can_convert = channels in (1, 3) and data.path and holds_image_files(Path(data.path))
+    if data.channels is None and (is_synthetic or can_convert):
         found["channels"] = channels
-    if data.classes is None and data.builtin == "synthetic":
+    if data.classes is None and is_synthetic:
         found["classes"] = graph.logits.shape[0]
     return spec.model_copy(update={"data": data.model_copy(update=found)})
 
