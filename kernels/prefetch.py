@@ -43,6 +43,27 @@ class Region:
                     k.prefetch(at + (n * LINE if whole else n // run * self.pitch * size + n % run * LINE))
 
 
+class Pace:
+    """Spreads the fetching of some regions evenly over several loops, which together tick about `ticks` times."""
+
+    GAP = 4  # ticks between fetches
+
+    def __init__(self, k: Emitter, regions: list[Region], ticks: int) -> None:
+        self._k, self._regions, self._moments = k, regions, ceil_div(ticks, self.GAP)
+        self._clock, self._moment = k.variable(k.constant(0)), k.variable(k.constant(0))
+
+    def tick(self) -> None:
+        self._clock.value += 1
+        with self._k.when((self._clock.value % self.GAP).equals(0)):
+            self.fetch()
+
+    def fetch(self) -> None:
+        """Counts as `GAP` ticks."""
+        for region in self._regions:
+            region.fetch(self._k, self._moment.value, self._moments)
+        self._moment.value += 1
+
+
 def pixels_of(
     k: Emitter, tensors: Iterable[Tensor], first: Index, count: int, channel: Index, channels: int, step: int = 1
 ) -> list[Region]:

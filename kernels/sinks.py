@@ -136,9 +136,9 @@ class Writer:
             self._clear()
 
     @contextmanager
-    def columns(self, channels: Sequence[Lanes]) -> Iterator[list[Column]]:
-        """Keeps these channels' sums in registers while values are put to them."""
-        columns = [Column(self, lanes) for lanes in channels]
+    def columns(self, channels: Sequence[Lanes], beside: Source | None = None) -> Iterator[list[Column]]:
+        """Keeps these channels' sums in registers while values are put to them. Each `put` gives `beside` there."""
+        columns = [Column(self, lanes, beside or RESULT) for lanes in channels]
         yield columns
         for column in columns:
             column.close()
@@ -189,10 +189,10 @@ class Writer:
 class Column:
     """One vector of channels of a sink."""
 
-    def __init__(self, writer: Writer, lanes: Lanes) -> None:
+    def __init__(self, writer: Writer, lanes: Lanes, beside: Source) -> None:
         self.k, self.sink, self._writer, self._own = writer.k, writer.sink, writer, lanes
         k, self.lanes = self.k, replace(lanes, channel=lanes.channel + writer.first)
-        self._evaluator = Evaluator(k, self.lanes, self.sink.expressions, self._check)
+        self._beside, self._evaluator = beside, Evaluator(k, self.lanes, (*self.sink.expressions, beside), self._check)
         self._cells = writer.cells(lanes.channel)
         self._sums = [[k.variable(k.load(cell)) for cell in cells] for cells in self._cells]
         self._probe, self._is_probed = k.variable(k.vector()), False
@@ -200,7 +200,7 @@ class Column:
         if lanes.sample is not None:
             self._enter(lanes.sample)
 
-    def put(self, pixel: Index, result: Value, may_be_first: bool = True) -> None:
+    def put(self, pixel: Index, result: Value, may_be_first: bool = True) -> Value:
         k, sink, evaluator = self.k, self.sink, self._evaluator
         if self._sample and self.lanes.sample is None:
             self._enter(pixel // (sink.target.height * sink.target.width))
@@ -223,9 +223,11 @@ class Column:
             count.value += 1
             deviations.value += value
             squares.value = k.fma(value, value, squares.value)
+        beside = evaluator.value(self._beside, pixel, known)
         # Every read comes before the stores, so a target may overwrite a tensor that the sink reads.
         for target, _ in sink.stores:
             k.store(target.at(k, pixel, self.lanes.channel), known[target], self.lanes.mask)
+        return beside
 
     def close(self) -> None:
         for cells, sums in zip(self._cells, self._sums, strict=True):

@@ -199,10 +199,18 @@ class Emitter:
         value = (bf16_bits(value) >> 16).to(I16) if at.dtype == "bf16" else value.to(STORED[at.dtype])
         if mask is None:
             self.builder.store(value.raw, self._access(at, value.lanes or 1), align=1)
-        else:
-            if ITEM_BYTES[at.dtype] < 4:  # given a constant mask of one lane, LLVM stores it without narrowing it
-                mask &= self.threads > 0
-            self.call("llvm.masked.store", ir.VoidType(), value.raw, self._access(at, mask), mask.raw)
+        elif self.target.isa.quick_masks:
+            self._masked_store(at, value, mask)
+        else:  # most of a tensor's vectors are whole
+            with self.when(whole := self.reduce("and", mask)):
+                self.builder.store(value.raw, self._access(at, value.lanes), align=1)
+            with self.when(~whole & self.reduce("or", mask)):
+                self._masked_store(at, value, mask)
+
+    def _masked_store(self, at: Pointer, value: Value, mask: Value) -> None:
+        if ITEM_BYTES[at.dtype] < 4:  # given a constant mask of one lane, LLVM stores it without narrowing it
+            mask &= self.threads > 0
+        self.call("llvm.masked.store", ir.VoidType(), value.raw, self._access(at, mask), mask.raw)
 
     def clear(self, at: Pointer, elements: int) -> None:
         """Writes zeros in whole vectors, so up to one vector past `elements`."""

@@ -14,6 +14,7 @@ class Isa:
     lanes: int  # float32 values in a vector
     registers: int
     tile_vectors: tuple[int, ...]  # widths of register tile worth trying, the usual best first
+    quick_masks: bool = False  # a masked store is as fast as a plain one
     bf16_dot: str | None = None  # the intrinsic that multiplies pairs of bf16 into float32 sums
 
 
@@ -23,8 +24,8 @@ _AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq")
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 32, (4, 2), "llvm.x86.avx512bf16.dpbf16ps.512"),
-        Isa("avx512", _AVX512, 16, 32, (4, 2)),
+        Isa("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 32, (4, 2), True, "llvm.x86.avx512bf16.dpbf16ps.512"),
+        Isa("avx512", _AVX512, 16, 32, (4, 2), True),
         Isa("avx2", ("avx2", "fma"), 8, 16, (2, 3)),
         Isa("sse2", ("sse2",), 4, 16, (2,)),
         Isa("neon", (), 4, 32, (4, 2)),

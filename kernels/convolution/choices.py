@@ -1,4 +1,7 @@
-"""The few choices worth timing for a pass, from a rough model of its cost in cycles. The first is the fixed rule."""
+"""The few choices worth timing for a pass, from a rough model of its cost in cycles. The first is the fixed rule.
+
+An `effort` is the cycles that a costly source, such as a GELU, adds to the staging of each vector.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -15,6 +18,7 @@ from fusefleet.kernels.tile import most_rows, tile_vectors
 _STAGE = 5  # cycles to stage a vector
 _STREAM = 5  # cycles that are lost on a vector from beyond L2, despite prefetching
 _TRANSFORM = 6  # cycles to take a vector to or from one of Winograd's points, within L2
+_FEW_POINTS = 64  # a block of fewer spends much of its time on fetching the weights, so a larger one is tried too
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # ways to divide channels or filters
 
 
@@ -54,18 +58,23 @@ def _blocks(height: int, batch: int) -> Iterator[tuple[int, int]]:
     yield from ((images, height) for images in (2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if images <= batch)
 
 
-def direct_choices(gather: Gather, machine: Machine, bf16: bool) -> list[Choice]:
+def direct_choices(gather: Gather, machine: Machine, bf16: bool, effort: int) -> list[Choice]:
     paired = bf16 and machine.isa.bf16_dot is not None
     variants = _variants(machine.isa, gather.width, machine.l2_bytes // 2, machine.l2_bytes // 8)
-    return [_direct(gather, machine, vectors, budget, paired) for budget, vectors in variants]
+    choices = [_direct(gather, machine, vectors, budget, paired, effort) for budget, vectors in variants]
+    if gather.taps == 1 and choices[0].images * choices[0].band * gather.across.points < _FEW_POINTS:
+        choices[1] = _direct(gather, machine, variants[0][1], 2 * machine.l2_bytes, paired, effort, deepest=384)
+    return choices
 
 
-def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired: bool) -> Choice:
+def _direct(
+    gather: Gather, machine: Machine, vectors: int, budget: int, paired: bool, effort: int, deepest: int = 1 << 30
+) -> Choice:
     lanes, down, across = machine.isa.lanes, gather.down, gather.across
     width = vectors * lanes
     panels = ceil_div(gather.width, width)
-    deepest = max(len(a.taps) * len(b.taps) for a, b in gather.phases)
-    most = max(16, machine.l2_bytes // 6 // (4 * width * max(1, deepest)) // 16 * 16)
+    taps = max(len(a.taps) * len(b.taps) for a, b in gather.phases)
+    most = min(deepest, max(16, machine.l2_bytes // 6 // (4 * width * max(1, taps)) // 16 * 16))
     chunk = gather.depth if gather.depth <= most else round_up(even_share(gather.depth, most), 16)
     depth = round_up(gather.depth, chunk) * gather.taps
 
@@ -75,7 +84,7 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired:
         footprint = 8 * staged * chunk + (4 * points * len(gather.phases) * part * width if chunk < gather.depth else 0)
         streamed = depth * part * vectors if depth * part * width * 4 > machine.l2_bytes // 3 else 0
         cycles = ceil_div(points, rows) * part * depth * _step(rows, vectors) + streamed * _STREAM
-        cycles += staged * ceil_div(gather.depth, lanes) * _STAGE + 20 * ceil_div(gather.width, lanes) + 300
+        cycles += staged * ceil_div(gather.depth, lanes) * (_STAGE + effort) + 20 * ceil_div(gather.width, lanes) + 300
         items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(panels, part)
         over = max(footprint / budget, points / 1024, 1)  # float32 sums stay short
         choice = Choice(0, rows, vectors, chunk, part, images, band, paired=paired)
@@ -85,27 +94,27 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, paired:
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
 
 
-def depthwise_choices(gather: Gather, machine: Machine) -> list[Choice]:
-    """The largest blocks whose stage and targets fit a share of L2, and that leave each thread some."""
+def depthwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
+    """Blocks that fit a share of L2. Tall ones stage less halo, and wide ones fetch longer runs of memory."""
     down, across = gather.down, gather.across
+    chunks = sorted({min(gather.depth, 16 * lines) for lines in _shares(ceil_div(gather.depth, 16))} | {16, 32, 48})
 
-    def vectors(images: int, band: int) -> int:
-        staged = down.staged(band) * across.staged(across.points)
-        return images * (staged + band * across.points * len(gather.phases))
+    def cost(chunk: int, images: int, band: int, jump: int) -> tuple[float, float]:
+        targets = images * band * across.points * len(gather.phases)
+        staged = images * down.staged(band) * across.staged(across.points)
+        over = max(4 * chunk * (staged + targets) / (machine.l2_bytes // 4), images * band * across.points / 1024, 1)
+        cycles = ceil_div(chunk, 16) * (staged * (_STAGE + effort) + targets * (8 + gather.taps / 2) + 20 * gather.taps)
+        cycles += (staged + targets) * jump * (chunk < gather.depth) + 3 * gather.depth
+        items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(gather.depth, chunk)
+        return over, (items / machine.threads + 1) * cycles
 
-    def within(budget: int) -> Choice:
-        most = max(16, machine.l2_bytes // 3 // (4 * vectors(1, 1)) // 16 * 16)
-        chunk = gather.depth if gather.depth <= most else round_up(even_share(gather.depth, most), 16)
-        fitting = [
-            (images, band)
-            for images, band in _blocks(down.points, machine.batch)
-            if 4 * chunk * vectors(images, band) <= budget
-            and images * band * across.points <= 1024  # float32 sums stay short
-            and ceil_div(machine.batch, images) * ceil_div(down.points, band) >= 4 * machine.threads
-        ]
-        return Choice(0, 1, 1, chunk, 1, *(fitting[-1] if fitting else (1, 1)), depthwise=True)
+    def best(jump: int) -> Choice:
+        """`jump` is the cycles that are lost where a run of memory ends."""
+        options = itertools.product(chunks, _blocks(down.points, machine.batch))
+        chunk, block = min(options, key=lambda option: cost(option[0], *option[1], jump))
+        return Choice(0, even_share(across.points, 8), 1, min(chunk, gather.depth), 1, *block, depthwise=True)
 
-    return list(dict.fromkeys(within(machine.l2_bytes // share) for share in (4, 8)))
+    return list(dict.fromkeys(map(best, (4, 40))))
 
 
 def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> list[Choice]:
@@ -141,7 +150,7 @@ def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
     return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles)
 
 
-def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool) -> list[Choice]:
+def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool, effort: int = 0) -> list[Choice]:
     paired = bf16 and machine.isa.bf16_dot is not None
     l2 = machine.l2_bytes
     if not m:
@@ -151,13 +160,13 @@ def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool) -> li
     else:
         budgets = l2 // 3, l2
     return [
-        min(_weight_options(shape, m, machine, vectors, budget, paired), key=lambda option: option[0])[1]
+        min(_weight_options(shape, m, machine, vectors, budget, paired, effort), key=lambda option: option[0])[1]
         for budget, vectors in _variants(machine.isa, shape.filters, *budgets)
     ]
 
 
 def _weight_options(
-    shape: ConvShape, m: int, machine: Machine, vectors: int, budget: int, paired: bool
+    shape: ConvShape, m: int, machine: Machine, vectors: int, budget: int, paired: bool, effort: int
 ) -> Iterator[tuple[float, Choice]]:
     """`budget` is the bytes that a block's operands may take."""
     isa, lanes, gather = machine.isa, machine.isa.lanes, Gather.forward(shape)
@@ -187,6 +196,7 @@ def _weight_options(
                 (images, band), depth, staged = block, points, inputs
             blocks = ceil_div(batch, images) * ceil_div(gather.down.points, band)
             loading = (staged * ceil_div(chunk, lanes) + depth * part * vectors) * _STAGE * 2
+            loading += staged * ceil_div(chunk, lanes) * effort
         splits = min(splits, blocks)
         size = layout.item_size // lanes
         cycles = layout.planes * ceil_div(layout.tiles, rows) * part * depth * _step(rows, vectors) + loading

@@ -4,20 +4,37 @@ So one nest makes both gradients: the `dy` vectors that an input's gradient gath
 multiplies for the weights' gradient.
 """
 
-from dataclasses import dataclass
+import contextlib
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import F32, F64, Pointer, Value, Variable, bf16_bits, ceil_div, minimum
-from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phase
+from fusefleet.kernels.codegen.values import (
+    F32,
+    F64,
+    Index,
+    Pointer,
+    Value,
+    Variable,
+    bf16_bits,
+    ceil_div,
+    minimum,
+    round_up,
+)
+from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, Phase
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
-from fusefleet.kernels.convolution.staging import Stage, pitch_for
-from fusefleet.kernels.prefetch import Region, pixels_of
-from fusefleet.kernels.sinks import Column, Sink, Writer
-from fusefleet.kernels.sources import Reader, Source, padded
+from fusefleet.kernels.convolution.staging import Stage
+from fusefleet.kernels.prefetch import Pace, Region, pixels_of
+from fusefleet.kernels.sinks import Sink, Writer
+from fusefleet.kernels.sources import Source, padded
 
 MOST_TAPS = 81  # they are unrolled
-_GAP = 4  # points between prefetches
+_LINE = 16  # channels in a cache line
 
 
 @dataclass(frozen=True)
@@ -51,18 +68,27 @@ class Depthwise:
 
 
 class _Nest:
-    """for block and chunk of channels → vector of channels → point → phase, with the taps in registers"""
+    """for block and chunk of channels → a cache line of channels → stage, filter, sink, correlate
+
+    Each of the four has the registers to itself, and hands the block on through the thread's cache. The two that
+    multiply take a tile of points along a row, so that each value that they load serves a whole row of taps.
+    """
 
     def __init__(self, k: Emitter, kernel: Depthwise) -> None:
         self.k, self.shape, self.choice = k, kernel.shape, kernel.choice
         self.filtering, self.correlating = kernel.filtering, kernel.correlating
         self.gather = gather = Gather.of(kernel.shape, kernel.backward)
-        self.height, self.width, chunk = gather.down.target_size, gather.across.target_size, self.choice.chunk
-        self.blocks = Blocks(k, k.batch, gather.down.points, self.choice.images, self.choice.band)
-        self.chunks, pitch = ceil_div(self.shape.channels, chunk), pitch_for(chunk, k.lanes)
-        block = self.choice.images, self.choice.band
-        self.stage = Stage(k, kernel.source, gather.down, gather.across, *block, chunk, pitch)
+        self.height, self.width = gather.down.target_size, gather.across.target_size
+        block, self.tile = (self.choice.images, self.choice.band), self.choice.rows
+        self.blocks = Blocks(k, k.batch, gather.down.points, *block)
+        self.chunks, self.vectors = ceil_div(self.shape.channels, self.choice.chunk), _LINE // k.lanes
+        self.stage = Stage(k, kernel.source, gather.down, gather.across, *block, _LINE, _LINE)
         self.staged = self.stage.allocate("f32")
+        # [image, row, point, phase, channel]: first the filter's results, and then `x` in their place.
+        self.step = len(gather.phases) * _LINE
+        self.line = round_up(gather.across.points, self.tile) * self.step
+        self.held = k.scratch(math.prod(block) * self.line)
+        self.weights = k.scratch(self.shape.taps * k.lanes)
         self.writer = Writer(k, self.filtering.sink) if self.filtering else None
         if self.correlating:
             size = self.shape.taps * padded(self.shape.channels)
@@ -70,95 +96,156 @@ class _Nest:
             k.clear(self.sums, size)
 
     def emit(self) -> None:
-        k, chunk = self.k, self.choice.chunk
+        k, chunk, channels = self.k, self.choice.chunk, self.shape.channels
         for item in k.share(self.blocks.count * self.chunks):
-            block, first = self.blocks[item // self.chunks], item % self.chunks * chunk
-            self.stage.fill(self.staged, block, first)
+            block, start = self.blocks[item // self.chunks], item % self.chunks * chunk
             ahead = self._regions(self.blocks[(item + 1) // self.chunks], (item + 1) % self.chunks * chunk)
-            clock = k.variable(k.constant(0))
-            for channel in k.range(0, minimum(self.shape.channels - first, chunk), k.lanes):
+            self.pace = Pace(k, ahead, self._ticks())
+            for first in k.range(start, minimum(start + chunk, channels), _LINE):
+                self.stage.fill(self.staged, block, first, self.pace.tick)
+                for offset in k.range(0, minimum(channels - first, _LINE), k.lanes) if self.filtering else ():
+                    self._filter(block, offset, k.channels(first + offset, 1, channels)[0])
                 sample = block.image if self.choice.images == 1 else None
-                lanes = k.channels(first + channel, 1, self.shape.channels, None, sample)[0]
-                if self.writer:
-                    with self.writer.columns([lanes]) as (column,):
-                        self._vector(block, self.staged + channel, lanes, column, ahead, clock)
-                else:
-                    self._vector(block, self.staged + channel, lanes, None, ahead, clock)
+                self._put(block, k.channels(first, self.vectors, channels, None, sample))
+                for offset in k.range(0, minimum(channels - first, _LINE), k.lanes) if self.correlating else ():
+                    self._correlate(block, offset, first + offset)
             if self.writer:
                 self.writer.flush()
 
-    def _vector(
-        self, block: Block, staged: Pointer, lanes: Lanes, column: Column | None, ahead: list[Region], clock: Variable
-    ) -> None:
-        k, down, across, stage = self.k, self.gather.down, self.gather.across, self.stage
-        weights = [self._weight(tap, lanes) for tap in range(self.shape.taps)] if column else []
-        x = self.correlating.x.reader(k, lanes) if self.correlating else None
-        sums = [k.variable(k.vector()) for _ in range(self.shape.taps if x else 0)]
-        points = self.choice.images * self.choice.band * across.points * ceil_div(self.choice.chunk, k.lanes)
-        for image in k.range(block.images):
-            for row in k.range(block.rows):
-                line = staged + image * stage.area + row * (down.staged_stride * stage.line)
+    def _ticks(self) -> int:
+        """Of a whole item, counting only what is sure to happen."""
+        down, across = self.gather.down, self.gather.across
+        staged = min(self.choice.band * down.staged_stride, self.stage.source.shape[0]) * self.stage.source.shape[1]
+        tiles = ceil_div(across.points, self.tile) * self.vectors * Pace.GAP
+        row = across.points + tiles * (bool(self.filtering) + bool(self.correlating))
+        return (
+            (staged // across.sample + self.choice.band * row) * self.choice.images * ceil_div(self.choice.chunk, _LINE)
+        )
+
+    def _rows(self, block: Block, offset: Index) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
+        """Loops over a block's (image, row), with where the row starts in the stage and among the held values."""
+        for image in self.k.range(block.images):
+            for row in self.k.range(block.rows):
+                staged = (
+                    self.staged + image * self.stage.area + row * (self.gather.down.staged_stride * self.stage.line)
+                )
+                held = self.held + (image * self.choice.band + row) * self.line
+                yield block.image + image, block.row + row, staged + offset, held + offset
+
+    def _filter(self, block: Block, offset: Value, lanes: Lanes) -> None:
+        k, stride = self.k, self.gather.across.staged_stride * _LINE
+        self._load_weights(lanes)
+        for _, _, staged, held in self._rows(block, offset):
+            for first in k.range(0, self.gather.across.points, self.tile):
+                self.pace.fetch()
+                for index, (down, across) in enumerate(self.gather.phases):
+                    totals = [k.variable(k.vector()) for _ in range(self.tile)]
+                    for row in self._tap_rows(down, across):
+                        at, weight = (
+                            staged + first * stride,
+                            functools.cache(lambda tap: k.load(self.weights + tap * k.lanes)),
+                        )
+                        for place, uses in self._uses(row, self.tile).items():
+                            value = k.load(at + place)
+                            for point, tap in uses:
+                                totals[point].value = k.fma(weight(tap), value, totals[point].value)
+                    for point, total in enumerate(totals):
+                        k.store(held + first * self.step + (point * self.step + index * _LINE), total.value)
+
+    def _put(self, block: Block, group: list[Lanes]) -> None:
+        """The sink and `x` are evaluated together, since an activation and its derivative share most of their work."""
+        k, down, across = self.k, self.gather.down, self.gather.across
+        x = self.correlating.x if self.correlating else None
+        with self.writer.columns(group, x) if self.writer else contextlib.nullcontext(None) as columns:
+            readers = [x.reader(k, lanes) for lanes in group] if x and not columns else []
+            for image, row, _, held in self._rows(block, 0):
                 for point in k.range(across.points):
-                    with k.when((clock.value % _GAP).equals(0)):
-                        for region in ahead:
-                            region.fetch(k, clock.value // _GAP, ceil_div(points, _GAP))
-                    clock.value += 1
-                    at = line + point * (across.staged_stride * stage.pitch)
-                    place = block.image + image, (block.row + row) * down.target_stride, point * across.target_stride
-                    self._point(at, lanes.mask, place, weights, column, x, sums)
-        for tap, total in enumerate(sums):
-            at = self.sums + tap * padded(self.shape.channels) + lanes.channel
-            k.store(at, k.load(at) + total.value.to(F64))
+                    self.pace.tick()
+                    top, left = row * down.target_stride, point * across.target_stride
+                    for index, (vertical, horizontal) in enumerate(self.gather.phases):
+                        cells = [held + point * self.step + (index * _LINE + v * k.lanes) for v in range(self.vectors)]
+                        pixel = (image * self.height + top + vertical.offset) * self.width + left + horizontal.offset
+                        inside = _is_inside(down, vertical, top), _is_inside(across, horizontal, left)
+                        results = [
+                            self._result(cell, lanes) for cell, lanes in zip(cells, group, strict=True) if columns
+                        ]
+                        for cell in cells if x and not all(flag is True for flag in inside) else ():
+                            k.store(cell, k.vector())
+                        with k.when(inside[0]), k.when(inside[1]):
+                            for v, cell in enumerate(cells):
+                                value = columns[v].put(pixel, results[v]) if columns else readers[v](pixel)
+                                if x:
+                                    k.store(cell, value)
 
-    def _point(
+    def _result(self, cell: Pointer, lanes: Lanes) -> Value:
+        """A vector past the last channel was never filtered."""
+        return self.k.load(cell) if lanes.mask is None else lanes.mask.choose(self.k.load(cell), 0)
+
+    def _correlate(self, block: Block, offset: Value, channel: Value) -> None:
+        """As many rows of taps at a time as have their sums in registers, beside a row's worth of `x`."""
+        k, points, stride = self.k, self.gather.across.points, self.gather.across.staged_stride * _LINE
+        rows = [(index, row) for index, phase in enumerate(self.gather.phases) for row in self._tap_rows(*phase)]
+        widest = max((len(row) for _, row in rows), default=1)
+        count = max(1, (k.target.isa.registers - 1) // widest - 1)
+        for turn in range(0, len(rows), count):
+            sums = {tap: k.variable(k.vector()) for _, row in rows[turn : turn + count] for tap in row}
+            for _, _, staged, held in self._rows(block, offset):
+                for first in k.range(0, points // self.tile * self.tile, self.tile):
+                    if not turn:
+                        self.pace.fetch()
+                    self._products(
+                        rows[turn : turn + count], self.tile, staged + first * stride, held + first * self.step, sums
+                    )
+                last = points // self.tile * self.tile
+                self._products(
+                    rows[turn : turn + count], points - last, staged + last * stride, held + last * self.step, sums
+                )
+            for tap, total in sums.items():
+                at = self.sums + tap * padded(self.shape.channels) + channel
+                k.store(at, k.load(at) + total.value.to(F64))
+
+    def _products(
         self,
-        at: Pointer,
-        mask: Value | None,
-        place: tuple[Value, Value, Value],
-        weights: list[Value],
-        column: Column | None,
-        x: Reader | None,
-        sums: list[Variable],
+        rows: list[tuple[int, dict[int, int]]],
+        points: int,
+        staged: Pointer,
+        held: Pointer,
+        sums: dict[int, Variable],
     ) -> None:
-        k, (image, top, left) = self.k, place
-        phases = [(down, across, self._taps(down, across)) for down, across in self.gather.phases]
-        values = {
-            offset: k.load(at + offset, mask) for offset in sorted({o for *_, taps in phases for o in taps.values()})
-        }
-        for down, across, taps in phases:
-            is_row = (
-                down.offset <= (self.height - 1) % self.gather.down.target_stride or top + down.offset < self.height
-            )
-            is_column = (
-                across.offset <= (self.width - 1) % self.gather.across.target_stride
-                or left + across.offset < self.width
-            )
-            with k.when(is_row), k.when(is_column):
-                pixel = (image * self.height + top) * self.width + left + (down.offset * self.width + across.offset)
-                if x and taps:
-                    value = x(pixel)
-                    for tap, offset in taps.items():
-                        sums[tap].value = k.fma(value, values[offset], sums[tap].value)
-                if column:
-                    total = k.vector()
-                    for tap, offset in taps.items():
-                        total = k.fma(weights[tap], values[offset], total)
-                    column.put(pixel, total)
+        """From left to right, so that few values of `x` are live, and each tap takes its points in order."""
+        k = self.k
+        x = functools.cache(lambda index, point: k.load(held + (point * self.step + index * _LINE)))
+        loads = [(place, index, uses) for index, row in rows for place, uses in self._uses(row, points).items()]
+        for place, index, uses in sorted(loads, key=lambda load: load[0] % self.stage.line):
+            value = k.load(staged + place)
+            for point, tap in uses:
+                sums[tap].value = k.fma(x(index, point), value, sums[tap].value)
 
-    def _taps(self, down: Phase, across: Phase) -> dict[int, int]:
-        """Where each of a phase's taps reads, from its point's place in the stage."""
+    def _tap_rows(self, down: Phase, across: Phase) -> list[dict[int, int]]:
+        """Row by row, where each of a phase's taps reads, from its point's place in the stage."""
         rows, columns = self.gather.down, self.gather.across
-        return {
-            row * self.shape.kernel[1] + column: (down.first - rows.low + i * rows.tap_step) * self.stage.line
-            + (across.first - columns.low + j * columns.tap_step) * self.stage.pitch
-            for i, row in enumerate(down.taps)
-            for j, column in enumerate(across.taps)
-        }
+        return [
+            {
+                row * self.shape.kernel[1] + column: (down.first - rows.low + i * rows.tap_step) * self.stage.line
+                + (across.first - columns.low + j * columns.tap_step) * _LINE
+                for j, column in enumerate(across.taps)
+            }
+            for i, row in enumerate(down.taps if across.taps else ())
+        ]
 
-    def _weight(self, tap: int, lanes: Lanes) -> Value:
+    def _uses(self, row: dict[int, int], points: int) -> dict[int, list[tuple[int, int]]]:
+        """For each place that a tile reads with a row of taps, from left to right: the (point, tap) that meet there."""
+        uses = defaultdict(list)
+        for point, (tap, place) in itertools.product(range(points), row.items()):
+            uses[place + point * self.gather.across.staged_stride * _LINE].append((point, tap))
+        return dict(sorted(uses.items()))
+
+    def _load_weights(self, lanes: Lanes) -> None:
         assert self.filtering is not None
-        weight = self.k.load(self.k[self.filtering.weights] + tap * self.shape.channels + lanes.channel, lanes.mask)
-        return bf16_bits(weight).bits(F32) if self.filtering.to_bf16 else weight
+        k = self.k
+        for tap in k.range(self.shape.taps):
+            weight = k.load(k[self.filtering.weights] + tap * self.shape.channels + lanes.channel, lanes.mask)
+            k.store(self.weights + tap * k.lanes, bf16_bits(weight).bits(F32) if self.filtering.to_bf16 else weight)
 
     def _regions(self, block: Block, channel: Value) -> list[Region]:
         """All that a block reads and writes."""
@@ -168,7 +255,12 @@ class _Nest:
         rows = (self.choice.images - 1) * self.height + min(self.height, self.choice.band * stride)
         first = (block.image * self.height + block.row * stride) * self.width
         own = pixels_of(self.k, dict.fromkeys(tensors), first, rows * self.width, channel, self.choice.chunk)
-        return self.stage.regions(block, channel) + own
+        return replace(self.stage, channels=self.choice.chunk).regions(block, channel) + own
+
+
+def _is_inside(axis: Axis, phase: Phase, start: Value) -> Value | bool:
+    """Whether a point's target exists. The last point of a map may lack some of its phases."""
+    return phase.offset <= (axis.target_size - 1) % axis.target_stride or start + phase.offset < axis.target_size
 
 
 @dataclass(frozen=True)

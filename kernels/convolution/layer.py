@@ -12,6 +12,7 @@ class Layer:
     shape: ConvShape
     algorithm: str = "auto"  # or direct, or winograd
     bf16: bool = False
+    effort: int = 0  # cycles to evaluate a vector of its input, if that is a costly expression
 
     def __post_init__(self) -> None:
         if self.algorithm == "winograd" and not self.shape.suits_winograd:

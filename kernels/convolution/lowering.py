@@ -40,7 +40,7 @@ def choices_for(work: Pass, machine: Machine) -> list[Choice]:
     if shape.groups == 1:
         return _dense_choices(work, machine)
     if shape.is_depthwise and shape.taps <= MOST_TAPS and layer.algorithm != "winograd":
-        return depthwise_choices(Gather.of(shape, not isinstance(work, Forward)), machine)
+        return depthwise_choices(Gather.of(shape, not isinstance(work, Forward)), machine, _effort(work))
     return [
         replace(choice, bundle=groups)
         for groups in bundle_sizes(shape, machine.isa.lanes)
@@ -55,10 +55,15 @@ def kernels_for(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
     return [work.update, *kernels] if isinstance(work, Forward) and work.update else kernels
 
 
+def _effort(work: Pass) -> int:
+    """The input gradient stages `dy`, which is cheap."""
+    return work.layer.effort if isinstance(work, Forward) else 0
+
+
 def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
     layer, shape, backward = work.layer, work.layer.shape, not isinstance(work, Forward)
     if isinstance(work, WeightGradient):
-        direct = weight_choices(shape, 0, machine, layer.bf16)
+        direct = weight_choices(shape, 0, machine, layer.bf16, layer.effort)
         return layer.choices(lambda m: weight_choices(shape, m, machine, bf16=False), direct)
     if isinstance(work, BothGradients):
         if not layer.winograd_sizes or shape.stride != (1, 1):
@@ -69,7 +74,7 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
             4 * machine.l2_bytes, _ALL_SUMS // machine.threads
         )
         return winograd_choices(scheme, machine, whole=True) if fits else []
-    direct = direct_choices(Gather.of(shape, backward), machine, layer.bf16)
+    direct = direct_choices(Gather.of(shape, backward), machine, layer.bf16, _effort(work))
     return layer.choices(lambda m: winograd_choices(Scheme(shape, m, backward), machine), direct)
 
 

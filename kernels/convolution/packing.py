@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import F32, Pointer, Value, bf16_bits, bf16_pair, ceil_div, minimum, round_up
+from fusefleet.kernels.codegen.values import F32, I32, Pointer, Value, bf16_bits, bf16_pair, ceil_div, minimum, round_up
 from fusefleet.kernels.convolution.geometry import Gather
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
@@ -104,8 +104,8 @@ class Pack:
             channel_step, column_step = column_step, round_up(choice.chunk, k.lanes)
         mask = k.channels(column, 1, shape.filters, column_step)[0].mask
         if shape.channels % channel_step:
-            exists = (channel < shape.channels).splat(k.lanes)
-            mask = exists if mask is None else exists & mask
+            # One comparison, since LLVM miscompiles a load that it must split whose mask is a flag and a constant.
+            mask = k.lane_numbers() < (channel < shape.channels).choose(shape.filters - column, 0).to(I32)
         at = k[self.weights] + (tap * shape.channels + channel) * shape.filters + column
         if prefetch:
             k.prefetch(at + 32)

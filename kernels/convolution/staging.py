@@ -4,6 +4,7 @@ The source's expression is evaluated once for each value, and the tiles that fol
 memory therefore stay dense, with no halo and no padded channels.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
@@ -46,7 +47,8 @@ class Stage:
         spare = 16 * self.across.staged_stride * self.pitch + 4 * LINE  # the last tile and vector may run over
         return self.k.scratch(self.images * self.area + spare, dtype)
 
-    def fill(self, at: Pointer, block: Block, channel: Index) -> None:
+    def fill(self, at: Pointer, block: Block, channel: Index, tick: Callable[[], None] = lambda: None) -> None:
+        """`tick` is emitted for each pixel."""
         k, across, (height, width, _) = self.k, self.across, self.source.shape
         columns = across.staged(across.points)
         first = min(columns, max(0, ceil_div(-across.low, across.sample)))
@@ -60,21 +62,32 @@ class Stage:
                 with k.when(inside):
                     k.clear(line, first * self.pitch)
                     sample = block.image + image
-                    self._copy(line, sample, (sample * height + row) * width + across.low, first, last, channel)
+                    self._copy(line, sample, (sample * height + row) * width + across.low, first, last, channel, tick)
                     k.clear(line + last * self.pitch, (columns - last) * self.pitch)
                 with k.when(~inside):
                     k.clear(line, self.line)
 
-    def _copy(self, line: Pointer, sample: Value, origin: Value, first: int, last: int, channel: Index) -> None:
+    def _copy(
+        self,
+        line: Pointer,
+        sample: Value,
+        origin: Value,
+        first: int,
+        last: int,
+        channel: Index,
+        tick: Callable[[], None],
+    ) -> None:
         k, total = self.k, self.source.shape[2]
         vectors = ceil_div(self.channels, k.lanes)
         if vectors <= k.target.isa.registers // 8:  # the source's factors stay in registers
             readers = [self.source.reader(k, lanes) for lanes in k.channels(channel, vectors, total, None, sample)]
             for column in k.range(first, last):
+                tick()
                 for v, read in enumerate(readers):
                     k.store(line + column * self.pitch + v * k.lanes, read(origin + column * self.across.sample))
             return
         for column in k.range(first, last):
+            tick()
             for offset in k.range(0, self.channels, k.lanes):
                 read = self.source.reader(k, k.channels(channel + offset, 1, total, vectors * k.lanes, sample)[0])
                 k.store(line + column * self.pitch + offset, read(origin + column * self.across.sample))

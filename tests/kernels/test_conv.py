@@ -151,6 +151,8 @@ GROUPED = [
     ("avx512", square((13, 5), 65, 65, 3, padding=1, groups=65), "depthwise"),
     ("avx2", square((7, 8), 17, 17, 3, stride=2, padding=1, groups=17), "depthwise"),
     ("neon", square(1, 3, 3, 5, padding=2, groups=3), "depthwise"),
+    ("avx2", square((5, 11), 40, 40, 7, padding=3, groups=40), "depthwise"),
+    ("avx2", square((6, 19), 24, 24, 5, stride=2, padding=4, dilation=2, groups=24), "depthwise"),
     ("avx512", square(7, 128, 128, 3, padding=1, groups=32), "winograd4"),
     ("avx2", square(7, 75, 51, 3, stride=2, padding=1, groups=3), "direct"),
     ("neon", square((6, 5), 6, 18, 2, groups=6), "direct"),

@@ -1,16 +1,23 @@
 """The blocks of today's conv nets, each against float64, and how few passes they take."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from fusefleet.configs import graph as g
+from fusefleet.configs.errors import InputError
 from fusefleet.configs.expressions import X, Y, drop, parameter
 from fusefleet.configs.sections.train import Sgd
 from fusefleet.kernels.elementwise import Copy
+from fusefleet.trainer.engine import Engine
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import plan_tasks
 from fusefleet.trainer.plan.model import Model
+from tests.kernels.harness import error
 from tests.trainer.nets import Net, assert_follows_float64
+from tests.trainer.plain import fill, plain_step, random_state, settings
 
 
 def efficientnet():
@@ -107,3 +114,27 @@ def test_few_passes_are_left_outside_the_convs(block, most):
     tasks = plan_tasks(Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, None, training=True)).tasks
     passes = [task for task in tasks if isinstance(task.work, Copy) and task.sink.shape[:2] != (1, 1)]
     assert len(passes) <= most
+
+
+def test_a_norm_that_is_called_twice_moves_twice_and_an_unused_tensor_never_moves():
+    graph = tied()
+    unused = g.Parameter(name="spare.weight", shape=(2, 3)), g.Parameter(name="spare.count", shape=(), dtype="int64")
+    graph = replace(graph, parameters=(*graph.parameters, *unused))
+    state = random_state(graph, rng := np.random.default_rng(0)) | {"spare.count": np.array(7)}
+    with Engine(graph, settings("avx2", threads=3, optimizer=Sgd(weight_decay=0.1))) as engine:
+        engine.load(state)
+        values = plain_step(graph, state, *fill(engine, rng, 5))[2]
+        engine.step(1, 5, 5, 0.1)
+        engine.settle()
+        after = engine.state()
+    first, second = (values[name].mean((0, 1, 2)) for name in ("n2", "n5"))
+    assert error(after["bn.running_mean"], 0.81 * state["bn.running_mean"] + 0.09 * first + 0.1 * second) < 1e-5
+    assert {name: value.shape for name, value in after.items()} == g.tensor_shapes(graph)
+    assert all(np.array_equal(after[row.name], state[row.name]) for row in unused)
+
+
+def test_a_weight_that_two_layers_read_in_different_shapes_is_refused():
+    n = Net((4, 3, 3))
+    graph = n.classifier(n.conv(n.conv(n.input, 8, weight="shared"), 4, weight="shared"))
+    with pytest.raises(InputError, match="`n1` and `n2` share `shared`"):
+        Model(graph, Sgd())

@@ -7,7 +7,7 @@ from fusefleet.configs.graph import Conv, Convolving, Node, Pointwise, Pool, Res
 from fusefleet.kernels.sources import Source
 from fusefleet.trainer.plan.algebra import CHEAP, cost, size
 
-_TRIP = 70  # instructions that take as long as to write a vector to memory and read it back
+_TRIP = 40  # instructions that take as long as to write a vector to memory and read it back
 _MOST_TERMS, _MOST_TENSORS = 100, 4  # in an expression that is left to grow
 
 
@@ -23,7 +23,7 @@ def is_stored(node: Node, value: Source, readers: Sequence[Node], training: bool
     if cost(value) <= CHEAP:
         return False
     # At inference no norm waits for its batch, so the kernel before it can store the value at no cost.
-    return not training or cost(value) * sum(_evaluations(node, reader) for reader in readers) > _TRIP
+    return not training or cost(value) * (sum(_evaluations(node, reader) for reader in readers) - 1) > _TRIP
 
 
 def _reads_once(reader: Node) -> bool:
@@ -39,6 +39,8 @@ def _evaluations(node: Node, reader: Node) -> float:
             return 2 + reader.kernel[0] * reader.dilation[0] / 8  # forward stages it with a halo
         case Convolving():
             return 4.5  # Winograd's patches overlap
+        case Pointwise():
+            return 3  # in its own reader's two passes, and for the gradient of its other operand
         case Pool():
             return math.prod(reader.kernel) / math.prod(reader.stride)
         case Resize():

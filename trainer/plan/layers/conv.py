@@ -8,6 +8,7 @@ from fusefleet.kernels.leaves import PerChannel
 from fusefleet.kernels.sinks import RESULT, Sink
 from fusefleet.kernels.sources import Source, Tensor
 from fusefleet.kernels.totals import AddUp, Merge
+from fusefleet.trainer.plan.algebra import CHEAP, cost
 from fusefleet.trainer.plan.builder import Builder
 from fusefleet.trainer.plan.layers.norm import removes_bias
 from fusefleet.trainer.plan.tasks import Task
@@ -27,7 +28,8 @@ def backward(b: Builder, node: Conv) -> None:
 
 def layer_of(b: Builder, node: Convolving, x: Shape, y: Shape) -> Layer:
     shape = ConvShape(x[1:], x[0], y[0], node.kernel, node.stride, node.padding, node.dilation, node.groups)
-    return Layer(shape, node.algorithm, b.setup.bf16)
+    instructions = cost(b.values[node.inputs[0]]) if isinstance(node, Conv) else 0
+    return Layer(shape, node.algorithm, b.setup.bf16, instructions // 2 if instructions > CHEAP else 0)
 
 
 def biased_output(b: Builder, node: Weighted) -> Sink:
