@@ -1,37 +1,51 @@
 """Whole networks from the libraries that people use. They need an environment that has those libraries."""
 
 import json
-import runpy
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from benchmarks import library_models
 from tests.api.harness import FUSEFLEET, environment
 from tests.manual.pages import examples
 from tests.trainer.photos import class_folders
 
 pytestmark = pytest.mark.long
 
-ZOO = Path(__file__).resolve().parents[3] / "shared" / "zoo.py"
-LIBRARIES = ("torchvision", "timm", "segmentation_models_pytorch", "dynamic_network_architectures", "monai")
+TORCHVISION = """resnet18 mobilenet_v2 vgg11_bn densenet121 efficientnet_b0 mobilenet_v3_small regnet_y_400mf
+    convnext_tiny shufflenet_v2_x0_5 squeezenet1_1"""
+TIMM = """resnet26d seresnext26d_32x4d tf_efficientnetv2_b0 convnext_atto mobilenetv4_conv_small cspdarknet53
+    legacy_xception"""
+NETWORKS = [
+    *(f"torchvision:{name}" for name in TORCHVISION.split()),
+    *(f"timm:{name}" for name in TIMM.split()),
+    *(f"smp:{name}/resnet18" for name in ("Unet", "FPN", "DeepLabV3Plus")),
+    "nnunet",
+]
 
 
-@pytest.mark.timeout(4 * 3600)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("ranks", [None, 2])
-def test_every_2d_model_of_the_zoo_takes_pytorchs_first_step(ranks):
-    for library in LIBRARIES:
-        pytest.importorskip(library)
-    if not ZOO.is_file():
-        pytest.skip("../shared/zoo.py, which lists the models, is absent")
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_network_takes_pytorchs_first_step_and_gives_its_logits(name, ranks):
+    library = name.partition(":")[0]
+    pytest.importorskip(
+        {"smp": "segmentation_models_pytorch", "nnunet": "dynamic_network_architectures"}.get(library, library)
+    )
     import torch
 
+    from fusefleet.pytorch.libraries import find_source
     from tests.pytorch.comparing import compare_first_step
 
-    for name, (build, shape) in runpy.run_path(str(ZOO))["MODELS"].items():
-        if len(shape) == 3:
-            torch.manual_seed(0)
-            print(name, compare_first_step(build(), shape, ranks))
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    if name == "nnunet":
+        module, shape = library_models.build(name, 1, 4), (1, 48, 40)
+        module.decoder.deep_supervision = True
+    else:
+        classes, size = (4, 128) if library == "smp" else (7, 64)
+        module, shape = find_source(name, pretrained=False).build(3, classes), (3, size, size)
+    print(name, ranks, compare_first_step(module, shape, ranks))
 
 
 def run(folder, *arguments):
