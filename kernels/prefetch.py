@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.values import ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div
+from fusefleet.kernels.codegen.values import I32, I64, ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div
 from fusefleet.kernels.sources import Tensor
+
+_UNROLLED = 8  # more lines than these are fetched in a loop
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,20 @@ class Region:
     turn: Index = 0
     turns: int = 1
 
+    @property
+    def lines(self) -> tuple[int, int]:
+        """The cache lines of a run, and of all. Runs that touch count as one."""
+        size = ITEM_BYTES[self.start.dtype]
+        if self.runs == 1 or self.length >= self.pitch:
+            run = ceil_div((self.length + (self.runs - 1) * self.pitch) * size, LINE)
+            return run, run
+        run = ceil_div(self.length * size, LINE)
+        return run, run * self.runs
+
     def fetch(self, k: Emitter, moment: Value, moments: int) -> None:
         """Fetches the lines that fall to this one of a tile's `moments`."""
-        size = ITEM_BYTES[self.start.dtype]
-        whole = self.runs == 1 or self.length >= self.pitch
-        run = ceil_div((self.length + (self.runs - 1) * self.pitch if whole else self.length) * size, LINE)
-        lines = run if whole else run * self.runs
+        size, (run, lines) = ITEM_BYTES[self.start.dtype], self.lines
+        whole = run == lines
         if self.turns == 1:  # this very tile needs it, so leave time for it to arrive
             moments = ceil_div(moments * 2, 3)
         each = ceil_div(lines, moments * self.turns)
@@ -35,7 +45,7 @@ class Region:
             at = self.start.view("u8") + (
                 first * LINE if whole else first // run * (self.pitch * size) + first % run * LINE
             )
-            if whole and each > 8:
+            if whole and each > _UNROLLED:
                 for line in k.range(each):
                     k.prefetch(at + line * LINE)
             else:
@@ -44,24 +54,24 @@ class Region:
 
 
 class Pace:
-    """Spreads the fetching of some regions evenly over several loops, which together tick about `ticks` times."""
+    """Spreads the fetching of some regions evenly over several loops, which together take about `cycles`."""
 
-    GAP = 4  # ticks between fetches
+    def __init__(self, k: Emitter, regions: list[Region], cycles: int) -> None:
+        self._k, self._regions, self._cycles = k, regions, cycles
+        self._clock = k.variable(k.constant(0))
 
-    def __init__(self, k: Emitter, regions: list[Region], ticks: int) -> None:
-        self._k, self._regions, self._moments = k, regions, ceil_div(ticks, self.GAP)
-        self._clock, self._moment = k.variable(k.constant(0)), k.variable(k.constant(0))
-
-    def tick(self) -> None:
-        self._clock.value += 1
-        with self._k.when((self._clock.value % self.GAP).equals(0)):
-            self.fetch()
-
-    def fetch(self) -> None:
-        """Counts as `GAP` ticks."""
+    def spend(self, cycles: int) -> None:
+        """Fetches the lines that fall to the next so many cycles."""
         for region in self._regions:
-            region.fetch(self._k, self._moment.value, self._moments)
-        self._moment.value += 1
+            run, lines = region.lines
+            gap = region.pitch * ITEM_BYTES[region.start.dtype] - run * LINE
+            first = (self._clock.value * ((lines << 20) // self._cycles)) >> 20
+            count = ceil_div(lines * cycles, self._cycles)
+            for more in range(count) if count <= _UNROLLED else self._k.range(count):
+                line = first + more
+                skipped = (line.to(I32) // run).to(I64) * gap if run < lines else 0
+                self._k.prefetch(region.start.view("u8") + line * LINE + skipped)
+        self._clock.value += cycles
 
 
 def pixels_of(

@@ -34,14 +34,14 @@ def _polynomial(k: Emitter, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp(k: Emitter, x: Value, sign: int = 1) -> Value:
-    """e^(sign × x) = 2^n × e^r. At the ends of the clip, the bits of 2^n are those of 0 and of Inf."""
+def _exp_factors(k: Emitter, x: Value, sign: int) -> tuple[Value, Value]:
+    """e^(sign × x) = e^r × 2^n. At the ends of the clip, the bits of 2^n are those of 0 and of Inf."""
     rounder = 1.5 * 2**23 + 127  # adding it leaves the nearest whole number in the low bits, as an exponent
     x = _clip(x, -88, 89) if sign > 0 else _clip(x, -89, 88)
     shifted = k.fma(sign * math.log2(math.e), x, x.like(rounder))
     rest = k.fma(-sign * math.log(2), shifted - rounder, x)
     series = _polynomial(k, rest, [coefficient * sign**power for power, coefficient in enumerate(_EXP)])
-    return series * (shifted.bits(I32) << 23).bits(F32)
+    return series, (shifted.bits(I32) << 23).bits(F32)
 
 
 def _log(k: Emitter, x: Value) -> Value:
@@ -68,6 +68,22 @@ class Primitive:
     cost: int = 1  # roughly, in instructions
     hides: bool = False  # it can turn an Inf into a finite value
 
+    @property
+    def is_long(self) -> bool:
+        """Whether it is a chain of instructions too long for a core to overlap with the next vector's by itself."""
+        return self.cost >= 12
+
+    def emit_each(self, k: Emitter, arguments: Sequence[Value]) -> list[Value]:
+        """For one of a single argument. LLVM splits one wide vector into instructions that take turns."""
+        spare = [arguments[0].like(0)] * ((1 << (len(arguments) - 1).bit_length()) - len(arguments))
+        parts = [*arguments, *spare]
+        while len(parts) > 1:
+            parts = [a.shuffle(b, list(range(2 * a.lanes))) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        wide = self.emit(k, parts[0])
+        if len(arguments) == 1:
+            return [wide]
+        return [wide.shuffle(wide, list(range(i * k.lanes, (i + 1) * k.lanes))) for i in range(len(arguments))]
+
 
 PRIMITIVES = {
     "add": Primitive(lambda _, a, b: a + b),
@@ -78,11 +94,11 @@ PRIMITIVES = {
     "select": Primitive(lambda _, flag, a, b: flag.choose(a, b), hides=True),
     "max": Primitive(lambda _, a, b: maximum(a, b), hides=True),
     "clip": Primitive(lambda _, x, low, high: _clip(x, low, high), 2, hides=True),
-    "exp": Primitive(_exp, 12, hides=True),
+    "exp": Primitive(lambda k, x: Value.__mul__(*_exp_factors(k, x, 1)), 12, hides=True),
     "log": Primitive(_log, 24),
     "sqrt": Primitive(lambda k, x: k.math("sqrt", x), 6),
     "erf": Primitive(lambda k, x: _saturating(k, x, _ERF, 4.5), 18, hides=True),
-    "sigmoid": Primitive(lambda k, x: 1 / (_exp(k, x, -1) + 1), 15, hides=True),
+    "sigmoid": Primitive(lambda k, x: 1 / k.fma(*_exp_factors(k, x, -1), x.like(1)), 15, hides=True),
     "tanh": Primitive(lambda k, x: _saturating(k, x, _TANH, 11), 16, hides=True),
     "check": Primitive(lambda _, x: x),  # its evaluator shows the value to the guard
 }

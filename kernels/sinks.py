@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, F64, Index, Pointer, Value, bf16_bits
-from fusefleet.kernels.sources import Apply, Constant, Evaluator, Reader, Source, Tensor, padded
+from fusefleet.kernels.sources import Apply, Constant, Evaluator, Place, Reader, Source, Tensor, padded, values_at
 
 MOMENT_ROWS = 3  # count, Σ v, Σ v²
 
@@ -201,33 +201,48 @@ class Column:
             self._enter(lanes.sample)
 
     def put(self, pixel: Index, result: Value, may_be_first: bool = True) -> Value:
-        k, sink, evaluator = self.k, self.sink, self._evaluator
-        if self._sample and self.lanes.sample is None:
-            self._enter(pixel // (sink.target.height * sink.target.width))
-        known: dict[Source, Value] = {RESULT: result}
+        return Column.put_each([(self, pixel, result)], may_be_first)[0]
+
+    @staticmethod
+    def put_each(puts: Sequence[tuple[Column, Index, Value]], may_be_first: bool = True) -> list[Value]:
+        """Several (column, pixel, result) of one sink, whose expressions are evaluated side by side."""
+        columns = [column for column, _, _ in puts]
+        k, sink = columns[0].k, columns[0].sink
+        places = [Place(column._evaluator, pixel, {RESULT: result}) for column, pixel, result in puts]
         # Moments are not finite if one of their terms is not, and are checked when they are merged.
         measured = [total.source for total in sink.sums if total.partials.moments]
+        stored = []
         for target, source in sink.stores:
-            value = evaluator.value(source, pixel, known)
-            known[target] = bf16_bits(value).bits(F32) if target.buffer.dtype == "bf16" else value
-            if target not in measured and not _is_checked(source):
-                self._check(known[target])
+            for column, place, value in zip(columns, places, values_at(k, source, places), strict=True):
+                place.known[target] = bf16_bits(value).bits(F32) if target.buffer.dtype == "bf16" else value
+                stored.append((target.at(k, place.pixel, column.lanes.channel), value, column.lanes.mask))
+                if target not in measured and not _is_checked(source):
+                    column._check(place.known[target])
+        for total in sink.sums:
+            values_at(k, total.source, places)
+        for column, place in zip(columns, places, strict=True):
+            column._sum(place, may_be_first)
+        besides = values_at(k, columns[0]._beside, places)
+        # Every read comes before the stores, so a target may overwrite a tensor that the sink reads.
+        for at, value, mask in stored:
+            k.store(at, value, mask)
+        return besides
+
+    def _sum(self, place: Place, may_be_first: bool) -> None:
+        k, sink = self.k, self.sink
+        if self._sample and self.lanes.sample is None:
+            self._enter(place.pixel // (sink.target.height * sink.target.width))
         for total, sums in zip(sink.sums, self._sums, strict=True):
             if not total.partials.moments:
-                sums[0].value = evaluator.plus(sums[0].value, total.source, pixel, known)
+                sums[0].value = self._evaluator.plus(sums[0].value, total.source, place.pixel, place.known)
                 continue
-            (count, deviations, squares, pivot), value = sums, evaluator.value(total.source, pixel, known)
+            (count, deviations, squares, pivot), value = sums, place.value(total.source)
             if may_be_first:  # any of the values is near enough to their mean to keep the squares small
                 pivot.value = count.value.equals(0).choose(value, pivot.value)
             value -= pivot.value
             count.value += 1
             deviations.value += value
             squares.value = k.fma(value, value, squares.value)
-        beside = evaluator.value(self._beside, pixel, known)
-        # Every read comes before the stores, so a target may overwrite a tensor that the sink reads.
-        for target, _ in sink.stores:
-            k.store(target.at(k, pixel, self.lanes.channel), known[target], self.lanes.mask)
-        return beside
 
     def close(self) -> None:
         for cells, sums in zip(self._cells, self._sums, strict=True):

@@ -30,11 +30,13 @@ from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, 
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.convolution.staging import Stage
 from fusefleet.kernels.prefetch import Pace, Region, pixels_of
-from fusefleet.kernels.sinks import Sink, Writer
-from fusefleet.kernels.sources import Source, padded
+from fusefleet.kernels.primitives import PRIMITIVES
+from fusefleet.kernels.sinks import Column, Sink, Writer
+from fusefleet.kernels.sources import Apply, Evaluator, Place, Source, padded, values_at
 
 MOST_TAPS = 81  # they are unrolled
 _LINE = 16  # channels in a cache line
+_ABREAST = 4  # vectors
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,16 @@ class _Nest:
         block, self.tile = (self.choice.images, self.choice.band), self.choice.rows
         self.blocks = Blocks(k, k.batch, gather.down.points, *block)
         self.chunks, self.vectors = ceil_div(self.shape.channels, self.choice.chunk), _LINE // k.lanes
+        self.abreast = max(1, _ABREAST // self.vectors)  # pixels whose expressions are evaluated side by side
+        self.points_abreast = max(1, self.abreast // len(gather.phases))
+        # Rough cycles, by which the fetching of the next item is spread over this one.
+        sunk = self.filtering.sink.expressions if self.filtering else ()
+        self.fill_cycles = self.vectors * _cycles([kernel.source])
+        self.put_cycles = self.vectors * _cycles([*sunk, *([self.correlating.x] if self.correlating else [])])
+        self.point_cycles = ceil_div(self.shape.taps, 2)
         self.stage = Stage(k, kernel.source, gather.down, gather.across, *block, _LINE, _LINE)
         self.staged = self.stage.allocate("f32")
+        k.clear(self.staged, self.choice.images * self.stage.area)  # the padding beside each row stays as it is now
         # [image, row, point, phase, channel]: first the filter's results, and then `x` in their place.
         self.step = len(gather.phases) * _LINE
         self.line = round_up(gather.across.points, self.tile) * self.step
@@ -100,9 +110,9 @@ class _Nest:
         for item in k.share(self.blocks.count * self.chunks):
             block, start = self.blocks[item // self.chunks], item % self.chunks * chunk
             ahead = self._regions(self.blocks[(item + 1) // self.chunks], (item + 1) % self.chunks * chunk)
-            self.pace = Pace(k, ahead, self._ticks())
+            self.pace = Pace(k, ahead, self._item_cycles())
             for first in k.range(start, minimum(start + chunk, channels), _LINE):
-                self.stage.fill(self.staged, block, first, self.pace.tick)
+                self._fill(block, first)
                 for offset in k.range(0, minimum(channels - first, _LINE), k.lanes) if self.filtering else ():
                     self._filter(block, offset, k.channels(first + offset, 1, channels)[0])
                 sample = block.image if self.choice.images == 1 else None
@@ -112,15 +122,13 @@ class _Nest:
             if self.writer:
                 self.writer.flush()
 
-    def _ticks(self) -> int:
-        """Of a whole item, counting only what is sure to happen."""
-        down, across = self.gather.down, self.gather.across
-        staged = min(self.choice.band * down.staged_stride, self.stage.source.shape[0]) * self.stage.source.shape[1]
-        tiles = ceil_div(across.points, self.tile) * self.vectors * Pace.GAP
-        row = across.points + tiles * (bool(self.filtering) + bool(self.correlating))
-        return (
-            (staged // across.sample + self.choice.band * row) * self.choice.images * ceil_div(self.choice.chunk, _LINE)
-        )
+    def _item_cycles(self) -> int:
+        choice, (height, width, _) = self.choice, self.stage.source.shape
+        staged = min(self.gather.down.staged(choice.band), height) * ceil_div(width, self.gather.across.sample)
+        passes = bool(self.filtering) + bool(self.correlating)
+        point = passes * self.point_cycles * self.vectors + len(self.gather.phases) * self.put_cycles
+        image = staged * self.fill_cycles + choice.band * self.gather.across.points * point
+        return image * choice.images * ceil_div(choice.chunk, _LINE)
 
     def _rows(self, block: Block, offset: Index) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
         """Loops over a block's (image, row), with where the row starts in the stage and among the held values."""
@@ -137,7 +145,7 @@ class _Nest:
         self._load_weights(lanes)
         for _, _, staged, held in self._rows(block, offset):
             for first in k.range(0, self.gather.across.points, self.tile):
-                self.pace.fetch()
+                self.pace.spend(self.tile * self.point_cycles)
                 for index, (down, across) in enumerate(self.gather.phases):
                     totals = [k.variable(k.vector()) for _ in range(self.tile)]
                     for row in self._tap_rows(down, across):
@@ -152,30 +160,74 @@ class _Nest:
                     for point, total in enumerate(totals):
                         k.store(held + first * self.step + (point * self.step + index * _LINE), total.value)
 
+    def _groups(self, first: int, last: int, size: int, cycles: int) -> Iterator[list[Value]]:
+        """Loops over `first:last`, a few at a time, and then over what is left. Each takes about `cycles`."""
+        whole = last - (last - first) % size
+        for start, stop, count in ((first, whole, size), (whole, last, last - whole)):
+            for number in self.k.range(start, stop, count) if count else ():
+                self.pace.spend(count * cycles)
+                yield [number + more for more in range(count)]
+
+    def _fill(self, block: Block, channel: Value) -> None:
+        """Stages a line of channels, a few pixels side by side."""
+        k, stage, down, across = self.k, self.stage, self.gather.down, self.gather.across
+        (height, width, channels), columns = stage.source.shape, across.staged(across.points)
+        first = min(columns, max(0, ceil_div(-across.low, across.sample)))
+        last = max(first, min(columns, ceil_div(width - across.low, across.sample)))
+        for image in k.range(block.images):
+            sample = block.image + image
+            group = k.channels(channel, self.vectors, channels, None, sample)
+            evaluators = [Evaluator(k, lanes, [stage.source], k.check) for lanes in group]
+            for staged_row in k.range(down.staged(self.choice.band)):
+                row = block.row * down.stride + staged_row * down.sample + down.low
+                line = self.staged + image * stage.area + staged_row * stage.line
+                inside = (row >= 0) & (row < height)
+                if self.choice.band < down.points:  # else the same rows are padding in every block
+                    with k.when(~inside):
+                        k.clear(line, stage.line)
+                with k.when(inside):
+                    origin = (sample * height + row) * width + across.low
+                    for some in self._groups(first, last, self.abreast, self.fill_cycles):
+                        places = [Place(one, origin + column * across.sample) for column in some for one in evaluators]
+                        for index, value in enumerate(values_at(k, stage.source, places)):
+                            k.store(line + some[0] * _LINE + index * k.lanes, value)
+
     def _put(self, block: Block, group: list[Lanes]) -> None:
         """The sink and `x` are evaluated together, since an activation and its derivative share most of their work."""
         k, down, across = self.k, self.gather.down, self.gather.across
         x = self.correlating.x if self.correlating else None
         with self.writer.columns(group, x) if self.writer else contextlib.nullcontext(None) as columns:
-            readers = [x.reader(k, lanes) for lanes in group] if x and not columns else []
+            evaluators = [Evaluator(k, lanes, [x], k.check) for lanes in group] if x and not columns else []
+
+            def put(targets: list[tuple[Value, Pointer]]) -> None:
+                cells = [(v, pixel, cell + v * k.lanes) for pixel, cell in targets for v in range(self.vectors)]
+                if columns:
+                    values = Column.put_each([(columns[v], at, self._result(cell, group[v])) for v, at, cell in cells])
+                elif x:
+                    values = values_at(k, x, [Place(evaluators[v], pixel) for v, pixel, _ in cells])
+                for (_, _, cell), value in zip(cells, values, strict=True) if x else ():
+                    k.store(cell, value)
+
             for image, row, _, held in self._rows(block, 0):
-                for point in k.range(across.points):
-                    self.pace.tick()
-                    top, left = row * down.target_stride, point * across.target_stride
-                    for index, (vertical, horizontal) in enumerate(self.gather.phases):
-                        cells = [held + point * self.step + (index * _LINE + v * k.lanes) for v in range(self.vectors)]
-                        pixel = (image * self.height + top + vertical.offset) * self.width + left + horizontal.offset
-                        inside = _is_inside(down, vertical, top), _is_inside(across, horizontal, left)
-                        results = [
-                            self._result(cell, lanes) for cell, lanes in zip(cells, group, strict=True) if columns
-                        ]
-                        for cell in cells if x and not all(flag is True for flag in inside) else ():
-                            k.store(cell, k.vector())
-                        with k.when(inside[0]), k.when(inside[1]):
-                            for v, cell in enumerate(cells):
-                                value = columns[v].put(pixel, results[v]) if columns else readers[v](pixel)
-                                if x:
-                                    k.store(cell, value)
+                for points in self._groups(0, across.points, self.points_abreast, len(self.gather.phases) * self.put_cycles):
+                    waiting: list[tuple[Value, Pointer]] = []
+                    for point, (index, phase) in itertools.product(points, enumerate(self.gather.phases)):
+                        top, left = row * down.target_stride, point * across.target_stride
+                        pixel = (image * self.height + top + phase[0].offset) * self.width + left + phase[1].offset
+                        cell = held + point * self.step + index * _LINE
+                        inside = _is_inside(down, phase[0], top) & _is_inside(across, phase[1], left)
+                        if waiting and (inside is not True or len(waiting) == self.abreast):
+                            put(waiting)
+                            waiting = []
+                        if inside is True:
+                            waiting.append((pixel, cell))
+                            continue
+                        with k.when(inside):
+                            put([(pixel, cell)])
+                        with k.when(~inside):
+                            k.clear(cell, _LINE)
+                    if waiting:
+                        put(waiting)
 
     def _result(self, cell: Pointer, lanes: Lanes) -> Value:
         """A vector past the last channel was never filtered."""
@@ -191,8 +243,6 @@ class _Nest:
             sums = {tap: k.variable(k.vector()) for _, row in rows[turn : turn + count] for tap in row}
             for _, _, staged, held in self._rows(block, offset):
                 for first in k.range(0, points // self.tile * self.tile, self.tile):
-                    if not turn:
-                        self.pace.fetch()
                     self._products(
                         rows[turn : turn + count], self.tile, staged + first * stride, held + first * self.step, sums
                     )
@@ -214,6 +264,7 @@ class _Nest:
     ) -> None:
         """From left to right, so that few values of `x` are live, and each tap takes its points in order."""
         k = self.k
+        self.pace.spend(ceil_div(points * sum(len(row) for _, row in rows), 2))
         x = functools.cache(lambda index, point: k.load(held + (point * self.step + index * _LINE)))
         loads = [(place, index, uses) for index, row in rows for place, uses in self._uses(row, points).items()]
         for place, index, uses in sorted(loads, key=lambda load: load[0] % self.stage.line):
@@ -256,6 +307,11 @@ class _Nest:
         first = (block.image * self.height + block.row * stride) * self.width
         own = pixels_of(self.k, dict.fromkeys(tensors), first, rows * self.width, channel, self.choice.chunk)
         return replace(self.stage, channels=self.choice.chunk).regions(block, channel) + own
+
+
+def _cycles(sources: list[Source]) -> int:
+    terms = {term for source in sources for term in source.terms}
+    return 2 + sum(PRIMITIVES[term.op].cost if isinstance(term, Apply) else 1 for term in terms) // 2
 
 
 def _is_inside(axis: Axis, phase: Phase, start: Value) -> Value | bool:
