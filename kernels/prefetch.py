@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from llvmlite import ir
+
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import I32, I64, ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div
 from fusefleet.kernels.sources import Tensor
@@ -79,6 +81,12 @@ def pixels_of(
 ) -> list[Region]:
     """Some channels of `count` pixels, `step` apart, of each tensor."""
     return [Region(t.at(k, first, channel), min(channels, t.channels), count, step * t.pitch) for t in tensors]
+
+
+def prefetch_to_l1(k: Emitter, tensors: Iterable[Tensor], pixel: Index, channel: Index) -> None:
+    """For a loop that takes one line of each pixel, in strides that the core does not foresee."""
+    for tensor in tensors:
+        k.call("llvm.prefetch", ir.VoidType(), tensor.at(k, pixel, channel).raw, I32(0), I32(3), I32(1))
 
 
 def spread(regions: Iterable[Region], turn: Index, turns: int) -> list[Region]:

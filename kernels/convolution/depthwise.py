@@ -29,7 +29,7 @@ from fusefleet.kernels.codegen.values import (
 from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, Phase
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.convolution.staging import Stage
-from fusefleet.kernels.prefetch import Pace, Region, pixels_of
+from fusefleet.kernels.prefetch import Pace, Region, pixels_of, prefetch_to_l1
 from fusefleet.kernels.primitives import PRIMITIVES
 from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Apply, Evaluator, Place, Source, padded, values_at
@@ -37,6 +37,7 @@ from fusefleet.kernels.sources import Apply, Evaluator, Place, Source, padded, v
 MOST_TAPS = 81  # they are unrolled
 _LINE = 16  # channels in a cache line
 _ABREAST = 4  # vectors
+_LEAD = 8  # pixels by which a line is asked for before it is used
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class _Nest:
         self.chunks, self.vectors = ceil_div(self.shape.channels, self.choice.chunk), _LINE // k.lanes
         self.abreast = max(1, _ABREAST // self.vectors)  # pixels whose expressions are evaluated side by side
         self.points_abreast = max(1, self.abreast // len(gather.phases))
+        tensors = self.filtering.sink.tensors if self.filtering else ()
+        self.tensors = dict.fromkeys(tensors + (self.correlating.x.tensors if self.correlating else ()))  # at a target
         # Rough cycles, by which the fetching of the next item is spread over this one.
         sunk = self.filtering.sink.expressions if self.filtering else ()
         self.fill_cycles = self.vectors * _cycles([kernel.source])
@@ -188,6 +191,8 @@ class _Nest:
                 with k.when(inside):
                     origin = (sample * height + row) * width + across.low
                     for some in self._groups(first, last, self.abreast, self.fill_cycles):
+                        for column in some:
+                            prefetch_to_l1(k, stage.source.tensors, origin + (column + _LEAD) * across.sample, channel)
                         places = [Place(one, origin + column * across.sample) for column in some for one in evaluators]
                         for index, value in enumerate(values_at(k, stage.source, places)):
                             k.store(line + some[0] * _LINE + index * k.lanes, value)
@@ -201,6 +206,8 @@ class _Nest:
 
             def put(targets: list[tuple[Value, Pointer]]) -> None:
                 cells = [(v, pixel, cell + v * k.lanes) for pixel, cell in targets for v in range(self.vectors)]
+                for pixel, _ in targets:
+                    prefetch_to_l1(k, self.tensors, pixel + _LEAD, group[0].channel)
                 if columns:
                     values = Column.put_each([(columns[v], at, self._result(cell, group[v])) for v, at, cell in cells])
                 elif x:
@@ -300,12 +307,10 @@ class _Nest:
 
     def _regions(self, block: Block, channel: Value) -> list[Region]:
         """All that a block reads and writes."""
-        tensors = self.filtering.sink.tensors if self.filtering else ()
-        tensors += self.correlating.x.tensors if self.correlating else ()
         stride = self.gather.down.target_stride
         rows = (self.choice.images - 1) * self.height + min(self.height, self.choice.band * stride)
         first = (block.image * self.height + block.row * stride) * self.width
-        own = pixels_of(self.k, dict.fromkeys(tensors), first, rows * self.width, channel, self.choice.chunk)
+        own = pixels_of(self.k, self.tensors, first, rows * self.width, channel, self.choice.chunk)
         return replace(self.stage, channels=self.choice.chunk).regions(block, channel) + own
 
 
