@@ -11,6 +11,7 @@ from fusefleet.kernels.codegen.emitter import OUT_OF_BOUNDS
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.runtime.memory import allocate, place
 from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.views import View, with_views
 
 
 class Program:
@@ -24,7 +25,10 @@ class Program:
     ) -> None:
         """`arena` is another program's, shared if it is large enough; then only one may be under way at a time."""
         self._pool = pool
-        self._uses = [describe(kernel)[1] for kernel in kernels]  # keeps their arrays alive
+        kernels = [with_views(kernel) for kernel in kernels]
+        named = [describe(kernel)[1] for kernel in kernels]
+        # This keeps their arrays alive.
+        self._uses = [[b.whole if isinstance(b, View) else b for b in buffers] for buffers in named]
         self._offsets, size = place(self._uses, in_place or {})
         self.arena = arena if arena is not None and arena.size >= size else allocate(size, np.uint8)
         self.alarms = np.zeros(len(kernels), np.int32)  # a call sets its own when it makes a NaN or an Inf
@@ -32,12 +36,14 @@ class Program:
         self._scratch_bytes = max((code.scratch_bytes for code in codes), default=0)
         self._arguments = [
             np.array([alarm.ctypes.data, *(self.memory(b).ctypes.data for b in uses), *(b.nbytes for b in uses)])
-            for alarm, uses in zip(self.alarms[:, None], self._uses, strict=True)
+            for alarm, uses in zip(self.alarms[:, None], named, strict=True)
         ]
         self._calls = np.array([(c.address, a.ctypes.data) for c, a in zip(codes, self._arguments, strict=True)])
 
     def memory(self, buffer: Buffer) -> np.ndarray:
         """The buffer's bytes. Those in the arena mean something only while the buffer is live."""
+        if isinstance(buffer, View):
+            return self.memory(buffer.whole)[buffer.whole.nbytes - buffer.nbytes :]
         if buffer.array is not None:
             return buffer.array.reshape(-1).view(np.uint8)
         return self.arena[self._offsets[buffer] :][: buffer.nbytes]

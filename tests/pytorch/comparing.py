@@ -147,7 +147,8 @@ def excess(errors, tolerances):
 
 def compare_first_step(module, shape, ranks=None):
     """For a whole network. Gives the errors, unless one is too large."""
-    case = Case(without_dropout(module), shape, batch=4, sgd=SGD | {"lr": 1e-3, "weight_decay": 1e-4})
+    batch = 4 * (ranks or 1)  # so that every fleet runs the same kernels
+    case = Case(without_dropout(module), shape, batch, sgd=SGD | {"lr": 1e-3, "weight_decay": 1e-4})
     with tempfile.TemporaryDirectory() as folder:
         errors = errors_of(case, take_first_steps(Path(folder), {"net": case}, ranks)["net"], inference=not ranks)
     assert not excess(errors, WHOLE_NETWORK), errors

@@ -194,14 +194,14 @@ class Builder:
             made = self.store(added, node.name, self.tensor(name))
         self._contributions[name] = [made]
 
-    def gradient(self, node: Node, tensors: int = 2) -> Source:
+    def gradient(self, node: Node, tensors: int = 2, instructions: int = CHEAP) -> Source:
         """A layer's whole gradient. It is stored unless it is cheap, and reads from one up to so many tensors."""
         whole = total(given := self._contributions.pop(node.name, []))
         if len(given) > 1:
             self.words.setdefault(whole, (node.name, "add_grad"))
         if pieces := self._pieces.pop(node.name, []):
             return self._assembled(node, whole, pieces)
-        if isinstance(whole, Tensor) or (0 < len(whole.tensors) <= tensors and cost(whole) <= CHEAP):
+        if isinstance(whole, Tensor) or (0 < len(whole.tensors) <= tensors and cost(whole) <= instructions):
             return whole
         return self.store(whole, node.name, self.tensor(node.name))
 

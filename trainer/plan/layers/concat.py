@@ -1,7 +1,11 @@
 """Each input is a slice of the output's channels. A layer that is stored anyway writes straight into its slice."""
 
 from fusefleet.configs.graph import Concat
+from fusefleet.trainer.plan.algebra import sliced
 from fusefleet.trainer.plan.builder import Builder
+
+# Of a gradient that is not stored. Dropout's draws, which cannot be sliced, cost more than this.
+_MOST_TENSORS, _MOST_INSTRUCTIONS = 5, 32
 
 
 def forward(b: Builder, node: Concat) -> None:
@@ -12,5 +16,7 @@ def forward(b: Builder, node: Concat) -> None:
 
 
 def backward(b: Builder, node: Concat) -> None:
-    for name, part in b.slices(node, b.stored_gradient(node)):
-        b.contribute(node, name, part)
+    """Each channel goes to one input, so nothing is evaluated twice. A dense block thus stores only every few sums."""
+    gradient = b.gradient(node, _MOST_TENSORS, _MOST_INSTRUCTIONS)
+    for name, part in b.slices(node, b.tensor(node.name)):
+        b.contribute(node, name, sliced(gradient, part.first, part.channels))
