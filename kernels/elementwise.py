@@ -1,6 +1,7 @@
 """Kernels that make each pixel on its own, and the loop that they share."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
@@ -17,8 +18,13 @@ _SHORTEST_RUN = 8
 
 def sweep(k: Emitter, sink: Sink, maker: Maker, streams: Sequence[Tensor] = ()) -> None:
     """Puts every pixel to the sink. `streams` are the tensors that `maker` reads at that same pixel."""
+    with k.widened(sink.target.channels) if sink.target.buffer.dtype == "bf16" else nullcontext():
+        _sweep(k, sink, maker, streams)
+
+
+def _sweep(k: Emitter, sink: Sink, maker: Maker, streams: Sequence[Tensor]) -> None:
     height, width, channels = sink.target.shape
-    vectors = even_share(ceil_div(channels, k.lanes), k.target.isa.registers // 8)
+    vectors = even_share(ceil_div(channels, k.lanes), k.target.isa.registers // 8 * k.target.isa.lanes // k.lanes)
     run = max(_SHORTEST_RUN, 1024 // channels)  # pixels for which one group of channels keeps its registers
     writer = Writer(k, sink)
     first, last = k.span(k.batch * (height * width))
@@ -38,7 +44,7 @@ def sweep(k: Emitter, sink: Sink, maker: Maker, streams: Sequence[Tensor] = ()) 
 
 
 def _runs(k: Emitter, first: Value, last: Value, run: int, area: int) -> Iterator[tuple[Value | None, Value, Value]]:
-    """Loops over (sample, start, stop). Unless maps are tiny, a run stays in one sample, whose factors it loads once."""
+    """Loops over (sample, start, stop). Unless maps are tiny, a run stays in one sample and loads its factors once."""
     if area < _SHORTEST_RUN:
         for start in k.range(first, last, run):
             yield None, start, minimum(start + run, last)

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from fusefleet.kernels.codegen.bf16 import rounded
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import F32, F64, Index, Pointer, Value, bf16_bits
+from fusefleet.kernels.codegen.values import F64, Index, Pointer, Value
 from fusefleet.kernels.sources import Apply, Constant, Evaluator, Place, Reader, Source, Tensor, padded, values_at
 
 MOMENT_ROWS = 3  # count, Σ v, Σ v²
@@ -200,11 +201,11 @@ class Column:
         if lanes.sample is not None:
             self._enter(lanes.sample)
 
-    def put(self, pixel: Index, result: Value, may_be_first: bool = True) -> Value:
+    def put(self, pixel: Index, result: Value, may_be_first: Value | bool = True) -> Value:
         return Column.put_each([(self, pixel, result)], may_be_first)[0]
 
     @staticmethod
-    def put_each(puts: Sequence[tuple[Column, Index, Value]], may_be_first: bool = True) -> list[Value]:
+    def put_each(puts: Sequence[tuple[Column, Index, Value]], may_be_first: Value | bool = True) -> list[Value]:
         """Several (column, pixel, result) of one sink, whose expressions are evaluated side by side."""
         columns = [column for column, _, _ in puts]
         k, sink = columns[0].k, columns[0].sink
@@ -214,8 +215,8 @@ class Column:
         stored = []
         for target, source in sink.stores:
             for column, place, value in zip(columns, places, values_at(k, source, places), strict=True):
-                place.known[target] = bf16_bits(value).bits(F32) if target.buffer.dtype == "bf16" else value
-                stored.append((target.at(k, place.pixel, column.lanes.channel), value, column.lanes.mask))
+                place.known[target] = rounded(k, value) if target.buffer.dtype == "bf16" else value
+                stored.append((target.at(k, place.pixel, column.lanes.channel), place.known[target], column.lanes.mask))
                 if target not in measured and not _is_checked(source):
                     column._check(place.known[target])
         for total in sink.sums:
@@ -228,7 +229,7 @@ class Column:
             k.store(at, value, mask)
         return besides
 
-    def _sum(self, place: Place, may_be_first: bool) -> None:
+    def _sum(self, place: Place, may_be_first: Value | bool) -> None:
         k, sink = self.k, self.sink
         if self._sample and self.lanes.sample is None:
             self._enter(place.pixel // (sink.target.height * sink.target.width))
@@ -237,8 +238,9 @@ class Column:
                 sums[0].value = self._evaluator.plus(sums[0].value, total.source, place.pixel, place.known)
                 continue
             (count, deviations, squares, pivot), value = sums, place.value(total.source)
-            if may_be_first:  # any of the values is near enough to their mean to keep the squares small
-                pivot.value = count.value.equals(0).choose(value, pivot.value)
+            if may_be_first is not False:  # any of the values is near enough to their mean to keep the squares small
+                with k.when(may_be_first):
+                    pivot.value = count.value.equals(0).choose(value, pivot.value)
             value -= pivot.value
             count.value += 1
             deviations.value += value

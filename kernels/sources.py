@@ -11,7 +11,7 @@ from functools import cached_property
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import Index, Pointer, Value, bf16_pair, ceil_div, round_up
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, round_up
 from fusefleet.kernels.primitives import PRIMITIVES
 
 Reader = Callable[[Index], Value]  # from a pixel's number, counted through the batch
@@ -169,6 +169,12 @@ def checked(source: Source) -> Source:
     return apply("check", source)
 
 
+def vector_cycles(sources: Iterable[Source]) -> int:
+    """Roughly how long it takes to evaluate and store one vector of each."""
+    terms = {term for source in sources for term in source.terms}
+    return 2 + sum(PRIMITIVES[term.op].cost if isinstance(term, Apply) else 1 for term in terms) // 2
+
+
 class Evaluator:
     """Emits expressions for one vector of channels. What is the same at every pixel is loaded when it is made."""
 
@@ -232,18 +238,10 @@ def values_at(k: Emitter, source: Source, places: Sequence[Place]) -> list[Value
 
 
 @dataclass(frozen=True)
-class _Wrapping(Source):
-    inner: Source
-
-    @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return self.inner.tensors
-
-
-@dataclass(frozen=True)
-class Bundled(_Wrapping):
+class Bundled(Source):
     """The `channels` of a grouped conv's present bundle."""
 
+    inner: Source
     channels: int
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
@@ -252,18 +250,3 @@ class Bundled(_Wrapping):
     @property
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(tensor.slice(0, self.channels, self.channels) for tensor in self.inner.tensors)
-
-
-@dataclass(frozen=True)
-class Paired(_Wrapping):
-    """Each image of the batch's first half in one word with its twin in the second, for the bf16 dot product."""
-
-    def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        inner, area = self.inner.reader(k, replace(lanes, sample=None)), self.shape[0] * self.shape[1]
-
-        def read(pixel: Index) -> Value:
-            twin = ceil_div(k.batch, 2) * area + pixel
-            exists = twin < k.batch * area
-            return bf16_pair(inner(pixel), exists.choose(inner(exists.choose(twin, pixel)), 0))
-
-        return read

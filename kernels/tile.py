@@ -1,14 +1,12 @@
-"""The microkernel: one register tile of a batch-reduce matrix product."""
+"""The float32 microkernel: one register tile of a batch-reduce matrix product."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llvmlite import ir
-
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.target import Isa
-from fusefleet.kernels.codegen.values import F32, Index, Pointer, Value, ceil_div, even_share
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share
 from fusefleet.kernels.prefetch import Region
 
 _UNROLL = 4
@@ -58,7 +56,7 @@ def multiply(
             for start, row in zip(starts, cells, strict=True):
                 value = k.scalar(start + step * inner.a_step).splat(k.lanes)
                 for weight, cell in zip(weights, row, strict=True):
-                    cell.value = (_dot if b.dtype == "bf16x2" else Emitter.fma)(k, value, weight, cell.value)
+                    cell.value = k.fma(value, weight, cell.value)
 
     def nest(loops: Sequence[Depth], a: Pointer, b: Pointer) -> None:
         if loops:
@@ -105,27 +103,3 @@ def _merged(depths: Sequence[Depth]) -> list[Depth]:
         else:
             merged.insert(0, outer)
     return merged
-
-
-class _Bfloat(ir.Type):
-    """llvmlite has no such type of its own."""
-
-    def _to_string(self) -> str:
-        return "bfloat"
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Bfloat)
-
-    def __hash__(self) -> int:
-        return hash(_Bfloat)
-
-
-def _dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
-    """total + the two products of each word's pair of bf16."""
-    isa = k.target.isa
-    if isa.bf16_dot and k.target.has(isa.needs):
-        pairs = (k.builder.bitcast(words.raw, ir.VectorType(_Bfloat(), 2 * k.lanes)) for words in (b, a))
-        return k.call(isa.bf16_dot, total.raw.type, total.raw, *pairs)
-    # The instruction's own definition, with which any CPU can test the layouts around it.
-    total = k.fma((a & -0x10000).bits(F32), (b & -0x10000).bits(F32), total)
-    return k.fma((a << 16).bits(F32), (b << 16).bits(F32), total)

@@ -12,7 +12,7 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Event
 from fusefleet.configs.graph import Graph, Pointwise
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.target import host
+from fusefleet.kernels.microkernels.trial import proven_host
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.trainer.data.draws import draw
 from fusefleet.trainer.data.source import Progress, quietly
@@ -75,7 +75,8 @@ class Engine:
         )
         self._parts: _Parts | None = None
 
-        target = dataclasses.replace(settings.target or host(), guard=settings.guard)
+        target, self.notes = (settings.target, ()) if settings.target else proven_host()
+        target = dataclasses.replace(target, guard=settings.guard)
         self.pool = Pool(Compiler(target), settings.threads, settings.cpus)
         try:
             self._gradients = Gradients(self.model, self.pool)

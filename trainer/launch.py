@@ -114,6 +114,8 @@ class Launch:
             sync_bn=settings.sync_bn,
         )
         plan = fleet_plan(started, engine, self._fleet, self._spec.comms.compression)
+        for note in engine.notes:
+            report.log(note)
         report.log(f"plan: {json.dumps(plan)}")
         report.event(started)
         if start:

@@ -75,21 +75,21 @@ def _cpu() -> str:
     import psutil
 
     from fusefleet.configs.topology import read_topology
-    from fusefleet.kernels.codegen.target import host
+    from fusefleet.kernels.microkernels.trial import proven_host
 
-    topology, target = read_topology(), host()
+    topology, (target, notes) = read_topology(), proven_host()
     quota = f", a quota of {topology.quota:g}" if topology.quota < len(topology.cpus) else ""
     return (
-        f"{target.cpu} ({target.isa.name}, {'with' if target.isa.bf16_dot else 'no'} bf16 instructions), "
+        f"{target.cpu} ({target.isa.name}, {'with' if target.isa.bf16_unit else 'no'} bf16 instructions), "
         f"{len(topology.cores)} cores{quota}, {psutil.virtual_memory().available / 2**30:.1f} GiB of memory free"
-    )
+    ) + "".join(f". {note}" for note in notes)
 
 
 def _cache() -> str:
     from fusefleet.kernels.codegen.cache import Cache
-    from fusefleet.kernels.codegen.target import host
+    from fusefleet.kernels.microkernels.trial import proven_host
 
-    folder = Cache(host()).folder
+    folder = Cache(proven_host()[0]).folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -17,7 +17,7 @@ class BoundsChecks:
 
     def __init__(self, k: Emitter) -> None:
         self._k = k
-        self._harmless = k.stack(ir.ArrayType(F64, k.lanes))
+        self._harmless = k.stack(ir.ArrayType(F64, 2 * k.lanes))
         self.broken = k.variable(k.constant(0, I1))
 
     def guard(self, at: Pointer, count: Value | int) -> ir.Value:

@@ -11,13 +11,13 @@ from enum import IntEnum
 
 from llvmlite import ir
 
+from fusefleet.kernels.codegen.bf16 import Widened, narrowed
 from fusefleet.kernels.codegen.bounds import BoundsChecks
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.codegen.values import (
     F32,
     I1,
-    I16,
     I32,
     I64,
     ITEM_BYTES,
@@ -28,7 +28,6 @@ from fusefleet.kernels.codegen.values import (
     Pointer,
     Value,
     Variable,
-    bf16_bits,
     round_up,
 )
 
@@ -77,14 +76,13 @@ class Emitter:
             )
             for i, b in enumerate(buffers, 1)
         }
-        self._probe: Variable | None = None
+        self._probes: dict[int, Variable] = {}  # by their lanes
         self._bounds = BoundsChecks(self) if target.bounds else None
         self.bundle: Index = 0  # of a grouped conv's channels; see `bundles`
 
     def finish(self) -> ir.Module:
         """Ends the function, and exports `NAME_scratch`: the bytes that each thread needs."""
-        if self._probe is not None:
-            probe = self._probe.value
+        for probe in (variable.value for variable in self._probes.values()):
             self._alarm(~self.reduce("and", probe.equals(probe)), NOT_FINITE)
         if self._bounds:
             self._alarm(self._bounds.broken.value, OUT_OF_BOUNDS)
@@ -140,11 +138,23 @@ class Emitter:
         """Raises the call's alarm unless `value` is finite: 0 × value is NaN exactly when it is not."""
         if not self.target.guard:
             return
-        if self._probe is None:
+        if (probe := self._probes.get(self.lanes)) is None:
             slot = self._prologue.alloca(self.vector().raw.type)
             self._prologue.store(self.vector().raw, slot)
-            self._probe = Variable(self.builder, slot)
-        self._probe.value = self.fma(0, value, self._probe.value)
+            probe = self._probes[self.lanes] = Variable(self.builder, slot)
+        probe.value = self.fma(0, value, probe.value)
+
+    @contextmanager
+    def widened(self, channels: int) -> Iterator[None]:
+        """For work on so many channels of bf16: takes vectors two at a time if they then fill a cache line.
+
+        They are then converted and stored together.
+        """
+        isa, before = self.target.isa, self.lanes
+        suits = isa.bf16_unit and isa.lanes == 16 and (round_up(channels, 16) % 32 == 0 or channels > 128)
+        self.lanes = 2 * isa.lanes if suits else isa.lanes
+        yield
+        self.lanes = before
 
     # Memory
 
@@ -193,10 +203,10 @@ class Emitter:
             value = Value(self.builder, self.builder.load(self._access(at, self.lanes), typ=kind, align=1))
         else:
             value = self.call("llvm.masked.load", kind, self._access(at, mask), mask.raw, kind(None))
-        return (value.to(I32) << 16).bits(F32) if at.dtype == "bf16" else value
+        return Widened(self, value) if at.dtype == "bf16" else value
 
     def store(self, at: Pointer, value: Value, mask: Value | None = None) -> None:
-        value = (bf16_bits(value) >> 16).to(I16) if at.dtype == "bf16" else value.to(STORED[at.dtype])
+        value = narrowed(self, value) if at.dtype == "bf16" else value.to(STORED[at.dtype])
         if mask is None:
             self.builder.store(value.raw, self._access(at, value.lanes or 1), align=1)
         elif self.target.isa.quick_masks:

@@ -1,7 +1,8 @@
 """All that differs between CPUs. A new CPU is a row of `ISAS`."""
 
+import ctypes
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llvmlite import binding
@@ -15,19 +16,22 @@ class Isa:
     registers: int
     tile_vectors: tuple[int, ...]  # widths of register tile worth trying, the usual best first
     quick_masks: bool = False  # a masked store is as fast as a plain one
-    bf16_dot: str | None = None  # the intrinsic that multiplies pairs of bf16 into float32 sums
+    bf16_unit: str = ""  # the microkernel that multiplies bf16; see `microkernels`
 
 
+_AT_HWCAP2, _HWCAP2_BF16 = 26, 1 << 14  # how Linux tells a process of Arm's bf16 instructions
 _AVX512 = ("avx512f", "avx512vl", "avx512bw", "avx512dq")
 
 # The first row that a CPU satisfies is the one that it uses.
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 32, (4, 2), True, "llvm.x86.avx512bf16.dpbf16ps.512"),
+        Isa("amx", (*_AVX512, "avx512bf16", "amx-tile", "amx-bf16"), 16, 32, (4, 2), True, "amx"),
+        Isa("avx512-bf16", (*_AVX512, "avx512bf16"), 16, 32, (4, 2), True, "dot"),
         Isa("avx512", _AVX512, 16, 32, (4, 2), True),
         Isa("avx2", ("avx2", "fma"), 8, 16, (2, 3)),
         Isa("sse2", ("sse2",), 4, 16, (2,)),
+        Isa("neon-bf16", ("bf16",), 4, 32, (4, 2), False, "mmla"),
         Isa("neon", (), 4, 32, (4, 2)),
     )
 }
@@ -48,13 +52,26 @@ class Target:
     guard: bool = True  # off only to measure what the guard costs
     bounds: bool = False  # for tests: an access outside its buffer is an error
 
-    def has(self, needs: tuple[str, ...]) -> bool:
-        return set(self.features.split(",")).issuperset(f"+{name}" for name in needs)
+    @functools.cached_property
+    def is_native(self) -> bool:
+        """Whether the CPU has the instructions that the code is shaped for."""
+        return set(self.features.split(",")).issuperset(f"+{name}" for name in self.isa.needs)
+
+    def without_unit(self) -> "Target":
+        """On the next row of `ISAS`, as if the CPU lacked the features that only this row needs."""
+        rows = list(ISAS.values())
+        later = [isa for isa in rows[rows.index(self.isa) + 1 :] if set(isa.needs) < set(self.isa.needs)]
+        lost = {f"+{name}" for name in set(self.isa.needs) - set(later[0].needs)}
+        features = (f"-{name[1:]}" if name in lost else name for name in self.features.split(","))
+        return replace(self, isa=later[0], features=",".join(features))
 
 
 @functools.cache
 def host() -> Target:
+    """What this CPU says that it has. Kernels run on `microkernels.trial.proven_host()`."""
     features = binding.get_host_cpu_features()
+    if binding.get_process_triple().startswith("aarch64"):  # LLVM does not look for this one
+        features["bf16"] = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP2) & _HWCAP2_BF16)
     isa = next(isa for isa in ISAS.values() if all(features.get(name) for name in isa.needs))
     return Target(isa, _l2_bytes(), binding.get_process_triple(), binding.get_host_cpu_name(), features.flatten())
 

@@ -14,9 +14,9 @@ from llvmlite import ir
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64, PTR = ir.FloatType(), ir.DoubleType(), ir.PointerType()
 
-# How each element type lies in memory. `bf16x2` is two bf16 in one word, an operand of the bf16 dot product.
-STORED = {"f32": F32, "f64": F64, "bf16": I16, "bf16x2": I32, "u8": I8, "i32": I32, "i64": I64}
-ITEM_BYTES = {"f32": 4, "f64": 8, "bf16": 2, "bf16x2": 4, "u8": 1, "i32": 4, "i64": 8}
+# How each element type lies in memory. `bf16x2` is two bf16 in one word, as bf16 units take them.
+STORED = {"f32": F32, "f64": F64, "bf16": I16, "u16": I16, "bf16x2": I32, "u8": I8, "i32": I32, "i64": I64}
+ITEM_BYTES = {"f32": 4, "f64": 8, "bf16": 2, "u16": 2, "bf16x2": 4, "u8": 1, "i32": 4, "i64": 8}
 LINE = 64  # bytes in a cache line
 
 
@@ -208,16 +208,6 @@ def minimum(a: Value, b: Value | float) -> Value:
 def maximum(a: Value, b: Value | float) -> Value:
     """Keeps a NaN in `a`."""
     return (a < b).choose(b, a)
-
-
-def bf16_bits(value: Value) -> Value:
-    """Rounds to nearest, ties to even, and gives the result in the upper half of a word. A NaN stays one."""
-    word = value.bits(I32)
-    return value.equals(value).choose(word + ((word >> 16) & 1) + 0x7FFF, 0x7FC00000) & -0x10000
-
-
-def bf16_pair(low: Value, high: Value) -> Value:
-    return (bf16_bits(low) >> 16) | bf16_bits(high)
 
 
 @dataclass(frozen=True)

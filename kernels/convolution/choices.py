@@ -48,28 +48,25 @@ def _variants(isa: Isa, filters: int, usual: int, other: int) -> list[tuple[int,
     return [(usual, best), (other, best), *((usual, vectors) for vectors in rest)]
 
 
-def _shares(count: int) -> list[int]:
+def shares_of(count: int) -> list[int]:
     return list(dict.fromkeys(ceil_div(count, ways) for ways in _COUNTS))
 
 
-def _blocks(height: int, batch: int) -> Iterator[tuple[int, int]]:
+def blocks_of(height: int, batch: int) -> Iterator[tuple[int, int]]:
     """(images, band), from the smallest up."""
     yield from ((1, band) for band in sorted({ceil_div(height, bands) for bands in range(1, height + 1)}))
     yield from ((images, height) for images in (2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if images <= batch)
 
 
-def direct_choices(gather: Gather, machine: Machine, bf16: bool, effort: int) -> list[Choice]:
-    paired = bf16 and machine.isa.bf16_dot is not None
+def direct_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
     variants = _variants(machine.isa, gather.width, machine.l2_bytes // 2, machine.l2_bytes // 8)
-    choices = [_direct(gather, machine, vectors, budget, paired, effort) for budget, vectors in variants]
+    choices = [_direct(gather, machine, vectors, budget, effort) for budget, vectors in variants]
     if gather.taps == 1 and choices[0].images * choices[0].band * gather.across.points < _FEW_POINTS:
-        choices[1] = _direct(gather, machine, variants[0][1], 2 * machine.l2_bytes, paired, effort, deepest=384)
+        choices[1] = _direct(gather, machine, variants[0][1], 2 * machine.l2_bytes, effort, deepest=384)
     return choices
 
 
-def _direct(
-    gather: Gather, machine: Machine, vectors: int, budget: int, paired: bool, effort: int, deepest: int = 1 << 30
-) -> Choice:
+def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, effort: int, deepest: int = 1 << 30) -> Choice:
     lanes, down, across = machine.isa.lanes, gather.down, gather.across
     width = vectors * lanes
     panels = ceil_div(gather.width, width)
@@ -87,17 +84,17 @@ def _direct(
         cycles += staged * ceil_div(gather.depth, lanes) * (_STAGE + effort) + 20 * ceil_div(gather.width, lanes) + 300
         items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(panels, part)
         over = max(footprint / budget, points / 1024, 1)  # float32 sums stay short
-        choice = Choice(0, rows, vectors, chunk, part, images, band, paired=paired)
+        choice = Choice(0, rows, vectors, chunk, part, images, band)
         return (over, ceil_div(items, machine.threads) * cycles), choice
 
-    options = itertools.product(_blocks(down.points, machine.batch), _shares(panels))
+    options = itertools.product(blocks_of(down.points, machine.batch), shares_of(panels))
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
 
 
 def depthwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
     """Blocks that fit a share of L2. Tall ones stage less halo, and wide ones fetch longer runs of memory."""
     down, across = gather.down, gather.across
-    chunks = sorted({min(gather.depth, 16 * lines) for lines in _shares(ceil_div(gather.depth, 16))} | {16, 32, 48})
+    chunks = sorted({min(gather.depth, 16 * lines) for lines in shares_of(ceil_div(gather.depth, 16))} | {16, 32, 48})
 
     def cost(chunk: int, images: int, band: int, jump: int) -> tuple[float, float]:
         targets = images * band * across.points * len(gather.phases)
@@ -110,8 +107,8 @@ def depthwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Cho
 
     def best(jump: int) -> Choice:
         """`jump` is the cycles that are lost where a run of memory ends."""
-        options = itertools.product(chunks, _blocks(down.points, machine.batch))
-        chunk, block = min(options, key=lambda option: cost(option[0], *option[1], jump))
+        options = itertools.product(chunks, blocks_of(down.points, machine.batch))
+        chunk, block = min(options, key=lambda option: cost(option[0], option[1][0], option[1][1], jump))
         return Choice(0, even_share(across.points, 8), 1, min(chunk, gather.depth), 1, *block, depthwise=True)
 
     return list(dict.fromkeys(map(best, (4, 40))))
@@ -135,7 +132,7 @@ def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> l
             cycles += tiles * _TRANSFORM * (inputs * ceil_div(gather.depth, lanes) + results * part * vectors)
             return ceil_div(ceil_div(total, tiles) * ceil_div(panels, part), machine.threads) * cycles
 
-        options = itertools.product(range(min(most, total), 0, -1), [panels] if whole else _shares(panels))
+        options = itertools.product(range(min(most, total), 0, -1), [panels] if whole else shares_of(panels))
         tiles, part = min(options, key=lambda option: cost(*option))
         rows = _best_rows(tiles, vectors, machine.isa)
         choices.append(Choice(scheme.m, rows, vectors, gather.depth, part, tiles=tiles))
@@ -150,8 +147,7 @@ def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
     return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles)
 
 
-def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool, effort: int = 0) -> list[Choice]:
-    paired = bf16 and machine.isa.bf16_dot is not None
+def weight_choices(shape: ConvShape, m: int, machine: Machine, effort: int = 0) -> list[Choice]:
     l2 = machine.l2_bytes
     if not m:
         budgets = l2 // 8, l2 // 2
@@ -160,19 +156,19 @@ def weight_choices(shape: ConvShape, m: int, machine: Machine, bf16: bool, effor
     else:
         budgets = l2 // 3, l2
     return [
-        min(_weight_options(shape, m, machine, vectors, budget, paired, effort), key=lambda option: option[0])[1]
+        min(_weight_options(shape, m, machine, vectors, budget, effort), key=lambda option: option[0])[1]
         for budget, vectors in _variants(machine.isa, shape.filters, *budgets)
     ]
 
 
 def _weight_options(
-    shape: ConvShape, m: int, machine: Machine, vectors: int, budget: int, paired: bool, effort: int
+    shape: ConvShape, m: int, machine: Machine, vectors: int, budget: int, effort: int
 ) -> Iterator[tuple[float, Choice]]:
     """`budget` is the bytes that a block's operands may take."""
     isa, lanes, gather = machine.isa, machine.isa.lanes, Gather.forward(shape)
-    batch, scheme = ceil_div(machine.batch, 2) if paired else machine.batch, Scheme(shape, m)
-    chunks = {min(shape.channels, share * 16) for share in _shares(ceil_div(shape.channels, 16))}
-    for chunk, part in itertools.product(sorted(chunks), _shares(ceil_div(shape.filters, vectors * lanes))):
+    batch, scheme = machine.batch, Scheme(shape, m)
+    chunks = {min(shape.channels, share * 16) for share in shares_of(ceil_div(shape.channels, 16))}
+    for chunk, part in itertools.product(sorted(chunks), shares_of(ceil_div(shape.filters, vectors * lanes))):
         layout = Accumulators(shape, Choice(m, 1, vectors, chunk, part), lanes)
         rows, filters = _best_rows(layout.tiles, vectors, isa), part * layout.width
         owners = layout.chunks * layout.parts
@@ -188,7 +184,7 @@ def _weight_options(
             loading = transformed * _TRANSFORM * (1 if budget < machine.l2_bytes else 2)
         else:
             staged = 0
-            for block in _blocks(gather.down.points, max(1, batch // splits)):
+            for block in blocks_of(gather.down.points, max(1, batch // splits)):
                 points = block[0] * block[1] * gather.across.points
                 inputs = block[0] * gather.down.staged(block[1]) * gather.across.staged(gather.across.points)
                 if staged and (8 * (inputs * chunk + points * filters) > budget or points > 1024):
@@ -203,4 +199,4 @@ def _weight_options(
         cycles += size * (2 + (2 * _STREAM if layout.item_size * 4 > machine.l2_bytes * 2 // 3 else 0))
         total_cycles = ceil_div(owners * splits, machine.threads) * ceil_div(blocks, splits) * cycles
         total_cycles += owners * splits * size * 2 * _STREAM / machine.threads
-        yield total_cycles, Choice(m, rows, vectors, chunk, part, images, band, tiles, splits, paired)
+        yield total_cycles, Choice(m, rows, vectors, chunk, part, images, band, tiles, splits)

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from fusefleet.kernels.codegen.bf16 import rounded
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import (
@@ -21,7 +22,6 @@ from fusefleet.kernels.codegen.values import (
     Pointer,
     Value,
     Variable,
-    bf16_bits,
     ceil_div,
     minimum,
     round_up,
@@ -30,9 +30,8 @@ from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, 
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.convolution.staging import Stage
 from fusefleet.kernels.prefetch import Pace, Region, pixels_of, prefetch_to_l1
-from fusefleet.kernels.primitives import PRIMITIVES
 from fusefleet.kernels.sinks import Column, Sink, Writer
-from fusefleet.kernels.sources import Apply, Evaluator, Place, Source, padded, values_at
+from fusefleet.kernels.sources import Evaluator, Place, Source, padded, values_at, vector_cycles
 
 MOST_TAPS = 81  # they are unrolled
 _LINE = 16  # channels in a cache line
@@ -91,11 +90,11 @@ class _Nest:
         self.tensors = dict.fromkeys(tensors + (self.correlating.x.tensors if self.correlating else ()))  # at a target
         # Rough cycles, by which the fetching of the next item is spread over this one.
         sunk = self.filtering.sink.expressions if self.filtering else ()
-        self.fill_cycles = self.vectors * _cycles([kernel.source])
-        self.put_cycles = self.vectors * _cycles([*sunk, *([self.correlating.x] if self.correlating else [])])
+        self.fill_cycles = self.vectors * vector_cycles([kernel.source])
+        self.put_cycles = self.vectors * vector_cycles([*sunk, *([self.correlating.x] if self.correlating else [])])
         self.point_cycles = ceil_div(self.shape.taps, 2)
         self.stage = Stage(k, kernel.source, gather.down, gather.across, *block, _LINE, _LINE)
-        self.staged = self.stage.allocate("f32")
+        self.staged = self.stage.allocate()
         k.clear(self.staged, self.choice.images * self.stage.area)  # the padding beside each row stays as it is now
         # [image, row, point, phase, channel]: first the filter's results, and then `x` in their place.
         self.step = len(gather.phases) * _LINE
@@ -216,7 +215,9 @@ class _Nest:
                     k.store(cell, value)
 
             for image, row, _, held in self._rows(block, 0):
-                for points in self._groups(0, across.points, self.points_abreast, len(self.gather.phases) * self.put_cycles):
+                for points in self._groups(
+                    0, across.points, self.points_abreast, len(self.gather.phases) * self.put_cycles
+                ):
                     waiting: list[tuple[Value, Pointer]] = []
                     for point, (index, phase) in itertools.product(points, enumerate(self.gather.phases)):
                         top, left = row * down.target_stride, point * across.target_stride
@@ -226,7 +227,7 @@ class _Nest:
                         if waiting and (inside is not True or len(waiting) == self.abreast):
                             put(waiting)
                             waiting = []
-                        if inside is True:
+                        if isinstance(inside, bool):
                             waiting.append((pixel, cell))
                             continue
                         with k.when(inside):
@@ -303,7 +304,7 @@ class _Nest:
         k = self.k
         for tap in k.range(self.shape.taps):
             weight = k.load(k[self.filtering.weights] + tap * self.shape.channels + lanes.channel, lanes.mask)
-            k.store(self.weights + tap * k.lanes, bf16_bits(weight).bits(F32) if self.filtering.to_bf16 else weight)
+            k.store(self.weights + tap * k.lanes, rounded(k, weight) if self.filtering.to_bf16 else weight)
 
     def _regions(self, block: Block, channel: Value) -> list[Region]:
         """All that a block reads and writes."""
@@ -312,11 +313,6 @@ class _Nest:
         first = (block.image * self.height + block.row * stride) * self.width
         own = pixels_of(self.k, self.tensors, first, rows * self.width, channel, self.choice.chunk)
         return replace(self.stage, channels=self.choice.chunk).regions(block, channel) + own
-
-
-def _cycles(sources: list[Source]) -> int:
-    terms = {term for source in sources for term in source.terms}
-    return 2 + sum(PRIMITIVES[term.op].cost if isinstance(term, Apply) else 1 for term in terms) // 2
 
 
 def _is_inside(axis: Axis, phase: Phase, start: Value) -> Value | bool:

@@ -44,13 +44,11 @@ class _Nest:
         self.weights = k[kernel.weights]
         self.writer = Writer(k, kernel.sink)
 
-        dtype, self.per_word = ("bf16", 2) if choice.paired else ("f32", 1)
-        pitch = pitch_for(choice.chunk, k.lanes, dtype)
+        pitch = pitch_for(choice.chunk, k.lanes)
         self.stage = Stage(
             k, kernel.source, gather.down, gather.across, choice.images, choice.band, choice.chunk, pitch
         )
-        self.staged = self.stage.allocate(dtype)
-        self.steps = ceil_div(choice.chunk, self.per_word)
+        self.staged = self.stage.allocate()
 
         # (image, row, column) of each of a block's points. A tile is any `rows` of them in a row.
         self.points = [
@@ -74,10 +72,10 @@ class _Nest:
                 last = chunk.equals(self.chunks - 1)
                 following = self.blocks[last.choose(item + 1, item) // parts]
                 ahead = self.stage.regions(following, last.choose(0, (chunk + 1) * choice.chunk))
-                weights = self.weights + chunk * (self.panels * self.gather.taps * self.steps * self.width)
+                weights = self.weights + chunk * (self.panels * self.gather.taps * self.choice.chunk * self.width)
                 for index, (down, across) in enumerate(self.gather.phases):
                     self._phase(index, down, across, block, chunk, panel, weights, ahead)
-                    weights += self.panels * len(down.taps) * len(across.taps) * self.steps * self.width
+                    weights += self.panels * len(down.taps) * len(across.taps) * self.choice.chunk * self.width
             self.writer.flush()
 
     def _phase(
@@ -92,9 +90,11 @@ class _Nest:
         next_block: list[Region],
     ) -> None:
         k, gather, choice, target = self.k, self.gather, self.choice, self.sink.target
-        panel_size = len(down.taps) * len(across.taps) * self.steps * self.width
+        panel_size = len(down.taps) * len(across.taps) * self.choice.chunk * self.width
         group = even_share(choice.part, max(1, k.target.l2_bytes // 8 // max(1, panel_size * 4)))
-        resident = choice.part * self.chunks * gather.taps * self.steps * self.width * 4 <= k.target.l2_bytes // 3
+        resident = (
+            choice.part * self.chunks * gather.taps * self.choice.chunk * self.width * 4 <= k.target.l2_bytes // 3
+        )
         turns = round_up(choice.part, group) * self.tiles
         busy = [phase for phase in gather.phases if phase[0].taps and phase[1].taps]
 
@@ -139,10 +139,8 @@ class _Nest:
 
     def _multiply(self, down: Phase, across: Phase, point: Value, b: Pointer, ahead: list[Region]) -> list[list[Value]]:
         k, gather, rows = self.k, self.gather, self.choice.rows
-        pitch, line, area = (size // self.per_word for size in (self.stage.pitch, self.stage.line, self.stage.area))
-        a = self.staged.view(b.dtype) + (
-            (down.first - gather.down.low) * line + (across.first - gather.across.low) * pitch
-        )
+        pitch, line, area = self.stage.pitch, self.stage.line, self.stage.area
+        a = self.staged + ((down.first - gather.down.low) * line + (across.first - gather.across.low) * pitch)
         step = gather.across.staged_stride * pitch
         offsets = [
             image * area + row * gather.down.staged_stride * line + col * step for image, row, col in self.points
@@ -156,9 +154,9 @@ class _Nest:
             table = k.table(offsets + [0] * rows) + point
             starts = [k.scalar(table + row) for row in range(rows)]
         depths = [
-            Depth(len(down.taps), gather.down.tap_step * line, len(across.taps) * self.steps * self.width),
-            Depth(len(across.taps), gather.across.tap_step * pitch, self.steps * self.width),
-            Depth(self.steps, 1, self.width),
+            Depth(len(down.taps), gather.down.tap_step * line, len(across.taps) * self.choice.chunk * self.width),
+            Depth(len(across.taps), gather.across.tap_step * pitch, self.choice.chunk * self.width),
+            Depth(self.choice.chunk, 1, self.width),
         ]
         return multiply(k, a, starts, b, self.choice.vectors, depths, ahead)
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import ceil_div, minimum
+from fusefleet.kernels.codegen.values import minimum
 from fusefleet.kernels.convolution.accumulators import Accumulators
 from fusefleet.kernels.convolution.geometry import Axis, Blocks, Gather, Phase
 from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.prefetch import Region, spread
-from fusefleet.kernels.sources import Paired, Source
+from fusefleet.kernels.sources import Source
 from fusefleet.kernels.tile import Depth, multiply, put
 
 
@@ -24,15 +24,13 @@ class DirectWeights:
         layout, shape, choice = self.layout, self.layout.shape, self.layout.choice
         gather = Gather.forward(shape)
         down, across = gather.down, gather.across
-        x, dy, batch, dtype = self.x, self.dy, k.batch, "f32"
-        if choice.paired:
-            x, dy, batch, dtype = Paired(x), Paired(dy), ceil_div(batch, 2), "bf16x2"
-        blocks = Blocks(k, batch, down.points, choice.images, choice.band)
+        x, dy = self.x, self.dy
+        blocks = Blocks(k, k.batch, down.points, choice.images, choice.band)
         inputs = Stage(k, x, down, across, choice.images, choice.band, choice.chunk, pitch_for(choice.chunk, k.lanes))
         filters = choice.part * layout.width
         whole = [Axis(size, 1, 1, 1, (Phase(0, (0,), 0),)) for size in shape.output]
         outputs = Stage(k, dy, whole[0], whole[1], choice.images, choice.band, filters, pitch_for(filters, k.lanes))
-        a, b = inputs.allocate(dtype), outputs.allocate(dtype)
+        a, b = inputs.allocate(), outputs.allocate()
         planes_across = shape.kernel[1] // layout.taps_in_plane
         resident = layout.item_size * 4 <= k.target.l2_bytes // 4
 

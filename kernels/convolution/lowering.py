@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.convolution.accumulators import Accumulators, Collect
+from fusefleet.kernels.convolution.bf16.lowering import unit_choices, unit_kernels
 from fusefleet.kernels.convolution.bundles import Regroup, bundle_sizes, for_each_bundle, one_bundle
 from fusefleet.kernels.convolution.choices import (
     Machine,
@@ -17,12 +18,15 @@ from fusefleet.kernels.convolution.depthwise import MOST_TAPS, CollectDepthwise,
 from fusefleet.kernels.convolution.direct import Direct
 from fusefleet.kernels.convolution.direct_weights import DirectWeights
 from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.packing import Pack, packed_buffer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.convolution.stems import StackPixels, StackWeights, is_stem, stacked
 from fusefleet.kernels.convolution.winograd import Correlation, Winograd, WinogradWeights
+from fusefleet.kernels.microkernels import UNITS
+from fusefleet.kernels.microkernels.base import GROUP
 from fusefleet.kernels.sources import Bundled, Tensor, padded
 
 _ALL_SUMS = 32 << 20  # bytes
@@ -30,16 +34,43 @@ _ALL_SUMS = 32 << 20  # bytes
 
 def choices_for(work: Pass, machine: Machine) -> list[Choice]:
     """The likeliest first. Both gradients may have none, and must then run as their halves."""
+    layer, unit = work.layer, UNITS.get(machine.isa.bf16_unit)
+    if unit is None or not layer.bf16 or layer.algorithm == "winograd" or _runs_depthwise(layer):
+        return _float_choices(work, machine)
+    on_unit = _unit_choices(work, machine, unit.depth)
+    if unit.outruns_winograd:
+        return on_unit
+    # Some CPUs multiply bf16 no faster than float32, so that is always tried too.
+    floats = _float_choices(work, machine)
+    winograd = [choice for choice in floats if choice.winograd]
+    return winograd + on_unit[:1] if floats[:1] == winograd[:1] != [] else on_unit + floats[:1]
+
+
+def _runs_depthwise(layer: Layer) -> bool:
+    return layer.shape.is_depthwise and layer.shape.taps <= MOST_TAPS and layer.algorithm != "winograd"
+
+
+def _unit_choices(work: Pass, machine: Machine, depth: int) -> list[Choice]:
+    if work.layer.shape.groups == 1:
+        return unit_choices(work, machine)
+    return [
+        replace(choice, bundle=groups)
+        for groups in bundle_sizes(work.layer.shape, max(depth, GROUP))
+        for choice in unit_choices(_one_bundle(work, groups, Buffer(0), Buffer(0)), machine)[:1]
+    ]
+
+
+def _float_choices(work: Pass, machine: Machine) -> list[Choice]:
     layer, shape = work.layer, work.layer.shape
     if is_stem(shape) and layer.algorithm == "auto" and isinstance(work, Forward | WeightGradient):
         if isinstance(work, Forward):
             ways = winograd_choices(Scheme(stacked(shape), 4), machine)
         else:
-            ways = weight_choices(stacked(shape), 4, machine, bf16=False)
+            ways = weight_choices(stacked(shape), 4, machine)
         return [*(replace(choice, stacked=True) for choice in ways), _dense_choices(work, machine)[0]]
     if shape.groups == 1:
         return _dense_choices(work, machine)
-    if shape.is_depthwise and shape.taps <= MOST_TAPS and layer.algorithm != "winograd":
+    if _runs_depthwise(layer):
         return depthwise_choices(Gather.of(shape, not isinstance(work, Forward)), machine, _effort(work))
     return [
         replace(choice, bundle=groups)
@@ -63,8 +94,8 @@ def _effort(work: Pass) -> int:
 def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
     layer, shape, backward = work.layer, work.layer.shape, not isinstance(work, Forward)
     if isinstance(work, WeightGradient):
-        direct = weight_choices(shape, 0, machine, layer.bf16, layer.effort)
-        return layer.choices(lambda m: weight_choices(shape, m, machine, bf16=False), direct)
+        direct = weight_choices(shape, 0, machine, layer.effort)
+        return layer.choices(lambda m: weight_choices(shape, m, machine), direct)
     if isinstance(work, BothGradients):
         if not layer.winograd_sizes or shape.stride != (1, 1):
             return []
@@ -74,11 +105,13 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
             4 * machine.l2_bytes, _ALL_SUMS // machine.threads
         )
         return winograd_choices(scheme, machine, whole=True) if fits else []
-    direct = direct_choices(Gather.of(shape, backward), machine, layer.bf16, _effort(work))
+    direct = direct_choices(Gather.of(shape, backward), machine, _effort(work))
     return layer.choices(lambda m: winograd_choices(Scheme(shape, m, backward), machine), direct)
 
 
 def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:
+    if choice.unit:
+        return unit_kernels(work, choice, machine)
     shape, lanes = work.layer.shape, machine.isa.lanes
     if isinstance(work, BothGradients):
         layout = Accumulators(shape, replace(within(shape, choice, machine), splits=machine.threads), lanes, True)

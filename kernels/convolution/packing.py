@@ -7,9 +7,10 @@ weight makes one trip from memory for both.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.bf16 import rounded
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import F32, I32, Pointer, Value, bf16_bits, bf16_pair, ceil_div, minimum, round_up
+from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, minimum, round_up
 from fusefleet.kernels.convolution.geometry import Gather
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
@@ -23,9 +24,9 @@ _CHANNELS = 4  # in a work item of the forward packing
 def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) -> Buffer:
     gather = Gather.of(shape, backward)
     planes = len(Scheme(shape, choice.winograd).products) if choice.winograd else gather.taps
-    steps = ceil_div(gather.depth, choice.chunk) * ceil_div(choice.chunk, 2 if choice.paired else 1)
+    steps = round_up(gather.depth, choice.chunk)
     size = planes * (steps * round_up(gather.width, choice.vectors * lanes) + plane_gap(choice))
-    return Buffer(size, "bf16x2" if choice.paired else "f32")
+    return Buffer(size)
 
 
 def plane_gap(choice: Choice) -> int:
@@ -52,7 +53,6 @@ class Pack:
 
     def _straight(self, k: Emitter) -> None:
         shape, width = self.shape, self.choice.vectors * k.lanes
-        together = 2 if self.choice.paired else 1
         for item in k.share(ceil_div(self._depth, _CHANNELS)):
             first, last = item * _CHANNELS, minimum(item * _CHANNELS + _CHANNELS, self._depth)
             if self.update:
@@ -60,13 +60,13 @@ class Pack:
                     rows = (tap * shape.channels + minimum(channel, shape.channels) for channel in (first, last))
                     self.update.apply(k, *(row * shape.filters for row in rows))
             for taps in self._tap_sets(k):
-                for channel in k.range(first, last, together):
+                for channel in k.range(first, last):
                     for column in k.range(0, round_up(shape.filters, width), k.lanes):
-                        values = [[self._load(k, t, channel + i, column) for i in range(together)] for t in taps]
+                        values = [self._load(k, tap, channel, column) for tap in taps]
                         self._store(k, taps, channel, column, values)
 
     def _transposed(self, k: Emitter) -> None:
-        width, together = self.choice.vectors * k.lanes, 2 if self.choice.paired else 1
+        width = self.choice.vectors * k.lanes
         squares = k.scratch(self.shape.taps * k.lanes * k.lanes)
         across = ceil_div(self._depth, k.lanes)
         for item in k.share(ceil_div(self.shape.channels, width) * across):
@@ -78,11 +78,8 @@ class Pack:
                         rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
                         for i, row in enumerate(transposed(rows)):
                             k.store(squares + (slot * k.lanes + i) * k.lanes, row)
-                    for line in k.range(0, minimum(self._depth - first, k.lanes), together):
-                        values = [
-                            [k.load(squares + (line + slot * k.lanes + j) * k.lanes) for j in range(together)]
-                            for slot in range(len(taps))
-                        ]
+                    for line in k.range(0, minimum(self._depth - first, k.lanes)):
+                        values = [k.load(squares + (line + slot * k.lanes) * k.lanes) for slot in range(len(taps))]
                         self._store(k, taps, first + line, column, values)
 
     @property
@@ -99,7 +96,7 @@ class Pack:
     def _load(self, k: Emitter, tap: Value, channel: Value, column: Value, prefetch: bool = False) -> Value:
         """A vector of filters, which is zero past the last filter and past the last channel."""
         shape, choice = self.shape, self.choice
-        channel_step, column_step = choice.chunk + choice.paired * (choice.chunk % 2), choice.vectors * k.lanes
+        channel_step, column_step = choice.chunk, choice.vectors * k.lanes
         if self.backward:
             channel_step, column_step = column_step, round_up(choice.chunk, k.lanes)
         mask = k.channels(column, 1, shape.filters, column_step)[0].mask
@@ -110,22 +107,18 @@ class Pack:
         if prefetch:
             k.prefetch(at + 32)
         value = k.load(at, mask)
-        return bf16_bits(value).bits(F32) if self.to_bf16 and not choice.paired else value
+        return rounded(k, value) if self.to_bf16 else value
 
-    def _store(
-        self, k: Emitter, taps: Sequence[Value], depth: Value, column: Value, values: Sequence[Sequence[Value]]
-    ) -> None:
+    def _store(self, k: Emitter, taps: Sequence[Value], depth: Value, column: Value, values: list[Value]) -> None:
         choice, gather = self.choice, self.gather
         width = choice.vectors * k.lanes
         panels, panel = ceil_div(gather.width, width), column // width
         at = k[self.packed] + column % width
         if choice.winograd:  # [product, panel, depth, width]
             plane = panels * gather.depth * width + plane_gap(choice)
-            self._transform(k, at + (panel * gather.depth + depth) * width, plane, [tap[0] for tap in values])
+            self._transform(k, at + (panel * gather.depth + depth) * width, plane, values)
             return
-        together = len(values[0])
-        steps = ceil_div(choice.chunk, together)
-        starts, counts = [0] * self.shape.taps, [0] * self.shape.taps  # of each tap's place, in runs of `steps`
+        starts, counts = [0] * self.shape.taps, [0] * self.shape.taps  # of each tap's place, in chunks
         done = 0
         for down, across in gather.phases:
             members = [row * self.shape.kernel[1] + col for row in down.taps for col in across.taps]
@@ -135,8 +128,7 @@ class Pack:
         start, count = (k.scalar(k.table(table) + taps[0]) for table in (starts, counts))
         run = depth // choice.chunk * done + start + panel * count
         with k.when(count > 0):  # on a tiny map, a tap may reach no pixel
-            word = bf16_pair(*values[0]) if choice.paired else values[0][0]
-            k.store(at + (run * steps + depth % choice.chunk // together) * width, word)
+            k.store(at + (run * choice.chunk + depth % choice.chunk) * width, values[0])
 
     def _transform(self, k: Emitter, at: Pointer, plane: int, taps: list[Value]) -> None:
         for piece in Scheme(self.shape, self.choice.winograd, self.backward).split:

@@ -64,7 +64,8 @@ class Choice:
     band: int = 1
     tiles: int = 0  # Winograd: tiles in a block
     splits: int = 1  # weight gradient: pieces of the batch that are summed apart
-    paired: bool = False  # use the bf16 dot product
+    unit: str = ""  # the bf16 microkernel, if one is used; `rows` and `vectors` then count groups of 16
+    chunks: int = 1  # its weight gradient: chunks in a work item
     bundle: int = 0  # a grouped conv: the groups that run together as one dense conv
     depthwise: bool = False
     stacked: bool = False  # a stem, with its pixels stacked
@@ -73,5 +74,7 @@ class Choice:
     def algorithm(self) -> str:
         if self.depthwise:
             return "depthwise"
-        name = f"winograd{self.winograd}" if self.winograd else "direct-bf16" if self.paired else "direct"
+        if self.unit:
+            return f"bf16-{self.unit} {16 * self.rows}×{16 * self.vectors}"
+        name = f"winograd{self.winograd}" if self.winograd else "direct"
         return f"{name} {self.rows}×{self.vectors}"

@@ -8,18 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.values import ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div, maximum, round_up
+from fusefleet.kernels.codegen.values import LINE, Index, Pointer, Value, ceil_div, maximum, round_up
 from fusefleet.kernels.convolution.geometry import Axis, Block
 from fusefleet.kernels.prefetch import Region, pixels_of
 from fusefleet.kernels.sources import Source
 
 
-def pitch_for(channels: int, lanes: int, dtype: str = "f32") -> int:
+def pitch_for(channels: int, lanes: int) -> int:
     """Elements from one pixel to the next. Few channels lie close, and many avoid sharing their cache sets."""
     if channels < lanes:
-        return round_up(channels, 2) if dtype == "bf16" else channels
-    pitch, size = round_up(channels, lanes), ITEM_BYTES[dtype]
-    return pitch + LINE // size if pitch * size % (4 * LINE) == 0 else pitch
+        return channels
+    pitch = round_up(channels, lanes)
+    return pitch + LINE // 4 if pitch % LINE == 0 else pitch
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,9 @@ class Stage:
     def area(self) -> int:
         return self.down.staged(self.band) * self.line
 
-    def allocate(self, dtype: str) -> Pointer:
+    def allocate(self) -> Pointer:
         spare = 16 * self.across.staged_stride * self.pitch + 4 * LINE  # the last tile and vector may run over
-        return self.k.scratch(self.images * self.area + spare, dtype)
+        return self.k.scratch(self.images * self.area + spare)
 
     def fill(self, at: Pointer, block: Block, channel: Index, tick: Callable[[], None] = lambda: None) -> None:
         """`tick` is emitted for each pixel."""
@@ -94,8 +94,16 @@ class Stage:
 
     def regions(self, block: Block, channel: Index) -> list[Region]:
         """What `fill` will read."""
-        height, width, _ = self.source.shape
-        rows = min(height, (self.down.staged(self.band) - 1) * self.down.sample + 1)
-        first = (block.image * height + maximum(block.row * self.down.stride + self.down.low, 0)) * width
-        count, step = ((self.images - 1) * height + rows) * width, self.across.sample
-        return pixels_of(self.k, self.source.tensors, first, ceil_div(count, step), channel, self.channels, step)
+        size = self.images, self.band, self.channels
+        return block_regions(self.k, self.source, (self.down, self.across), size, block, channel)
+
+
+def block_regions(
+    k: Emitter, source: Source, axes: tuple[Axis, Axis], size: tuple[int, int, int], block: Block, channel: Index
+) -> list[Region]:
+    """The memory that a block's points read. `size` is its images, its rows of points and its channels."""
+    (height, width, _), (down, across), (images, band, channels) = source.shape, axes, size
+    rows = min(height, (down.staged(band) - 1) * down.sample + 1)
+    first = (block.image * height + maximum(block.row * down.stride + down.low, 0)) * width
+    count, step = ((images - 1) * height + rows) * width, across.sample
+    return pixels_of(k, source.tensors, first, ceil_div(count, step), channel, channels, step)

@@ -12,9 +12,10 @@ import numpy as np
 
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
-from fusefleet.kernels.codegen.target import Target, host
+from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.convolution.lowering import kernels_for
 from fusefleet.kernels.convolution.passes import Pass
+from fusefleet.kernels.microkernels.trial import proven_host
 from fusefleet.kernels.operators.cpus import affinity, thread_count
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
@@ -95,7 +96,10 @@ class _Shared:
         wanted = self.forced or affinity()
         if self.runtime is None or wanted != self.made_for:
             self.close()
-            self.runtime, self.made_for = Runtime(*(self.forced or (host(), thread_count(affinity())))), wanted
+            self.runtime, self.made_for = (
+                Runtime(*(self.forced or (proven_host()[0], thread_count(affinity())))),
+                wanted,
+            )
         return self.runtime
 
     def close(self) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.target import ISAS, host
+from fusefleet.kernels.codegen.target import ISAS
 from fusefleet.kernels.convolution.choices import Machine
+from fusefleet.kernels.microkernels.trial import proven_host
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sources import Tensor
@@ -22,7 +23,7 @@ FENCE = 256
 
 @functools.cache
 def compiler(isa, l2_bytes, bounds):
-    return Compiler(dataclasses.replace(host(), isa=ISAS[isa], l2_bytes=l2_bytes, bounds=bounds))
+    return Compiler(dataclasses.replace(proven_host()[0], isa=ISAS[isa], l2_bytes=l2_bytes, bounds=bounds))
 
 
 class Rig:

@@ -136,15 +136,9 @@ def test_short_and_empty_batches_run_the_same_code(algorithm, threads):
             check(r, square(5, 24, 80, 3, padding=1), batch, algorithm, capacity=6)
 
 
-PAIRED = [*DIRECT[:2], DIRECT[4], square(4, 200, 40, 3, padding=1)]
-
-
-@pytest.mark.parametrize(
-    ("isa", "shape"), [*(("avx512-bf16", shape) for shape in PAIRED), ("avx2", DIRECT[1])], ids=str
-)
-def test_bf16_products_are_exact(isa, shape):
-    with rig(isa, threads=2, l2_bytes=1 << 18) as r:
-        check(r, shape, 3, "direct", capacity=4, bf16=True)
+def test_bf16_is_widened_where_there_is_no_unit():
+    with rig("avx2", threads=2, l2_bytes=1 << 18) as r:
+        check(r, DIRECT[1], 3, "direct", capacity=4, bf16=True)
 
 
 GROUPED = [

@@ -147,7 +147,6 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 @pytest.mark.parametrize(
     ("isa", "triple", "cpu", "instruction"),
     [
-        ("avx512-bf16", X86, "znver4", r"vdpbf16ps\s.*zmm"),
         ("avx512", X86, "skylake-avx512", r"vfmadd\d+ps\s.*zmm"),
         ("avx2", X86, "haswell", r"vfmadd\d+ps\s.*ymm"),
         ("neon", ARM, "neoverse-n1", r"fmla\s+v\d+\.4s"),
@@ -156,7 +155,7 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 def test_each_cpu_gets_its_own_instructions(isa, triple, cpu, instruction):
     row = ISAS[isa]
     compiler = Compiler(Target(row, 1 << 20, triple, cpu, ",".join(f"+{name}" for name in row.needs)))
-    layer = Layer(ConvShape((24, 24), 64, 64, (3, 3), (2, 2), ((1, 1), (1, 1))), "direct", bool(row.bf16_dot))
+    layer = Layer(ConvShape((24, 24), 64, 64, (3, 3), (2, 2), ((1, 1), (1, 1))), "direct")
     x, y, weights = Tensor.new(8, 24, 24, 64), Tensor.new(8, 12, 12, 64), Buffer(9 * 64 * 64)
     machine = Machine(row, 1 << 20, 1, 8)
     jobs = Forward(layer, x, weights, Sink(y)), InputGradient(layer, y, weights, Sink(x))

@@ -144,7 +144,7 @@ import fusefleet.kernels.sinks
 assert "fusefleet.kernels.operators" not in sys.modules
 import numpy as np
 from fusefleet.kernels import conv
-from fusefleet.kernels.codegen.target import host
+from fusefleet.kernels.microkernels.trial import proven_host
 from fusefleet.kernels.operators.runtime import running_on
 
 def check():
@@ -154,7 +154,7 @@ def keep_busy():
     while True:
         check()
 
-with running_on(host(), 2):
+with running_on(proven_host()[0], 2):
     check()
     threading.Thread(target=keep_busy, daemon=True).start()
     for _ in range(3):

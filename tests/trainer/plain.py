@@ -9,7 +9,8 @@ from fusefleet.configs import graph as nodes
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import parse_spec
 from fusefleet.kernels import reference
-from fusefleet.kernels.codegen.target import ISAS, host
+from fusefleet.kernels.codegen.target import ISAS
+from fusefleet.kernels.microkernels.trial import proven_host
 from fusefleet.trainer.engine import Settings
 from tests.trainer.plain_layers import plain_layer
 
@@ -82,5 +83,5 @@ def joined(tensors, names):
 def settings(isa="avx512", bounds=False, **keys):
     return Settings(
         **{"capacity": 7, "reproducible": True, **keys},
-        target=dataclasses.replace(host(), isa=ISAS[isa], bounds=bounds),
+        target=dataclasses.replace(proven_host()[0], isa=ISAS[isa], bounds=bounds),
     )

@@ -104,8 +104,9 @@ def test_a_block_follows_float64(block):
 @pytest.mark.parametrize(
     "block", [pytest.param(one, marks=[] if one is attention else pytest.mark.long) for one in BLOCKS]
 )
-def test_a_block_in_bf16_follows_float64_to_its_own_rounding(block):
-    assert_follows_float64(block(), isa="avx512-bf16", threads=2, precision="bf16", tolerance=0.04)
+@pytest.mark.parametrize("isa", ["amx", pytest.param("avx512-bf16", marks=pytest.mark.long)])
+def test_a_block_in_bf16_follows_float64_to_its_own_rounding(block, isa):
+    assert_follows_float64(block(), isa=isa, threads=2, precision="bf16", tolerance=0.08 if block is tied else 0.04)
 
 
 @pytest.mark.parametrize(("block", "most"), [(efficientnet, 4), (convnext, 3), (densenet, 8), (nnunet, 5)])

@@ -127,7 +127,7 @@ def test_steps_equal_the_unfused_graph(model, isa, threads):
         assert scores.predictions.ravel().tolist() == logits.argmax(3).ravel().tolist()
 
 
-@pytest.mark.parametrize(("model", "isa"), [("residual", "avx512-bf16"), ("mobile", "avx2"), ("segmenting", "avx512")])
+@pytest.mark.parametrize(("model", "isa"), [("residual", "amx"), ("mobile", "avx2"), ("segmenting", "avx512-bf16")])
 def test_bf16_follows_float64_to_its_own_rounding(model, isa):
     rng, graph = np.random.default_rng(2), make_graph({"layers": MODELS[model]}, per_pixel=model == "segmenting")
     state = random_state(graph, rng)

@@ -85,7 +85,7 @@ class Planner:
             return min(program.seconds(settings.capacity) for _ in range(3))
 
         if settings.reproducible:
-            precision = "bf16" if machine.isa.bf16_dot else "fp32"
+            precision = "bf16" if machine.isa.bf16_unit else "fp32"
         else:
             name = "precision_" + digest(f"{self._model.graph} {machine} {settings.training}")
             precision = self._pool.compiler.cache.get(name, lambda: min("fp32", "bf16", key=seconds).encode()).decode()

@@ -1,0 +1,127 @@
+"""The blockings worth timing on a bf16 unit, from a rough model of their cycles. The first is the fixed rule."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fusefleet.kernels.codegen.values import ceil_div, even_share, round_up
+from fusefleet.kernels.convolution.bf16.layout import Flat, Terms
+from fusefleet.kernels.convolution.bf16.sums import Sums
+from fusefleet.kernels.convolution.choices import Machine, blocks_of, shares_of
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.shape import Choice, ConvShape
+from fusefleet.kernels.microkernels import UNITS
+from fusefleet.kernels.microkernels.base import GROUP
+
+# Cycles for each 16 values:
+_STAGE = 6  # to evaluate and stage them
+_PAIR, _TRANSPOSE = 2, 5  # to make a weight gradient's operands of them
+_NEAR, _FAR = 4, 20  # to load and store sums that are in L2, or beyond it
+_STREAM = 3  # that are lost on weights from beyond L2, despite prefetching
+_TILE = 150  # cycles to start and end a tile
+_MOST_POINTS = 1024  # in a block, so that a sink's float32 sums stay short
+
+
+def _source_size(shape: ConvShape, backward: bool) -> tuple[int, int]:
+    return shape.output if backward else shape.size
+
+
+def _flats(terms: Terms, size: tuple[int, int], batch: int, point_bytes: int, budget: int) -> Iterator[Flat]:
+    """The smallest block, and all others that fit the budget."""
+    for number, block in enumerate(blocks_of(terms.gather.down.points, batch)):
+        flat = Flat(terms, size, *block)
+        if number and (flat.points > _MOST_POINTS or flat.points * point_bytes > budget):
+            return
+        yield flat
+
+
+def _staging(flat: Flat, effort: int) -> int:
+    pixels = flat.images * flat.terms.gather.down.staged(flat.band) * flat.span * flat.stride
+    return pixels * ceil_div(flat.terms.channels, GROUP) * (_STAGE + effort)
+
+
+def direct_choices(shape: ConvShape, backward: bool, machine: Machine, effort: int, both: bool = False) -> list[Choice]:
+    """With `both`, a work item takes all the target's channels, and the weights' gradient shares the cache."""
+    assert machine.isa.bf16_unit
+    gather, name = Gather.of(shape, backward), machine.isa.bf16_unit
+    unit, terms = UNITS[name], Terms(gather, gather.depth)
+    rows, vectors = (4, 1) if gather.width <= GROUP else (2, 2)
+    panels, depth = ceil_div(gather.width, vectors * GROUP), sum(terms.steps(unit.depth)) * unit.depth
+    tile = rows * vectors * depth * unit.cycles + len(gather.phases) * _TILE
+    # A point's staged source, and the two tensors that are being fetched for the next block.
+    point_bytes = 6 * terms.pitch * gather.down.staged_stride * gather.across.staged_stride
+    point_bytes += (2 * terms.pitch + 4 * gather.width * len(gather.phases)) * both
+
+    def cost(flat: Flat, part: int) -> float:
+        weights = part * vectors * depth  # in runs of 16
+        cycles = ceil_div(flat.points, rows * GROUP) * part * tile + _staging(flat, effort) + 2 * gather.width + 500
+        cycles += weights * _STREAM * (weights * 32 > machine.l2_bytes // 3)
+        cycles += both * shape.weights / GROUP * _NEAR
+        blocks = ceil_div(machine.batch, flat.images) * ceil_div(gather.down.points, flat.band)
+        return ceil_div(blocks * ceil_div(panels, part), machine.threads) * cycles
+
+    def best(budget: int) -> Choice:
+        flats = _flats(terms, _source_size(shape, backward), machine.batch, point_bytes, budget)
+        flat, part = min(itertools.product(flats, [panels] if both else shares_of(panels)), key=lambda one: cost(*one))
+        return Choice(0, rows, vectors, gather.depth, part, flat.images, flat.band, unit=name)
+
+    l2, heavy = machine.l2_bytes, shape.weights * 2 > machine.l2_bytes // 3
+    return list(dict.fromkeys(map(best, (l2, l2 // 2) if heavy else (l2 // 2, l2 // 6))))
+
+
+def is_backward(shape: ConvShape) -> bool:
+    """Which gather a weight gradient takes; see `Sums`."""
+    return shape.channels > GROUP // 2
+
+
+def _tile(terms: Terms) -> tuple[int, int]:
+    """The groups of rows and of columns in a weight gradient's tile."""
+    rows = ceil_div(terms.gather.width, GROUP)
+    columns = max(len(runs) * terms.pieces(runs, GROUP) for runs in terms.runs)
+    if rows == 1:
+        return 1, even_share(max(1, columns), 4)
+    return (even_share(rows, 4), 1) if columns <= 1 else (2, 2)
+
+
+def within(shape: ConvShape, outer: Choice, machine: Machine) -> Sums:
+    """The weight gradient's sums inside the input gradient's kernel."""
+    rows, vectors = _tile(Terms(Gather.backward(shape), shape.filters))
+    part = ceil_div(shape.channels, rows * GROUP)
+    return Sums(shape, True, replace(outer, rows=rows, vectors=vectors, part=part, splits=machine.threads))
+
+
+def weight_choices(shape: ConvShape, machine: Machine, effort: int) -> list[Choice]:
+    budgets = machine.l2_bytes // 2, machine.l2_bytes // 5
+    best = (min(_weight_options(shape, machine, effort, budget), key=lambda option: option[0]) for budget in budgets)
+    return list(dict.fromkeys(choice for _, choice in best))
+
+
+def _weight_options(shape: ConvShape, machine: Machine, effort: int, budget: int) -> Iterator[tuple[float, Choice]]:
+    """`budget` is the bytes that a block's operands may take."""
+    assert machine.isa.bf16_unit
+    backward, name = is_backward(shape), machine.isa.bf16_unit
+    gather = Gather.of(shape, backward)
+    chunk = gather.depth if gather.depth <= 96 else round_up(even_share(gather.depth, 64), 32)
+    terms = Terms(gather, chunk)
+    (rows, vectors), phases = _tile(terms), sum(map(bool, terms.runs))
+    columns = len(Sums(shape, backward, Choice(0, rows, vectors, chunk, 1)).columns)
+    panels, all_chunks = ceil_div(gather.width, rows * GROUP), ceil_div(gather.depth, chunk)
+    for part, chunks in itertools.product(shares_of(panels), shares_of(all_chunks)):
+        groups, owners = part * rows, ceil_div(panels, part) * ceil_div(all_chunks, chunks)
+        size = chunks * groups * columns * GROUP  # the sums of a work item, in runs of 16
+        # Threads that outnumber the pieces of the weights take copies, but only of pieces that fit their cache.
+        splits = max(1, machine.threads // owners) if size * 64 <= machine.l2_bytes else 1
+        point_bytes = (
+            4 * groups * GROUP * phases + 8 * terms.pitch * gather.down.staged_stride * gather.across.staged_stride
+        )
+        for flat in _flats(terms, _source_size(shape, backward), max(1, machine.batch // splits), point_bytes, budget):
+            points = round_up(flat.points, 32)
+            blocks = ceil_div(machine.batch, flat.images) * ceil_div(gather.down.points, flat.band)
+            cycles = groups * columns * (points * UNITS[name].cycles + _TILE / (rows * vectors))
+            cycles = chunks * (cycles + _staging(flat, _PAIR + effort * (not backward)))
+            cycles += points * groups * phases * (_STAGE + _TRANSPOSE + effort * backward)
+            cycles += size * (_NEAR if size * 64 <= machine.l2_bytes // 2 else _FAR)
+            used = min(splits, blocks)
+            total = ceil_div(owners * used, machine.threads) * ceil_div(blocks, used) * cycles
+            total += owners * used * size * _FAR / machine.threads
+            yield total, Choice(0, rows, vectors, chunk, part, flat.images, flat.band, 0, used, name, chunks)

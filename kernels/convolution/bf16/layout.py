@@ -1,0 +1,139 @@
+"""Where a block's pixels lie once they are staged, and the order in which a sum takes its terms.
+
+A matrix unit reads rows that are evenly spaced. So a block is one flat list of points, halo and all, and a tap is one
+offset from every point. The points that fall on the halo are computed too, and thrown away.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusefleet.kernels.codegen.values import N, ceil_div, round_up
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.microkernels.base import GROUP
+
+MOST_ROWS = 4 * GROUP  # in a tile
+
+
+@dataclass(frozen=True)
+class Run:
+    """Taps whose channels follow each other in memory, and can be read as one."""
+
+    row: int  # of its first source pixel, from the first that is staged
+    column: int
+    taps: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What one target pixel sums, from `channels` of the source."""
+
+    gather: Gather
+    channels: int
+
+    @cached_property
+    def pitch(self) -> int:
+        """Elements from one pixel to the next. Few channels lie close, and many avoid sharing their cache sets."""
+        if self.channels <= GROUP:
+            return round_up(self.channels, 2) if self.channels <= GROUP // 2 else GROUP
+        pitch = round_up(self.channels, 32)
+        return pitch + 32 * (pitch % 256 == 0)
+
+    @cached_property
+    def runs(self) -> list[list[Run]]:
+        """For each phase."""
+        g, found = self.gather, []
+        for down, across in g.phases:
+            close = self.channels <= GROUP and g.across.tap_step == 1
+            together = max(1, len(across.taps)) if close else 1
+            found.append(
+                [
+                    Run(
+                        down.first - g.down.low + i * g.down.tap_step,
+                        across.first - g.across.low + j * g.across.tap_step,
+                        tuple((row, column) for column in across.taps[j : j + together]),
+                    )
+                    for i, row in enumerate(down.taps)
+                    for j in range(0, len(across.taps), together)
+                ]
+            )
+        return found
+
+    def pieces(self, runs: list[Run], size: int) -> int:
+        """How many pieces of `size` elements cover each of a phase's runs."""
+        return ceil_div((len(runs[0].taps) - 1) * self.pitch + self.channels, size) if runs else 0
+
+    def steps(self, depth: int) -> list[int]:
+        """For each phase. They go piece by piece and, within that, run by run, since neighbouring runs share lines."""
+        return [len(runs) * self.pieces(runs, depth) for runs in self.runs]
+
+
+@dataclass(frozen=True)
+class Flat:
+    """[plane, line, column, pitch]. Rows are dealt out to as many planes as the stride, so lines follow as points do.
+
+    A line is one row of one image. Where taps reach down, the images' lines take turns, and so share no halo.
+    """
+
+    terms: Terms
+    size: tuple[int, int]  # of the source
+    images: int
+    band: int
+
+    @property
+    def planes(self) -> int:
+        return self.terms.gather.down.staged_stride
+
+    @cached_property
+    def columns(self) -> tuple[int, int]:
+        """The range of a line's columns that are the source's. The rest are zeros."""
+        across = self.terms.gather.across
+        staged = across.staged(across.points)
+        first = min(staged, max(0, ceil_div(-across.low, across.sample)))
+        return first, max(first, min(staged, ceil_div(self.size[1] - across.low, across.sample)))
+
+    @cached_property
+    def span(self) -> int:
+        """Points in a line. The zeros that end one line also begin the next."""
+        across, (first, last) = self.terms.gather.across, self.columns
+        staged = across.staged(across.points)
+        return max(across.points, ceil_div(staged - min(first, staged - last), across.staged_stride))
+
+    @property
+    def points(self) -> int:
+        return self.images * self.band * self.span
+
+    @property
+    def stride(self) -> int:
+        """Pixels from one point to the next."""
+        return self.terms.gather.across.staged_stride
+
+    @cached_property
+    def halo(self) -> int:
+        """Pixels that are read past those of the last point."""
+        g = self.terms.gather
+        lines = (g.down.reach - 1) // self.planes * self.images
+        return lines * self.span * self.stride + g.across.reach + ceil_div(32, self.terms.pitch)
+
+    @property
+    def plane(self) -> int:
+        """Its pixels."""
+        return round_up((self.points + MOST_ROWS) * self.stride + self.halo, 16)
+
+    @property
+    def elements(self) -> int:
+        return self.planes * self.plane * self.terms.pitch
+
+    def line(self, image: N, row: N) -> N:
+        return image * self.band + row if self.terms.gather.down.reach == 1 else row * self.images + image
+
+    def locate(self, point: N) -> tuple[N, N, N]:
+        """(image, row, column)"""
+        line, column = point // self.span, point % self.span
+        if self.terms.gather.down.reach == 1 and self.images > 1:
+            return line // self.band, line % self.band, column
+        return line % self.images, line // self.images, column
+
+    def pixel(self, image: N, row: N, column: int) -> N:
+        """Of a staged row and column."""
+        line = self.line(image, row // self.planes)
+        return row % self.planes * self.plane + line * (self.span * self.stride) + column
