@@ -123,5 +123,5 @@ def _weight_options(shape: ConvShape, machine: Machine, effort: int, budget: int
             cycles += size * (_NEAR if size * 64 <= machine.l2_bytes // 2 else _FAR)
             used = min(splits, blocks)
             total = ceil_div(owners * used, machine.threads) * ceil_div(blocks, used) * cycles
-            total += owners * used * size * _FAR / machine.threads
+            total += owners * used * size * _FAR * (used > 1) / machine.threads
             yield total, Choice(0, rows, vectors, chunk, part, flat.images, flat.band, 0, used, name, chunks)

@@ -117,7 +117,7 @@ class _Nest:
             with self._widened():
                 self.writer.flush()
             if self.also:
-                for phase in k.range(self.phases):
+                for phase in self.also.layout.busy_phases(k):
                     groups = self.also.layout.rows // GROUP
                     self.correlator.transpose(self.x + phase * self.x_size, self.x_pitch, phase, 0, groups, pace)
                 self.correlator.add(self.stage.memory, sums, item > first, pace)

@@ -30,6 +30,8 @@ def unit_kernels(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
     if isinstance(work, WeightGradient):
         layout = Sums(shape, is_backward(shape), choice)
         sums, operands = layout.buffer(), (work.dy, work.x) if layout.backward else (work.x, work.dy)
+        if layout.is_final:
+            return [WeightPairs(layout, *operands, work.gradient)]
         return [WeightPairs(layout, *operands, sums), CollectPairs(layout, sums, work.gradient)]
     panels = Panels(shape, not isinstance(work, Forward), choice)
     packed = panels.buffer()

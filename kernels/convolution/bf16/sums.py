@@ -1,11 +1,12 @@
 """Where a bf16 weight gradient gathers, and the kernel that adds its pieces up in a fixed order."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import Pointer, Value, ceil_div, round_up
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, round_up
 from fusefleet.kernels.convolution.bf16.layout import Run, Terms
 from fusefleet.kernels.convolution.geometry import Gather
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
@@ -46,6 +47,20 @@ class Sums:
         """Work items in each split."""
         return self.parts * ceil_div(self.chunks, self.choice.chunks)
 
+    @property
+    def is_final(self) -> bool:
+        """Whether a work item has whole sums, and so can keep them in its cache and write the gradient itself."""
+        return self.backward and self.choice.splits == 1
+
+    @property
+    def busy(self) -> list[int]:
+        """The phases that have taps."""
+        return [index for index, runs in enumerate(self.terms.runs) if runs]
+
+    def busy_phases(self, k: Emitter) -> Iterator[Value]:
+        for number in k.range(len(self.busy)):
+            yield k.scalar(k.table(self.busy) + number)
+
     @cached_property
     def columns(self) -> list[tuple[int, Run, int]]:
         """(phase, run, piece of the run) for each group of columns. A phase repeats its last to fill its tiles."""
@@ -79,44 +94,48 @@ class Sums:
                 found[row * self.shape.kernel[1] + column] = place, len(self.terms.runs[phase]) * GROUP
         return found
 
-
-@dataclass(frozen=True)
-class CollectPairs:
-    """Adds the splits, and writes the gradient in the weights' layout."""
-
-    layout: Sums
-    sums: Buffer
-    gradient: Buffer
-
-    def emit(self, k: Emitter) -> None:
-        layout, shape = self.layout, self.layout.shape
-        places, steps = (k.table(column) for column in zip(*layout.taps, strict=True))
-        for channel in k.share(shape.channels):
-            for tap in k.range(shape.taps):
-                place, step = k.scalar(places + tap), k.scalar(steps + tap)
-                row = k[self.gradient] + (tap * shape.channels + channel) * shape.filters
-                for first in k.range(0, shape.filters, k.lanes):
-                    mask, total = k.channels(first, 1, shape.filters)[0].mask, k.variable(k.vector())
-                    for split in k.range((place >= 0).choose(layout.choice.splits, 0)):
-                        start = k[self.sums] + split * (layout.owners * layout.item_size) + place
-                        total.value += self._load(k, start, step, channel, first, mask)
-                    k.check(total.value)
-                    k.store(row + first, total.value, mask)
+    def collect(
+        self, k: Emitter, sums: Pointer, gradient: Pointer, channel: Value, filters: tuple[Index, Index]
+    ) -> None:
+        """Adds the splits for one channel and a range of filters, and writes them in the weights' layout."""
+        shape, (places, steps) = self.shape, (k.table(column) for column in zip(*self.taps, strict=True))
+        for tap in k.range(shape.taps):
+            place, step = k.scalar(places + tap), k.scalar(steps + tap)
+            row = gradient + (tap * shape.channels + channel) * shape.filters
+            for first in k.range(*filters, k.lanes):
+                mask, total = k.channels(first, 1, shape.filters)[0].mask, k.variable(k.vector())
+                for split in k.range((place >= 0).choose(self.choice.splits, 0)):
+                    start = sums + split * (self.owners * self.item_size) + place
+                    total.value += self._load(k, start, step, channel, first, mask)
+                k.check(total.value)
+                k.prefetch(row + first + 2 * shape.filters)
+                k.store(row + first, total.value, mask)
 
     def _load(self, k: Emitter, start: Pointer, step: Value, channel: Value, first: Value, mask: Value | None) -> Value:
         """A vector of filters."""
-        if self.layout.backward:
+        if self.backward:
             at = start + self._offset(channel, first, step)
-            k.prefetch(at + 2 * self.layout.pitch)
+            k.prefetch(at + 2 * self.pitch)
             return k.load(at, mask)
-        value, last = k.vector(), self.layout.shape.filters - 1
+        value, last = k.vector(), self.shape.filters - 1
         for lane in range(k.lanes):
             row = (first + lane < last).choose(first + lane, last)
             value = value.with_lane(lane, k.scalar(start + self._offset(row, channel, step)))
         return value
 
     def _offset(self, target: Value, source: Value, step: Value) -> Value:
-        layout, choice = self.layout, self.layout.choice
-        chunk = target // layout.rows * round_up(layout.chunks, choice.chunks) + source // choice.chunk
+        choice = self.choice
+        chunk = target // self.rows * round_up(self.chunks, choice.chunks) + source // choice.chunk
         column = source % choice.chunk // GROUP * step + source % choice.chunk % GROUP
-        return (chunk * layout.rows + target % layout.rows) * layout.pitch + column
+        return (chunk * self.rows + target % self.rows) * self.pitch + column
+
+
+@dataclass(frozen=True)
+class CollectPairs:
+    layout: Sums
+    sums: Buffer
+    gradient: Buffer
+
+    def emit(self, k: Emitter) -> None:
+        for channel in k.share(self.layout.shape.channels):
+            self.layout.collect(k, k[self.sums], k[self.gradient], channel, (0, self.layout.shape.filters))

@@ -45,7 +45,7 @@ class Correlator:
     @property
     def cycles(self) -> int:
         """Roughly, of `transpose` and `add` for a block."""
-        squares = len(self.flat.terms.runs) * self.layout.rows * self.half // GROUP**2
+        squares = len(self.layout.busy) * self.layout.rows * self.half // GROUP**2
         pairing = self.flat.planes * self._lines * self._groups * _PAIR * (self._groups >= 4)
         return squares * _SQUARE + pairing + self.layout.choice.part * self._tiles * (self._steps + 1) * self._turn
 
@@ -126,7 +126,7 @@ class WeightPairs:
     layout: Sums
     source: Source
     target: Source  # what stands in the place of the gather's target
-    sums: Buffer
+    result: Buffer  # the gradient itself if the layout `is_final`, and else the sums that `CollectPairs` takes
 
     def emit(self, k: Emitter) -> None:
         with UNITS[self.layout.choice.unit].session(k):
@@ -137,21 +137,20 @@ class _Nest:
     """for split, part and some chunks → block → chunk → tile"""
 
     def __init__(self, k: Emitter, kernel: WeightPairs) -> None:
-        self.k, self.layout, self.target, self.sums = k, kernel.layout, kernel.target, k[kernel.sums]
+        self.k, self.layout, self.target, self.result = k, kernel.layout, kernel.target, k[kernel.result]
         self.choice, self.gather = self.layout.choice, self.layout.terms.gather
         self.flat = Flat(self.layout.terms, kernel.source.shape[:2], self.choice.images, self.choice.band)
         self.stage, self.correlator = Stage(k, kernel.source, self.flat), Correlator(k, self.layout, self.flat)
         self.width = max(n for n in (16, 32, 48, 64) if self.layout.rows % n == 0)  # target channels staged at a time
         self.plain = k.scratch(2 * self.correlator.half * self.width, "bf16")
         k.clear(self.plain, 2 * self.correlator.half * self.width)
-        self.busy = [index for index, runs in enumerate(self.layout.terms.runs) if runs]
 
     def emit(self) -> None:
         k, layout, choice = self.k, self.layout, self.choice
         blocks = Blocks(k, k.batch, self.gather.down.points, choice.images, choice.band)
         across = layout.owners // layout.parts
         copying = (
-            len(self.busy)
+            len(self.layout.busy)
             * choice.images
             * choice.band
             * layout.rows
@@ -166,7 +165,8 @@ class _Nest:
                 item % across * choice.chunks,
             )
             first, last = (blocks.count * (split + i) // choice.splits for i in (0, 1))
-            sums, chunks = self.sums + item * layout.item_size, minimum(layout.chunks - first_chunk, choice.chunks)
+            sums = k.scratch(layout.item_size + GROUP) if layout.is_final else self.result + item * layout.item_size
+            chunks = minimum(layout.chunks - first_chunk, choice.chunks)
             with k.when(first.equals(last)):
                 k.clear(sums, layout.item_size)
             for index in k.range(first, last):
@@ -186,11 +186,17 @@ class _Nest:
                     self.correlator.add(
                         self.stage.memory, sums + chunk * (layout.rows * layout.pitch), index > first, pace
                     )
+            if layout.is_final:
+                filters = (
+                    first_chunk * choice.chunk,
+                    minimum((first_chunk + chunks) * choice.chunk, layout.shape.filters),
+                )
+                for channel in k.range(row, minimum(row + layout.rows, layout.shape.channels)):
+                    layout.collect(k, sums + item * -layout.item_size, self.result, channel, filters)
 
     def _take_target(self, block: Block, first: Value, pace: Pace) -> None:
         k, flat, g, (height, width, _) = self.k, self.flat, self.gather, self.target.shape
-        for number in k.range(len(self.busy)):
-            phase = k.scalar(k.table(self.busy) + number)
+        for phase in self.layout.busy_phases(k):
             top, left = (k.scalar(k.table([both[axis].offset for both in g.phases]) + phase) for axis in (0, 1))
             for channel in k.range(0, self.layout.rows, self.width):
                 for line in k.range(flat.images * flat.band):
@@ -215,5 +221,5 @@ class _Nest:
         (height, width, _), stride = self.target.shape, self.gather.down.target_stride
         count = ((self.flat.images - 1) * height + min(height, self.flat.band * stride)) * width
         first = (block.image * height + block.row * stride) * width
-        step = self.gather.across.target_stride if len(self.busy) == 1 else 1
+        step = self.gather.across.target_stride if len(self.layout.busy) == 1 else 1
         return pixels_of(self.k, self.target.tensors, first, ceil_div(count, step), channel, self.layout.rows, step)
