@@ -49,9 +49,9 @@ class Amx(Microkernel):
                 a = p.a + p.a_offset(turn)
                 for register, (i, j) in enumerate(cells):
                     if j == 0:
-                        tiles.load(of_a[i % len(of_a)], a + i * p.a_group, p.a_pitch, p.passing == "a")
+                        tiles.load(of_a[i % len(of_a)], a + i * p.a_group, p.a_pitch, "a" in p.passing)
                     if i == 0:
-                        tiles.load(of_b[j % len(of_b)], p.b[j] + turn * p.b_step, p.b_pitch, p.passing == "b")
+                        tiles.load(of_b[j % len(of_b)], p.b[j] + turn * p.b_step, p.b_pitch, "b" in p.passing)
                     tiles.multiply(register, of_a[i % len(of_a)], of_b[j % len(of_b)])
             with k.when(turn.equals(p.steps)):  # a turn of other work follows, while these stores finish
                 for register, place in enumerate(places):

@@ -30,7 +30,7 @@ class Product:
     c: Pointer
     c_pitch: int
     add: Value | bool = False  # to what C holds
-    passing: str = ""  # `a` or `b`, if that operand is too large for L1, and should not push the other out
+    passing: str = ""  # of `a` and `b`, those that are too large for L1, and should push nothing out of it
 
 
 class Microkernel:

@@ -65,8 +65,9 @@ def direct_choices(shape: ConvShape, backward: bool, machine: Machine, effort: i
         flat, part = min(itertools.product(flats, [panels] if both else shares_of(panels)), key=lambda one: cost(*one))
         return Choice(0, rows, vectors, gather.depth, part, flat.images, flat.band, unit=name)
 
-    l2, heavy = machine.l2_bytes, shape.weights * 2 > machine.l2_bytes // 3
-    return list(dict.fromkeys(map(best, (l2, l2 // 2) if heavy else (l2 // 2, l2 // 6))))
+    # Each block reads all the weights, and stages its halo again. With neither cost, small blocks are better.
+    shares = (1, 2) if shape.weights * 2 > machine.l2_bytes // 3 else (2, 6) if gather.taps > 1 else (5, 20)
+    return list(dict.fromkeys(best(machine.l2_bytes // share) for share in shares))
 
 
 def is_backward(shape: ConvShape) -> bool:
@@ -91,7 +92,7 @@ def within(shape: ConvShape, outer: Choice, machine: Machine) -> Sums:
 
 
 def weight_choices(shape: ConvShape, machine: Machine, effort: int) -> list[Choice]:
-    budgets = machine.l2_bytes // 2, machine.l2_bytes // 5
+    budgets = machine.l2_bytes // 3, machine.l2_bytes // 8
     best = (min(_weight_options(shape, machine, effort, budget), key=lambda option: option[0]) for budget in budgets)
     return list(dict.fromkeys(choice for _, choice in best))
 

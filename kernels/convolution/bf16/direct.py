@@ -21,7 +21,7 @@ from fusefleet.kernels.prefetch import Pace, Region
 from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Source, vector_cycles
 
-_L1_WEIGHTS = 20 << 10  # bytes of weights that L1 can keep beside a tile's pixels
+_HALF_L1 = 20 << 10  # bytes
 _NOWHERE = 1 << 30  # the target of a point that has none
 
 
@@ -209,8 +209,14 @@ class _Nest:
             b_step=panels.step_size,
             c=tile.results,
             c_pitch=panels.width,
-            passing="b" if self.group * panels.size * 4 > _L1_WEIGHTS else "",
+            passing=self._passing,
         )
+
+    @property
+    def _passing(self) -> str:
+        """With several taps, a tile's pixels are used again at once, however many they are."""
+        pixels = self.gather.taps == 1 and self.rows * self.flat.terms.pitch * 2 > 2 * _HALF_L1
+        return "a" * pixels + "b" * (self.group * self.panels.size * 4 > _HALF_L1)
 
     def _putter(self, block: Block, tile: _Tile, columns: list[Column]) -> Callable[[Value, Value], None]:
         """Gives the function that hands a range of a tile's rows to the sink."""
