@@ -4,6 +4,7 @@ from fusefleet.configs import ops
 from fusefleet.configs.sections import comms, data, fleet, model, reading, safety, train
 from fusefleet.configs.spec import JobSpec
 
+_ADAPT_VECTORS = "`false` leaves biases and the weights of norms at the plain rate."
 _WARMUP = "Step k of a warm-up of n takes k/n of the rate. `auto` is 5% of the run."
 _DROP = "The factor of each drop."
 _MIN_LR = "The rate at the end."
@@ -267,6 +268,22 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "betas": "The decay of the means of the gradient and of its square.",
         "eps": "Added to the divisor.",
         "weight_decay": "Each weight shrinks by this times the rate.",
+    },
+    train.Lars: {
+        "": "LARS, for large batches: SGD with a rate for each tensor.",
+        "lr": "The learning rate, which the schedule scales.",
+        "momentum": "The share of the last update that is kept.",
+        "weight_decay": "This much of each weight is added to its gradient.",
+        "trust_coefficient": "The norm of a tensor's step beside that of its weights, at a rate of 1.",
+        "adapt_vectors": _ADAPT_VECTORS,
+    },
+    train.Lamb: {
+        "": "LAMB, for large batches: AdamW with a rate for each tensor.",
+        "lr": "The norm of a tensor's step beside that of its weights. The schedule scales it.",
+        "betas": "The decay of the means of the gradient and of its square.",
+        "eps": "Added to the divisor.",
+        "weight_decay": "This much of each weight is added to its update.",
+        "adapt_vectors": _ADAPT_VECTORS,
     },
     train.Constant: {"": "The optimizer's own rate.", "warmup_steps": _WARMUP},
     train.Step: {"": "`StepLR`.", "warmup_steps": _WARMUP, "step_size": "Steps between drops.", "gamma": _DROP},

@@ -125,3 +125,25 @@ def adamw(
     first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
     direction = first / (1 - 0.9**count) / (np.sqrt(second / (1 - 0.999**count)) + 1e-8)
     return weights - rate * (direction + decay * weights), first, second
+
+
+def lars(
+    weights: Array, gradient: Array, velocity: Array, rate: float, decay: float, adapts: bool = True
+) -> tuple[Array, Array]:
+    """(weights, velocity), by Algorithm 1 of You et al. 2017, with a momentum of 0.9 and a trust of 0.001"""
+    weights, gradient = weights.astype(np.float64), gradient.astype(np.float64)
+    size, slope = np.linalg.norm(weights), np.linalg.norm(gradient)
+    local_rate = 0.001 * size / (slope + decay * size) if adapts and size and slope + decay else 1
+    velocity = 0.9 * velocity + rate * local_rate * (gradient + decay * weights)
+    return weights - velocity, velocity
+
+
+def lamb(
+    weights: Array, gradient: Array, first: Array, second: Array, rate: float, decay: float, count: int, adapts: bool
+) -> tuple[Array, Array, Array]:
+    """(weights, first, second), by Algorithm 2 of You et al. 2020, with its betas and eps"""
+    weights, gradient = weights.astype(np.float64), gradient.astype(np.float64)
+    first, second = 0.9 * first + 0.1 * gradient, 0.999 * second + 0.001 * gradient**2
+    update = first / (1 - 0.9**count) / (np.sqrt(second / (1 - 0.999**count)) + 1e-6) + decay * weights
+    size, length = np.linalg.norm(weights), np.linalg.norm(update)
+    return weights - rate * (size / length if adapts and size and length else 1) * update, first, second

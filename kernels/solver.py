@@ -1,4 +1,4 @@
-"""SGD, Nesterov and AdamW by PyTorch's formulas, and the gradient's norm for clipping.
+"""The solvers' updates, and the norms that clipping, LARS and LAMB need. LAMB is AdamW with a rate for each tensor.
 
 Only plain IEEE operations in a fixed order, so unlike CPUs keep the same weights.
 """
@@ -11,7 +11,7 @@ from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F64, Value, ceil_div, minimum
 
-Rule = Literal["sgd", "nesterov", "adamw"]
+Rule = Literal["sgd", "nesterov", "adamw", "lars"]
 
 
 class Setting(IntEnum):
@@ -28,6 +28,15 @@ class Setting(IntEnum):
     DEBIAS1 = 8  # 1 / (1 − β1^t)
     DEBIAS2 = 9  # 1 / √(1 − β2^t)
     EPS = 10
+
+
+def _adam(
+    k: Emitter, given: dict[Setting, Value], gradient: Value, momentum: Value, variance: Value
+) -> tuple[Value, Value, Value]:
+    """The new means of the gradient and of its square, and what the first is divided by."""
+    momentum = momentum * given[Setting.MOMENTUM] + gradient * given[Setting.NEW1]
+    variance = variance * given[Setting.BETA2] + gradient * given[Setting.NEW2] * gradient
+    return momentum, variance, k.math("sqrt", variance) * given[Setting.DEBIAS2] + given[Setting.EPS]
 
 
 @dataclass(frozen=True)
@@ -52,18 +61,20 @@ class Update:
         given = {setting: k.scalar(k[self.settings] + setting) for setting in Setting}
         rate = given[Setting.RATE] * k.scalar(k[self.multipliers])
         decay = given[Setting.DECAY] * k.scalar(k[self.multipliers] + 1)
-        beta1, beta2 = given[Setting.MOMENTUM], given[Setting.BETA2]
+        beta1 = given[Setting.MOMENTUM]
 
         def update(offset: Value, mask: Value | None) -> None:
             weights, momentum = k.load(k[self.weights] + offset, mask), k.load(k[self.momentum] + offset, mask)
             gradient = k.load(k[self.gradient] + offset, mask) * given[Setting.SCALE]
             if self.variance:
-                momentum = momentum * beta1 + gradient * given[Setting.NEW1]
-                variance = k.load(k[self.variance] + offset, mask) * beta2 + gradient * given[Setting.NEW2] * gradient
+                variance = k.load(k[self.variance] + offset, mask)
+                momentum, variance, spread = _adam(k, given, gradient, momentum, variance)
                 k.store(k[self.variance] + offset, variance, mask)
                 k.check(variance)
-                spread = k.math("sqrt", variance) * given[Setting.DEBIAS2] + given[Setting.EPS]
                 weights = weights * (1 - rate * decay) - momentum / spread * (rate * given[Setting.DEBIAS1])
+            elif self.rule == "lars":  # the rate goes into the momentum
+                momentum = momentum * beta1 + (gradient + weights * decay) * rate
+                weights -= momentum
             else:
                 gradient += weights * decay
                 momentum = momentum * beta1 + gradient
@@ -95,3 +106,44 @@ class Squares:
                     total.value += value * value
             for lane, total in totals.items():
                 k.store(k[self.sums] + block * 16 + lane, total.value)
+
+
+@dataclass(frozen=True)
+class UpdateSquares:
+    """For each block, the sum of the squares of its weights, and of its gradient or else of LAMB's pending update.
+
+    It changes no state, and its sums depend on neither the vector width nor the threads.
+    """
+
+    settings: Buffer
+    multipliers: Buffer  # [tensors, 2]
+    count: Buffer  # one int64
+    blocks: Buffer  # int64 [count, 3]: the tensor, and the start and the stop, which are multiples of 16
+    sums: Buffer  # float64 [count, 2]
+    weights: Buffer
+    gradient: Buffer
+    momentum: Buffer | None = None  # LAMB's
+    variance: Buffer | None = None
+
+    def emit(self, k: Emitter) -> None:
+        given = {setting: k.scalar(k[self.settings] + setting) for setting in Setting}
+        for block in k.share(k.scalar(k[self.count])):
+            tensor, start, stop = (k.scalar(k[self.blocks] + block * 3 + column) for column in range(3))
+            decay = given[Setting.DECAY] * k.scalar(k[self.multipliers] + tensor * 2 + 1)
+            totals = [[k.variable(k.vector(0, F64)) for _ in range(0, 16, k.lanes)] for _ in range(2)]
+            for offset in k.range(start, stop, 16):
+                for number, pair in enumerate(zip(*totals, strict=True)):
+                    values = self._values(k, given, decay, offset + number * k.lanes)
+                    for total, value in zip(pair, values, strict=True):
+                        total.value += value.to(F64) * value.to(F64)
+            for column, own in enumerate(totals):
+                first, *others = (total.value.lane(lane) for total in own for lane in range(k.lanes))
+                k.store(k[self.sums] + block * 2 + column, sum(others, first))
+
+    def _values(self, k: Emitter, given: dict[Setting, Value], decay: Value, offset: Value) -> tuple[Value, Value]:
+        weights, gradient = k.load(k[self.weights] + offset), k.load(k[self.gradient] + offset) * given[Setting.SCALE]
+        if not (self.momentum and self.variance):
+            return weights, gradient
+        before = k.load(k[self.momentum] + offset), k.load(k[self.variance] + offset)
+        momentum, _, spread = _adam(k, given, gradient, *before)
+        return weights, momentum / spread * given[Setting.DEBIAS1] + weights * decay

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.sections.comms import CommsSpec
-from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.configs.sections.train import AnyOptimizer, Sgd
 from fusefleet.configs.topology import MIN_SAMPLES_PER_RANK, Placement
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Settings:
     sync_bn: bool = False  # for the layers that say `auto`
     reproducible: bool = False  # choose by fixed rule, not by timing
     seed: int = 0
-    optimizer: Sgd | AdamW = field(default_factory=Sgd)
+    optimizer: AnyOptimizer = field(default_factory=Sgd)
     clip_norm: float | None = None
     label_smoothing: float = 0
     class_weights: Sequence[float] | None = field(default=None, repr=False)

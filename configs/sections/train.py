@@ -33,15 +33,38 @@ class Sgd(Section):
         return self
 
 
+Betas = Annotated[tuple[BelowOne, BelowOne], expect("two numbers from 0 to below 1")]
+Eps = Annotated[float, Field(strict=True, ge=1e-30, le=1e30)]  # in float32, a smaller one would be 0
+
+
 class AdamW(Section):
     name: Literal["adamw"] = "adamw"
     lr: NonNegative = 3e-4
-    betas: Annotated[tuple[BelowOne, BelowOne], expect("two numbers from 0 to below 1")] = (0.9, 0.999)
-    eps: Annotated[float, Field(strict=True, ge=1e-30, le=1e30)] = 1e-8  # in float32, a smaller one would be 0
+    betas: Betas = (0.9, 0.999)
+    eps: Eps = 1e-8
     weight_decay: NonNegative = 0.01
 
 
-Optimizer = Annotated[Sgd | AdamW, Field(discriminator="name"), NameAlone]
+class Lars(Section):
+    name: Literal["lars"] = "lars"
+    lr: NonNegative = 1.0
+    momentum: BelowOne = 0.9
+    weight_decay: NonNegative = 5e-4
+    trust_coefficient: Positive = 1e-3
+    adapt_vectors: Flag = True
+
+
+class Lamb(Section):
+    name: Literal["lamb"] = "lamb"
+    lr: NonNegative = 1e-3
+    betas: Betas = (0.9, 0.999)
+    eps: Eps = 1e-6
+    weight_decay: NonNegative = 0.01
+    adapt_vectors: Flag = True
+
+
+AnyOptimizer = Sgd | AdamW | Lars | Lamb
+Optimizer = Annotated[AnyOptimizer, Field(discriminator="name"), NameAlone]
 Warmup = Annotated[CountOrZero | Literal["auto"], expect("a number of steps, or `auto`")]
 
 

@@ -14,7 +14,7 @@ from fusefleet.kernels.loss import CrossEntropy, Learning
 from fusefleet.kernels.pooling import PoolBackward, PoolForward, Window
 from fusefleet.kernels.resampling import Resample, Taps
 from fusefleet.kernels.sinks import RESULT, Sink
-from fusefleet.kernels.solver import Squares, Update
+from fusefleet.kernels.solver import Squares, Update, UpdateSquares
 from fusefleet.kernels.sources import Tensor, apply, checked, select
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
@@ -131,24 +131,46 @@ def test_a_label_out_of_range_raises_the_alarm(label):
         assert cross_entropy(r, np.zeros((1, 1, 1, 3), np.float32), np.array([label]), np.ones(3))[0]
 
 
-@pytest.mark.parametrize("rule", ["sgd", "nesterov", "adamw"])
+SETTINGS = [1, 0.05, 0.5, 0.1, 0.9, 0.999, 0.1, 0.001, 1 / (1 - 0.9**3), (1 - 0.999**3) ** -0.5, 1e-8]
+
+
+@pytest.mark.parametrize("rule", ["sgd", "nesterov", "adamw", "lars"])
 def test_an_update_gives_the_same_bits_at_every_width(rule):
     start = np.random.default_rng(0).standard_normal((4, 1003), np.float32)
     start[3] **= 2
-    settings = [1, 0.05, 0.5, 0.1, 0.9, 0.999, 0.1, 0.001, 1 / (1 - 0.9**3), (1 - 0.999**3) ** -0.5, 1e-8]
     if rule == "adamw":
         right = reference.adamw(start[0], start[1] / 2, *start[2:], 0.1, 0.01, 3)
+    elif rule == "lars":
+        right = reference.lars(start[0], start[1] / 2, start[2], 0.1, 0.01, adapts=False)
     else:
         right = reference.sgd(start[0], start[1] / 2, start[2], 0.1, 0.9, 0.01, rule == "nesterov")
     results = set()
     for threads, isa in enumerate(WIDTHS, 1):
         with rig(isa, threads, bounds=True) as r:
             weights, gradient, *averages = map(r.buffer, start[: 1 + len(right)])
-            own = r.buffer(settings), r.buffer([1003], np.int64), r.buffer([2, 0.1])
+            own = r.buffer(SETTINGS), r.buffer([1003], np.int64), r.buffer([2, 0.1])
             r.run([Update(rule, *own, weights, gradient, *averages)], 0)
         for got, expected in zip((weights, *averages), right, strict=True):
             assert error(got, expected) < 1e-6
         results.add(b"".join(buffer.array.tobytes() for buffer in (weights, *averages)))
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("averages", [0, 2])
+def test_the_norms_of_an_update_have_the_same_bits_at_every_width(averages):
+    start = np.random.default_rng(0).standard_normal((4, 160), np.float32)
+    start[3] **= 2
+    blocks, results = [(0, 0, 16), (1, 32, 96), (1, 96, 160)], set()
+    for threads, isa in enumerate(WIDTHS, 1):
+        with rig(isa, threads, bounds=True) as r:
+            table, sums = (r.buffer([3], np.int64), r.buffer(blocks, np.int64)), r.buffer(np.zeros((3, 2)), np.float64)
+            flats = map(r.buffer, start[: 2 + averages])
+            r.run([UpdateSquares(r.buffer(SETTINGS), r.buffer([[1, 0], [1, 2]]), *table, sums, *flats)], 0)
+        results.add(sums.array.tobytes())
+    for (tensor, first, last), got in zip(blocks, sums.array, strict=True):
+        weights, gradient, *means = start[:, first:last].astype(np.float64)
+        update = weights - reference.adamw(weights, gradient / 2, *means, 1, 0.2 * tensor, 3)[0]
+        assert got == pytest.approx([(weights**2).sum(), ((update if averages else gradient / 2) ** 2).sum()], rel=1e-6)
     assert len(results) == 1
 
 

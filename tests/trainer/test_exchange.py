@@ -6,18 +6,13 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.train import AdamW, Sgd
-from fusefleet.trainer.engine import BlowUp, Engine, Settings
 from fusefleet.trainer.plan.buckets import sending_order
 from tests.comms.ranks import on_ranks
 from tests.kernels.harness import error
-from tests.trainer.plain import HEAD, conv, joined, make_graph, plain_step, random_state
+from tests.trainer.exchanging import GRAPH, STATE, batch_of, bits, distance, engine_for, interrupted, saved, take
+from tests.trainer.plain import joined, plain_step
 
-GRAPH = make_graph({"layers": [*(conv(name, "conv_bn", filters=16, relu=True) for name in "abc"), *HEAD]}, (3, 4, 4))
-STATE = random_state(GRAPH, np.random.default_rng(0))
-MESSAGES = {"messages": {"bucket": 1024, "chunk": 4096}}  # so that this small network has many
-BATCHES = [7, 2, 6, 7, 1]  # the second and the last leave some ranks empty
 FANCY = {"optimizer": AdamW(eps=1e-3), "clip_norm": 0.5, "class_weights": [1, 2, 3, 4, 5]}
 WAYS = {
     "plain": {},
@@ -30,53 +25,13 @@ WAYS = {
 
 
 def open_engine(fleet, way, **keys):
-    keys = {"optimizer": Sgd(weight_decay=0.01), "sync_bn": True, "comms": CommsSpec(**WAYS[way], check_every=1)} | keys
-    engine = Engine(GRAPH, Settings(7, reproducible=True, plan=MESSAGES, **keys), fleet)
-    engine.load(STATE)
-    return engine
-
-
-def batch_of(number):
-    rng, total = np.random.default_rng(number), BATCHES[number - 1]
-    return rng.standard_normal((total, 4, 4, 3)), rng.integers(5, size=total)
-
-
-def take(engine, fleet, step, parts=1, lr=0.05, spoiled=False, batch=None, **keys):
-    (images, labels), (rank, ranks) = batch_of(batch or step), (fleet.rank, fleet.size) if fleet else (0, 1)
-    total = len(labels)
-    images[-1, 0, 0, 0] += np.inf if spoiled else 0
-    for number, part in enumerate(np.array_split(np.arange(total), parts), 1):
-        mine = np.array_split(part, ranks)[rank]
-        engine.images[: len(mine)], engine.labels[: len(mine)] = images[mine], labels[mine]
-        if number == parts:
-            return engine.step(step, len(mine), total, lr, **keys)
-        engine.accumulate(step, len(mine), total)
-
-
-def saved(engine):
-    engine.settle()
-    return engine.state(), engine.solver_state()
+    return engine_for(fleet, WAYS[way], **keys)
 
 
 def train(fleet, way, parts=1, **keys):
     with open_engine(fleet, way, **keys) as engine:
         outcomes = [take(engine, fleet, step, parts, statistics=parts > 1) for step in (1, 2, 3, 4)]
         return [outcome.loss for outcome in outcomes], *saved(engine), outcomes[-1].reports
-
-
-def interrupted(fleet, way):
-    """Saves after two steps, goes on, comes back, meets a bad batch, and ends."""
-    with open_engine(fleet, way) as engine:
-        for step in (1, 2):
-            take(engine, fleet, step)
-        checkpoint = saved(engine)
-        take(engine, fleet, 4)
-        engine.load(*(checkpoint if fleet.rank == 0 else [None]))
-        take(engine, fleet, 3)
-        with pytest.raises(BlowUp):
-            take(engine, fleet, 4, spoiled=True)
-        take(engine, fleet, 4)
-        return saved(engine)
 
 
 def mean_gradient(fleet, way):
@@ -117,7 +72,10 @@ def timeline(fleet, way):
 def everything(fleet):
     results = {way: train(fleet, way) for way in WAYS}
     results |= {f"{way}, fancy": train(fleet, way, parts=2, **FANCY) for way in ("plain", "sharded")}
-    results |= {f"{way}, interrupted": interrupted(fleet, way) for way in ("plain", "sharded", "int8", "sharded int8")}
+    results |= {
+        f"{way}, interrupted": interrupted(open_engine(fleet, way), fleet)
+        for way in ("plain", "sharded", "int8", "sharded int8")
+    }
     if fleet.size == 3:
         results |= {f"{way}, mean": mean_gradient(fleet, way) for way in ("plain", "bf16", "int8")}
         results |= {f"{way}, timeline": timeline(fleet, way) for way in ("plain", "in turn")} | {"drift": drift(fleet)}
@@ -134,16 +92,6 @@ def alone():
 def fleets():
     """MPICH can treat one machine as several hosts: here, one of three ranks and one of two."""
     return {3: on_ranks(3, everything), 5: on_ranks(5, everything, environment={"MPIR_CVAR_NUM_CLIQUES": "2"})}
-
-
-def bits(tensors):
-    return {name: tensor.tobytes() for name, tensor in tensors.items()}
-
-
-def distance(state, other):
-    """Beside the distance that training has moved the weights."""
-    start = joined(STATE, STATE)
-    return error(joined(state, STATE) - start, joined(other, STATE) - start)
 
 
 def test_the_five_ranks_are_on_two_hosts(fleets):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fusefleet.configs.sections.comms import CommsSpec
+from fusefleet.configs.sections.train import Lamb, Lars
 from tests.trainer.fleets import SMALL, Run, random_run, scalars, train_on
 
 ONE_BY_ONE = {"op": "conv", "filters": 1, "kernel": 1, "bias": False}
@@ -71,6 +72,14 @@ def cases(ranks):
         run, *origin = (on_any_fleet | in_the_sum)[name]
         for way, comms in {"sharded": CommsSpec(shard_update=True), "int8": CommsSpec(compression="int8")}.items():
             in_the_sum[f"{name}, {way}"] = replace(run, settings={"comms": comms}), *origin
+    for name in ("backward", "reduce"):
+        run, *origin = (on_any_fleet | in_the_sum)[name]
+        for optimizer in (Lars(), Lamb()):
+            group = in_the_sum if name == "reduce" else on_any_fleet
+            group[f"{name}, {optimizer.name}"] = replace(run, settings={"optimizer": optimizer}), *origin
+    for optimizer in (Lars(trust_coefficient=1), Lamb()):  # a step is `lr` times as large as the weights
+        run = chain(ranks, 1e-20, a=1e20, b=1, fc=1, lr=1e30)
+        on_any_fleet[f"update, {optimizer.name}"] = replace(run, settings={"optimizer": optimizer}), 0, "a", "update"
     return on_any_fleet | (in_the_sum if ranks > 1 else {})
 
 

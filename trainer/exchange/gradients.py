@@ -15,11 +15,13 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.link import Link, measure_link
 from fusefleet.comms.pipeline import Pipeline
 from fusefleet.comms.reduction import Reduction
+from fusefleet.configs.sections.train import Lamb, Lars
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.solver import Squares
+from fusefleet.trainer.exchange.trust import TrustRatios
 from fusefleet.trainer.plan.buckets import cut, sending_order
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.plan.parameters import copies
@@ -66,6 +68,7 @@ class Gradients:
         """Leaves the update pending, with the gradient times `scale`."""
         self._model.solver.make_due(lr, scale)
         self._step = step
+        self._prepare_update()
 
     def drop(self) -> None:
         """Gives up the step that is under way."""
@@ -102,12 +105,8 @@ class Gradients:
     def settle(self) -> None:
         """Applies the pending update now, and gathers on rank 0 what `read` gives."""
         self.await_all()
-        if self._model.solver.is_due:
-            self._update.alarms[:] = 0
-            self._update.run(0)
-            self._model.solver.mark_done()
-            if self._update.alarms.any():
-                self.check_update()
+        if self._model.solver.is_due and not self._update_now():
+            self.check_update()
 
     def read(self) -> dict[str, np.ndarray]:
         """What an exact resume needs beside the solver's own state."""
@@ -115,6 +114,27 @@ class Gradients:
 
     def write(self, tensors: Mapping[str, np.ndarray] | None) -> None:
         """Takes what `read` gave, from rank 0."""
+
+    def _prepare_update(self) -> None:
+        if self._trust:
+            for bucket in range(len(self.buckets)):
+                self._trust.measure(bucket)
+
+    def _update_now(self) -> bool:
+        """Whether all that it made is finite."""
+        self._update.alarms[:] = 0
+        self._update.run(0)
+        self._model.solver.mark_done()
+        return not self._update.alarms.any()
+
+    def _measured_together(self) -> list[list[slice]]:
+        return [[bucket.span] for bucket in self.buckets]
+
+    @cached_property
+    def _trust(self) -> TrustRatios | None:
+        if isinstance(spec := self._model.solver.spec, Lars | Lamb):
+            return TrustRatios(self._model, self._pool, spec, self._measured_together())
+        return None
 
     def _sum_of_squares(self) -> float:
         program, sums = self._squares
@@ -154,6 +174,7 @@ class SummedGradients(Gradients):
         self._summing = Pipeline(fleet, "gradient", self._reduction.stages, self._made.__contains__)
         self._order = list(range(len(self._spans)))
         self._made_at, self._begun, self._turns = [0.0] * len(self.buckets), 0.0, 0
+        self._unmeasured: set[int] = set()  # the buckets whose pending update still lacks its trust ratios
         self._is_accepted = False
         self._residuals: np.ndarray | None = None
 
@@ -184,10 +205,12 @@ class SummedGradients(Gradients):
 
     def drop(self) -> None:
         super().drop()
+        self._unmeasured.clear()
         self._model.parameters.gradient[:] = 0  # int8 spreads a NaN to the padding, which backward does not write
 
     def await_bucket(self, bucket: int) -> None:
         self._await(self._summing, self._chunks[bucket])
+        self._measure(bucket)
 
     def await_all(self) -> None:
         self._await(self._summing, range(len(self._spans)))
@@ -217,6 +240,21 @@ class SummedGradients(Gradients):
                     for row, own in zip(rows, stored, strict=True):
                         slot.view(row)[...] = np.reshape(own, slot.grid)
         self._fleet.scatter(rows, self._reduction.residual)
+
+    def _prepare_update(self) -> None:
+        """A bucket is measured only when it is needed, since its sum may still be under way."""
+        if self._trust:
+            self._unmeasured.update(range(len(self.buckets)))
+
+    def _measure(self, bucket: int) -> None:
+        if self._trust and bucket in self._unmeasured:
+            self._unmeasured.remove(bucket)
+            self._trust.measure(bucket)
+
+    def _update_now(self) -> bool:
+        for bucket in sorted(self._unmeasured):
+            self._measure(bucket)
+        return super()._update_now()
 
     def _await(self, pipeline: Pipeline, chunks: range) -> None:
         if not pipeline.unfinished.isdisjoint(chunks):

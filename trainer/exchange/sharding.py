@@ -71,6 +71,15 @@ class ShardedGradients(SummedGradients):
             self._make_whole(flat)
         super().settle()
 
+    def _prepare_update(self) -> None:
+        """A tensor's norms are spread over the ranks' shares, so no update can start before all sums have arrived."""
+        if self._trust:
+            self.await_all()
+            self._trust.measure(0, self._fleet)
+
+    def _measured_together(self) -> list[list[slice]]:
+        return [self._shares]
+
     def _publish(self, chunk: int) -> Stages:
         calls = slice(self._firsts[chunk], self._firsts[chunk + 1])
         self._updating.alarms[calls] = 0

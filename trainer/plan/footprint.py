@@ -1,7 +1,7 @@
 """The memory that a rank will need, without compiling or touching any."""
 
 from fusefleet.configs.graph import Graph
-from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.configs.sections.train import AnyOptimizer, Sgd
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.runtime.memory import place
 from fusefleet.trainer.plan.batch import Batch
@@ -10,7 +10,7 @@ from fusefleet.trainer.plan.calls import plan_tasks
 from fusefleet.trainer.plan.model import Model
 
 
-def footprint(graph: Graph, capacity: int, precision: str, optimizer: Sgd | AdamW | None = None) -> int:
+def footprint(graph: Graph, capacity: int, precision: str, optimizer: AnyOptimizer | None = None) -> int:
     """Bytes of activations, weights, gradients and solver state, and of the largest layer's packed weights."""
     model, sample = Model(graph, optimizer or Sgd()), Batch(graph, 1)
     plan = plan_tasks(Setup(model, sample, capacity, 1, precision == "bf16", sync_bn=None, training=True))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fusefleet.configs.graph import Graph
-from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.configs.sections.train import AnyOptimizer
 from fusefleet.trainer.plan.flow import Flow, with_nested_concats
 from fusefleet.trainer.plan.parameters import Parameters
 from fusefleet.trainer.plan.solver import Solver
@@ -11,7 +11,7 @@ from fusefleet.trainer.plan.statistics import Statistics
 
 
 class Model:
-    def __init__(self, graph: Graph, optimizer: Sgd | AdamW, training: bool = True) -> None:
+    def __init__(self, graph: Graph, optimizer: AnyOptimizer, training: bool = True) -> None:
         """Unless `training`, nothing learns, so there is no gradient and no solver state."""
         self.graph = graph = with_nested_concats(graph)
         self.flow, self.statistics = Flow(graph, training), Statistics(graph)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fusefleet.configs.sections.train import AdamW, Sgd
+from fusefleet.configs.sections.train import AdamW, AnyOptimizer, Lamb, Lars
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.solver import Rule, Setting, Update
@@ -13,20 +13,26 @@ from fusefleet.trainer.plan.parameters import Parameters, Slot, copies
 
 
 class Solver:
-    def __init__(self, parameters: Parameters, spec: Sgd | AdamW) -> None:
-        self._parameters, self._spec = parameters, spec
-        self._settings = settings = allocate(len(Setting))
+    def __init__(self, parameters: Parameters, spec: AnyOptimizer) -> None:
+        self._parameters, self.spec = parameters, spec
+        self.settings = settings = allocate(len(Setting))
         settings[Setting.DECAY] = spec.weight_decay
-        kinds = ("momentum", "variance") if isinstance(spec, AdamW) else ("momentum",)
+        kinds = ("momentum", "variance") if isinstance(spec, AdamW | Lamb) else ("momentum",)
         self.averages = {kind: allocate(parameters.gradient.size) for kind in kinds}
         self.count = np.zeros(1, np.int64)  # of updates, so without the skipped steps
-        if isinstance(spec, AdamW):
+        if isinstance(spec, AdamW | Lamb):
             rule: Rule = "adamw"
             settings[[Setting.MOMENTUM, Setting.BETA2, Setting.EPS]] = *spec.betas, spec.eps
             settings[[Setting.NEW1, Setting.NEW2]] = [1 - beta for beta in spec.betas]
+        elif isinstance(spec, Lars):
+            rule, settings[Setting.MOMENTUM] = "lars", spec.momentum
         else:
             rule, settings[Setting.MOMENTUM] = "nesterov" if spec.nesterov else "sgd", spec.momentum
         self._rule = rule
+        # Each tensor's factors for the rate and for the decay. LARS and LAMB set the first anew for each update.
+        rows = [slot.row for slot in parameters.learning.values()]
+        self.multipliers = np.array([(row.lr_mult, row.decay_mult) for row in rows], np.float32).reshape(-1, 2)
+        self._multipliers = {row.name: own for row, own in zip(rows, self.multipliers, strict=True)}
         self.updates = {
             name: self._update(slot, slot.span, parameters.buffers[name]) for name, slot in parameters.learning.items()
         }
@@ -38,26 +44,26 @@ class Solver:
         return [self._update(slot, part, Buffer.over(weights[part])) for slot, part in parts if part.start < part.stop]
 
     def _update(self, slot: Slot, span: slice, weights: Buffer) -> Update:
-        multipliers = np.array([slot.row.lr_mult, slot.row.decay_mult], np.float32)
-        settings, size, own = map(Buffer.over, (self._settings, np.array([weights.size], np.int64), multipliers))
+        multipliers = self._multipliers[slot.row.name]
+        settings, size, own = map(Buffer.over, (self.settings, np.array([weights.size], np.int64), multipliers))
         rest = (Buffer.over(flat[span]) for flat in (self._parameters.gradient, *self.averages.values()))
         return Update(self._rule, settings, size, own, weights, *rest)
 
     @property
     def is_due(self) -> bool:
-        return bool(self._settings[Setting.DUE])
+        return bool(self.settings[Setting.DUE])
 
     def make_due(self, rate: float, scale: float) -> None:
         """The next kernels that hold an update will apply it, with the gradient times `scale`."""
         self.count += 1
         with np.errstate(over="ignore"):  # the guard reports it
-            self._settings[[Setting.DUE, Setting.RATE, Setting.SCALE]] = 1, rate, scale
-        if isinstance(self._spec, AdamW):
-            first, second = (1 - beta ** int(self.count[0]) for beta in self._spec.betas)
-            self._settings[[Setting.DEBIAS1, Setting.DEBIAS2]] = 1 / first, 1 / math.sqrt(second)
+            self.settings[[Setting.DUE, Setting.RATE, Setting.SCALE]] = 1, rate, scale
+        if isinstance(self.spec, AdamW | Lamb):
+            first, second = (1 - beta ** int(self.count[0]) for beta in self.spec.betas)
+            self.settings[[Setting.DEBIAS1, Setting.DEBIAS2]] = 1 / first, 1 / math.sqrt(second)
 
     def mark_done(self) -> None:
-        self._settings[Setting.DUE] = 0
+        self.settings[Setting.DUE] = 0
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         """With no tensors, it starts afresh."""
