@@ -48,7 +48,7 @@ class Entry:
     guard: bool = True
     tuned_malloc: bool = False
     folder: str | None = None  # of images to train on, in place of synthetic data
-    overlap: bool = True
+    comms: dict[str, object] | None = None  # keys of the spec's section
     bucket_mib: int | None = None  # for DistributedDataParallel
 
 

@@ -2,6 +2,7 @@
 many hosts. Run it as root on an idle machine.
 
 python -m benchmarks.link
+python -m benchmarks.link --comms '{local_steps: 16}' '{compression: powersgd}'
 """
 
 import argparse
@@ -11,6 +12,8 @@ import sys
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
+
+import yaml
 
 from benchmarks import hosts as two
 from benchmarks.contestant import Case, Entry
@@ -32,6 +35,13 @@ def main() -> None:
     parser.add_argument("case", nargs="?", type=parse_case, default="resnet18", help="MODEL[:SIZE[:GLOBAL BATCH]]")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--only-hidden", action="store_true", help="measure that share alone; it needs many rounds")
+    parser.add_argument(
+        "--comms",
+        nargs="+",
+        type=yaml.safe_load,
+        metavar="YAML",
+        help="measure only the share that each of these hides",
+    )
     options = parser.parse_args()
     if reason := two.why_not():
         sys.exit(reason)
@@ -48,12 +58,16 @@ def main() -> None:
         before = hosts.bytes_sent()
         field["overlap"] = held.enter_context(started(case, OURS, hosts))
         assert hosts.bytes_sent() - before > 2 * size, "the ranks bypassed the link"
-        if not options.only_hidden:
-            field["no overlap"] = held.enter_context(started(case, replace(OURS, overlap=False), hosts))
+        for comms in options.comms or ():
+            field[str(comms)] = held.enter_context(started(case, replace(OURS, comms=comms), hosts))
+        if is_full := not (options.only_hidden or options.comms):
+            field["no overlap"] = held.enter_context(started(case, replace(OURS, comms={"overlap": False}), hosts))
             field["DDP"] = held.enter_context(started(case, _best_peer(case, hosts), hosts))
         print(f"{case}, {size / 1e6:.0f} MB of gradient, {rate / 1e6:.0f} Mbit/s")
-        _report(_race(field, options.rounds))
-        if options.only_hidden:
+        # A turn holds a whole number of periods between averages, and so the true share of their cost.
+        period = math.lcm(*(comms.get("local_steps", 1) for comms in options.comms or ()))
+        _report(_race(field, options.rounds, max(period, 2)))
+        if not is_full:
             return
 
         print("\nThe model against two hosts\n\n| Mbit/s | step, measured | step, modelled |\n|---|---|---|")
@@ -109,14 +123,14 @@ def _race(field: dict[str, Pair], rounds: int, steps: int = 2) -> dict[str, list
 
 def _report(runs: dict[str, list[float]]) -> None:
     figures = {f"{name}, seconds": times for name, times in runs.items()}
-    for name in sorted(runs.keys() & {"overlap", "no overlap"}):
+    for name in (name for name in runs if name not in ("no link", "allreduce", "DDP")):
         turns = zip(runs[name], runs["no link"], runs["allreduce"], strict=True)
         figures[f"hidden, {name}"] = [1 - (step - alone) / allreduce for step, alone, allreduce in turns]
     if "DDP" in runs:
         figures["speed against DDP"] = [peer / ours for peer, ours in zip(runs["DDP"], runs["overlap"], strict=True)]
     for name, values in figures.items():
         low, median, high = statistics.quantiles(values)
-        print(f"{name:24}{median:.3f} (quartiles {low:.2f} and {high:.2f})", flush=True)
+        print(f"{name:40} {median:.3f} (quartiles {low:.2f} and {high:.2f})", flush=True)
 
 
 def _project(layers: list[Layer], measured_images: int, cpu_per_byte: float) -> None:

@@ -35,7 +35,7 @@ def spec_of(case: Case, entry: Entry) -> Any:
             "data": data | {"task": task, "image_size": case.size, "val_fraction": 0},
             "train": {"steps": 10**9, "batch_size": case.batch, "precision": entry.precision, "optimizer": SGD},
             "fleet": {"threads": entry.threads},
-            "comms": {"overlap": entry.overlap},
+            "comms": {"warmup_steps": 0} | (entry.comms or {}),
         }
     )
 

@@ -44,6 +44,10 @@ class Reduction:
         """The last step was not skipped. Call it when its chunks have all arrived."""
         self.residual, self._next = self._next, self.residual
 
+    def leads(self, chunk: int) -> bool:
+        """Whether this rank takes the chunk across the hosts."""
+        return self._groups.leads(chunk)
+
     def share(self, chunk: int) -> slice:
         """This rank's, as a span of the gradient. It may be empty."""
         across, start = self._groups.across, self._chunks[chunk].start
@@ -58,16 +62,8 @@ class Reduction:
         yield groups.within[0].Ireduce(given, total, root=groups.leader(chunk)) if groups.within else None
         if groups.across is None or not groups.leads(chunk):
             yield from (None, None)
-        elif self._compression != "none":
-            yield from self._compressed(chunk, *groups.across)
-        elif self._sharded:
-            mine, counts = self._gradient[self.share(chunk)], np.diff(self._edges(chunk, groups.across[0].size))
-            yield groups.across[0].Ireduce_scatter(values, own := np.empty_like(mine), counts.tolist())
-            mine[:] = own
-            yield None
         else:
-            yield groups.across[0].Iallreduce(self._in_place, values)
-            yield None
+            yield from self._across(chunk, *groups.across)
         yield None if self._sharded else self._hand_out(chunk, values)
 
     def publish(self, chunk: int, flat: np.ndarray) -> Stages:
@@ -79,6 +75,20 @@ class Reduction:
         else:
             yield None
         yield self._hand_out(chunk, values)
+
+    def _across(self, chunk: int, inward: MPI.Intracomm, outward: MPI.Intracomm) -> Stages:
+        """Always two stages."""
+        values = self._gradient[self._chunks[chunk]]
+        if self._compression != "none":
+            yield from self._compressed(chunk, inward, outward)
+        elif self._sharded:
+            mine, counts = self._gradient[self.share(chunk)], np.diff(self._edges(chunk, inward.size))
+            yield inward.Ireduce_scatter(values, own := np.empty_like(mine), counts.tolist())
+            mine[:] = own
+            yield None
+        else:
+            yield inward.Iallreduce(self._in_place, values)
+            yield None
 
     def _hand_out(self, chunk: int, values: np.ndarray) -> MPI.Request | None:
         groups = self._groups

@@ -328,7 +328,13 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     comms.CommsSpec: {
         "": "The exchange of gradients.",
         "overlap": "Send while computing. `false` sends after the backward pass, for comparison.",
-        "compression": "`bf16` halves the bytes between hosts, and `int8` quarters them.",
+        "compression": "`bf16` halves the bytes between hosts, `int8` quarters them, and `powersgd` sends factors.",
+        "powersgd_rank": "The rank of those factors, up to 64. Higher is closer to the gradient, and slower.",
+        "local_steps": "Above 1, each rank trains by itself, and the weights are averaged after this many steps.",
+        "warmup_steps": (
+            "Steps of whole gradients before `local_steps` or `powersgd` begins. `auto` is half of the run for the "
+            "first, and a tenth for the second."
+        ),
         "shard_update": "Each rank updates only its share of the weights.",
         "check_every": (
             "Steps between checks that all ranks hold the same weights. One that differs is named, and the job "

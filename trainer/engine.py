@@ -17,8 +17,7 @@ from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.trainer.data.draws import draw
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.exchange import timeline
-from fusefleet.trainer.exchange.gradients import Gradients, SummedGradients
-from fusefleet.trainer.exchange.sharding import ShardedGradients
+from fusefleet.trainer.exchange.choosing import gradients_for
 from fusefleet.trainer.exchange.step import Action, Exchange
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.model import Model
@@ -74,15 +73,13 @@ class Engine:
             term.op == "drop" for node in graph.nodes if isinstance(node, Pointwise) for term in node.expression.terms()
         )
         self._parts: _Parts | None = None
+        self._owes_check = False  # that all ranks hold the same weights
 
         target, self.notes = (settings.target, ()) if settings.target else proven_host()
         target = dataclasses.replace(target, guard=settings.guard)
         self.pool = Pool(Compiler(target), settings.threads, settings.cpus)
         try:
-            self._gradients = Gradients(self.model, self.pool)
-            if self._fleet and settings.training:
-                kind = ShardedGradients if settings.comms.shard_update else SummedGradients
-                self._gradients = kind(self.model, self.pool, self._fleet, settings)
+            self._gradients = gradients_for(self.model, self.pool, self._fleet, settings)
             self._planner = planner = Planner(self.pool, self.model, batch, settings, self._fleet, progress)
         except BaseException:
             self.close()
@@ -111,14 +108,16 @@ class Engine:
         self.model.statistics.update(np.asarray(parts.moments))
         guard.check_statistics(self.model.statistics, step)
         # The gradient was taken as if each pixel weighed 1, since the true sum is known only now.
-        scale = total * self._head.pixels / parts.weight if parts.weight else 0.0
+        scale = self._gradients.factor * total * self._head.pixels / parts.weight if parts.weight else 0.0
         reports: tuple[Event, ...] = ()
         if statistics:
             self._gradients.await_whole()
             reports = self._statistics.report(step, count, scale, self._fleet)
         if self._settings.clip_norm is not None:
             scale *= min(self._settings.clip_norm / (self._gradients.norm(step) * scale + 1e-6), 1)
-        if self._fleet and step % self._settings.comms.check_every == 0:
+        self._owes_check |= step % self._settings.comms.check_every == 0
+        if self._fleet and self._owes_check and self._gradients.ranks_agree:
+            self._owes_check = False
             guard.check_agreement(self.model, self._fleet, step)
         self._gradients.accept(step, lr, scale)
         if not self._gradients.overlaps:
@@ -141,10 +140,11 @@ class Engine:
         if self._has_dropout:
             batch.keys[:count] = draw(self._settings.seed, "dropout", step, self.samples[:count]).astype(np.int32)
 
+        gradients.start(step)
         exchange.run(count, 0, self._backward, probes)
         if program.alarms[self._updates].any():
-            gradients.check_update()
-        gradients.begin(is_last)
+            gradients.note_alarm()
+        gradients.begin(step, is_last)
         exchange.run(count, self._backward, len(self.calls))
 
         verdict = np.array([gradients.has_fault, program.alarms.any(), *batch.sums(count), *signals])

@@ -113,7 +113,7 @@ class Launch:
             precision=engine.precision,
             sync_bn=settings.sync_bn,
         )
-        plan = fleet_plan(started, engine, self._fleet, self._spec.comms.compression)
+        plan = fleet_plan(started, engine, self._fleet, self._spec.comms)
         for note in engine.notes:
             report.log(note)
         report.log(f"plan: {json.dumps(plan)}")

@@ -32,6 +32,7 @@ class Settings:
     class_weights: Sequence[float] | None = field(default=None, repr=False)
     mixup: bool = False
     comms: CommsSpec = field(default_factory=CommsSpec)
+    comms_warmup: int = 0  # `comms.warmup_steps` as a number
     guard: bool = True  # off only to measure what it costs
     target: Target | None = None  # by default, this CPU
     # An earlier engine's, which is followed if it was made for the same circumstances.
@@ -55,5 +56,6 @@ def settings_for(job: Job, ranks: int, placement: Placement) -> Settings:
         label_smoothing=train.label_smoothing,
         class_weights=train.class_weights,
         comms=spec.comms,
+        comms_warmup=spec.comms.warmup(job.total_steps),
         mixup=spec.data.augments("mixup"),
     )

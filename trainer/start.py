@@ -13,6 +13,7 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Started
 from fusefleet.configs.graph import Graph
+from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.trainer.engine import Engine
 from fusefleet.trainer.job import Job
 
@@ -66,11 +67,12 @@ def engine_plan(plan: Plan, rank: int) -> Plan | None:
     return plan.get(_OWN, {}).get(str(rank), plan) or None
 
 
-def fleet_plan(started: Started, engine: Engine, fleet: Fleet, compression: str) -> Plan:
+def fleet_plan(started: Started, engine: Engine, fleet: Fleet, comms: CommsSpec) -> Plan:
     """Collective. Everything that decides the run's bits, apart from its spec and data."""
     plans = fleet.all_gather(engine.plan)
     own = {str(rank): plan for rank, plan in enumerate(plans) if plan != plans[0]}
-    around = {"release": version("fusefleet"), "mpi": fleet.library, "compression": compression}
+    around: dict[str, Any] = {"release": version("fusefleet"), "mpi": fleet.library, "compression": comms.compression}
+    around |= {"local_steps": comms.local_steps} if comms.local_steps > 1 else {}
     return asdict(started) | around | plans[0] | {_OWN: own}
 
 
@@ -80,8 +82,8 @@ def compare_plans(old: Plan, new: Plan, changed: Sequence[str]) -> str:
     beyond_rounding = [f"`{key}` has changed" for key in changed if not key.startswith(_KEEPS_RESULTS)]
     if new["sync_bn"] != old.get("sync_bn") or (new["ranks"] != old.get("ranks") and not new["sync_bn"]):
         beyond_rounding.append("any batch norm now sees other shares of each batch")
-    if new["ranks"] != old.get("ranks") and old.get("compression", "none") != "none":
-        beyond_rounding.append("the compression's residuals are dropped")
+    if new["ranks"] != old.get("ranks"):
+        beyond_rounding += _on_other_ranks(old, new)
     reasons = [
         f"{key} was {old.get(key)} and is now {new[key]}" for key in keys if not isinstance(new[key], dict | list)
     ]
@@ -93,3 +95,13 @@ def compare_plans(old: Plan, new: Plan, changed: Sequence[str]) -> str:
     if beyond_rounding:
         return f"following the stored plan, but results will differ, since {' and '.join(beyond_rounding)}"
     return "following the stored plan: results are bit for bit those of a run that never stopped"
+
+
+def _on_other_ranks(old: Plan, new: Plan) -> list[str]:
+    """What another number of ranks changes in the exchange."""
+    was, is_alone = old.get("compression", "none"), 1 in (old.get("ranks"), new["ranks"])
+    if "local_steps" in old:
+        return ["any local steps now start from the ranks' mean, and see other shares of each batch"]
+    if was == "powersgd":
+        return ["a lone rank does not compress its gradient"] if is_alone else []
+    return [] if was == "none" else ["the compression's residuals are dropped"]

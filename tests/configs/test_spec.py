@@ -132,6 +132,8 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (SHORTEST + "train: {optimizer: {nesterov: true, momentum: 0}}", "`nesterov` needs"),
         (SHORTEST + "fleet: {ranks: 0}", "fleet.ranks: should be a whole number from 1, or `auto`, not 0"),
         (SHORTEST + "guard: {on_blowup: ignore}", "guard.on_blowup"),
+        (SHORTEST + "comms: {local_steps: 8, compression: int8}", "`local_steps` sends no gradients"),
+        (SHORTEST + "comms: {compression: powersgd, shard_update: true}", "choose one of them"),
         (SHORTEST + "comms: {compression: fp16}", "did you mean `bf16`?"),
         (DATA + "model: {arch: resnet-18}", "did you mean `resnet18`?"),
         (DATA + "model: {arch: unet, weights: 'https://example.invalid/w'}", "model.weights: a URL will not do"),

@@ -72,6 +72,14 @@ def cases(ranks):
         run, *origin = (on_any_fleet | in_the_sum)[name]
         for way, comms in {"sharded": CommsSpec(shard_update=True), "int8": CommsSpec(compression="int8")}.items():
             in_the_sum[f"{name}, {way}"] = replace(run, settings={"comms": comms}), *origin
+    for name in ("backward", "update", "last update"):
+        run, _, *origin = on_any_fleet[name]
+        for steps in (2, 3):  # the update that fails is just before an average, or between two
+            settings = {"comms": CommsSpec(local_steps=steps)}
+            in_the_sum[f"{name}, {steps} local steps"] = replace(run, settings=settings), last, *origin
+    run, *origin = in_the_sum["reduce"]
+    settings = {"comms": CommsSpec(local_steps=2), "comms_warmup": 2}
+    in_the_sum["reduce, before local steps"] = replace(run, settings=settings), *origin
     for name in ("backward", "reduce"):
         run, *origin = (on_any_fleet | in_the_sum)[name]
         for optimizer in (Lars(), Lamb()):

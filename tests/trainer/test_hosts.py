@@ -32,6 +32,10 @@ from tests.trainer.workers import (
 )
 
 INT8 = {"comms": {"compression": "int8", "shard_update": True}}
+SLOW_LINK = {
+    "local": {"comms": {"local_steps": 3}},
+    "powersgd": {"comms": {"compression": "powersgd", "powersgd_rank": 1}},
+}
 EVERY_STEP = {"train": {"log_every": 1}}
 
 
@@ -64,6 +68,8 @@ def scenes(fleet, folder):
             Turn("int8", INT8),
             Turn("int8, paused", INT8, {4: "pause"}),
             Turn("int8, paused", INT8),
+            *(Turn(way, keys) for way, keys in SLOW_LINK.items()),
+            *(Turn(f"{way}, paused", keys, at) for way, keys in SLOW_LINK.items() for at in ({4: "pause"}, {})),
             Turn("slow", EVERY_STEP, {2: dawdle}),
         ],
     )
@@ -92,7 +98,7 @@ def scenes(fleet, folder):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
-    assert on_ranks(2, scenes, folder) == [[0] * 7 + [2] * 3 + [0] * 2] * 2
+    assert on_ranks(2, scenes, folder) == [[0] * 13 + [2] * 3 + [0] * 2] * 2
     return lambda name: RunFolder(folder / name / "run")
 
 
@@ -108,6 +114,20 @@ def test_compression_and_sharding_resume_exactly(runs):
     assert bits(runs("int8, paused")) == bits(runs("int8")) != bits(runs("plain"))
     residual = checkpoint(runs("int8, paused"), "step-4").solver["residual/fc.weight"]
     assert (len(residual), residual.any()) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("way", "own"), [("local", "local/weights/c2.weight"), ("powersgd", "powersgd/error/c2.weight")]
+)
+def test_local_steps_and_powersgd_resume_exactly(runs, way, own):
+    assert bits(runs(f"{way}, paused")) == bits(runs(way))
+    assert events(runs(f"{way}, paused"), "eval")[-1]["loss"] == events(runs(way), "eval")[-1]["loss"]
+    first, second = checkpoint(runs(f"{way}, paused"), "step-4").solver[own]
+    assert (first != second).any()
+
+
+def test_local_steps_begin_half_way(runs):
+    assert bits(runs("local"), "step-3") == bits(runs("plain"), "step-3")
 
 
 def test_a_resume_with_other_comms_says_that_results_differ(runs):

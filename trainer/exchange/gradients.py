@@ -1,8 +1,10 @@
 """A step's gradient, from the backward pass that makes it to the update that uses it.
 
-`Gradients` serves a lone rank. `SummedGradients` adds up the ranks', and `sharding.py` also divides the update.
+`Gradients` serves a lone rank. `SummedGradients` adds up the ranks'. From it, `sharding.py` also divides the update,
+`powersgd.py` sends thin factors, and `local_steps.py` sends the weights now and then.
 """
 
+import dataclasses
 import math
 import time
 from collections.abc import Mapping
@@ -21,11 +23,12 @@ from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.solver import Squares
+from fusefleet.trainer.exchange.rank_state import by_rank, rows_of
 from fusefleet.trainer.exchange.trust import TrustRatios
-from fusefleet.trainer.plan.buckets import cut, sending_order
+from fusefleet.trainer.plan.buckets import Bucket, cut, sending_order
 from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.plan.parameters import copies
 from fusefleet.trainer.safety import guard
+from fusefleet.trainer.safety.guard import BlowUp
 from fusefleet.trainer.settings import Settings
 
 _USUAL_LINK = Link(latency=5e-5, bandwidth=3e8)  # sets the sizes of messages where timing may not
@@ -48,7 +51,20 @@ class Gradients:
     def plan(self) -> dict[str, Any]:
         return {}
 
-    def begin(self, is_last: bool) -> None:
+    @property
+    def factor(self) -> int:
+        """What this rank's gradient is multiplied by to stand for the whole batch's."""
+        return 1
+
+    @property
+    def ranks_agree(self) -> bool:
+        """Whether all should now hold the same weights."""
+        return True
+
+    def start(self, step: int) -> None:
+        """Before a forward pass."""
+
+    def begin(self, step: int, is_last: bool) -> None:
         """Between a forward pass, which has applied the pending update, and its backward pass."""
         self._is_last = is_last
         self._model.solver.mark_done()
@@ -95,8 +111,12 @@ class Gradients:
 
     @property
     def has_fault(self) -> bool:
-        """Whether an update outside the forward pass went wrong on this rank, which the others do not yet know."""
+        """Whether an update went wrong on this rank, which the others do not yet know."""
         return False
+
+    def note_alarm(self) -> None:
+        """An update has raised its alarm."""
+        self.check_update()
 
     def check_update(self) -> None:
         """Raises the `BlowUp` of the last update, if it has one. All ranks call it together."""
@@ -165,11 +185,10 @@ class SummedGradients(Gradients):
         self._spans: list[slice] = []
         self._chunks: list[range] = []  # of each bucket
         for bucket in self.buckets:
-            spans = bucket.chunks(self._sizes["chunk"] // 4)
+            spans = self._cut(bucket)
             self._chunks.append(range(len(self._spans), len(self._spans) + len(spans)))
             self._spans += spans
-        gradient, is_sharded = model.parameters.gradient, not self.updates_in_forward
-        self._reduction = Reduction(fleet, gradient, self._spans, comms.compression, is_sharded)
+        self._reduction = self._new_reduction(settings)
         self._made: set[int] = set()
         self._summing = Pipeline(fleet, "gradient", self._reduction.stages, self._made.__contains__)
         self._order = list(range(len(self._spans)))
@@ -177,13 +196,18 @@ class SummedGradients(Gradients):
         self._unmeasured: set[int] = set()  # the buckets whose pending update still lacks its trust ratios
         self._is_accepted = False
         self._residuals: np.ndarray | None = None
+        self._fault: BlowUp | None = None
 
     @property
     def plan(self) -> dict[str, Any]:
         return {"messages": self._sizes}
 
-    def begin(self, is_last: bool) -> None:
-        super().begin(is_last)
+    @property
+    def has_fault(self) -> bool:
+        return self._fault is not None
+
+    def begin(self, step: int, is_last: bool) -> None:
+        super().begin(step, is_last)
         self._take_residual()
         if is_last:
             if self._turns.bit_count() == 1:  # after 1, 2, 4... steps
@@ -206,6 +230,7 @@ class SummedGradients(Gradients):
     def drop(self) -> None:
         super().drop()
         self._unmeasured.clear()
+        self._fault = None
         self._model.parameters.gradient[:] = 0  # int8 spreads a NaN to the padding, which backward does not write
 
     def await_bucket(self, bucket: int) -> None:
@@ -222,24 +247,33 @@ class SummedGradients(Gradients):
             self._residuals = self._fleet.gather(self._reduction.residual)
 
     def read(self) -> dict[str, np.ndarray]:
-        """Each rank's residual, as [ranks, ...] for each tensor."""
-        if self._residuals is None:
-            return {}
-        by_rank = [copies(self._model.parameters.learning, row) for row in self._residuals]
-        return {f"residual/{name}": np.stack([own[name] for own in by_rank]) for name in by_rank[0]}
+        return {} if self._residuals is None else by_rank("residual", self._model.parameters.learning, self._residuals)
 
     def write(self, tensors: Mapping[str, np.ndarray] | None) -> None:
-        """Residuals of another number of ranks are dropped: they are a fraction of one step's gradient."""
-        self._is_accepted, self._residuals, rows = False, None, None
-        if not self._reduction.residual.size:
-            return
-        if self._fleet.rank == 0:
-            rows = np.zeros((self._fleet.size, self._reduction.residual.size), np.float32)
-            for name, slot in self._model.parameters.learning.items():
-                if len(stored := (tensors or {}).get(f"residual/{name}", ())) == len(rows):
-                    for row, own in zip(rows, stored, strict=True):
-                        slot.view(row)[...] = np.reshape(own, slot.grid)
-        self._fleet.scatter(rows, self._reduction.residual)
+        self._is_accepted, self._residuals = False, None
+        if self._reduction.residual.size:
+            rows = self._stored_residuals(tensors or {}) if self._fleet.rank == 0 else None
+            self._fleet.scatter(rows, self._reduction.residual)
+
+    def _stored_residuals(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Those of another number of ranks are dropped: they are a fraction of one step's gradient."""
+        shape = self._fleet.size, self._reduction.residual.size
+        rows = rows_of(tensors, "residual", self._model.parameters.learning, shape)
+        return np.zeros(shape, np.float32) if rows is None else rows
+
+    def _cut(self, bucket: Bucket) -> list[slice]:
+        return bucket.chunks(self._sizes["chunk"] // 4)
+
+    def _new_reduction(self, settings: Settings) -> Reduction:
+        gradient, is_sharded = self._model.parameters.gradient, not self.updates_in_forward
+        return Reduction(self._fleet, gradient, self._spans, settings.comms.compression, is_sharded)
+
+    def _raise_any_fault(self) -> None:
+        """Collective, for updates that each rank makes for itself."""
+        mine, self._fault = self._fault, None
+        faults = [BlowUp(**fields) for fields in self._fleet.all_gather(mine and dataclasses.asdict(mine)) if fields]
+        if faults:
+            raise min(faults, key=lambda fault: fault.phase)  # `reduce` comes before `update`
 
     def _prepare_update(self) -> None:
         """A bucket is measured only when it is needed, since its sum may still be under way."""

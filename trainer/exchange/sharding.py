@@ -1,6 +1,5 @@
 """`shard_update`: each rank gets the sum of only its share of the gradient, updates that, and sends out the weights."""
 
-import dataclasses
 import itertools
 from functools import partial
 
@@ -13,7 +12,6 @@ from fusefleet.kernels.runtime.program import Program
 from fusefleet.trainer.exchange.gradients import SummedGradients
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.safety import guard
-from fusefleet.trainer.safety.guard import BlowUp
 from fusefleet.trainer.settings import Settings
 
 
@@ -32,7 +30,6 @@ class ShardedGradients(SummedGradients):
         self._publishing = Pipeline(
             fleet, "weights", self._publish, lambda chunk: chunk not in self._summing.unfinished
         )
-        self._fault: BlowUp | None = None
 
     def accept(self, step: int, lr: float, scale: float) -> None:
         super().accept(step, lr, scale)
@@ -49,19 +46,8 @@ class ShardedGradients(SummedGradients):
         self.await_all()
         self._make_whole(self._model.parameters.gradient)
 
-    @property
-    def has_fault(self) -> bool:
-        return self._fault is not None
-
     def check_update(self) -> None:
-        mine, self._fault = self._fault, None
-        faults = [BlowUp(**fields) for fields in self._fleet.all_gather(mine and dataclasses.asdict(mine)) if fields]
-        if faults:
-            raise min(faults, key=lambda fault: fault.phase)  # `reduce` comes before `update`
-
-    def drop(self) -> None:
-        super().drop()
-        self._fault = None
+        self._raise_any_fault()
 
     def settle(self) -> None:
         self.await_all()

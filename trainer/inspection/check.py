@@ -82,6 +82,10 @@ def _memory(job: Job, ranks: int, threads: int) -> int:
         capacity = settings_for(job, ranks, Placement(threads, ())).capacity
         network = footprint(job.graph, capacity, train.precision, train.optimizer)
     snapshot = 3 * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written
+    if ranks > 1 and (job.spec.comms.compression != "none" or job.spec.comms.local_steps > 1):
+        # Each rank has state of its own, which rank 0 gathers and then copies for the checkpoint.
+        own = 1 if job.spec.comms.local_steps == 1 else 3
+        network, snapshot = network + max(own, 2) * weights, snapshot + 2 * ranks * own * weights
     return (
         ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes + _batch_bytes(job, ranks))
         + snapshot

@@ -74,14 +74,14 @@ def check_update(model: Model, step: int) -> None:
         raise fault
 
 
-def find_bad_update(model: Model, step: int, span: slice) -> BlowUp | None:
+def find_bad_update(model: Model, step: int, span: slice, rank: int = 0) -> BlowUp | None:
     parameters, averages = model.parameters, {f".{kind}": flat for kind, flat in model.solver.averages.items()}
     for suffix, flat in {".grad": parameters.gradient, "": parameters.weights, **averages}.items():
         for name, slot in reversed(parameters.learning.items()):
             kind, count = _faults(flat[slot.within(span)])
             if count:
                 phase: Literal["reduce", "update"] = "reduce" if suffix == ".grad" else "update"
-                return BlowUp(step, 0, str(slot.layer), phase, name + suffix, kind, count)
+                return BlowUp(step, rank, str(slot.layer), phase, name + suffix, kind, count)
     return None
 
 
