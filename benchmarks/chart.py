@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from html import escape
 from pathlib import Path
 
-from benchmarks.contestant import Case
 from benchmarks.contests import Row
+from fusefleet.cli.bench.contestant import Case
 
 WIDTH, TOP, ROW, BAR, LONGEST = 880, 52, 58, 18, 200  # pixels
 OURS, THEIRS = "#1f6feb", "#afb8c1"

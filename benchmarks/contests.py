@@ -1,6 +1,5 @@
 """The comparisons. Each takes a case and gives one row of figures."""
 
-import math
 import statistics
 import subprocess
 import sys
@@ -12,11 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contestant import Case, Contestant, Entry, started
 from benchmarks.library_models import USUAL
 from benchmarks.photos import write_jpegs
-
-WARM_UP_STEPS = 3  # the first compiles, and the second is the first with momentum
+from benchmarks.trainers import started
+from fusefleet.cli.bench.contestant import WARM_UP_STEPS, Case, Contestant, Entry
 
 Row = dict[str, Any]
 
@@ -129,7 +127,7 @@ def _race(case: Case, entries: dict[str, Entry], rules: Rules) -> dict[str, Row]
     """The entries take turns, so that a machine whose speed drifts treats them alike."""
     with ExitStack() as stack:
         field = {name: stack.enter_context(_warm(case, entry)) for name, entry in entries.items()}
-        steps = {name: _steps_in_a_turn(contestant, rules) for name, contestant in field.items()}
+        steps = {name: contestant.steps_in(rules.turn_seconds) for name, contestant in field.items()}
         rates: dict[str, list[float]] = {name: [] for name in field}
         for number in range(rules.rounds):
             for name in list(field)[:: -1 if number % 2 else 1]:
@@ -147,11 +145,6 @@ def _warm(case: Case, entry: Entry) -> AbstractContextManager[Contestant]:
         with started(case, entry) as primer:
             primer.take_steps(1)
     return started(case, entry)
-
-
-def _steps_in_a_turn(contestant: Contestant, rules: Rules) -> int:
-    contestant.take_steps(WARM_UP_STEPS - 1)
-    return max(2, math.ceil(rules.turn_seconds / contestant.take_steps(1)))
 
 
 def _compare(runs: dict[str, Row], subject: str, baseline: str) -> Row:

@@ -6,14 +6,18 @@ python -m benchmarks.library_models NAME SIZE FILE    converts one
 import sys
 from typing import Any
 
-# Each one's usual size and batch.
+from fusefleet.cli.bench.contestant import Case
+
 USUAL = {
-    "efficientnet_b0": (224, 32),
-    "mobilenet_v3_small": (224, 32),
-    "densenet121": (224, 16),
-    "smp_unet": (224, 16),
-    "nnunet": (256, 8),
-    "convnext_tiny": (224, 16),
+    case.model: case
+    for case in (
+        Case("efficientnet_b0", 224, 32),
+        Case("mobilenet_v3_small", 224, 32),
+        Case("densenet121", 224, 16),
+        Case("smp_unet", 224, 16, classes=4),
+        Case("nnunet", 256, 8, classes=3, channels=1),
+        Case("convnext_tiny", 224, 16),
+    )
 }
 
 
@@ -48,8 +52,7 @@ def build(name: str, channels: int, classes: int) -> Any:
 
 
 if __name__ == "__main__":
-    from benchmarks.contestant import Case
     from fusefleet.pytorch import convert
 
-    case = Case(sys.argv[1], int(sys.argv[2]), batch=1)
-    convert(build(case.model, case.channels, case.classes), (case.channels, case.size, case.size), sys.argv[3])
+    case, size = USUAL[sys.argv[1]], int(sys.argv[2])
+    convert(build(case.model, case.channels, case.classes), (case.channels, size, size), sys.argv[3])

@@ -16,11 +16,11 @@ from dataclasses import replace
 import yaml
 
 from benchmarks import hosts as two
-from benchmarks.contestant import Case, Entry
 from benchmarks.pair import Pair, started
 from benchmarks.scaling import Layer, Network, scaled, step_seconds
 from benchmarks.steps import parse_case
-from benchmarks.trainers import spec_of
+from fusefleet.cli.bench.contestant import Case, Entry
+from fusefleet.cli.bench.trainers import spec_of
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.trainer.inspection.profile import profile_job
 from fusefleet.trainer.job import open_job

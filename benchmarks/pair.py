@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from benchmarks import hosts as two
-from benchmarks.contestant import TUNED_MALLOC, Case, Entry
+from fusefleet.cli.bench.contestant import TUNED_MALLOC, Case, Entry
 
 
 class Pair:

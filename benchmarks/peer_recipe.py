@@ -14,7 +14,7 @@ import torch
 import yaml
 from torch.nn.functional import cross_entropy, pad
 
-from benchmarks.peer_models import build
+from fusefleet.pytorch.peer_models import build
 
 RECIPE = Path(__file__).parents[1] / "configs" / "recipes" / "fashion-mnist.yaml"
 SIDE, PADDING = 28, 1

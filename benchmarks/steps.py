@@ -10,15 +10,16 @@ efficientnet_b0 mobilenet_v3_small densenet121 smp_unet nnunet convnext_tiny
 
 import argparse
 import json
-import platform
 import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.contestant import Case
 from benchmarks.contests import CONTESTS, Row, Rules, converted
 from benchmarks.library_models import USUAL
+from fusefleet.cli.bench import contestant
+from fusefleet.cli.bench.command import cpu_name
+from fusefleet.cli.bench.contestant import Case
 from fusefleet.configs.topology import read_topology
 
 DEFAULT_MODELS = ("resnet20", "resnet18", "resnet50", "resnext50_32x4d", "mobilenet_v2", "unet")
@@ -29,7 +30,7 @@ def main() -> None:
     rules = Rules(options.threads, options.precision, options.rounds, options.seconds, tuple(options.peers))
     command = f"make bench ARGS={shlex.quote(' '.join(sys.argv[1:]))}" if sys.argv[1:] else "make bench"
     rows: list[Row] = []
-    report = {"cpu": _cpu_name(), "command": command, "rules": asdict(rules), "rows": rows}
+    report = {"cpu": cpu_name(), "command": command, "rules": asdict(rules), "rows": rows}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     print(f"{report['cpu']}, {rules.threads} threads, {rules.precision}, medians of {rules.rounds} rounds")
     for contest in options.contests:
@@ -59,10 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def parse_case(text: str) -> Case:
-    model, *given = text.split(":")
-    usual = ({"resnet20": (32, 128), "unet": (128, 8)} | USUAL).get(model, (224, 32))
-    size, batch = *map(int, given), *usual[len(given) :]
-    return Case(model, size, batch)
+    return contestant.parse_case(text, [*contestant.USUAL, *USUAL.values()])
 
 
 def _cells(row: Row) -> dict[str, str]:
@@ -87,11 +85,6 @@ def _print_row(cells: dict[str, str], heading: bool) -> None:
     lines = [list(cells), ["-" * width for width in widths]] if heading else []
     for line in [*lines, list(cells.values())]:
         print("|", " | ".join(map(str.ljust, line, widths)), "|", flush=True)
-
-
-def _cpu_name() -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ COMMANDS = {
     "download": "jobs.download",
     "worker": "machine.worker",
     "profile": "specs.profile",
+    "bench": "bench.command",
     "model": "specs.model",
     "schema": "specs.schema",
     "doctor": "machine.doctor",

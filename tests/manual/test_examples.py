@@ -57,6 +57,7 @@ ELSEWHERE = {  # the tests of those that need more than a shell, or that never e
     "clusters: sbatch": "tests/api/test_launchers.py",
     "clusters: export": "tests/api/test_external.py",
     "commands: fusefleet serve": "tests/cli/test_commands.py",
+    "commands: fusefleet bench": "tests/cli/test_bench.py",
     "operating: ": "tests/test_install.py",
     "operators: ": "tests/operators/test_calls.py",
     "security: fusefleet serve": "tests/cli/test_commands.py",

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.peer_models import build
+from fusefleet.pytorch.peer_models import build
 from tests.trainer.fleets import Result
 
 torch.set_num_threads(1)  # the tensors are small, and on a busy machine its threads only wait for each other

@@ -42,7 +42,7 @@ def job_for(arch):
 
 
 def twin(arch):
-    from benchmarks.peer_models import build
+    from fusefleet.pytorch.peer_models import build
 
     return build(arch, 3, CLASSES)
 

@@ -24,7 +24,7 @@ def test_our_logits_are_pytorchs_and_our_export_loads_there(arch, tmp_path):
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
-    from benchmarks.peer_models import build
+    from fusefleet.pytorch.peer_models import build
 
     pixels = np.stack([Image.fromarray(noise(side, (side, side, 3))).resize((224, 224)) for side in (5, 60)])
     np.savez(tmp_path / "d.npz", **{"train/images": pixels, "train/labels": [0, 999]})

@@ -14,7 +14,6 @@ torch = pytest.importorskip("torch")
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.peer_models import build
 from fusefleet.checkpoints.export import export
 from fusefleet.checkpoints.model_file import read_model_file
 from fusefleet.configs.graph import Norm, Pointwise
@@ -22,6 +21,7 @@ from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.pytorch import InputError, convert, load
 from fusefleet.pytorch.conversion import to_model_file
+from fusefleet.pytorch.peer_models import build
 from tests.pytorch.comparing import TIGHT, Case, errors_of, excess, kernels_of, take_first_steps
 from tests.pytorch.modules import SHAPE, WIDTH, Around, Blur, call, conv, make
 from tests.trainer.workers import checkpoint

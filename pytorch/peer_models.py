@@ -61,13 +61,15 @@ Block = type[BasicBlock] | type[Bottleneck]
 
 
 class ResNet(nn.Module):
-    def __init__(self, block: Block, depths: tuple[int, ...], width: int, small: bool, channels: int, classes: int):
+    def __init__(
+        self, block: Block, depths: tuple[int, ...], width: int, small: bool, channels: int, classes: int
+    ) -> None:
         """`small` is the stem for small images, which keeps their size; the other divides it by four."""
         super().__init__()
         self.conv1 = _conv(channels, width, 3) if small else _conv(channels, width, 7, stride=2)
         self.bn1 = nn.BatchNorm2d(width)
         self.maxpool = nn.Identity() if small else nn.MaxPool2d(3, stride=2, padding=1)
-        self.stages = []
+        self.stages: list[nn.Module] = []
         channels = width
         for stage, depth in enumerate(depths):
             blocks = nn.Sequential()

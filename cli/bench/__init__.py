@@ -1,0 +1,1 @@
+"""`fusefleet bench`, and the timed contestants that it shares with the benchmarks."""

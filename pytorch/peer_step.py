@@ -1,0 +1,51 @@
+"""PyTorch's training step at its best: channels-last, a fused solver, and a loader that allocates nothing."""
+
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any
+
+import torch
+
+
+def prepare(threads: int) -> dict[str, Any]:
+    """Gives facts about this PyTorch."""
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)  # as ours does
+    has_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return {"version": torch.__version__, "has_bf16": has_bf16}
+
+
+def training_step(
+    model: torch.nn.Module,
+    shape: tuple[int, ...],
+    classes: int,
+    sgd: Mapping[str, float],
+    *,
+    per_pixel: bool,
+    bf16: bool,
+    compiled: bool,
+) -> Callable[[], float]:
+    """`shape` is [batches, samples, height, width, channels], of random bytes whose batches are used in turn."""
+    model = model.to(memory_format=torch.channels_last)
+    solver = torch.optim.SGD(model.parameters(), **sgd, fused=True)
+    pixels = torch.randint(256, shape, dtype=torch.uint8)
+    labels = torch.randint(classes, shape[: 4 if per_pixel else 2])
+    images, turns = torch.empty(shape[1:]), count()
+
+    def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            return torch.nn.functional.cross_entropy(model(x), y)
+
+    forward = torch.compile(loss_of) if compiled else loss_of
+
+    def step() -> float:
+        turn = next(turns) % len(pixels)
+        images.copy_(pixels[turn]).sub_(127.5).mul_(1 / 74)
+        solver.zero_grad()
+        loss = forward(images.permute(0, 3, 1, 2), labels[turn])
+        loss.backward()
+        solver.step()
+        return loss.item()
+
+    return step
