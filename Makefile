@@ -3,8 +3,11 @@ FOLDERS := api checkpoints cli client comms configs kernels pytorch trainer
 UV := .tools/bin/uv
 BIN := .venv/bin
 PACKAGES := chromium curl dataset-fashion-mnist iproute2 jq munge openmpi-bin openssh-server slurm-wlm systemd
+ARM := $(CURDIR)/.tools/aarch64
+ARM_APT := apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::Cache=$(ARM)/apt \
+  -o Dir::State=$(ARM)/apt -o Dir::State::status=$(ARM)/apt/status -o APT::Sandbox::User=root
 
-.PHONY: install demo test test-peer test-all test-long docs lint bench peer soak system-packages compose
+.PHONY: install demo test test-peer test-all test-long test-aarch64 docs lint bench peer soak system-packages compose
 
 # Where Python may not write bytecode itself, every rank would compile our source afresh.
 install: .venv/.synced
@@ -45,7 +48,7 @@ test-peer: peer
 test-all: peer
 	$(BIN)/pytest -m "not long" -n 3 --dist loadfile $(ARGS)
 
-test-long: peer
+test-long: peer test-aarch64
 	$(BIN)/pytest -m long $(ARGS)
 
 # The manual's tables of spec keys and flags.
@@ -66,3 +69,20 @@ soak: install
 
 bench: peer
 	$(BIN)/python -m benchmarks.steps $(ARGS)
+
+# Debian's Python for Arm, unpacked and not installed, and the locked wheels that the kernels need. Installing qemu needs root.
+$(ARM)/.made: uv.lock tests/kernels/neoverse-v1.cpuinfo | $(UV)
+	command -v qemu-aarch64 || { apt-get update -qq && apt-get install -y -qq --no-install-recommends qemu-user; }
+	rm -rf $(ARM) && mkdir -p $(ARM)/apt/lists/partial $(ARM)/apt/archives/partial && touch $(ARM)/apt/status
+	$(ARM_APT) update
+	$(ARM_APT) install -y --download-only --no-install-recommends python3.11 libstdc++6
+	for package in $(ARM)/apt/archives/*.deb; do dpkg -x $$package $(ARM); done
+	$(UV) export --quiet --frozen --no-hashes --no-emit-project --output-file $(ARM)/locked.txt
+	$(UV) pip install --quiet --compile-bytecode --target $(ARM)/wheels --constraints $(ARM)/locked.txt --python $(PYTHON) \
+	  --python-version 3.11 --python-platform aarch64-manylinux_2_28 filelock llvmlite ml-dtypes numpy platformdirs
+	$(PYTHON) -m compileall -q $(ARM)/usr/lib/python3.11
+	install -D -m 644 tests/kernels/neoverse-v1.cpuinfo $(ARM)/proc/cpuinfo
+	rm -rf $(ARM)/apt && touch $@
+
+test-aarch64: install $(ARM)/.made
+	$(BIN)/pytest tests/kernels -m "not long" --aarch64=$(ARM) $(ARGS)

@@ -32,6 +32,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped, as CI does")
+    parser.addoption("--aarch64", metavar="ROOT", help="run the kernels under qemu, as `make test-aarch64` does")
 
 
 @pytest.hookimpl(wrapper=True)

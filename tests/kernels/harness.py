@@ -20,20 +20,20 @@ BF16 = ml_dtypes.bfloat16
 WIDTHS = ["avx512", "avx2", "neon"]
 FENCE = 256
 
-
-@functools.cache
-def compiler(isa, l2_bytes, bounds):
-    return Compiler(dataclasses.replace(proven_host()[0], isa=ISAS[isa], l2_bytes=l2_bytes, bounds=bounds))
+compiler = functools.cache(Compiler)
+emulator = None  # see `aarch64.py`
 
 
 class Rig:
     def __init__(self, pool):
-        self.pool, self.target = pool, pool.compiler.target
-        self.lanes = self.target.isa.lanes
-        self._fences = []
+        self.pool, self.target, self.threads, self._fences = pool, pool.compiler.target, pool.threads, []
+
+    @property
+    def lanes(self):
+        return self.target.isa.lanes
 
     def machine(self, batch):
-        return Machine(self.target.isa, self.target.l2_bytes, self.pool.threads, batch)
+        return Machine(self.target.isa, self.target.l2_bytes, self.threads, batch)
 
     def buffer(self, values, dtype=np.float32):
         values = np.asarray(values)
@@ -51,19 +51,27 @@ class Rig:
 
     def run(self, kernels, batch):
         """Gives the alarms."""
+        alarms = self._execute(kernels, batch)
+        assert all((fence.view(np.uint8) == 0xFF).all() for fence in self._fences), "a kernel wrote out of bounds"
+        return alarms
+
+    def _execute(self, kernels, batch):
         program = Program(self.pool, kernels)
         program.arena[:] = 0xFF
         program.run(batch, 0, 0)
         for scratch in self.pool._scratch:
             scratch[:] = 0xFF
         program.run(batch)
-        assert all((fence.view(np.uint8) == 0xFF).all() for fence in self._fences), "a kernel wrote out of bounds"
         return program.alarms
 
 
 @contextlib.contextmanager
 def rig(isa="avx512", threads=1, l2_bytes=1 << 20, bounds=False):
-    with Pool(compiler(isa, l2_bytes, bounds), threads) as pool:
+    if emulator:
+        yield emulator.rig(isa, threads, l2_bytes, bounds)
+        return
+    target = dataclasses.replace(proven_host()[0], isa=ISAS[isa], l2_bytes=l2_bytes, bounds=bounds)
+    with Pool(compiler(target), threads) as pool:
         yield Rig(pool)
 
 
