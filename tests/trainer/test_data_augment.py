@@ -8,7 +8,7 @@ from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import RandomResizedCrop
 from fusefleet.trainer.data.draws import uniform
-from fusefleet.trainer.data.feeder import Feeder
+from fusefleet.trainer.data.feeder import Feeder, pieces_for
 from fusefleet.trainer.data.framing import random_boxes, tiles
 from fusefleet.trainer.data.loader import render
 from tests.trainer.photos import loaded, noise, opened, pixels_of, steps_of
@@ -114,6 +114,17 @@ def test_a_sample_is_the_same_in_any_company_thread_and_order(tmp_path):
             feeder.expect(np.array(expected, np.int64), 3)
             feeder.load(samples := np.array(asked, np.int64), 3)
             np.testing.assert_equal([part[: len(samples)] for part in targets], [part[samples] for part in whole])
+
+
+def test_arrays_that_are_loaded_in_place_are_the_same_on_any_number_of_threads(tmp_path):
+    data, moves = arrays(tmp_path, noise(0, (12, 160, 160, 3)), image_size=160), ["flip", "pad_crop"]
+    whole = loaded(data, epoch=3, augment=moves)
+    targets, samples = [np.zeros_like(part) for part in whole], np.arange(11, 0, -1)
+    assert pieces_for(len(samples), targets[0][0].size, threads=4) == 3
+    with Feeder(data, data.train, targets, steps_of(moves), threads=4) as feeder:
+        feeder.load(samples, 3)
+    np.testing.assert_equal([part[:11] for part in targets], [part[samples] for part in whole])
+    assert not targets[0][11].any()
 
 
 @pytest.mark.parametrize("image", [(1, 1), (16, 8), (17, 100), (61, 9)])

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cached_property
 from typing import Self
@@ -22,6 +22,11 @@ _MOVES = ("flip", "vflip", "pad_crop")
 def threads_on(count: int, cpus: Sequence[int]) -> ThreadPoolExecutor:
     """Left alone, a new thread would inherit the one core that its maker is pinned to."""
     return ThreadPoolExecutor(count, "loader", lambda: os.sched_setaffinity(0, cpus) if cpus else None)
+
+
+def pieces_for(samples: int, values_each: int, threads: int) -> int:
+    """Among how many threads to divide a batch that a step is waiting for."""
+    return max(min(threads, samples * values_each // _PIECE_VALUES, samples), 1)
 
 
 class Feeder:
@@ -61,12 +66,11 @@ class Feeder:
 
     def load(self, samples: np.ndarray, epoch: int = 0) -> None:
         if self._is_direct:
-            return self._fill(samples, epoch, self._targets)
+            return self._divide(len(samples), lambda part: self._fill(samples[part], epoch, self._rows(part)))
         self.expect(samples, epoch)
         for piece in self._pieces:
             piece.result()
-        for target, spare in zip(self._targets, self._spares, strict=True):
-            target[: len(samples)] = spare[: len(samples)]
+        self._divide(len(samples), self._copy)
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
@@ -80,6 +84,25 @@ class Feeder:
     @cached_property
     def _spares(self) -> list[np.ndarray]:
         return [np.empty_like(target) for target in self._targets]
+
+    def _divide(self, samples: int, work: Callable[[slice], None]) -> None:
+        """The step's other cores are idle meanwhile, so they take pieces too."""
+        count = pieces_for(samples, self._targets[0][0].size, self._threads)
+        mine, *parts = (slice(samples * piece // count, samples * (piece + 1) // count) for piece in range(count))
+        others = [self._workers.submit(work, part) for part in parts]
+        try:
+            work(mine)
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+    def _rows(self, part: slice) -> list[np.ndarray]:
+        return [target[part] for target in self._targets]
+
+    def _copy(self, part: slice) -> None:
+        for rows, spare in zip(self._rows(part), self._spares, strict=True):
+            rows[...] = spare[part]
 
     def _fill(self, samples: np.ndarray, epoch: int, arrays: Sequence[np.ndarray]) -> None:
         fill(self._data, self._split, samples, *arrays, epoch=epoch, augment=self._augment)
