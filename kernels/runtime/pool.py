@@ -1,9 +1,10 @@
 """A persistent pool of pinned threads. The thread that makes it is its first."""
 
 import ctypes
+import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.emitter import Context
 from fusefleet.kernels.runtime.memory import allocate
-from fusefleet.kernels.runtime.walker import SEAT, Announce, Control, Walk
+from fusefleet.kernels.runtime.walker import SEAT, Announce, Control, TimeShares, Walk
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
@@ -55,6 +56,14 @@ class Pool:
             self._start(calls, count)
             self._walk(*self._addresses, 0, None)
 
+    def time_shares(self, call: int, batch: int) -> np.ndarray:
+        """Runs the pair at the address `call` on this thread alone, and gives the seconds of each thread's share."""
+        clocks = np.zeros(self.threads + 1, np.int64)
+        self._context[Context.BATCH] = batch
+        self._control[Control.CALLS], self._control[Control.CLOCKS] = call, clocks.ctypes.data
+        self._time_shares(*self._addresses, 0, None)
+        return np.diff(clocks) / 1e9
+
     def close(self) -> None:
         self._closed = True
         self._start(0, 0)
@@ -68,6 +77,10 @@ class Pool:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @functools.cached_property
+    def _time_shares(self) -> Callable[..., None]:
+        return _KERNEL(self.compiler.load([TimeShares()])[0].address)
 
     def _start(self, calls: int, count: int) -> None:
         self._control[Control.CALLS], self._control[Control.COUNT] = calls, count

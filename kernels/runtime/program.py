@@ -70,3 +70,8 @@ class Program:
         begun = time.perf_counter()
         self.run(batch, start, stop)
         return time.perf_counter() - begun
+
+    def shares(self, batch: int, index: int) -> np.ndarray:
+        """Runs one call with its threads' shares one after another, and gives the seconds of each."""
+        self._pool.reserve(self._scratch_bytes)
+        return self._pool.time_shares(self._calls[index:].ctypes.data, batch)

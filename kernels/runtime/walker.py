@@ -17,6 +17,7 @@ class Control(IntEnum):
     CALLS = 0  # the address of the first (function, arguments) pair
     COUNT = 1
     SPINS = 2  # how long to spin before yielding the core
+    CLOCKS = 3  # the address of the times that `TimeShares` notes
     ROUND = 16  # raised by the first thread to start a walk
     ARRIVED = 32
     PASSED = 48  # barriers completed
@@ -52,6 +53,21 @@ class Walk:
                 k.call_address(function, arguments, k.context.raw, k.thread.raw, k.pointer(seat, "u8").raw)
                 _barrier(k, control)
             leave(k.thread.equals(0))
+
+
+@dataclass(frozen=True)
+class TimeShares:
+    """One thread runs each thread's share of one call in turn. It notes the time before each, and after all."""
+
+    def emit(self, k: Emitter) -> None:
+        control = k.arguments
+        call, clocks = (k.pointer(control + word, "i64") for word in (Control.CALLS, Control.CLOCKS))
+        scratch = k.pointer(control + Control.SEATS, "u8")  # the first thread's, warm as each core's own would be
+        with _denormals_flushed(k):
+            k.store(clocks, k._now())
+            for thread in k.range(k.threads):
+                k.call_address(k.scalar(call), k.pointer(call + 1, "i64").raw, k.context.raw, thread.raw, scratch.raw)
+                k.store(clocks + thread + 1, k._now())
 
 
 def _acquire(k: Emitter, word: Pointer) -> Value:

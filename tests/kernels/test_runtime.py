@@ -25,6 +25,7 @@ from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.runtime.memory import place
 from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.runtime.walker import Walk
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor
@@ -93,6 +94,15 @@ def test_the_first_thread_polls_inside_a_kernel_when_it_is_due(gap_s):
         r.pool.poll_with(ctypes.cast(hook, ctypes.c_void_p).value, gap_s)
         r.run([Copy(x, Sink(x))], 8)
     assert (len(seen) > 1, set(seen)) == (gap_s == 0, {threading.get_ident()})
+
+
+def test_shares_that_are_timed_in_turn_do_the_whole_call():
+    with rig(threads=5) as r:
+        x, out = r.tensor(np.arange(7 * 4 * 4 * 16).reshape(7, 4, 4, 16)), r.empty(7, 4, 4, 16)
+        seconds = Program(r.pool, [Copy(x, Sink(x)), Copy(x + x, Sink(out))]).shares(6, 1)
+    assert (seconds.shape, seconds.min() >= 0) == ((5,), True)
+    assert (out.buffer.array[:6] == 2 * x.buffer.array[:6]).all()
+    assert np.isnan(out.buffer.array[6]).all()
 
 
 def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
