@@ -176,6 +176,7 @@ def table(folder, header, row, name="train.csv", splits=("train",)):
         ("part_{half}/{n}.png", ",image_id,dx,age", "{n},{n},{label},{n}0"),
         ("images/{label}/{n}.png", "filename,class_id,class_name", "{n}.png,{odd},{label}"),
         ("images/{n}.png", "image_id,ant,bee", "{n},{even},{odd}"),
+        ("images/{n}.png", "id,class", "{n}.0,{label}"),
         ("images/{n}.png", "label,file", "{label},images/{n}"),
         ("images/{n}.png", "", "images/{n}.png,{label}"),
         ("images/{n}.png", "", "{n}\t{label}"),
@@ -217,6 +218,13 @@ def test_a_column_of_splits_is_found_and_decides_between_files(tmp_path, header,
     data = opened(table(tmp_path, f"id,label,{header}", "{n},{label}," + cell, splits=("train", "val")))
     assert_samples(data, has_splits=True)
     assert "train/1.png" in data.train.names(np.arange(12)) and "in no row: val/1.png" in data.notes[0]
+
+
+def test_a_column_of_splits_with_a_stray_word_is_not_passed_over(tmp_path):
+    path = table(write(tmp_path, "{split}/{n}.png"), "id,label,part", "{n},{label},{split}", splits=tuple(NUMBERS))
+    path.write_text(path.read_text().replace("2,ant,train", "2,ant,trian"))
+    with pytest.raises(InputError, match="line 3: the split is `trian`"):
+        opened(path)
 
 
 def test_an_ambiguous_table_is_refused_with_a_key_that_works(tmp_path):

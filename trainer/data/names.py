@@ -24,7 +24,9 @@ _FILLERS = {"set", "data", "dataset", "split", "file", "folder", "public", "priv
 def words(name: str) -> list[str]:
     """`trainImages_2017` gives train and image. Numbers are left out, and so is a plural's s."""
     found: list[str] = []
-    for word in map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", name)):
+    for word in map(
+        str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", unicodedata.normalize("NFKC", name))
+    ):
         joined = re.fullmatch(r"(train|valid|val|test)(?:ing|ation)?(set|data|annot|images?|masks?|labels?)", word)
         found += joined.groups() if joined else [word]
     return [word.removesuffix("s") if word[:-1] in _IMAGES | _LABELS | _FILLERS else word for word in found]

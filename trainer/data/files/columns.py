@@ -19,6 +19,7 @@ _TITLE_ROWS = 20  # the header may come after this many others
 _PROBES = 40
 _PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "image", "img", "imagename", "imageid", "id", "name"}
 LABEL_WORDS = {"label", "class", "category", "target", "diagnosis", "dx", "species", "breed", "y", "grade", "level"}
+_SPLIT_WORDS = {"split", "set", "subset", "partition", "usage", "phase"}
 GROUP_WORDS = {"patient", "patientid", "subject", "lesion", "participant", "animal", "site", "slide", "group"}
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -141,9 +142,11 @@ def _columns(table: Table, chosen: dict[str, list[int]]) -> Columns:
 
 
 def _holds_splits(table: Table, index: int) -> bool:
+    """If it also holds something else, reading it says so: its test rows must not be trained on for that."""
     values = set(table.column(index)) - {""}
-    splits = {table.split(index, cell) for cell in values} if len(values) < 10 else set()
-    return None not in splits and "train" in splits and (len(splits) > 1 or not table.words(index) & LABEL_WORDS)
+    splits = {table.split(index, cell) for cell in values} if len(values) < 20 else set()
+    is_named = table.words(index) & _SPLIT_WORDS
+    return len(splits - {None}) > 1 or bool(is_named and splits - {None}) or splits == {"train"}
 
 
 def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen: dict[str, list[int]]) -> int:

@@ -116,8 +116,8 @@ def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -
                 listing.notes.append(f"{tree.root / folder} repeats the folders beside it, so it is left out")
                 accounted.update(tree.images(folder))
         entries = [
-            Entry(path, class_name(shown(name_of(folder))))
-            for folder in folders
+            Entry(path, label)
+            for folder, label in ((folder, class_name(shown(name_of(folder)))) for folder in folders)
             for path in tree.images(folder)
             if path not in accounted
         ]

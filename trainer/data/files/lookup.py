@@ -1,6 +1,7 @@
 """From a table's cell to a file: `7`, `train/7` and `train/7.png` may all name train/7.png."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -26,12 +27,14 @@ class Lookup:
 
     def find(self, cell: str, where: str, split: str = "train", label: str = "") -> str:
         """The path as it is written, if no file fits. The row's split or label decides between several."""
-        path = join(self._folder, _as_path(cell))
-        require_inside_roots(self.tree.root / path, f"{where}: {_as_path(cell)[:200]}")
-        if self._is_literal or not (found := self.candidates(cell)):
+        path = join(self._folder, given := _as_path(cell))
+        require_inside_roots(file := self._in_full(path), f"{where}: {given[:200]}")
+        if self._is_literal or os.path.isfile(file) or not (found := self._search(given)):
             return path
+        if len(found) == 1:
+            return found[0]
         stem, every = name_of(without_ending(path)), found
-        splits = splits_among({name for one in found for name in one.split("/")[:-1]}) if found[1:] else {}
+        splits = splits_among({name for one in found for name in one.split("/")[:-1]})
 
         def fit(one: str) -> tuple[bool, ...]:
             names = one.split("/")[:-1]
@@ -39,34 +42,39 @@ class Lookup:
             is_mask = any(role_named(name) == "labels" for name in names)
             return is_mask == self._is_mask, split in own, not own, label in names, name_of(without_ending(one)) == stem
 
-        if found[1:] and len(found := [one for one in found if fit(one) == max(map(fit, found))]) > 1:
+        if len(found := [one for one in found if fit(one) == max(map(fit, found))]) > 1:
             raise InputError(
                 f"{where}: `{cell[:80]}` may be {some(found)}; write its whole name, or choose a folder with "
                 f"`data.{'masks' if self._is_mask else 'images'}: {os.path.dirname(found[0]) or '.'}`"
             )
-        if every[1:]:
-            self._chosen.add((os.path.dirname(found[0]), split))
-            self._passed_over.update((os.path.dirname(one), split) for one in every)
+        self._chosen.add((os.path.dirname(found[0]), split))
+        self._passed_over.update((os.path.dirname(one), split) for one in every)
         return found[0]
 
     def is_namesake(self, path: str, split: str) -> bool:
         """Once all rows are found: whether it lies in a folder that other rows passed over, as test/7.png for a missing
         train/7.png does."""
+        if not self._passed_over:
+            return False
         return (place := (os.path.dirname(path), split)) in self._passed_over and place not in self._chosen
 
     def candidates(self, cell: str) -> list[str]:
         """It tells nothing of files outside the data roots."""
-        given = _as_path(cell)
-        path = join(self._folder, given)
+        path = join(self._folder, given := _as_path(cell))
         try:
-            require_inside_roots(self.tree.root / path, "")
-            if os.path.isfile(self.tree.root / path):
-                return [path]
+            require_inside_roots(file := self._in_full(path), "")
         except (InputError, ValueError):
             return []
+        return [path] if os.path.isfile(file) else self._search(given)
+
+    def _in_full(self, path: str) -> str:
+        return path if path.startswith("/") else f"{self.tree.root}/{path}"
+
+    def _search(self, given: str) -> list[str]:
         folder = class_name(given[: given.rfind("/") + 1])
         ending = given[len(without_ending(given)) :].lower()
         name = class_name(name_of(without_ending(given)))
+        name = name if name in self._by_name else re.sub(r"^(\d+)\.0+$", r"\1", name)  # pandas writes 7 as 7.0
         found = self._by_name.get(name, []) + self._by_number.get(name, [])  # a spreadsheet drops leading zeros
         return [
             one

@@ -137,9 +137,10 @@ def _check_rows(path: Path, listing: Listing) -> None:
     entries = [entry for rows in listing.splits.values() for entry in rows]
     if not listing.data.per_pixel and all(is_image_name(entry.label) for entry in entries):
         raise MasksInTableError(f"{path}: the labels are image files, and so masks; set `data.task: segmentation`")
-    labels = defaultdict(set)
+    labels, written = defaultdict(set), {entry.label for entry in entries}
+    meant = {label: label if listing.data.per_pixel else folded(label) for label in written}
     for entry in entries:
-        labels[entry.path].add(entry.label if listing.data.per_pixel else folded(entry.label))
+        labels[entry.path].add(meant[entry.label])
     if torn := [shown(file) for file, own in labels.items() if len(own) > 1]:
         problem = f"{path}: {len(torn):,} files are listed twice or more, with different labels: {some(torn)}"
         if 10 * len(torn) > len(labels):  # a few may be the doubts of two people
@@ -147,7 +148,7 @@ def _check_rows(path: Path, listing: Listing) -> None:
         listing.notes.append(problem)
     elif repeats := len(entries) - len(labels):
         listing.notes.append(f"{path}: {repeats:,} rows repeat an earlier one, so those images count more than once")
-    if not listing.data.per_pixel and (fractions := {e.label for e in entries if _is_fraction(e.label)}):
+    if not listing.data.per_pixel and (fractions := set(filter(_is_fraction, written))):
         listing.notes.append(f"{path}: labels such as {min(fractions)} are read as names of classes, not as amounts")
 
 

@@ -48,12 +48,12 @@ def list_files(path: Path, data: DataSpec, progress: Progress, classes: Collecti
 
 def _refuse_other_labels(path: Path, listing: Listing) -> None:
     """`part_1/` and `part_2/` are no classes, if a table beside them says what each image is."""
-    folders = {os.path.normpath(path / entry.path): entry.label for entry in listing.splits.get("train", ())}
     for table in [path / name for name in tables_in(Tree(path))[:3]]:
         try:
             other = list_manifest(table, DataSpec(path=str(table)), quietly)
         except InputError:
             continue
+        folders = {os.path.normpath(f"{path}/{entry.path}"): entry.label for entry in listing.splits.get("train", ())}
         rows = [(os.path.normpath(other.folder / e.path), e.label) for split in other.splits.values() for e in split]
         pairs = [(folders[file], folded(label)) for file, label in rows if file in folders]
         is_named = other.data.columns and LABEL_WORDS & set(words(str(other.data.columns.label)))

@@ -34,7 +34,7 @@ def shown(path: str | bytes | Path) -> str:
 
 
 def join(folder: str, name: str) -> str:
-    return name if folder == "." else posixpath.join(folder, name)
+    return name if folder == "." or name.startswith("/") else f"{folder}/{name}"
 
 
 def name_of(path: str) -> str:
