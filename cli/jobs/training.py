@@ -15,7 +15,7 @@ from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import score
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
-from fusefleet.cli.specs.overrides import Document, checked, overridden, patch, read
+from fusefleet.cli.specs.overrides import Document, checked, overridden, patch, read, value_at
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import Meter
 from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
@@ -53,6 +53,8 @@ def choose_spec(
         raise InputError("give a SPEC, or --data with a folder of images")
     if stored is None:
         found, task = _find_data(data, overrides)
+        said = patch(overrides)  # which get the settings that the flags would
+        arch, weights = (flag or _text_at(said, f"model.{key}") for key, flag in (("arch", arch), ("weights", weights)))
         document = starter_spec(found, arch, weights, task)
         document["name"] = job_name(data)
         document["model"] |= {"file": str(conversion.path)} if conversion else {}
@@ -65,6 +67,10 @@ def choose_spec(
         said = {"name": stored.name, "model": model, "data": {"path": str(data)}}
         document = inherit(said, stored)
     return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None, remote=remote)
+
+
+def _text_at(document: Document, key: str) -> str | None:
+    return value if isinstance(value := value_at(document, key), str) else None
 
 
 def _find_data(path: Path, overrides: list[str] | None) -> tuple[Path, str]:
