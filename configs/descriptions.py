@@ -203,6 +203,8 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "seed": "Another seed holds out other samples.",
         "by": "`content` is stable as the data grows. `position` holds out the exact share, and is not.",
         "group_by": "Keeps each patient or site on one side: a column, `folder`, or {pattern: REGEX} on the name.",
+        "folds": "In place of `val_fraction`: deal the samples into this many folds, each class evenly.",
+        "fold": "The fold to validate on, from 0.",
     },
     reading.NamePattern: {"": "Groups by a part of the file's name.", "pattern": "Its first group, or all it matches."},
     reading.MaskFormat: {

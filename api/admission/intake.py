@@ -124,7 +124,9 @@ class Intake:
 
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
         found = await self._errands.check(with_size(spec, ranks or 1, threads or 1))
-        facts = Facts(spec=(stored := _stored(shown)) | {"data": stored["data"] | found.pop("data")}, **found)
+        stored = _stored(shown)
+        stored["data"] |= found.pop("data")
+        facts = Facts(spec=stored, **found)
         if not ranks:
             return facts.model_copy(update={"ranks": 0, "threads": 0, "memory_bytes": 0})
         self._capacity_for(shown).require_memory(facts.memory_bytes, ranks)

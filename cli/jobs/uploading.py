@@ -7,7 +7,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fusefleet.cli.specs.overrides import PATHS, Document, put, value_at
@@ -44,8 +44,8 @@ def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable
                 send(client, name, body, meter)
                 meter.show("checking")
             put(spec, key, name + inner)
-            if is_table(path):  # whose rows now name their files in full
-                spec["data"] = {key: value for key, value in spec["data"].items() if key not in ("images", "masks")}
+            if is_table(path):
+                spec["data"] = uploaded_keys(spec["data"])
 
 
 def _unreadable(error: ApiError, local: Collection[str]) -> list[str]:
@@ -77,7 +77,7 @@ def pack(path: Path, data: Document | None = None) -> tuple[Body, str]:
     """What to send, and what to put after the upload's name in a spec. `data` is the section that describes a table."""
     try:
         if is_table(path):
-            return Body(_manifest_files(path, data)), f"/{MANIFEST}"
+            return Body(table_files(path, data)), f"/{MANIFEST}"
         if path.is_file() and _has_config(path):
             config = path.with_name("config.json")
             return Body({"model.safetensors": path, config.name: config}), ""
@@ -113,7 +113,7 @@ def send(client: Client, name: str, body: Body, meter: Meter, **options: Any) ->
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
-def _manifest_files(path: Path, keys: Document | None) -> dict[str, Path | bytes]:
+def table_files(path: Path, keys: Document | None) -> dict[str, Path | bytes]:
     """The files that it names, and the table as clean CSV in which they all lie below its own folder."""
     from fusefleet.configs.spec import validate_spec
     from fusefleet.trainer.data.files.manifest import portable_table
@@ -121,16 +121,14 @@ def _manifest_files(path: Path, keys: Document | None) -> dict[str, Path | bytes
 
     keys = keys or {"path": str(path), "task": find_data(path)[1]}
     data = validate_spec({"model": {"arch": "unet"}, "data": keys}).data
-    files: dict[str, Path | bytes] = {}
-    outside: dict[str, str] = {}
-
-    def place(given: str) -> str:
-        name = str(written := PurePosixPath(given))
-        if written.is_absolute() or ".." in written.parts:
-            name = outside.setdefault(name, f"_elsewhere/{len(outside)}/{written.name}")
-        if (file := path.parent / given).is_file():  # the server's check names a missing one
-            files[name] = file
-        return name
-
-    csv.writer(text := io.StringIO()).writerows(portable_table(path, data, place))
+    rows, named = portable_table(path, data)
+    csv.writer(text := io.StringIO()).writerows(rows)
+    # The server's check names a file that is missing.
+    files: dict[str, Path | bytes] = {name: file for name, file in named.items() if file.is_file()}
     return files | {MANIFEST: text.getvalue().encode(errors="surrogateescape")}
+
+
+def uploaded_keys(keys: Document) -> Document:
+    """A table's `data` section, for its files as `table_files` lays them out."""
+    places = {"images": "images", "masks": "masks"}
+    return {key: value for key, value in keys.items() if key not in places} | (places if keys.get("masks") else {})

@@ -3,13 +3,12 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.errors import InputError
 
 if TYPE_CHECKING:
     from fusefleet.checkpoints.format import Checkpoint
-    from fusefleet.configs.sections.data import DataSpec
 
 READING_KEYS = (
     *("images", "masks", "layout", "columns", "channels_first"),
@@ -35,16 +34,13 @@ def load_checkpoint(path: Path, server: str | None) -> "Checkpoint":
     return read_checkpoint(found)
 
 
-def data_keys(model: "Checkpoint", overrides: list[str] | None) -> "DataSpec":
-    """The model's `data` section, with what `--set` says of other data."""
+def data_keys(model: "Checkpoint", overrides: list[str] | None) -> dict[str, Any]:
+    """What `--set` says of how other data is read, as checked values of `data`'s keys."""
     from fusefleet.cli.specs.overrides import apply, checked
 
-    if not overrides:
-        return model.spec.data
-    own = model.spec.data.model_dump(mode="json", exclude_none=True, exclude={"builtin", "samples"})
-    document = {"model": {"arch": "unet"}, "data": {"path": "."} | own}
+    document: dict[str, Any] = {"model": {"arch": "unet"}, "data": {"path": ".", "task": model.spec.data.task}}
     for key in apply(document, overrides):
         if key.split(".")[:2] not in [["data", name] for name in READING_KEYS]:
             raise InputError(f"--set {key}: only these keys of `data` say how it is read: {', '.join(READING_KEYS)}")
-    changed = checked(document, None).data
-    return model.spec.data.model_copy(update={key: getattr(changed, key) for key in READING_KEYS})
+    data = checked(document, None).data
+    return {key: getattr(data, key) for key in READING_KEYS if key in document["data"]}

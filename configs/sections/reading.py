@@ -1,11 +1,11 @@
 """The keys of the `data` section that say how its files are to be read, and how it is split."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from fusefleet.configs.fields import Count, LocalPath, Number, Section, Text, expect
+from fusefleet.configs.fields import Count, CountOrZero, LocalPath, Number, Section, Text, expect
 
 IGNORE = "ignore"  # in `mask_values`, in place of a class's name
 
@@ -55,6 +55,14 @@ class SplitSpec(Section):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] = 0
     by: Literal["content", "position"] = "content"
     group_by: NamePattern | Column | None = None
+    folds: Annotated[int, Field(strict=True, ge=2, le=1000)] | None = None
+    fold: CountOrZero = 0
+
+    @model_validator(mode="after")
+    def _fold_exists(self) -> Self:
+        if self.fold >= (self.folds or 1):
+            raise ValueError("`fold` counts from 0, and must be below `folds`")
+        return self
 
 
 def _mask_keys(given: Any) -> Any:

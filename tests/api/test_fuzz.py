@@ -131,7 +131,7 @@ def test_schemathesis_finds_no_500_and_no_reply_that_openapi_does_not_describe(t
         raise InputError("each of these would start a process; test_datasets and test_models let them")
 
     async def as_before(*_):
-        return facts
+        return facts | {"data": {}}
 
     with service(tmp_path) as server:
         finished = stopped(server.client, server.client.submit(tiny_spec(steps=2)))

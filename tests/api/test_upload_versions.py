@@ -220,7 +220,7 @@ def test_a_check_holds_its_upload(server, tmp_path, monkeypatch):
 def test_a_job_keeps_its_version_until_the_upload_is_deleted_and_then_nothing_is_left(server, tmp_path, monkeypatch):
     client, http, cache = server.client, server.http, tmp_path / "cache"
     photos, others = (class_folders(tmp_path / name, {"a": 16, "b": 16}, shape=(8, 8, 3)) for name in ("one", "two"))
-    for number, path in enumerate(others.glob("*/*")):
+    for number, path in enumerate(sorted([*photos.glob("*/*"), *others.glob("*/*")])):  # so that there are mistakes
         save(path, noise(1000 + number, (8, 8, 3)))
     first, spec = client.upload("photos", photos), tiny_spec(path="photos", steps=2)
     spec["data"] |= {"val_fraction": 0.5}

@@ -69,6 +69,10 @@ def test_a_table_of_ids_as_kaggle_gives_them(fusefleet, tmp_path):
     answers = list(csv.DictReader(io.StringIO(fusefleet("predict", "run", "set/test_images", "--csv", "--top", 2).out)))
     assert [row["label"] for row in answers] == list("012012")
     assert all(row["label_2"] != row["label"] and float(row["probability_2"]) < 0.5 for row in answers)
+    assert json.loads(fusefleet("evaluate", "run", "set", "--json").out)["samples"] == 42
+    (tmp_path / "set" / "other.csv").write_text("file,kind,site\n0000.png,0,a\n0001.png,1,a\n0003.png,0,b\n")
+    assert "the label may be in the column" in fusefleet("evaluate", "run", "set/other.csv", status=2).err
+    (tmp_path / "set" / "other.csv").unlink()
     fusefleet(
         "train", "--data", "set", "--out", "run", "--resume", *(f"--set={one}" for one in (*QUICK, "train.epochs=9"))
     )
@@ -94,10 +98,22 @@ def test_a_model_of_class_numbers_is_scored_on_masks_of_other_values(fusefleet, 
     assert given["ignored"] == 0 and given["classes"][1]["count"] == (truth % 2).sum()
 
 
+def test_white_that_training_only_ignored_is_a_class_in_masks_of_black_and_white(fusefleet, tmp_path):
+    truth = noise(1, (8, 8), top=3)
+    for name, values in {"void": (0, 1, 255), "white": (0, 255, 255)}.items():
+        save(tmp_path / name / "images" / "1.png", noise(0))
+        save(tmp_path / name / "masks" / "1.png", np.array(values, np.uint8)[truth])
+    train(fusefleet, "void", PER_PIXEL, "train.epochs=1", "data.task=segmentation", "data.val_fraction=0")
+    void, white = (json.loads(fusefleet("evaluate", "run", name, "--json").out) for name in ("void", "white"))
+    assert (void["ignored"], white["ignored"]) == ((truth == 2).mean(), 0)
+    assert white["classes"][1]["count"] == (truth > 0).sum()
+
+
 def test_predictions_do_not_depend_on_how_the_pixels_are_stored(fusefleet, tmp_path):
     model = untrained(SMALL)
     as_floats = replace(model.preprocessing, scale=1 / 255, pixel_type="float32", pixel_range=(0.0, 255.0))
-    write_checkpoint(tmp_path / "m.h5", replace(model, preprocessing=as_floats))
+    with_range = model.spec.model_copy(update={"data": model.spec.data.model_copy(update={"pixel_range": (0, 255)})})
+    write_checkpoint(tmp_path / "m.h5", replace(model, preprocessing=as_floats, spec=with_range))
     grey = noise(0, (8, 8))
     files = {"8.png": grey, "12.png": np.rint(grey * (4095 / 255)).astype("u2"), "1.tif": (grey / 255).astype("f4")}
     scores = []
@@ -106,6 +122,9 @@ def test_predictions_do_not_depend_on_how_the_pixels_are_stored(fusefleet, tmp_p
         scores.append([score for _, score in sorted(json.loads(output.out)["scores"].items())])
         assert ("4095 is taken for white" in output.err) == (name == "12.png")
     np.testing.assert_allclose(scores[1:], [scores[0]] * 2, atol=1e-3)
+    own = fusefleet("predict", "m.h5", "1.tif", "--json", "--set", "data.pixel_range=[0, 255]")
+    dark = fusefleet("predict", "m.h5", save(tmp_path / "0.png", grey // 128), "--json")
+    assert json.loads(own.out)["scores"] == pytest.approx(json.loads(dark.out)["scores"], abs=2e-3)
     signed = save(tmp_path / "z.tif", grey.astype("f4") - 128)
     assert "data.pixel_range=[" in fusefleet("predict", "m.h5", signed, status=2).err
     output = fusefleet("predict", "m.h5", signed, "--json", "--set", "data.pixel_range=[-128, 127]")

@@ -1,50 +1,17 @@
-"""The layouts and tables that people have give the samples that they mean, and nothing is left out in silence."""
+"""The layouts that people have give the samples that they mean, and nothing is left out in silence."""
 
 import re
-import zipfile
 
 import numpy as np
 import pytest
+import yaml
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import load_spec
 from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.starting import find_data
-from tests.trainer.photos import loaded, noise, opened, save
-
-NUMBERS = {"train": range(1, 13), "val": range(13, 17), "test": range(17, 20)}
-CLASSES = ("ant", "bee")
-
-
-def mask_of(n):
-    mask = np.zeros((24, 24), np.uint8)
-    mask[2:12, : n + 2] = 1
-    return mask
-
-
-def write(folder, images, masks=None, **names):
-    """Each pattern takes `n`, `label` and `split`, which `names` may rename. With no `split` in it, only `train` is."""
-    for split, numbers in NUMBERS.items() if "{split}" in images else [("train", NUMBERS["train"])]:
-        for n in numbers:
-            keys = {"n": n, "label": CLASSES[n % 2], "split": names.get(split, split), "half": n // 7}
-            save(folder / images.format(**keys), noise(n, (24, 24, 3)))
-            if masks:
-                save(folder / masks.format(**keys), mask_of(n))
-    return folder
-
-
-def numbers_in(split):
-    return [int(re.findall(r"\d+", name.rpartition("/")[2])[0]) for name in split.names(np.arange(len(split)))]
-
-
-def assert_samples(data, has_splits):
-    for name, split in {"train": data.train, "val": data.val}.items() if has_splits else [("train", data.train)]:
-        numbers = numbers_in(split)
-        assert sorted(numbers) == list(NUMBERS[name])
-        if split.masks:
-            np.testing.assert_array_equal(loaded(data, split)[1], [mask_of(n) for n in numbers])
-        else:
-            assert [data.classes[label] for label in split.labels] == [CLASSES[n % 2] for n in numbers]
+from tests.trainer.layouts import CLASSES, assert_samples, mask_of, write
+from tests.trainer.photos import class_folders, loaded, noise, opened, save
 
 
 @pytest.mark.parametrize(
@@ -57,6 +24,13 @@ def assert_samples(data, has_splits):
         ("images/{n}.png", "masks/{n}_mask.png", {}),
         ("images/img_{n}.png", "masks/mask_{n}.png", {}),
         ("images/{n}_training.png", "1st_manual/{n}_manual1.png", {}),
+        ("cells/{n}.png", "outlines/{n}.png", {}),
+        ("img/{n}.png", "msk/{n}.png", {}),
+        ("imgs/{n}.png", "annos/{n}.png", {}),
+        ("x/{n}.png", "y/{n}.png", {}),
+        ("x_{split}/{n}.png", "y_{split}/{n}.png", {}),
+        ("{n}.png", "{n}-mask.png", {}),
+        ("train_{n}.bmp", "train_{n}_anno.bmp", {}),
         ("{n:03}.bmp", "{n:03}.png", {}),
         ("{n:03}.png", "{n:03}.bmp", {}),
         ("{n}.png", "{n}_mask.png", {}),
@@ -81,9 +55,8 @@ def test_images_and_masks_are_paired_and_their_splits_kept(tmp_path, images, mas
     assert_samples(data, "{split}" in images)
     assert data.notes == ()
     assert_samples(opened(**data.spec.model_dump(exclude_none=True)), "{split}" in images)
-    if not images.startswith("patient"):  # whose folders may be classes
-        with pytest.raises(InputError, match=r"set `data\.task: segmentation`"):
-            opened(tmp_path)
+    with pytest.raises(InputError, match=r"set `data\.task: segmentation`"):
+        opened(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +67,8 @@ def test_images_and_masks_are_paired_and_their_splits_kept(tmp_path, images, mas
         ("a/b/{split}/{label}/{n}.png", {"train": "bugs-train2017", "val": "bugs-val2017", "test": "bugs-test2017"}),
         ("images/{split}/{label}/{n}.png", {}),
         ("{label}/{split}/{n}.png", {}),
+        ("{split}/{label}/{n}.png", {"train": "trainval"}),
+        ("{split}/{label}/{n}.png", {"val": "eval"}),
         ("images/{label}/{n}.ppm", {}),
     ],
 )
@@ -107,7 +82,18 @@ def test_splits_are_never_classes(tmp_path, images, names):
 
 @pytest.mark.parametrize(
     "classes",
-    [("mask", "no_mask"), ("face", "mask"), ("train_station", "test_tube"), ("train", "car"), ("tr", "ts"), ("A", "a")],
+    [
+        ("mask", "no_mask"),
+        ("face", "mask"),
+        ("train_station", "test_tube"),
+        ("train", "car"),
+        ("tr", "ts"),
+        ("A", "a"),
+        ("picture_frame", "ski_mask"),
+        ("Ford GT", "Mini Original"),
+        ("Ann", "Im"),
+        ("train_station", "test_station"),
+    ],
 )
 def test_classes_are_never_splits_or_masks(tmp_path, classes):
     for number, name in enumerate(classes):
@@ -160,120 +146,91 @@ def test_patterns_stay_inside_the_data_roots(tmp_path, monkeypatch):
             opened(tmp_path / "root", task="segmentation", **keys)
 
 
-def table(folder, header, row, name="train.csv", splits=("train",)):
-    keys = [{"n": n, "label": CLASSES[n % 2], "odd": n % 2, "even": 1 - n % 2, "split": split, "is_val": split == "val"}
-            for split in splits for n in NUMBERS[split]]  # fmt: skip
-    (folder / name).write_text("\n".join([*filter(None, [header]), *(row.format(**one) for one in keys)]) + "\n")
-    return folder / name
+@pytest.mark.parametrize(
+    "name",
+    ["images/2019/{split}/{n}.png", "{split}/images/{n}.png", "site{half}/{split}/images/{n}.png"],
+)
+def test_suggested_keys_keep_the_splits(tmp_path, name):
+    write(tmp_path, name, name.replace("images", "masks"))
+    assert_samples(opened(tmp_path, task="segmentation", image_size=24), has_splits=True)
+    save(tmp_path / name.format(split="train", n=99, half=0), noise(99, (24, 24, 3)))
+    with pytest.raises(InputError, match="has no mask for") as error:
+        opened(tmp_path, task="segmentation")
+    keys = dict(re.findall(r'`data\.(\w+): "(.*?)"`', str(error.value)))
+    assert_samples(opened(tmp_path, task="segmentation", image_size=24, **keys), has_splits=True)
+
+
+@pytest.mark.parametrize("images", ["{label}/images/{n}.png", "{split}/{label}/images/{n}.png"])
+def test_the_suggested_pattern_classifies_images_that_have_masks(tmp_path, images):
+    with pytest.raises(InputError, match="To classify") as error:
+        opened(write(tmp_path, images, images.replace("images", "masks")))
+    keys = yaml.safe_load(re.search(r"To classify.*?`data\.(.*?)`", str(error.value))[1])
+    assert_samples(opened(tmp_path, **keys), "{split}" in images)
+
+
+def test_given_folders_that_hold_no_training_split_are_refused(tmp_path):
+    write(tmp_path, "images/{split}/{n}.png", "masks/{split}/{n}.png", train="test")
+    with pytest.raises(InputError, match="has no training split"):
+        opened(tmp_path, task="segmentation", images="images", masks="masks")
+
+
+def test_the_splits_inside_some_classes_are_kept(tmp_path):
+    data = opened(class_folders(write(tmp_path, "{label}/{split}/{n}.png"), {"owl": 2}))
+    assert (data.classes, len(data.train), len(data.val)) == (("ant", "bee", "owl"), 14, 4)
+
+
+def test_the_masks_of_each_sample_in_a_folder_of_its_own_are_found(tmp_path):
+    assert find_data(write(tmp_path, "case{n}/image.png", "case{n}/mask.png"))[1] == "segmentation"
+    data = opened(tmp_path, task="segmentation", image_size=24)
+    numbers = [int(name[4:].partition("/")[0]) for name in data.train.names(np.arange(12))]
+    np.testing.assert_array_equal(loaded(data)[1], [mask_of(n) for n in numbers])
+
+
+def test_left_and_right_masks_are_neither_classes_nor_chosen_in_silence(tmp_path):
+    for side in ("left", "right"):
+        write(tmp_path, "CXR_png/{n}.png", f"ManualMask/{side}Mask/{{n}}.png")
+    assert find_data(tmp_path)[1] == "segmentation"
+    with pytest.raises(InputError, match="several sets of images and masks"):
+        opened(tmp_path, task="segmentation")
+
+
+@pytest.mark.parametrize("masks", ["{label}/{n}.png", "{label}/{n}-mask.png"])
+def test_masks_in_class_folders_are_not_classified(tmp_path, masks):
+    data = opened(write(tmp_path, "{label}/{n}.bmp", masks))
+    assert_samples(data, has_splits=False)
+    assert "since they are masks" in data.notes[0]
+
+
+@pytest.mark.parametrize("outer", [("fold1", "fold2", "fold3"), ("Augmented", "Original")])
+def test_folders_that_each_hold_all_classes_are_refused_with_keys_that_work(tmp_path, outer):
+    for name in outer:
+        write(tmp_path / name, "{label}/{n}.png")
+    with pytest.raises(InputError, match=re.escape(f'`data.images: "{outer[0]}"`')):
+        opened(tmp_path)
+    assert_samples(opened(tmp_path, images=outer[0]), has_splits=False)
+    assert opened(tmp_path, classes=outer).classes == outer
 
 
 @pytest.mark.parametrize(
-    ("images", "header", "row"),
+    ("images", "others"),
     [
-        ("train_images/{n}.png", "id_code,diagnosis", "{n},{label}"),
-        ("train/train/{n}.jpg", "id,has_wings", "{n}.jpg,{label}"),
-        ("images/{n:03}.png", "Image ID;Species;Width", "{n};{label};24"),
-        ("part_{half}/{n}.png", ",image_id,dx,age", "{n},{n},{label},{n}0"),
-        ("images/{label}/{n}.png", "filename,class_id,class_name", "{n}.png,{odd},{label}"),
-        ("images/{n}.png", "image_id,ant,bee", "{n},{even},{odd}"),
-        ("images/{n}.png", "id,class", "{n}.0,{label}"),
-        ("images/{n}.png", "label,file", "{label},images/{n}"),
-        ("images/{n}.png", "", "images/{n}.png,{label}"),
-        ("images/{n}.png", "", "{n}\t{label}"),
-        ("images/{n}.png", "", "images/{n}.png {label}"),
-        ("my images/{n}.png", "", "my images/{n}.png     {label}   seen once"),
-        ("images/{n}.png", "Insects, by Ann\n\nfile      kind", "{n}.png    {label}"),
+        ("set/{label}/{n}.png", ["docs/preview.png"]),
+        ("{label}/{third}0X/{n}.png", []),
+        ("asl_train/asl_train/{label}/{n}.png", ["asl_test/asl_test/ant_test.png"]),
+        ("{label}/{n}.png", ["test/20.png", "test/21.png"]),
+        ("{label}/{n}.png", ["test/ant/20.png", "test/bee/21.png"]),
+        ("train/{label}/{n}.png", ["val/20.png"]),
     ],
 )
-def test_a_table_is_read_whatever_its_columns_are_called(tmp_path, images, header, row):
-    path = table(write(tmp_path, images), header, row)
-    write(tmp_path, "test_images/{n}.png")  # with the same ids
-    (tmp_path / "sample_submission.csv").write_text("id,label\n1,ant\n2,ant\n")
-    data = opened(path)
-    assert_samples(data, has_splits=False)
-    assert all(name.startswith(images[:4]) for name in data.train.names(np.arange(12)))
-    assert_samples(opened(**data.spec.model_dump(exclude_none=True)), has_splits=False)
-    assert find_data(path) == (path, "classification")
+def test_classes_are_found_among_other_folders(tmp_path, images, others):
+    for number, name in enumerate(others):
+        save(tmp_path / name, noise(100 + number))
+    assert_samples(opened(write(tmp_path, images)), has_splits=False)
 
 
-def test_a_missing_image_is_not_replaced_by_a_test_image_with_its_id(tmp_path):
-    path = table(write(write(tmp_path, "train/{n}.png"), "test/{n}.png"), "id,label", "{n},{label}")
-    (tmp_path / "train" / "1.png").unlink()
-    with pytest.raises(InputError, match=r"line 2: its file is missing, unless it is test/1\.png"):
-        opened(path)
-
-
-@pytest.mark.parametrize("images", ["train/{n}.png", "part_{half}/{n}.png", "{n}.png"])
-def test_a_folder_with_a_table_stands_for_that_table(tmp_path, images):
-    path = table(write(tmp_path, images), "id,label", "{n},{label}")
-    assert find_data(tmp_path) == (path, "classification")
-    with pytest.raises(InputError, match=re.escape(f"set `data.path: {path}`")):
-        opened(tmp_path)
-
-
-@pytest.mark.parametrize(("header", "cell"), [("set", "{split}"), ("Usage", "{split}"), ("is_valid", "{is_val}")])
-def test_a_column_of_splits_is_found_and_decides_between_files(tmp_path, header, cell):
-    write(tmp_path, "{split}/{n}.png")
-    save(tmp_path / "val" / "1.png", noise(0))
-    data = opened(table(tmp_path, f"id,label,{header}", "{n},{label}," + cell, splits=("train", "val")))
-    assert_samples(data, has_splits=True)
-    assert "train/1.png" in data.train.names(np.arange(12)) and "in no row: val/1.png" in data.notes[0]
-
-
-def test_a_column_of_splits_with_a_stray_word_is_not_passed_over(tmp_path):
-    path = table(write(tmp_path, "{split}/{n}.png"), "id,label,part", "{n},{label},{split}", splits=tuple(NUMBERS))
-    path.write_text(path.read_text().replace("2,ant,train", "2,ant,trian"))
-    with pytest.raises(InputError, match="line 3: the split is `trian`"):
-        opened(path)
-
-
-def test_an_ambiguous_table_is_refused_with_a_key_that_works(tmp_path):
-    path = write(tmp_path, "{n}.png") / "labels.txt"
-    path.write_text("".join(f"{n}.png   0.{n % 3}   {CLASSES[n % 2]}\n" for n in NUMBERS["train"]))
-    with pytest.raises(InputError, match=re.escape("`data.columns: {path: 1, label: 3}`")):
-        opened(path)
-    assert_samples(opened(path, columns={"path": 1, "label": 3}), has_splits=False)
-    with pytest.raises(InputError, match="did you mean `label`"):
-        opened(table(tmp_path, "path,label", "{n}.png,{label}"), columns={"label": "lable"})
-
-
-def test_a_table_of_masks_is_told_from_one_of_classes(tmp_path):
-    path = table(
-        write(tmp_path, "images/{n}.png", "masks/{n}.png"), "mask_file,image_file", "masks/{n}.png,images/{n}.png"
-    )
-    assert find_data(path) == (path, "segmentation")
-    assert_samples(opened(path, task="segmentation", image_size=24), has_splits=False)
-    with pytest.raises(InputError, match=r"set `data\.task: segmentation`"):
-        opened(path)
-
-
-def test_labels_that_are_spelt_in_two_ways_are_one_class_unless_both_are_listed(tmp_path):
-    path = table(write(tmp_path, "{n}.png"), "path,label", "{n}.png,{label}")
-    path.write_text(path.read_text().replace("3.png,bee", "3.png,Bee"))
-    assert_samples(data := opened(path), has_splits=False)
-    assert "`bee` and `Bee` look like one class" in data.notes[0]
-    assert np.bincount(opened(path, classes=["bee", "Bee", "ant"]).train.labels).tolist() == [5, 1, 6]
-
-
-def test_a_row_for_each_of_several_labels_is_refused(tmp_path):
-    with pytest.raises(InputError, match="12 files are listed twice or more, with different labels"):
-        opened(table(write(tmp_path, "{n}.png"), "path,label", "{n}.png,ant\n{n}.png,bee"))
-
-
-def test_a_spreadsheet_is_read_past_its_cover_and_its_title(tmp_path):
-    import openpyxl
-
-    book = openpyxl.Workbook()
-    book.active.append(["Insects", "collected by Ann"])
-    sheet = book.create_sheet("labels")
-    for row in [["Summer"], [], ["Image", "Class"], *([n, CLASSES[n % 2]] for n in NUMBERS["train"])]:
-        sheet.append(row)
-    book.save(path := write(tmp_path, "photos/{n:04}.jpg") / "Labels.XLSX")
-    assert_samples(opened(path), has_splits=False)
-    with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("x", "y")
-    with pytest.raises(InputError, match="is damaged or is not a spreadsheet"):
-        opened(path)
+def test_a_copy_in_another_class_is_named(tmp_path):
+    save(write(tmp_path, "{label}/{n}.png") / "bee" / "2.png", noise(2, (24, 24, 3)))
+    assert opened(tmp_path).notes == ("1 images are copies of one in another class: bee/2.png",)
 
 
 PIXELS, LABELS = noise(0, (16, 8, 9, 3)), np.arange(16) % 2
@@ -283,6 +240,8 @@ PIXELS, LABELS = noise(0, (16, 8, 9, 3)), np.arange(16) % 2
     "arrays",
     [
         {"x_train": PIXELS[:12], "y_train": LABELS[:12], "x_test": PIXELS[12:], "y_test": LABELS[12:]},
+        {"Xtrain": PIXELS[:12], "ytrain": LABELS[:12], "Xtest": PIXELS[12:], "ytest": LABELS[12:]},
+        {"x": PIXELS[:12], "y": LABELS[:12], "x_val": PIXELS[12:], "y_val": LABELS[12:], "class_names": CLASSES},
         {"trainX": PIXELS[:12], "trainY": LABELS[:12] / 1, "X_val": PIXELS[12:], "Y_val": LABELS[12:] > 0},
         {"train_images": PIXELS[:12], "train_labels": LABELS[:12, None], "val_images": PIXELS[12:]}
         | {"val_labels": LABELS[12:, None], "test_images": PIXELS[:2], "test_labels": LABELS[:2, None]},
@@ -295,7 +254,7 @@ PIXELS, LABELS = noise(0, (16, 8, 9, 3)), np.arange(16) % 2
             "y_val": np.array(CLASSES)[LABELS[12:]],
         },
     ],
-    ids=["keras", "floats", "medmnist", "planar-one-hot", "names"],
+    ids=["keras", "joined", "class-names", "floats", "medmnist", "planar-one-hot", "names"],
 )
 def test_arrays_are_found_by_their_names_and_shapes(tmp_path, arrays):
     np.savez(tmp_path / "d.npz", **arrays)
@@ -329,3 +288,10 @@ def test_one_flipped_bit_in_an_uncompressed_npz_is_noticed(tmp_path):
     for quick in (True, False):
         with pytest.raises(InputError, match=r"is damaged .* Bad CRC"):
             opened(path, quick=quick)
+
+
+def test_cubes_are_not_taken_for_channels(tmp_path):
+    np.savez(tmp_path / "d.npz", images=noise(0, (2, 28, 28, 28)), labels=[0, 1])
+    with pytest.raises(InputError, match="looks like volumes"):
+        opened(tmp_path / "d.npz", image_size=None)
+    assert opened(tmp_path / "d.npz", channels_first=False).input_shape[0] == 28

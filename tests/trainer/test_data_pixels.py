@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 
 from fusefleet.checkpoints.format import Preprocessing, with_pixel_range
 from fusefleet.configs.errors import InputError
@@ -74,6 +75,15 @@ def test_a_stack_that_is_not_channels_is_refused_unless_the_spec_says_what_it_is
         tiff(tmp_path, PLANES, **options)
     np.testing.assert_array_equal(tiff(tmp_path, PLANES, Form(pages="channels"), **options), BANDS)
     np.testing.assert_array_equal(tiff(tmp_path, PLANES, Form(pages="first"), **options), BANDS[..., :1])
+
+
+def test_many_bands_that_tifffile_wrote_as_rows_are_channels_if_the_spec_says_so(tmp_path):
+    np.testing.assert_array_equal(tiff(tmp_path, cube := noise(0, (50, 48, 40)), Form(pages="channels")), cube)
+
+
+def test_uncompressed_ycbcr_is_read_as_rgb(tmp_path):
+    Image.fromarray(BANDS[..., :3]).convert("YCbCr").save(tmp_path / "x.tif")
+    np.testing.assert_allclose(decode(tmp_path / "x.tif", Form()).pixels, BANDS[..., :3].astype(int), atol=3)
 
 
 def test_a_preview_is_no_page(tmp_path):
@@ -192,6 +202,7 @@ def test_a_first_version_checkpoint_of_int64_images_gets_their_range():
             lambda n, pixels: np.where(pixels > 9 * (n == 2), pixels, np.nan if n == 2 else 0),
             "2.tif: it holds NaN or Inf",
         ),
+        (lambda n, pixels: np.where(pixels >= 9 * (n == 2), pixels, np.float32(-3.4e38)), "2.tif: it holds NaN or Inf"),
         (lambda n, pixels: pixels if n else np.dstack([pixels, pixels]), "0.tif: it has 6 channels, and 3 are needed"),
         (lambda n, pixels: pixels if n else pixels - 99.0, "0.tif differ in type from the others"),
     ],
@@ -199,6 +210,16 @@ def test_a_first_version_checkpoint_of_int64_images_gets_their_range():
 def test_an_image_that_does_not_fit_the_others_is_named(tmp_path, change, message):
     with pytest.raises(InputError, match=re.escape(message)):
         opened(two_classes(tmp_path, change))
+
+
+@pytest.mark.parametrize("kind", ["files", "arrays"])
+def test_validation_images_on_another_scale_are_refused(tmp_path, kind):
+    two_classes(tmp_path / "files" / "train", STORED_AS["float-1"])
+    two_classes(tmp_path / "files" / "val", lambda n, pixels: pixels / 1)
+    pixels = noise(0, (4, 8, 8, 3))
+    np.savez(tmp_path / "arrays.npz", x=pixels / 255, y=[0, 1] * 2, x_val=pixels / 1, y_val=[0, 1] * 2)
+    with pytest.raises(InputError, match="from 0 to 1, but the validation images float.* from 0 to 255"):
+        opened(next(tmp_path.glob(f"{kind}*")))
 
 
 def test_any_number_of_channels_survives_resizing_and_the_cache(tmp_path):

@@ -91,3 +91,17 @@ def test_a_patient_is_on_one_side(tmp_path, path, keys):
 def test_groups_that_cannot_be_kept_together_are_refused(tmp_path, folders, group_by, message):
     with pytest.raises(InputError, match=message):
         opened(class_folders(tmp_path, dict.fromkeys(folders, 3)), val_fraction=0.2, split={"group_by": group_by})
+
+
+@pytest.mark.parametrize("group_by", [None, "folder"])
+def test_each_sample_is_validated_in_one_fold(tmp_path, group_by):
+    for n in range(24):
+        save(tmp_path / "ab"[n % 2] / f"p{n % 12}" / f"{n}.png", noise(n))
+    folds = [opened(tmp_path, split={"folds": 3, "fold": fold, "group_by": group_by}) for fold in range(3)]
+    assert len(set().union(*(names(data.val) for data in folds))) == 24
+    for data in folds:
+        assert np.bincount(data.val.labels).tolist() == [4, 4] and len(data.train) == 16
+        train, val = ({name.split("/")[1] for name in names(split)} for split in (data.train, data.val))
+        assert not (group_by and train & val)
+    with pytest.raises(InputError, match="must be below `folds`"):
+        opened(tmp_path, split={"folds": 3, "fold": 3})

@@ -106,6 +106,8 @@ UNLIKE = {
     ),
     "palettes-for-show": (3, lambda n, mask: palette(*noise(n, (3, 3)))(n, mask), ".png"),
     "palette-and-rgb": (3, lambda n, mask: (palette if n else levels)(BLACK, BLUE, RED)(n, mask), ".png"),
+    "127-and-128": (3, lambda n, mask: levels(0, 127 + n % 2, 255)(n, mask), ".png"),
+    "half-clear-class": (3, levels((0, 0, 0, 0), (*BLUE, 100), (*RED, 255)), ".png"),
     "gif": (2, levels(0, 255), ".gif"),
     "bmp": (3, levels(0, 128, 255), ".bmp"),
     "tiff": (3, palette(BLACK, RED, BLUE), ".tif"),
@@ -152,6 +154,11 @@ def test_two_levels_are_found_under_blur(tmp_path, paint, ending, stated):
         (levels(0, 1, 2), ".jpg", {}, "JPEG does not keep class numbers"),
         (levels(0, 128, 255), ".jpg", {}, "`data.mask_values: {0: background, 128: class_1, 255: class_2}`"),
         (smoothed(levels(0, 128, 255), 0.6), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
+        (smoothed(levels(0, 128, 255), 1), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
+        (smoothed(levels(0, 128, 255), 2), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
+        (smoothed(levels(0, 255, 128), 1.5), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
+        (levels(0, 29, 255), ".png", {}, "{0: background, 29: class_1, 255: class_2}"),
+        (lambda n, mask: noise(n + 9, mask.shape), ".jpg", {}, "look like photographs"),
         (lambda n, mask: mask if n else (mask > 0) * np.uint8(255), ".png", {}, "0.png hold only 0 and 255"),
         (levels(0, 0, 0), ".png", {"classes": 2}, "the masks hold only 0"),
         (levels(0, 128, 255), ".png", {"classes": 2}, "the masks have 3 (0, 128, 255), not 2"),
@@ -162,6 +169,17 @@ def test_two_levels_are_found_under_blur(tmp_path, paint, ending, stated):
 def test_what_is_ambiguous_is_refused_with_the_key_to_set(tmp_path, paint, ending, data, message):
     with pytest.raises(InputError, match=re.escape(message)):
         opened_masks(tmp_path, shapes(3), paint, ending, **data)
+
+
+@pytest.mark.parametrize("value", [1, 3, 77, 254])
+def test_a_stray_pixel_is_no_class(tmp_path, value):
+    def paint(n, mask):
+        stored = mask * np.uint8(255)
+        if n == 0:
+            stored[(15, 13) if value > 127 else (0, 40)] = value
+        return stored
+
+    np.testing.assert_array_equal(loaded(opened_masks(tmp_path, masks := shapes(2), paint))[1], masks)
 
 
 def test_the_suggested_key_reads_blurred_masks_of_three_levels(tmp_path):

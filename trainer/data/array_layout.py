@@ -31,7 +31,8 @@ def _by_words(path: Path, present: list[str]) -> Layout:
     """Such as Keras's `x_train` and `y_test`, MedMNIST's `val_images`, or `images` and `masks` alone."""
     found: dict[tuple[str, str], list[str]] = {}
     for name in present:
-        said = set(words(name))
+        if (said := set(words(name))) & {"name", "names"}:  # of the classes, or of the samples
+            continue
         role = "labels" if said & {"y", "class", "classes"} else role_named(name)
         if role := role or ("images" if said & {"x", "data"} else None):
             split = next(filter(None, map(split_named, said)), "train")

@@ -14,7 +14,7 @@ from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays, verify_
 from fusefleet.trainer.data.contents import Contents, Part, stand_ins
 from fusefleet.trainer.data.masks.values import whole_numbers
 from fusefleet.trainer.data.names import class_name
-from fusefleet.trainer.data.ranges import Values
+from fusefleet.trainer.data.ranges import Values, refuse_other_scale
 from fusefleet.trainer.data.source import ArraySource, Progress, quietly
 
 _QUICK_BYTES = 1 << 30  # a quick look reads all of arrays up to this size
@@ -97,6 +97,10 @@ def array_contents(
     first = next(iter(parts.values()))
     sizes = [tuple(part.images.sizes(part.rows[:1])[0].tolist()) for part in parts.values()]
     values, doubts = _values(first, progress)
+    for part in list(parts.values())[1:]:
+        other, more = _values(part, progress)
+        refuse_other_scale(values, other, data, where)
+        doubts += more
     return Contents(
         where=where,
         data=data,
@@ -138,6 +142,11 @@ def _has_channels_first(arrays: Arrays, path: Path, names: tuple[str, str], data
     for size in (data.image_size, masks[1:] if len(masks) == 3 else None):
         if (shape[1:3] == size) != (shape[2:] == size):
             return shape[2:] == size
+    if first == middle == last > 4:
+        raise InputError(
+            f"{path}: {names[0]} has the shape {shape}, which looks like volumes, and those are not supported; "
+            "if an axis holds channels, set `data.channels_first`"
+        )
     if last <= 4 or first == middle or last <= first:
         return False
     if first <= 4 or (middle == last and first < last):

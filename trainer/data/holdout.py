@@ -3,6 +3,7 @@
 import numpy as np
 import xxhash
 
+from fusefleet.configs.sections.reading import SplitSpec
 from fusefleet.trainer.data.draws import draw, permutation
 
 
@@ -41,6 +42,16 @@ def by_content(
             hold_one_of(own)
     hold_one_of(np.arange(len(keys)))
     return is_held[units]
+
+
+def by_fold(labels: np.ndarray, digests: np.ndarray, groups: list[str] | None, split: SplitSpec) -> np.ndarray:
+    """A mask of one fold. Each class's samples or groups are dealt out in turn, in order of their hashes."""
+    keys = draw(split.seed, "validation", 0, _shared_keys(digests, groups))
+    distinct, units = np.unique(keys, return_inverse=True)
+    highest = np.zeros(len(distinct), labels.dtype)  # a group of several classes counts for one of them
+    np.maximum.at(highest, units, labels)
+    turns = np.argsort(np.argsort(highest, kind="stable"))
+    return turns[units] % (split.folds or 1) == split.fold
 
 
 def _shared_keys(digests: np.ndarray, groups: list[str] | None) -> np.ndarray:

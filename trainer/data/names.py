@@ -14,10 +14,18 @@ PLAIN_SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_SPLITS = PLAIN_SPLITS | {"tr": "train", "validate": "val", "dev": "val", "ts": "test", "holdout": "test"}
+_SPLITS = PLAIN_SPLITS | {
+    "tr": "train",
+    "validate": "val",
+    "dev": "val",
+    "eval": "val",
+    "trainval": "train",
+    "ts": "test",
+    "holdout": "test",
+}
 _IMAGES = {"image", "img", "im", "input", "photo", "picture", "frame", "scan", "raw", "original"}
 MASK_WORDS = {"mask", "label", "annotation", "annot", "ann", "gt", "truth", "groundtruth", "segmentation", "trimap"}
-_LABELS = MASK_WORDS | {"target", "seg", "manual", "lbl", "segmented"}
+_LABELS = MASK_WORDS | {"target", "seg", "manual", "lbl", "segmented", "anno", "msk"}
 _FILLERS = {"set", "data", "dataset", "split", "file", "folder", "public", "private", "x", "y"}
 
 
@@ -28,6 +36,7 @@ def words(name: str) -> list[str]:
         str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", unicodedata.normalize("NFKC", name))
     ):
         joined = re.fullmatch(r"(train|valid|val|test)(?:ing|ation)?(set|data|annot|images?|masks?|labels?)", word)
+        joined = joined or re.fullmatch(r"([xy])(train|valid|val|test)", word)
         found += joined.groups() if joined else [word]
     return [word.removesuffix("s") if word[:-1] in _IMAGES | _LABELS | _FILLERS else word for word in found]
 
@@ -56,7 +65,15 @@ def splits_among(names: Iterable[str]) -> dict[str, str]:
 
 def role_named(name: str) -> Role | None:
     found = set(words(name)) - ({"seg"} if split_named(name) else set())  # `seg_train` holds images
+    if split_named(name) and found & {"x", "y"} and not found & (_LABELS | _IMAGES):
+        return "labels" if "y" in found else "images"
     return "labels" if found & _LABELS else "images" if found & _IMAGES else None
+
+
+def are_numbered(names: Iterable[str]) -> bool:
+    """Whether they differ only in a number, as `part_1` and `part_2` do. `0` and `class_0` may well be classes."""
+    stems = {tuple(words(name)) for name in names}
+    return len(stems) == 1 and not stems <= {(), ("c",), ("class",)}
 
 
 def class_name(text: str) -> str:
@@ -65,9 +82,9 @@ def class_name(text: str) -> str:
 
 
 def folded(label: str) -> str:
-    """The same for `Red ant` and `red  ant`, and for `1` and `1.0`. Short labels keep their case: `A` is not `a`."""
+    """The same for `Red ant` and `red  ant`, and for `1` and `1.0`. Letters keep their case: `A` is not `a`."""
     label = " ".join(re.sub(r"^(-?\d+)\.0+$", r"\1", label).split())
-    return label.casefold() if len(label) > 2 else label
+    return label.casefold() if len(label) > 1 else label
 
 
 def spellings(labels: Sequence[str]) -> list[list[str]]:

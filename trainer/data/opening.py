@@ -159,16 +159,16 @@ def _all_entries(parts: list[Part]) -> tuple[np.ndarray, Callable[[int], str]]:
 
 def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, Part], SampleDigests | None]:
     """The data's own validation split, or else samples that are held out of its training split."""
-    data, train = contents.data, contents.parts["train"]
+    data, train, val = contents.data, contents.parts["train"], contents.parts.get("val")
+    if val and data.split.folds:
+        raise InputError(f"data.split.folds: {contents.where} has a validation split of its own; leave the key out")
     if not contents.is_complete or data.builtin == "synthetic":  # whose images repeat
-        if (
-            "val" in contents.parts
-            or not (held := holdout.by_position(train.labels, data.val_fraction, data.split.seed)).any()
-        ):
+        if val or not (held := _held_out(contents, None)).any():
             return contents.parts, None
         return {"train": train.select(~held), "val": train.select(held)}, None
     digests = train.images.digests(train.rows, progress)
-    if val := contents.parts.get("val"):
+    contents.notes += _copies_in_two_classes(train, digests)
+    if val:
         others = val.images.digests(val.rows, progress)
         if len(shared := val.rows[np.isin(others, digests)]):
             contents.notes.append(
@@ -176,16 +176,33 @@ def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, 
                 f"scores too good: {some(val.images.names(shared), 3)}"
             )
         return contents.parts, SampleDigests(np.unique(digests), np.unique(others))
-    if data.split.by == "position" and train.groups is None:
-        held = holdout.by_position(train.labels, data.val_fraction, data.split.seed)
-    else:
-        held = holdout.by_content(train.labels, digests, train.groups, data.val_fraction, data.split.seed)
+    held = _held_out(contents, digests)
     found = SampleDigests(np.unique(digests[~held]), np.unique(digests[held]))
-    if held.any():
+    if held.any() and not held.all():
         return {"train": train.select(~held), "val": contents.for_scoring(train.select(held))}, found
+    if data.split.folds:
+        raise InputError(f"data.split.folds: {contents.where} has too few samples or groups for {data.split.folds}")
     if data.val_fraction and train.groups:
         raise InputError(
             f"data.split.group_by: no group of {contents.where} can be held out without taking a whole class along "
             f"({some(sorted({repr(group) for group in train.groups}))}); group by something finer"
         )
     return contents.parts, found
+
+
+def _held_out(contents: Contents, digests: np.ndarray | None) -> np.ndarray:
+    """Without `digests`, each sample's place stands in for its content."""
+    data, train = contents.data, contents.parts["train"]
+    if data.split.folds:
+        keys = np.arange(len(train), dtype=np.uint64) if digests is None else digests
+        return holdout.by_fold(train.labels, keys, train.groups, data.split)
+    if digests is None or (data.split.by == "position" and train.groups is None):
+        return holdout.by_position(train.labels, data.val_fraction, data.split.seed)
+    return holdout.by_content(train.labels, digests, train.groups, data.val_fraction, data.split.seed)
+
+
+def _copies_in_two_classes(train: Part, digests: np.ndarray) -> list[str]:
+    _, first, which = np.unique(digests, return_index=True, return_inverse=True)
+    if not len(torn := train.rows[train.labels != train.labels[first][which]]):
+        return []
+    return [f"{len(torn):,} images are copies of one in another class: {some(train.images.names(torn), 3)}"]

@@ -74,6 +74,17 @@ def settle_range(values: Values, data: DataSpec, where: str) -> Range:
     return data.pixel_range
 
 
+def refuse_other_scale(train: Values, val: Values, data: DataSpec, where: str) -> None:
+    """As where only the training images were divided by 255."""
+    sizes = [(max(abs(one.low), abs(one.high)), abs(one.mean) + one.std) for one in (train, val)]
+    is_apart = any(all(a > 8 * b > 0 for a, b in zip(*pair, strict=True)) for pair in (sizes, sizes[::-1]))
+    if is_apart and train.dtype == val.dtype and data.pixel_range is None:
+        raise InputError(
+            f"{where}: the training images are {train}, but the validation images {val}. Bring them to one scale, "
+            f"or if they are meant so, set {_key(train.range)}"
+        )
+
+
 def normalisation(
     rule: Preprocessing, data: DataSpec, origin: Preprocessing | None, values: Values, bounds: Range
 ) -> Preprocessing:

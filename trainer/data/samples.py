@@ -9,8 +9,8 @@ import numpy as np
 
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.files.decoding import decode
+from fusefleet.trainer.data.files.entries import Entry
 from fusefleet.trainer.data.files.form import Form
-from fusefleet.trainer.data.files.listing import Entry
 from fusefleet.trainer.data.files.opening import list_files
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.files.tree import shown

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,10 +36,15 @@ class TestSet:
     trained_on: int | None  # how many of its samples the model was trained on, if that is known
 
 
-def open_test_set(path: Path, split: str | None, model: Checkpoint, given: DataSpec, progress: Progress) -> TestSet:
-    """The named split, or the first that there is. `given` is the model's `data` section, with the user's changes."""
+def open_test_set(
+    path: Path, split: str | None, model: Checkpoint, changed: dict[str, Any], progress: Progress
+) -> TestSet:
+    """The named split, or the first that there is. `changed` has keys of `data` that say how it is read."""
     own = model.spec.data
-    changed = {key: value for key, value in given if value != getattr(own, key)}
+    if path.is_dir() and holds_image_files(path) and not changed.keys() & {"layout", "masks"}:
+        from fusefleet.trainer.data.starting import find_data  # Pillow is slow to import
+
+        path = find_data(path)[0]  # which may be a table in it
     is_own = own.path is not None and os.path.realpath(own.path) == os.path.realpath(path)
     # Without a split of that name, the samples that were held out are among those of the training split.
     wanted = (split, "train") if split == "val" else (split,) if split else SPLITS
@@ -72,7 +78,7 @@ def open_test_set(path: Path, split: str | None, model: Checkpoint, given: DataS
         val=scored,
         classes=model.classes,
         seed=0,
-        spec=given,
+        spec=own,
         legend=legend,
         rule=rule,
         notes=tuple(notes),
@@ -81,7 +87,7 @@ def open_test_set(path: Path, split: str | None, model: Checkpoint, given: DataS
 
 
 def _read(
-    path: Path, wanted: Sequence[str], model: Checkpoint, changed: dict[str, object], is_own: bool, progress: Progress
+    path: Path, wanted: Sequence[str], model: Checkpoint, changed: dict[str, Any], is_own: bool, progress: Progress
 ) -> tuple[Contents, bool]:
     """The split's contents, and whether it is all that there is.
 
@@ -94,7 +100,7 @@ def _read(
     stored = stored.model_copy(update={"columns": columns or None, "path": str(path)})
     fresh = stored.model_copy(update=_PLACES | {"columns": None})
     ways = [stored.model_copy(update=_PLACES), fresh, stored]
-    errors = []
+    errors = {}
     for way in dict.fromkeys([stored, *ways] if is_own and not stored.is_literal else ways):
         try:
             data = way.model_copy(update=changed)
@@ -104,13 +110,13 @@ def _read(
 
             listing = list_files(path, data, progress, () if data.per_pixel else model.classes)
         except InputError as error:
-            errors.append(error)
+            errors[way] = error
             continue
         if (name := next((name for name in wanted if name in listing.splits), None)) is None:
             raise InputError(f"{path} has no labelled split called {wanted[0]}; it has {some(list(listing.splits))}")
         contents = read_test_files(str(path), listing, name, model.classes, model.preprocessing, progress)
         return contents, list(listing.splits) == ["train"]
-    raise errors[0]
+    raise errors[fresh]
 
 
 def _read_arrays(
@@ -140,7 +146,7 @@ def _samples_again(path: Path, model: Checkpoint, progress: Progress) -> SampleD
     return None
 
 
-def _legend(part: Part, model: Checkpoint, changed: dict[str, object], contents: Contents) -> Legend:
+def _legend(part: Part, model: Checkpoint, changed: dict[str, Any], contents: Contents) -> Legend:
     """The model's own, unless these masks store its classes in another way."""
     assert part.entries is not None and part.masks
     trained, entries = Legend.of_model(model), part.entries
@@ -161,10 +167,12 @@ def _legend(part: Part, model: Checkpoint, changed: dict[str, object], contents:
     if own.format.match == "nearest" and trained.classes.keys() >= own.classes.keys():
         alike = replace(alike, classes={value: trained.classes[value] for value in own.classes})
     counted = own.classes_in(entries) != IGNORED
+    data = model.spec.data
+    is_chosen = isinstance(data.mask_values, dict) and "mask_values" not in (data.found or {})
     for legend in (trained, alike):
         classes = legend.classes_in(entries)
         # Where white was only ignored by default, masks of black and white must not lose their white.
-        loses_a_class = (counted & (classes == IGNORED)).any() and not isinstance(model.spec.data.mask_values, dict)
+        loses_a_class = (counted & (classes == IGNORED)).any() and not is_chosen
         is_one = len(np.unique(classes)) == 1 and len(np.unique(own.classes_in(entries))) > 1
         if (
             not (classes == UNKNOWN).any()

@@ -1,25 +1,25 @@
 """A trained model at work on image files. It sees them exactly as its evaluations did."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fusefleet.checkpoints.export import predicting_graph
 from fusefleet.checkpoints.format import Checkpoint, Preprocessing
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.trainer.data.feeder import threads_on
 from fusefleet.trainer.data.files.decoding import Picture, can_convert, convert, decode
 from fusefleet.trainer.data.files.form import form_of
 from fusefleet.trainer.data.files.raw import UnreadableError
-from fusefleet.trainer.data.files.screening import channels_problem
+from fusefleet.trainer.data.files.screening import NOT_FINITE, channels_problem
 from fusefleet.trainer.data.framing import plain_boxes, tiles
 from fusefleet.trainer.data.loader import render
 from fusefleet.trainer.data.ranges import Values, for_values
@@ -51,12 +51,12 @@ def inference_engine(checkpoint: Checkpoint, images: int, progress: Progress | N
 class Predictor:
     """Each method yields, for each path in turn, its result or else why the file cannot be read."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, data: DataSpec | None = None) -> None:
-        """`data` is the model's own section, with the user's changes."""
-        self._engine, self._rule, data = engine, checkpoint.preprocessing, data or checkpoint.spec.data
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, stated: Mapping[str, Any] | None = None) -> None:
+        """`stated` has keys of `data` that say how these images are read."""
+        self._engine, self._rule = engine, checkpoint.preprocessing
+        data = checkpoint.spec.data.model_copy(update={"pixel_range": None, **(stated or {})})
         self._form = form_of(self._rule, data, grey=self._rule.input_shape[0] == 1)
-        is_stated = isinstance(data.pixel_range, tuple) and data.pixel_range != checkpoint.spec.data.pixel_range
-        self._range = data.pixel_range if is_stated and isinstance(data.pixel_range, tuple) else None
+        self._range = data.pixel_range if isinstance(data.pixel_range, tuple) else None
         self._values: dict[np.dtype, Values] = {}
         self.remarks: dict[np.dtype, str] = {}  # on ranges that had to be guessed
         engine.labels[:] = -1
@@ -143,7 +143,7 @@ class Predictor:
         if not can_convert(picture.pixels.shape[2], channels):
             raise UnreadableError(channels_problem(picture.pixels.shape[2], channels))
         if np.isnan(picture.extremes[0]):
-            raise UnreadableError("it holds NaN or Inf")
+            raise UnreadableError(NOT_FINITE)
         return replace(picture, pixels=convert(picture.pixels, channels, picture.pixels.dtype))
 
     def _rule_for(self, picture: Picture, paths: Sequence[Path]) -> Preprocessing:

@@ -13,14 +13,15 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.reading import Columns
 from fusefleet.trainer.data.files.lookup import Lookup, is_image_name
 from fusefleet.trainer.data.files.table import Row
-from fusefleet.trainer.data.names import role_named, split_named, words
+from fusefleet.trainer.data.names import folded, role_named, split_named, words
 
 _TITLE_ROWS = 20  # the header may come after this many others
 _PROBES = 40
-_PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "image", "img", "imagename", "imageid", "id", "name"}
-LABEL_WORDS = {"label", "class", "category", "target", "diagnosis", "dx", "species", "breed", "y", "grade", "level"}
+_PATH_WORDS = {"path", "filepath", "file", "filename", "fname", "image", "img", "imagename", "imageid", "photo"}
+_LABEL_WORDS = {"label", "class", "category", "target", "diagnosis", "dx", "species", "breed", "grade", "level"}
 _SPLIT_WORDS = {"split", "set", "subset", "partition", "usage", "phase"}
-GROUP_WORDS = {"patient", "patientid", "subject", "lesion", "participant", "animal", "site", "slide", "group"}
+PEOPLE = {"patient", "patientid", "subject", "lesion", "participant"}
+GROUP_WORDS = PEOPLE | {"animal", "site", "slide", "group"}
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -58,9 +59,13 @@ class Table:
     def words(self, index: int) -> set[str]:
         return set(words(self.header[index])) if self.header else set()
 
+    def is_label(self, index: int) -> bool:
+        """`Class` and `label_name` are, but `zoom_level` and `label_source` are not."""
+        return bool(said := self.words(index) - {"id", "name", "code", "idx", "index"}) and said <= _LABEL_WORDS
+
     def split(self, index: int, cell: str) -> str | None:
         """A column such as `is_valid` holds flags."""
-        if self.header and (flag := _FLAGS.get(cell.lower())) is not None:
+        if "is" in self.words(index) and (flag := _FLAGS.get(cell.lower())) is not None:
             named = split_named(" ".join(self.words(index) - {"is"}))
             return named and (named if flag else "val" if named == "train" else "train")
         return split_named(cell)
@@ -70,11 +75,11 @@ class Table:
         return [cell.lower() for cell in self.header or [""] * self.width]
 
 
-def find_table(path: Path, rows: list[Row], lookup: Lookup) -> Table:
+def find_table(path: Path, rows: list[Row], lookup: Lookup, *, needs_labels: bool = True) -> Table:
     widths = Counter(_filled_width(row.cells) for row in rows[: 10 * _TITLE_ROWS] if _filled_width(row.cells) > 1)
-    if not widths:
+    if not widths and (needs_labels or not rows):
         raise InputError(f"{path} needs a header row and rows of at least two cells: an image's name, and its label")
-    usual, first = widths.most_common(1)[0][0], rows[: _TITLE_ROWS + 1]
+    usual, first = max(widths, key=widths.__getitem__, default=1), rows[: _TITLE_ROWS + 1]
     plain = (n for n, row in enumerate(first) if {"path", "label"} <= {cell.lower() for cell in row.cells})
     if (at := next(plain, None)) is None:
         # Titles are narrower than the table, or come before a row that is no sample either.
@@ -96,7 +101,9 @@ def _is_sample(rows: list[Row], at: int, lookup: Lookup) -> bool:
     cells = rows[at].cells
     if any(map(is_image_name, cells)):
         return True
-    if {word for cell in cells for word in words(cell)} >= {"id"} or _PATH_WORDS & {cell.lower() for cell in cells}:
+    is_numbered = [cell for cell in cells if cell] == list(map(str, range(len(cells) - (not cells[0]))))  # as by pandas
+    is_named = any("id" in words(cell) or cell.lower() in {*_PATH_WORDS, "name"} for cell in cells)
+    if is_named or (is_numbered and at == 0 and cells[-1] not in [row.cells[-1] for row in rows[1:200]]):
         return False
     later = (other for _, other in rows[at + 1 : at + 200] if other != cells)
     recurs = any(cell and cell == same for other in later for cell, same in zip(cells, other, strict=False))
@@ -129,7 +136,9 @@ def find_columns(table: Table, data: DataSpec, images: Lookup, masks: Lookup) ->
         chosen["split"] = [_one(table, "split", splits, chosen)]
     if "path" not in chosen:
         chosen["path"] = [_file_column(table, "path", free(), images, chosen)]
-    if "label" not in chosen and data.per_pixel:
+    if "label" not in chosen and data.masks and not any(_names_files(table, index, masks) for index in free()):
+        chosen["label"] = chosen["path"]  # one id serves for the image and its mask
+    elif "label" not in chosen and data.per_pixel:
         chosen["label"] = [_file_column(table, "label", free(), masks, chosen)]
     elif "label" not in chosen:
         chosen["label"] = _labels(table, free(), chosen)
@@ -149,17 +158,39 @@ def _holds_splits(table: Table, index: int) -> bool:
     return len(splits - {None}) > 1 or bool(is_named and splits - {None}) or splits == {"train"}
 
 
+def _found(table: Table, index: int, lookup: Lookup) -> float:
+    """The share of a few of its cells that name a file."""
+    cells = table.column(index)[:: len(table.rows) // _PROBES + 1]
+    return sum(bool(cell and lookup.candidates(cell)) for cell in cells) / len(cells)
+
+
+def _names_files(table: Table, index: int, lookup: Lookup) -> bool:
+    cells = table.column(index)
+    return 2 * sum(map(is_image_name, cells)) > len(cells) or (
+        len(set(cells)) > min(len(cells) // 4, 20) - 1 and _found(table, index, lookup) > 0.5
+    )
+
+
+def path_column(table: Table, lookup: Lookup) -> int:
+    return _file_column(table, "path", list(range(table.width)), lookup, {})
+
+
 def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen: dict[str, list[int]]) -> int:
     """A column of labels or of row numbers may fit files that are named by numbers, so the header has a say too."""
     scores = {}
     for index in free:
-        cells = table.column(index)[:: len(table.rows) // _PROBES + 1]
-        found = [paths for cell in cells if cell and (paths := lookup.candidates(cell))]
-        if 2 * max(len(found), sum(map(is_image_name, cells))) > len(cells):
+        if _names_files(table, index, lookup):
+            cells = table.column(index)[:1]
             is_mask = any(role_named(name) == "labels" for name in [*table.words(index), *cells[0].split("/")])
-            is_varied = 4 * len(set(table.column(index))) > len(table.rows) and not table.words(index) & LABEL_WORDS
-            is_named = bool(table.words(index) & _PATH_WORDS)
-            scores[index] = (is_mask == (key == "label"), is_image_name(cells[0]), is_varied, is_named, len(found))
+            is_varied = 4 * len(set(table.column(index))) > len(table.rows) and not table.words(index) & _LABEL_WORDS
+            is_named = 2 * bool(table.words(index) & _PATH_WORDS) + bool(table.words(index) & {"id", "name"})
+            scores[index] = (
+                is_mask == (key == "label"),
+                is_image_name(cells[0]),
+                is_varied,
+                is_named,
+                _found(table, index, lookup),
+            )
     if not scores:
         first = some([cell[:40] for cell in table.rows[0].cells])
         kind = "masks" if key == "label" else "images"
@@ -172,20 +203,28 @@ def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen
 
 def _labels(table: Table, free: list[int], chosen: dict[str, list[int]]) -> list[int]:
     values = {index: set(table.column(index)) - {""} for index in free}
-    flags = [index for index in free if {cell.removesuffix(".0") for cell in values[index]} <= {"0", "1"}]
-    named = [index for index in free if table.words(index) & LABEL_WORDS]
+    flags = [index for index in free if all(map(_FLAGS.__contains__, map(folded, values[index])))]
+    named = [index for index in free if table.is_label(index)]
     if not named and (masks := [index for index in free if all(map(is_image_name, values[index]))]):
         return masks[:1]  # so that the check of the labels can say what the task is
-    if len(flags) > 1 and table.header and not named:
+    if len(flags) > 1 and table.header and set(named) <= set(flags):
         marks = zip(*map(table.column, flags), strict=True)
-        if all(sum(cell.startswith("1") for cell in row) == 1 for row in marks):
+        if all(sum(_FLAGS.get(folded(cell), False) for cell in row) == 1 for row in marks):
             return flags
-    # A column with another value in each row, or with one in all, holds no classes.
-    varied = [index for index in free if 1 < len(values[index]) < len(table.rows)]
-    likely = named or [index for index in varied if not table.words(index) & GROUP_WORDS] or free
-    if not likely:
+    # Row numbers, patients and a column with one value in all rows are no classes. Any other column may be.
+    is_counter = {
+        index: values[index] in ({*map(str, range(n, n + len(table.rows)))} for n in (0, 1)) for index in free
+    }
+    others = [n for n in free if len(values[n]) > 1 and not is_counter[n] and not table.words(n) & {*PEOPLE, "id"}]
+    if not (likely := named or others or free):
         raise InputError(f"{table.path} has no column of labels")
-    likely.sort(key=lambda index: (any("." in cell for cell in values[index]), len(values[index])))
+
+    def doubt(index: int) -> tuple[bool, bool, int]:
+        """The best guess holds no amounts, and is called as `tumour_grade` is."""
+        last = words(table.header[index])[-1:] if table.header else []
+        return any("." in cell for cell in values[index]), _LABEL_WORDS.isdisjoint(last), len(values[index])
+
+    likely.sort(key=doubt)
     # `class_id` and `class_name` say the same, and the names are the better to read.
     if len(set(zip(*map(table.column, likely), strict=True))) == min(len(values[index]) for index in likely):
         return [max(likely, key=lambda index: not all(cell.isdigit() for cell in values[index]))]

@@ -90,7 +90,7 @@ def _image(raw: Raw, form: Form) -> Picture:
             content = _on_ground(content, form.transparency)
         if content.dtype != np.uint8:
             low, high = float(content.min()), float(content.max())
-            extremes = (low, high) if np.isfinite([low, high]).all() else (np.nan, np.nan)
+            extremes = (low, high) if low > -1e30 and high < 1e30 else (np.nan, np.nan)
         content = np.ascontiguousarray(content)
     for strip in () if raw.is_lossy else (content,) if isinstance(content, np.ndarray) else strips(content):
         digest.update(strip.data)

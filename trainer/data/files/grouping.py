@@ -11,7 +11,7 @@ from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.reading import NamePattern
 from fusefleet.trainer.data.contents import Part
 from fusefleet.trainer.data.files.decoding import checksums
-from fusefleet.trainer.data.files.listing import Entry, Listing
+from fusefleet.trainer.data.files.entries import Entry, Listing
 from fusefleet.trainer.data.files.screening import pictures
 from fusefleet.trainer.data.files.tree import name_of, shown
 from fusefleet.trainer.data.names import class_name, role_named, split_named

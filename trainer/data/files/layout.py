@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Collection, Mapping
+from itertools import islice
 
 from fusefleet.configs.data_paths import TABLE_SUFFIXES
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.reading import Layout, Place
-from fusefleet.trainer.data.files.pairing import find_pairs
+from fusefleet.trainer.data.files.pairing import find_pairs, holds_pairs, masks_among
 from fusefleet.trainer.data.files.tree import FORMATS, Tree, join, name_of, shown
-from fusefleet.trainer.data.names import PLAIN_SPLITS, role_named, splits_among, words
+from fusefleet.trainer.data.names import PLAIN_SPLITS, are_numbered, role_named, split_named, splits_among, words
 
 
 def find_layout(tree: Tree, per_pixel: bool, classes: Collection[str] = ()) -> Layout:
@@ -24,7 +25,8 @@ def find_layout(tree: Tree, per_pixel: bool, classes: Collection[str] = ()) -> L
     if not classes and has_masks(tree) and not _has_masks_in_class_folders(tree, top):
         raise InputError(
             f"{tree.root / top} holds images and their masks; set `data.task: segmentation`. To classify the images "
-            'instead, give a pattern whose first star is the class, as in `data.images: "*/images/*"`'
+            'instead, give a pattern whose first star is the class, as in `data.images: "*/images/*"`; or if '
+            "the folders are the classes, set `data.layout: literal`"
         )
     places = _class_places(tree, top, classes)
     # One folder beside a table is where its images are kept.
@@ -38,7 +40,7 @@ def find_layout(tree: Tree, per_pixel: bool, classes: Collection[str] = ()) -> L
 
 
 def has_masks(tree: Tree) -> bool:
-    return find_pairs(tree, _unwrapped(tree, "."), only_if_sure=True) is not None
+    return holds_pairs(tree, _unwrapped(tree, "."))
 
 
 def tables_in(tree: Tree) -> list[str]:
@@ -73,7 +75,7 @@ def literal_layout(tree: Tree, per_pixel: bool) -> Layout:
 
 def _unwrapped(tree: Tree, folder: str, classes: Collection[str] = ()) -> str:
     """Unpacking an archive often leaves the data further down."""
-    while len(inner := tree.folders(folder)) == 1 and tree.holds_only_folders(inner[0]):
+    while len(inner := _main_folders(tree, folder)) == 1 and tree.holds_only_folders(inner[0]):
         name = name_of(inner[0])
         is_split = splits_among([name]) and not splits_among(map(name_of, tree.folders(inner[0])))
         if name in classes or is_split:
@@ -82,26 +84,40 @@ def _unwrapped(tree: Tree, folder: str, classes: Collection[str] = ()) -> str:
     return folder
 
 
+def _main_folders(tree: Tree, folder: str) -> list[str]:
+    """Without docs/preview.png, if all the rest is in one folder of folders."""
+    counts = {path: len(list(islice(tree.images(path), 100))) for path in tree.folders(folder)}
+    full = [
+        path
+        for path, count in counts.items()
+        if count > 3 or splits_among([name_of(path)]) or role_named(name_of(path))
+    ]
+    is_wrapper = len(full) == 1 and len(tree.folders(full[0])) > 1 and 10 * counts[full[0]] > 9 * sum(counts.values())
+    return full if is_wrapper else list(counts)
+
+
 def _class_places(tree: Tree, top: str, classes: Collection[str]) -> dict[str, Place]:
     inner = tree.folders(top)
     named = _splits(tree, top)
-    plain = [path for path in named if PLAIN_SPLITS.keys() & set(words(name_of(path)))]
+    plain = [path for path in named if split_named(name_of(path)) and PLAIN_SPLITS.keys() & set(words(name_of(path)))]
     # Beside `car/` and `plane/`, a `train/` full of images is a class.
     are_splits = any(map(tree.holds_only_folders, named)) or len(plain) > 1 or (plain and plain == inner)
-    if are_splits and not all(name_of(path) in classes for path in named):
-        return {split: Place(images=_within(tree, path)) for split, path in _one_for_each(tree, named).items()}
-    within = {name_of(path): split for folder in inner for path, split in _splits(tree, folder).items()}
-    if len(inner) > 1 and all(
-        "train" in _splits(tree, folder).values() for folder in inner
-    ):  # cats/train/, dogs/train/
-        return {split: Place(images=join(top, f"*/{name}/*")) for split, name in _one_for_each(tree, within).items()}
-    return {"train": Place(images=top)}
+    has_classes_beside = bool(plain) and "train" not in named.values() and len(inner) > len(named) + 1
+    if not (are_splits or has_classes_beside) or all(name_of(path) in classes for path in named):
+        return {"train": Place(images=top)}
+    folders = {split: _within(tree, path) for split, path in _one_for_each(tree, named).items()}
+    if "train" not in folders and len(inner) > len(named) + 1:
+        return {split: Place(images=path) for split, path in (folders | {"train": top}).items()}
+    # A split whose images are in no class folders has no labels, and is named as left out.
+    return {split: Place(images=path) for split, path in folders.items() if split == "train" or tree.folders(path)}
 
 
 def _within(tree: Tree, split: str) -> str:
     """train/train/ and train/images/ may hold the class folders. Any other lone folder is a class."""
     inner = tree.folders(split)
-    is_wrapper = len(inner) == 1 and (splits_among([name_of(inner[0])]) or role_named(name_of(inner[0])))
+    is_wrapper = len(inner) == 1 and (
+        split_named(name := name_of(inner[0])) or role_named(name) or name == name_of(split)
+    )
     return inner[0] if is_wrapper and tree.holds_only_folders(inner[0]) else split
 
 
@@ -123,15 +139,17 @@ def _one_for_each(tree: Tree, named: Mapping[str, str]) -> dict[str, str]:
 
 def _has_masks_in_class_folders(tree: Tree, top: str) -> bool:
     """Such data serves either task."""
+    top = next((path for path, split in _splits(tree, top).items() if split == "train"), top)
     inner = [name_of(path) for path in tree.folders(top)]
     deeper = [name_of(path) for folder in tree.folders(top) for path in tree.folders(folder)]
-    return len(inner) > 1 and not splits_among(inner) and not any(map(role_named, inner + deeper))
+    may_be_classes = len(inner) > 1 and not splits_among(inner) and not are_numbered(inner)
+    return may_be_classes and not any(map(role_named, inner + deeper)) and bool(masks_among(tree, top))
 
 
 def _table_hint(tree: Tree) -> str:
     if not (tables := tables_in(tree)):
         return ""
-    tables.sort(key=lambda path: not {"train", "label"} & set(words(name_of(path))))
+    tables.sort(key=lambda path: ("train" not in words(path), "label" not in words(path)))
     others = f" (or {some([shown(path) for path in tables[1:]])})" if tables[1:] else ""
     return f". Its labels may be in {shown(tables[0])}{others}: set `data.path: {shown(tree.root / tables[0])}`"
 

@@ -1,17 +1,17 @@
 """The samples in a folder, where its layout says that they are."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.trainer.data.files.entries import Entry, Listing, keep_inner_splits
 from fusefleet.trainer.data.files.layout import find_layout, literal_layout, tables_in
+from fusefleet.trainer.data.files.pairing import masks_among, suggest_keys
 from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.files.tree import (
     FORMATS,
@@ -19,30 +19,15 @@ from fusefleet.trainer.data.files.tree import (
     SUFFIXES,
     Tree,
     below,
+    join,
     name_of,
     shown,
-    without_ending,
 )
-from fusefleet.trainer.data.names import MASK_WORDS, class_name, splits_among
+from fusefleet.trainer.data.names import are_numbered, class_name, splits_among
 from fusefleet.trainer.data.source import Progress
 
 # Endings of images and scans that are not read.
 _UNREAD = (".heic", ".heif", ".avif", ".jp2", ".dcm", ".nii", ".nii.gz", ".nrrd", ".mha", ".npy", ".npz", ".h5", ".mat")
-
-
-class Entry(NamedTuple):
-    path: str  # from the listing's folder
-    label: str  # a class's name, or a mask's path
-    group: str | None = None  # from a table's column
-    line: int = 0  # in a table
-
-
-@dataclass
-class Listing:
-    folder: Path
-    data: DataSpec  # with what was found on the way
-    splits: dict[str, list[Entry]] = field(default_factory=dict)  # data with no splits is all `train`
-    notes: list[str] = field(default_factory=list)
 
 
 def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Collection[str] = ()) -> Listing:
@@ -55,12 +40,20 @@ def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Colle
         layout = literal_layout(tree, data.per_pixel) if layout else find_layout(tree, data.per_pixel, classes)
         listing.data = data if data.layout else with_found(data, layout=layout)
     accounted: set[str] = set()
-    for split, place in layout.places.items():
+    for split, place in sorted(layout.places.items(), key=lambda item: item[0] == "train"):  # which may hold the others
         try:
             listing.splits[split] = (_pairs if data.per_pixel else _labelled)(tree, place, listing, accounted)
         except InputError:
             if split != "test":  # which often has no labels, and which training does not need
                 raise
+            if not data.per_pixel and (unlabelled := tree.matches(place.images)):
+                listing.notes.append(f"{folder}: left out, since they have no labels: {_by_folder(unlabelled)}")
+                accounted.update(unlabelled)
+    if not data.is_literal and layout.train:
+        top = os.path.dirname(layout.train.images.partition("*")[0] + "/" * ("*" not in layout.train.images)) or "."
+        keep_inner_splits(listing, lambda entry: below(top, entry.path).split("/")[:-1])
+        if not (data.layout or data.per_pixel or data.class_names or classes):
+            _refuse_two_levels_of_classes(listing, top)
     _note_the_rest(tree, listing, accounted)
     return listing
 
@@ -87,27 +80,23 @@ def _list_given(tree: Tree, listing: Listing) -> None:
         inner = list_folder(tree.root / place.images, data.model_copy(update={"images": None}), lambda *_: None)
         listing.folder, listing.splits, listing.notes = inner.folder, inner.splits, inner.notes
         return
-    entries = (_pairs if data.per_pixel else _labelled)(tree, place, listing, set())
+    listing.splits["train"] = (_pairs if data.per_pixel else _labelled)(tree, place, listing, set())
     matched = tree.matches(place.images)
-    folders = {entry.path: "/".join(matched[entry.path]).split("/")[:-1] for entry in entries}
-    splits = splits_among({name for names in folders.values() for name in names})
-    for entry in entries:
-        named = [splits[name] for name in folders[entry.path] if name in splits and "train" in splits.values()]
-        listing.splits.setdefault(named[0] if named else "train", []).append(entry)
+    keep_inner_splits(listing, lambda entry: "/".join(matched[entry.path]).split("/")[:-1])
 
 
 def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:
     """The class is a folder in the place, or what the first star of its pattern matches."""
     top = place.images
     if "*" in top:
-        entries = [Entry(path, shown(parts[0])) for path, parts in tree.matches(top).items()]
+        entries = [Entry(path, shown(name_of(parts[0]))) for path, parts in tree.matches(top).items()]
     else:
         require_inside_roots(tree.root / top, top)
-        folders = tree.folders(top)
+        folders = [folder for folder in tree.folders(top) if not accounted.issuperset(tree.images(folder))]
         listing.notes += [
             f"{tree.root / path} holds no images, so it is not a class"
             for path in tree.contents(top).folders
-            if folders and path not in folders
+            if folders and path not in tree.folders(top)
         ]
         if others := [name_of(path) for folder in folders for path in tree.others(folder)]:
             listing.notes.append(f"{tree.root / top}: left out, since they are not {FORMATS}: {some(others)}")
@@ -124,21 +113,34 @@ def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -
     if not entries:
         raise InputError(f"{tree.root / top} has no class folders with {FORMATS} images")
     accounted.update(entry.path for entry in entries)
-    return entries if listing.data.is_literal else _without_masks(entries, listing)
+    return entries if listing.data.is_literal else _without_masks(tree, top, entries, listing)
 
 
-def _without_masks(entries: list[Entry], listing: Listing) -> list[Entry]:
+def _without_masks(tree: Tree, top: str, entries: list[Entry], listing: Listing) -> list[Entry]:
     """A class's folder may hold `7_mask.png` beside `7.png`."""
-    stems, masks = {without_ending(entry.path) for entry in entries}, dict[str, None]()
-    for entry in entries:
-        stem, _, word = without_ending(entry.path).rstrip("0123456789").removesuffix("_").rpartition("_")
-        if word.lower() in MASK_WORDS and stem in stems:
-            masks[entry.path] = None
-    if masks:
+    if masks := masks_among(tree, top):
         listing.notes.append(
-            f"{listing.folder}: left out, since they are masks (see `data.task: segmentation`): {some(list(masks))}"
+            f"{listing.folder}: left out, since they are masks (see `data.task: segmentation`): {some(masks)}"
         )
-    return [entry for entry in entries if entry.path not in masks]
+    left_out = set(masks)
+    return [entry for entry in entries if entry.path not in left_out]
+
+
+def _refuse_two_levels_of_classes(listing: Listing, top: str) -> None:
+    """fold_1/ and fold_2/ may both hold cat/ and dog/. But 40X/ and 100X/ in benign/ and malignant/ are no classes."""
+    inner = defaultdict(set)
+    for entry in listing.splits.get("train", ()):
+        outer, *folders, _ = below(top, entry.path).split("/")
+        inner[outer].update(folders[:1])
+    first, *others = inner.values() or [set()]
+    is_repeated = others and len(first) > 1 and all(2 * len(first & names) > len(first | names) for names in others)
+    if is_repeated and not splits_among(first) and (are_numbered(inner) or not are_numbered(first)):
+        own = join(top, min(inner))
+        raise InputError(
+            f"{listing.folder / top}: the folders {some(list(inner))} each hold {some(sorted(first))}. If the inner "
+            f'ones are the classes, choose a folder, as in `data.images: "{own}"`; if the outer ones are, list them in '
+            "`data.classes`"
+        )
 
 
 def _pairs(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:
@@ -157,10 +159,7 @@ def _pairs(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> l
                 '`data.masks`, such as "photos/*.jpg" and "truth/*_mask.png"'
             )
         if not listing.data.masks:
-            raise InputError(
-                f'{problem}; add them, or leave those images out with `data.images: "{place.images}"` and '
-                f'`data.masks: "{place.labels}"`'
-            )
+            raise InputError(f"{problem}; add them, or leave those images out with {suggest_keys(place)}")
         listing.notes.append(f"{problem}, so those are left out")
     if spare := [path for key, path in masks.items() if key not in images]:
         listing.notes.append(f"{tree.root}: left out, since they have no image: {some(spare)}")

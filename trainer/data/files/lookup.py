@@ -20,7 +20,9 @@ class Lookup:
     """Looks in `folder`, and if the file is not there, at any depth below it. Paths start from the table's folder."""
 
     def __init__(self, root: Path, folder: str = ".", *, is_mask: bool = False, is_literal: bool = False) -> None:
-        self.tree, self._folder = Tree(root, lenient=True), folder
+        """`folder` may be a pattern, whose stars then match the cells."""
+        self.tree, self._pattern = Tree(root, lenient=True), folder if "*" in folder else None
+        self._folder = os.path.dirname(folder.partition("*")[0]) or "." if self._pattern else folder
         self._is_mask, self._is_literal = is_mask, is_literal
         self._chosen: set[tuple[str, str]] = set()  # folders, each with the split of the rows that took it
         self._passed_over: set[tuple[str, str]] = set()
@@ -29,7 +31,7 @@ class Lookup:
         """The path as it is written, if no file fits. The row's split or label decides between several."""
         path = join(self._folder, given := _as_path(cell))
         require_inside_roots(file := self._in_full(path), f"{where}: {given[:200]}")
-        if self._is_literal or os.path.isfile(file) or not (found := self._search(given)):
+        if self._is_literal or self._is_there(file) or not (found := self._search(given)):
             return path
         if len(found) == 1:
             return found[0]
@@ -65,7 +67,10 @@ class Lookup:
             require_inside_roots(file := self._in_full(path), "")
         except (InputError, ValueError):
             return []
-        return [path] if os.path.isfile(file) else self._search(given)
+        return [path] if self._is_there(file) else self._search(given)
+
+    def _is_there(self, file: str) -> bool:
+        return not self._pattern and os.path.isfile(file)
 
     def _in_full(self, path: str) -> str:
         return path if path.startswith("/") else f"{self.tree.root}/{path}"
@@ -76,16 +81,18 @@ class Lookup:
         name = class_name(name_of(without_ending(given)))
         name = name if name in self._by_name else re.sub(r"^(\d+)\.0+$", r"\1", name)  # pandas writes 7 as 7.0
         found = self._by_name.get(name, []) + self._by_number.get(name, [])  # a spreadsheet drops leading zeros
-        return [
-            one
-            for one in found
-            if one.lower().endswith(ending) and f"/{class_name(one[: one.rfind('/') + 1])}".endswith(f"/{folder}")
-        ]
+        in_folder = [one for one in found if f"/{class_name(one[: one.rfind('/') + 1])}".endswith(f"/{folder}")]
+        if self._is_mask and (self._pattern or self._folder != "."):  # the cell may be its image's name
+            return in_folder or found
+        return [one for one in in_folder if one.lower().endswith(ending)]
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
-        for folder in islice(self._folders(), _MAX_FOLDERS):
+        for path, parts in self.tree.matches(self._pattern).items() if self._pattern else ():
+            for name in {name_of("/".join(parts)), class_name(name_of(without_ending(path)))}:
+                paths[name].append(path)
+        for folder in () if self._pattern else islice(self._folders(), _MAX_FOLDERS):
             for path in self.tree.contents(folder).images:
                 paths[class_name(name_of(without_ending(path)))].append(path)
         return paths

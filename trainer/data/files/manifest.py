@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from fusefleet.configs.data_paths import TABLE_SUFFIXES
@@ -10,12 +10,13 @@ from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.reading import Columns
-from fusefleet.trainer.data.files.columns import GROUP_WORDS, Table, find_columns, find_table
-from fusefleet.trainer.data.files.listing import Entry, Listing, locate
+from fusefleet.trainer.data.files.columns import GROUP_WORDS, PEOPLE, Table, find_columns, find_table, path_column
+from fusefleet.trainer.data.files.entries import Entry, Listing, keep_inner_splits
+from fusefleet.trainer.data.files.listing import locate
 from fusefleet.trainer.data.files.lookup import Lookup, is_image_name
 from fusefleet.trainer.data.files.table import read_sheets
-from fusefleet.trainer.data.files.tree import name_of, shown
-from fusefleet.trainer.data.names import class_name, folded, split_named, words
+from fusefleet.trainer.data.files.tree import name_of, shown, without_ending
+from fusefleet.trainer.data.names import are_numbered, class_name, folded, split_named, words
 from fusefleet.trainer.data.source import Progress, quietly
 
 
@@ -27,18 +28,65 @@ def list_manifest(path: Path, data: DataSpec, progress: Progress) -> Listing:
     return _list(path, data, progress)[0]
 
 
-def portable_table(path: Path, data: DataSpec, place: Callable[[str], str]) -> list[list[str]]:
-    """The header and the samples' rows, with each file's path from the table's folder passed to `place`."""
+def portable_table(path: Path, data: DataSpec) -> tuple[list[list[str]], dict[str, Path]]:
+    """The header and the samples' rows, and the files by their new names, which all lie below the table.
+
+    With `data.masks`, the files go into images/ and masks/. Otherwise the rows name them in full.
+    """
     listing, table = _list(path, data, quietly)
-    columns = listing.data.columns
-    assert columns and columns.path and columns.label
-    rows, named = dict(table.rows), [("path", columns.path), ("label", columns.label)][: 1 + data.per_pixel]
+    assert listing.data.columns
+    rows, files, columns = dict(table.rows), {}, listing.data.columns
     entries = sorted((entry for split in listing.splits.values() for entry in split), key=lambda entry: entry.line)
-    for key, column in named:
-        index = table.index(column[0] if isinstance(column, tuple) else column, "columns")
-        for entry in entries:
-            rows[entry.line][index] = place(getattr(entry, key))
-    return [*([table.header] if table.header else []), *(rows[entry.line] for entry in entries)]
+    for entry in entries:
+        name = _inside(entry.path)
+        cells = [(columns.path, name), *[(columns.label, _inside(entry.label))] * data.per_pixel]
+        if data.masks:
+            files[f"masks/{without_ending(name)}{Path(entry.label).suffix}"] = path.parent / entry.label
+            files[f"images/{name}"], cells = path.parent / entry.path, [(column, name) for column, _ in cells]
+        else:
+            files |= {new: path.parent / old for (_, new), old in zip(cells, (entry.path, entry.label), strict=False)}
+        for column, cell in cells:
+            assert isinstance(column, int | str)
+            rows[entry.line][table.index(column, "columns")] = cell
+    return [*([table.header] if table.header else []), *(rows[entry.line] for entry in entries)], files
+
+
+def _inside(path: str) -> str:
+    """A file outside the table's folder keeps its own folders, which may be its group."""
+    parts = os.path.normpath(path).split("/")
+    own = [part for part in parts if part not in ("", "..")]
+    return "/".join(own if own == parts else ["_elsewhere", str(parts.count("..")), *own])
+
+
+def refuse_other_labels(path: Path, listing: Listing) -> None:
+    """`part_1/` and `part_2/` are no classes, if the table at `path` says what each of their images is."""
+    folders = {os.path.normpath(f"{listing.folder}/{one.path}"): one.label for one in listing.splits.get("train", ())}
+    lookup = Lookup(path.parent)
+    try:
+        table = find_table(path, next(read_sheets(path), []), lookup)
+        found = (
+            [lookup.candidates(cell)[:1] if cell else [] for cell in table.column(path_column(table, lookup))]
+            if table.rows
+            else []
+        )
+    except InputError:
+        return
+    own = [folders.get(os.path.normpath(f"{path.parent}/{file[0]}")) if file else None for file in found]
+
+    def agrees(index: int) -> bool:
+        pairs = {(one, folded(cell)) for one, cell in zip(own, table.column(index), strict=True) if one}
+        return len(pairs) == len({one for one, _ in pairs}) == len({cell for _, cell in pairs})
+
+    if 2 * sum(map(bool, own)) <= len(folders):
+        return
+    named = [index for index in range(table.width) if table.is_label(index)]
+    agreeing = list(filter(agrees, named or range(table.width)))
+    are_people = agreeing and all(table.words(index) & PEOPLE for index in agreeing)
+    if are_people or (not agreeing and (named or are_numbered(folders.values()))):
+        raise InputError(
+            f"{path} gives the images other labels than their folders do; set `data.path: {path}`, "
+            "or if the folders are the classes, `data.layout: literal`"
+        )
 
 
 def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Table]:
@@ -75,8 +123,15 @@ def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Tabl
         listing.notes.append(f"{path}: {unlabelled:,} rows of the test split have no label, and are left out")
     if not data.is_literal:
         _check_rows(path, listing)
+        if not columns.split and len({split_named(name) for name in _folder_names(listing)} - {None}) > 1:
+            keep_inner_splits(listing, lambda entry: entry.path.split("/")[:-1])
         _note_the_rest(table, columns, listing, images)
     return listing, table
+
+
+def _folder_names(listing: Listing) -> set[str]:
+    folders = {(entry.path.rpartition("/")[0], entry.label) for entry in listing.splits.get("train", ())}
+    return {name for folder, label in folders for name in folder.split("/") if name != label}
 
 
 def _sheet(path: Path, data: DataSpec, images: Lookup, masks: Lookup) -> tuple[Table, Columns, list[str]]:
@@ -84,7 +139,7 @@ def _sheet(path: Path, data: DataSpec, images: Lookup, masks: Lookup) -> tuple[T
     errors, found = [], []
     for rows in read_sheets(path):
         try:
-            table = find_table(path, rows, images)
+            table = find_table(path, rows, images, needs_labels=not data.masks)
             found.append((table, find_columns(table, data, images, masks)))
         except InputError as error:
             errors.append((len(rows), error))
@@ -125,7 +180,7 @@ def _marked(table: Table, columns: tuple[int | str, ...]) -> list[str]:
     labels = [""] * len(table.rows)
     for column in columns:
         for row, cell in enumerate(table.column(table.index(column, "columns.label"))):
-            if folded(cell) not in ("", "0", "false"):
+            if folded(cell) not in ("", "0", "false", "no"):
                 if labels[row]:
                     line = table.rows[row].line
                     raise InputError(f"{table.path}, line {line} marks two classes, and an image can have only one")

@@ -14,18 +14,18 @@ from fusefleet.configs.models import IMAGE_SIZES
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.contents import Contents, Part, stand_ins
-from fusefleet.trainer.data.files.columns import LABEL_WORDS
 from fusefleet.trainer.data.files.decoding import Picture, decode
+from fusefleet.trainer.data.files.entries import Entry, Listing
 from fusefleet.trainer.data.files.form import Form, form_of
 from fusefleet.trainer.data.files.grouping import copies_in_test_split, groups_by_split
 from fusefleet.trainer.data.files.layout import tables_in
-from fusefleet.trainer.data.files.listing import Entry, Listing, list_folder
-from fusefleet.trainer.data.files.manifest import list_manifest
+from fusefleet.trainer.data.files.listing import list_folder
+from fusefleet.trainer.data.files.manifest import list_manifest, refuse_other_labels
 from fusefleet.trainer.data.files.pictures import Pictures
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.files.screening import pictures, refuse_unreadable, screen
 from fusefleet.trainer.data.files.tree import Tree
-from fusefleet.trainer.data.names import folded, spellings, words
+from fusefleet.trainer.data.names import folded, spellings
 from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
 
@@ -42,30 +42,9 @@ def list_files(path: Path, data: DataSpec, progress: Progress, classes: Collecti
         raise InputError(f"data.columns: {path} is a folder; set `data.path` to the table")
     listing = list_folder(path, data, progress, classes)
     if not (data.per_pixel or data.layout or data.images or classes):
-        _refuse_other_labels(path, listing)
+        for table in tables_in(Tree(path))[:3]:
+            refuse_other_labels(path / table, listing)
     return listing
-
-
-def _refuse_other_labels(path: Path, listing: Listing) -> None:
-    """`part_1/` and `part_2/` are no classes, if a table beside them says what each image is."""
-    for table in [path / name for name in tables_in(Tree(path))[:3]]:
-        try:
-            other = list_manifest(table, DataSpec(path=str(table)), quietly)
-        except InputError:
-            continue
-        folders = {os.path.normpath(f"{path}/{entry.path}"): entry.label for entry in listing.splits.get("train", ())}
-        rows = [(os.path.normpath(other.folder / e.path), e.label) for split in other.splits.values() for e in split]
-        pairs = [(folders[file], folded(label)) for file, label in rows if file in folders]
-        is_named = other.data.columns and LABEL_WORDS & set(words(str(other.data.columns.label)))
-        if (
-            is_named
-            and 2 * len(pairs) > len(folders)
-            and len(set(pairs)) > max(map(len, map(set, zip(*pairs, strict=True))))
-        ):
-            raise InputError(
-                f"{table} gives the images other labels than their folders do; set `data.path: {table}`, "
-                "or if the folders are the classes, `data.layout: literal`"
-            )
 
 
 def read_training_files(

@@ -1,16 +1,20 @@
 """Finds a folder's images and masks, and the patterns that pair them."""
 
+import math
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
+
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.reading import Place
 from fusefleet.trainer.data.files.decoding import Form, UnreadableError, decode
 from fusefleet.trainer.data.files.tree import Tree, below, join, name_of, without_ending
-from fusefleet.trainer.data.names import Role, role_named, splits_among
+from fusefleet.trainer.data.names import Role, role_named, splits_among, words
 
 _MAX_DEPTH = 4  # of the folders whose names are read
 _PROBES = 200  # masks whose names are tried
@@ -22,27 +26,62 @@ class _Folder(NamedTuple):
     role: Role | None
 
 
-def find_pairs(tree: Tree, top: str, *, only_if_sure: bool = False) -> dict[str, Place] | None:
-    """The places of each split that has masks. With `only_if_sure`, the data may well be class folders instead."""
+def find_pairs(tree: Tree, top: str) -> dict[str, Place]:
+    """The places of each split that has masks."""
+    return {split: _choose(tree, choices) for split, choices in _choices(tree, top)}
+
+
+def holds_pairs(tree: Tree, top: str) -> bool:
+    """Whether these are surely images and masks. Classes may be called `picture_frame` and `ski_mask`, too."""
+    return any(_are_masks(tree, place) for _, some in _choices(tree, top) for place in some)
+
+
+def masks_among(tree: Tree, folder: str) -> list[str]:
+    """The masks that lie beside their images in it."""
+    places = [place for place in _pairings_within(tree, folder) if _are_masks(tree, place)]
+    # An image with several objects may have `7_mask.png` and `7_mask_1.png`.
+    patterns = [(place.labels or "").replace(".*", "*") for place in places]
+    return list(dict.fromkeys(path for pattern in patterns for path in tree.matches(pattern)))
+
+
+def suggest_keys(place: Place) -> str:
+    """With a star for the split's name, so that the other splits are found too."""
+    split = r"(?i)(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])"
+    images, masks = (re.sub(split, "*", text or "", count=1) for text in (place.images, place.labels))
+    return f'`data.images: "{images}"` and `data.masks: "{masks}"`'
+
+
+def _choices(tree: Tree, top: str) -> Iterator[tuple[str, list[Place]]]:
     by_split = defaultdict(list)
     for folder in _folders(tree, top, "train", None, 0):
         by_split[folder.split].append(folder)
-    places = {}
     for split, folders in by_split.items():
         masks = [one.path for one in folders if one.role == "labels"]
-        named = [one.path for one in folders if one.role == "images"]
-        images = named or [one.path for one in folders if one.role is None]
-        is_plain = any(name_of(one).lower() == "images" for one in named) and len(folders) == 2 and masks
-        if masks:
+        images = [one.path for one in folders if one.role == "images"]
+        images = images or [one.path for one in folders if one.role is None]
+        if masks and images:
             choices = [place for one in images for other in masks for place in _pairings(tree, one, other)]
+            yield split, choices or [Place(images=images[0], labels=masks[0])]  # whose listing says what is missing
         else:
-            choices = [place for one in images[:50] for place in _pairings_within(tree, one)]
-        if only_if_sure:
-            if is_plain or any((named and masks) or _look_like_masks(tree, place) for place in choices):
-                return {}
-        elif choices or (masks and images):
-            places[split] = _choose(tree, choices or [Place(images=images[0], labels=masks[0])])
-    return places or None
+            within = [place for one in images[:50] for place in _pairings_within(tree, one)]
+            if choices := within or list(_unnamed_pairings(tree, folders)):
+                yield split, choices
+
+
+def _unnamed_pairings(tree: Tree, folders: list[_Folder]) -> Iterator[Place]:
+    """Two folders whose names say nothing, and whose pixels leave no doubt."""
+    both = [one.path for one in folders] if folders[1:] or "*" in folders[0].path else tree.folders(folders[0].path)
+    for images, masks in (both, both[::-1]) if len(both) == 2 else ():
+        yield from (one for one in _pairings(tree, images, masks) if _look_like_masks(tree, one, is_named=False))
+
+
+def _are_masks(tree: Tree, place: Place) -> bool:
+    """images/ beside masks/, and `7.png` beside `7_mask.png`, leave no doubt. Other names need the pixels to agree."""
+    images, masks = (name_of(path or "").lower().removesuffix("s") for path in (place.images, place.labels))
+    is_plain = (images == "image" and masks in ("mask", "label", "annotation")) or (
+        "*" in masks and "mask" in words(masks)
+    )
+    return is_plain or _look_like_masks(tree, place)
 
 
 def _folders(tree: Tree, folder: str, split: str, role: Role | None, depth: int) -> list[_Folder]:
@@ -50,7 +89,8 @@ def _folders(tree: Tree, folder: str, split: str, role: Role | None, depth: int)
     inner = tree.folders(folder) if depth < _MAX_DEPTH else []
     splits, roles = splits_among(map(name_of, inner)), {path: role_named(name_of(path)) for path in inner}
     if role and len(set(roles.values()) - {None}) < 2:  # masks/img/ still holds masks
-        is_wrapper = len(inner) == 1 and roles[inner[0]] and not tree.contents(folder).images
+        is_named = all(roles.values()) and (len(inner) == 1 or (role == "labels" and 1 < len(inner) < 4))
+        is_wrapper = is_named and not tree.contents(folder).images
         roles = dict.fromkeys(inner, role)
         if not splits and not is_wrapper:
             return [_Folder(folder, split, role)]
@@ -86,6 +126,16 @@ def _pairings(tree: Tree, images: str, masks: str) -> Iterator[Place]:
 def _pairings_within(tree: Tree, folder: str) -> Iterator[Place]:
     """For `7.png` beside `7_mask.png`, or `001.bmp` beside `001.png`."""
     keys = _keys(tree, folder)
+    names = Counter(map(name_of, keys.values()))
+    if len(names) < 8 and len(keys) > 2 * len(names):  # a folder for each sample, with image.png and mask.png
+        images, masks = (
+            [n for n in names if role_named(n) == role and len(words(n)) == 1] for role in ("images", "labels")
+        )
+        yield from (
+            Place(images=join(folder, f"*/{one}.*"), labels=join(folder, f"*/{other}.*"))
+            for one in images
+            for other in masks
+        )
     if 0 < len(set(keys.values())) <= 0.6 * len(keys):
         endings = [ending for ending, _ in Counter(path.rpartition(".")[2] for path in keys).most_common(2)]
         first, second = (join(folder, f"*.{ending}") for ending in (endings[0], endings[-1]))
@@ -143,20 +193,26 @@ def _spread(items: Sequence[str], count: int = _PROBES) -> Sequence[str]:
     return items[:: len(items) // count | 1]
 
 
-def _look_like_masks(tree: Tree, place: Place) -> bool:
-    """Whether the masks have larger areas of one value than the images have."""
+def _look_like_masks(tree: Tree, place: Place, *, is_named: bool = True) -> bool:
+    """Whether the masks have far fewer values than the images, or blur between large areas of one value."""
 
-    def evenness(paths: Sequence[str]) -> float:
-        shares = []
+    def look(paths: Sequence[str]) -> tuple[float, float]:
+        """The number of values and the share of pixels inside areas, as means of a few files."""
+        found = []
         for path in _spread(paths, 3)[:4]:
             with suppress(UnreadableError):
                 entries = decode(tree.root / path, Form(is_mask=True)).entries
-                shares.append(entries["solid"].sum() / entries["pixels"].sum())
-        return sum(shares) / max(len(shares), 1)
+                found.append((len(entries), entries["solid"].sum() / entries["pixels"].sum()))
+        return tuple(np.mean(found, axis=0)) if found else (math.inf, 0.0)
 
     masks = tree.matches(place.labels or "")
-    images = [path for path in tree.matches(place.images) if path not in masks]
-    return evenness(list(masks)) > evenness(images) + 0.1
+    values, areas = look(list(masks))
+    if values > 32 and areas < 0.25:
+        return False
+    own_values, own_areas = look([path for path in tree.matches(place.images) if path not in masks])
+    if is_named:
+        return (values <= 32 and own_values > 2 * values) or areas > own_areas + 0.1
+    return own_areas < 0.2 and ((values <= 16 and own_values > 4 * values) or areas > 0.6)
 
 
 def _choose(tree: Tree, choices: list[Place]) -> Place:
@@ -169,7 +225,6 @@ def _choose(tree: Tree, choices: list[Place]) -> Place:
     if len(nearest) > 1:
         ways = [f"{place.images} with {place.labels}" for place in nearest]
         raise InputError(
-            f"{tree.root} has several sets of images and masks: {some(ways)}. Choose, as in "
-            f'`data.images: "{nearest[0].images}"` and `data.masks: "{nearest[0].labels}"`'
+            f"{tree.root} has several sets of images and masks: {some(ways)}. Choose, as in {suggest_keys(nearest[0])}"
         )
     return nearest[0]

@@ -11,9 +11,10 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.contents import Part
 from fusefleet.trainer.data.files.decoding import can_convert
 from fusefleet.trainer.data.files.pictures import Pictures
-from fusefleet.trainer.data.ranges import Values, is_picture, type_range
+from fusefleet.trainer.data.ranges import Values, is_picture, refuse_other_scale, type_range
 from fusefleet.trainer.data.source import Source
 
+NOT_FINITE = "it holds NaN or Inf, or a mark for missing data such as -3.4e38"
 _MAX_NAMED = 50
 
 
@@ -49,6 +50,11 @@ def screen(where: str, parts: Sequence[Part], data: DataSpec, channels: int | No
         refuse_unreadable(f"{where}: in one split", problems, len(problems))
     records = np.concatenate([_records(part.images, part) for part in kept])
     values, gains, notes = _common_values(where, kept, records, data)
+    if kept[1:] and not gains:
+        train, val = (
+            _values(_records(one.images, one), _first_moments(one), values.dtype.char.encode()) for one in kept
+        )
+        refuse_other_scale(train, val, data, where)
     return Screening(
         parts=kept,
         channels=channels,
@@ -87,7 +93,7 @@ def _usable(part: Part, channels: int, data: DataSpec, problems: dict[str, str])
             problems[part.images.describe(part.rows[sample])], is_good[sample] = channels_problem(own, channels), False
     if data.pixel_range != "type":
         for sample in np.flatnonzero(is_good & np.isnan(images["extremes"][:, 0])):
-            problems[part.images.describe(part.rows[sample])], is_good[sample] = "it holds NaN or Inf", False
+            problems[part.images.describe(part.rows[sample])], is_good[sample] = NOT_FINITE, False
     if part.masks:
         own, other = _records(part.masks, part)["own_size"], images["own_size"]
         for sample in np.flatnonzero(is_good & (own != other).any(axis=1)):

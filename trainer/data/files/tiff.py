@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
 from fusefleet.configs.sections.data import MAX_CHANNELS
@@ -69,7 +70,8 @@ def _parts(file: TiffFile, form: Form) -> tuple[list[Any], str]:
     if any(one.shape != first.shape or one.dtype != first.dtype for one in parts):
         raise UnreadableError(f"it holds {len(parts)} images of different sizes; to take one, set `data.pages: first`")
     # Given H×W×5 and no more, tifffile writes H pages. Only the array's own shape, which it notes, tells.
-    if first.kind == "shaped" and first.axes == "QYX" and first.shape[2] < min(_FEW, *first.shape[:2]):
+    most = MAX_CHANNELS if form.pages == "channels" else _FEW
+    if first.kind == "shaped" and first.axes == "QYX" and first.shape[2] < min(most, *first.shape[:2]):
         axes = "QYXS"
     for axis, size in zip(axes, shape, strict=True):
         if axis not in "YXSC" and size > 1 and form.pages != "channels":
@@ -91,6 +93,14 @@ def _colours(pixels: np.ndarray, page: Any, form: Form, is_inverted: bool) -> tu
         top = white(pixels.dtype)
         light = (top - pixels[..., :3]) * ((top - pixels[..., 3:]).astype(np.float32) / top)
         return (light if pixels.dtype.kind == "f" else np.rint(light)).astype(pixels.dtype), None
+    if (
+        kind == PHOTOMETRIC.YCBCR
+        and page.compression not in _JPEG
+        and pixels.dtype == np.uint8
+        and pixels.shape[2] == 3
+    ):
+        height, width, _ = pixels.shape
+        return np.asarray(Image.frombytes("YCbCr", (width, height), pixels.tobytes()).convert("RGB")), None
     is_plain = kind in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
     if not is_plain and not (kind == PHOTOMETRIC.YCBCR and page.compression in _JPEG):  # which is decoded to RGB
         raise UnreadableError(f"its colours are {getattr(kind, 'name', kind)}; save it as RGB")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -66,7 +67,7 @@ def find_mask_values(
 
     mapping, match, notes = data.mask_values, given.match, list[str]()
     is_open = mapping is None or (isinstance(mapping, dict) and not set(values.tolist()) <= _listed(mapping))
-    if is_open and match != "exact" and (levels := _levels_under_blur(seen)):
+    if is_open and match != "exact" and (levels := _levels_under_blur(seen) or _levels_beside_strays(seen, data)):
         match, mapping = "nearest", mapping or _two_levels(seen, levels)
         notes.append(f"{where}: the masks are blurred, so each pixel takes the nearest of {some(list(mapping))}")
     elif mapping is None:
@@ -152,6 +153,8 @@ def _levels_under_blur(seen: _Seen) -> list[int]:
     reach = distances(np.array(levels[1]), first) / 8
     is_left = np.min([distances(values, level) for level in levels], axis=0) > reach
     if seen.is_lossy:  # no area is quite even, but a level is still a peak that holds most of what is left
+        if pixels[is_left].sum() > 0.5 * pixels.sum() and solid.sum() < 0.25 * pixels.sum():
+            raise InputError(f"{seen.where}: masks such as {seen.names(seen.rows[:1].tolist())} look like photographs")
         floor = 0.02 * pixels[distances(values, levels[1]) <= reach].sum()
         while is_left.any():
             is_near = is_left & (distances(values, peak := int(values[is_left][pixels[is_left].argmax()])) <= reach / 2)
@@ -160,7 +163,8 @@ def _levels_under_blur(seen: _Seen) -> list[int]:
             levels.append(peak)
             is_left &= distances(values, peak) > reach
         return sorted(levels)
-    if set(levels) == {0, 255} and len(values) > 192 and solid[is_left].sum() < solid[values == 255]:
+    is_spread = pixels[is_left].max(initial=0) < 0.1 * pixels[is_left].sum()
+    if set(levels) == {0, 255} and len(values) > 192 and is_spread and solid[is_left].sum() < solid[values == 255]:
         return sorted(levels)  # smoothed and then enlarged, so that even the blur has areas
     is_area = (solid >= 0.25 * pixels) & (solid >= 1e-3 * solid[values == levels[1]])
     is_blur = ~is_area & ~np.isin(values, levels)
@@ -168,6 +172,14 @@ def _levels_under_blur(seen: _Seen) -> list[int]:
     if not has_both_ends or is_blur.sum() < max(3, is_area.sum()):
         return []
     return sorted({*levels, *values[is_area & is_left].tolist()})
+
+
+def _levels_beside_strays(seen: _Seen, data: DataSpec) -> list[int]:
+    """Black and white, if the other values are only a few pixels on their own, as a brush may leave."""
+    is_level, white = np.isin(seen.values, (0, 255)), seen.pixels[seen.values == 255].sum()
+    has_strays = not seen.solid[~is_level].any() and 0 < seen.pixels[~is_level].sum() < 0.01 * white
+    is_open = data.mask_values is None and data.class_count in (None, 2) and seen.solid[is_level].all()
+    return [0, 255] if has_strays and is_open and is_level.sum() == 2 else []
 
 
 def _two_levels(seen: _Seen, levels: list[int]) -> dict[str, str]:
@@ -202,6 +214,13 @@ def _exact_values(seen: _Seen, data: DataSpec) -> tuple[MaskValues, list[str]]:
         common = str(whites[np.argmax(list(map(len, rows)))])
         note = f"white is {' or '.join(map(str, whites))}, never both in one mask, so they are one class"
         return {"0": "0"} | dict.fromkeys(map(str, whites), common), [f"{seen.where}: {note}"]
+    if not data.classes and (merged := _rounded_levels(values)):
+        return merged, [f"{seen.where}: greys that differ by 1 or 2 are read as one class: {some(list(merged), 12)}"]
+    if not data.classes and ignored == {255} and len(rest) == 2 and rest[0] == 0 and 20 < rest[1] < _VISIBLE:
+        raise InputError(
+            f"{seen.where}: the masks hold 0, {rest[1]} and 255. If these are three classes, set "
+            f"{_suggestion(values)}; if 255 is to be ignored, set `data.mask_values: numbers`"
+        )
     if _are_class_numbers(rest, data.class_count):
         return "numbers", _doubts_of_numbers(seen, rest, ignored & {255, 65535})
     # White is a class like the others here. Only an `ignore_label` that the user chose is still ignored.
@@ -217,6 +236,21 @@ def _exact_values(seen: _Seen, data: DataSpec) -> tuple[MaskValues, list[str]]:
         )
     names = data.class_names if data.class_count == len(levels) and data.class_names else map(key_of, levels)
     return dict(zip(map(key_of, levels), names, strict=True)) | dict.fromkeys(map(str, ignored), IGNORE), []
+
+
+def _rounded_levels(values: list[int]) -> dict[str, str] | None:
+    """Where one program wrote 127 and another 128: the name of each value's class."""
+    groups = [group.tolist() for group in np.split(values, np.flatnonzero(np.diff(values) > 2) + 1)]
+    is_apart = all(later[0] - earlier[-1] >= _VISIBLE for earlier, later in pairwise(groups))
+    if (
+        groups[0] != [0]
+        or not is_apart
+        or len(groups) in (1, len(values))
+        or max(map(len, groups)) > 3
+        or values[-1] > 255
+    ):
+        return None
+    return {str(value): str(group[-1]) for group in groups for value in group}
 
 
 def _ignored(values: np.ndarray, data: DataSpec) -> set[int]:

@@ -74,7 +74,12 @@ def read_values(entries: np.ndarray, channel: str) -> np.ndarray:
         return alpha
     if channel == "value":
         return entries["value"]
-    return np.where(2 * alpha < alpha.max(), TRANSPARENT, entries["colour"])
+    # A class may be drawn half clear, so each colour is measured against the most that it covers anywhere.
+    colours, which = np.unique(entries["colour"], return_inverse=True)
+    most = np.zeros(len(colours), np.int64)
+    np.maximum.at(most, which, alpha)
+    is_clear = (2 * alpha < most[which]) | (8 * alpha < alpha.max())
+    return np.where(is_clear, TRANSPARENT, entries["colour"])
 
 
 def key_of(value: int) -> str:
