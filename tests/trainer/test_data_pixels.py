@@ -218,8 +218,15 @@ def test_validation_images_on_another_scale_are_refused(tmp_path, kind):
     two_classes(tmp_path / "files" / "val", lambda n, pixels: pixels / 1)
     pixels = noise(0, (4, 8, 8, 3))
     np.savez(tmp_path / "arrays.npz", x=pixels / 255, y=[0, 1] * 2, x_val=pixels / 1, y_val=[0, 1] * 2)
-    with pytest.raises(InputError, match="from 0 to 1, but the validation images float.* from 0 to 255"):
+    with pytest.raises(InputError, match=r"from 0 to 1, but the validation images float.* from 0 to 255"):
         opened(next(tmp_path.glob(f"{kind}*")))
+
+
+def test_a_range_that_was_found_is_never_refused(tmp_path):
+    pixels = np.full((4, 8, 8), -1e25, np.float32) * [[[1]], [[1]], [[1]], [[3.4e13]]]
+    np.savez(tmp_path / "d.npz", images=pixels.astype(np.float32), labels=[0, 1] * 2)
+    data = opened(**opened(tmp_path / "d.npz").spec.model_dump(exclude_none=True))
+    assert data.spec.pixel_range[0] == -1e25 and "a mark for missing data" in data.notes[0]
 
 
 def test_any_number_of_channels_survives_resizing_and_the_cache(tmp_path):

@@ -14,7 +14,7 @@ from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays, verify_
 from fusefleet.trainer.data.contents import Contents, Part, stand_ins
 from fusefleet.trainer.data.masks.values import whole_numbers
 from fusefleet.trainer.data.names import class_name
-from fusefleet.trainer.data.ranges import Values, refuse_other_scale
+from fusefleet.trainer.data.ranges import LARGEST, NOT_FINITE, Values, refuse_other_scale
 from fusefleet.trainer.data.source import ArraySource, Progress, quietly
 
 _QUICK_BYTES = 1 << 30  # a quick look reads all of arrays up to this size
@@ -120,20 +120,19 @@ def _values(part: Part, progress: Progress) -> tuple[Values, list[str]]:
     few = np.concatenate(
         [block.ravel()[:: block.size // 9973 + 1] for block in source.contents(rows[:: len(rows) // 64 + 1], quietly)]
     )
-    few = few[np.isfinite(few)].astype(np.float64)
+    few = few[np.abs(few.astype(np.float64)) < LARGEST].astype(np.float64)
     lows, highs, done, broken = [], [], 0, list[str]()
     for block in () if source.dtype == np.uint8 else source.contents(rows, progress):
         low, high = (extreme(block.reshape(len(block), -1), axis=1) for extreme in (np.min, np.max))
-        is_finite = np.isfinite(low) & np.isfinite(high)
+        is_finite = (low > -LARGEST) & (high < LARGEST)
         broken += source.names(rows[done : (done := done + len(block))][~is_finite])
         lows += [float(low[is_finite].min())] if is_finite.any() else []
         highs += [float(high[is_finite].max())] if is_finite.any() else []
-    with np.errstate(over="ignore"):
-        mean, std = (float(few.mean()), float(few.std())) if len(few) else (0.0, 0.0)
+    mean, std = (float(few.mean()), float(few.std())) if len(few) else (0.0, 0.0)
     top = 255.0 if source.dtype == np.uint8 else 1.0
     values = Values(source.dtype, min(lows, default=0.0), max(highs, default=top), mean, std)
     assert isinstance(source, ArraySource)
-    return values, [f"{source.name}: these samples hold NaN or Inf: {some(broken)}"] if broken else []
+    return values, [f"{source.name}: these samples hold {NOT_FINITE}: {some(broken)}"] if broken else []
 
 
 def _has_channels_first(arrays: Arrays, path: Path, names: tuple[str, str], data: DataSpec) -> bool:

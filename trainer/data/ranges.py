@@ -17,6 +17,9 @@ from fusefleet.trainer.data.source import white
 
 Range = tuple[float, float]
 
+LARGEST = 1e30  # a value past this marks missing data
+NOT_FINITE = "NaN or Inf, or a mark for missing data such as -3.4e38"
+
 _DEPTHS = (8, 10, 12, 14, 16, 24, 31, 32, 63, 64)
 _OVERSHOOT = 0.1  # of floats past black or white, as resizing and sharpening leave
 
@@ -49,7 +52,7 @@ class Values:
 
 
 def _rounded(value: float) -> float:
-    return float(f"{min(max(value, -1e30), 1e30):.6g}")
+    return float(f"{value:.6g}")
 
 
 def is_picture(bounds: Range) -> bool:
@@ -66,7 +69,8 @@ def settle_range(values: Values, data: DataSpec, where: str) -> Range:
         raise InputError(f"data.pixel_type: the images in {where} are {values.dtype}; leave the key out")
     if not isinstance(data.pixel_range, tuple):
         return type_range(values.dtype) if data.pixel_range else values.range
-    if not data.pixel_range[0] <= values.mean <= data.pixel_range[1]:
+    low, high = data.pixel_range
+    if abs(values.mean - (low + high) / 2) > 0.51 * (high - low):  # a range that was found has been rounded
         raise InputError(
             f"data.pixel_range: the images in {where} are {values}, mostly outside it; "
             f"leave the key out, or set {_key(values.range)}"

@@ -19,10 +19,10 @@ from fusefleet.trainer.data.feeder import threads_on
 from fusefleet.trainer.data.files.decoding import Picture, can_convert, convert, decode
 from fusefleet.trainer.data.files.form import form_of
 from fusefleet.trainer.data.files.raw import UnreadableError
-from fusefleet.trainer.data.files.screening import NOT_FINITE, channels_problem
+from fusefleet.trainer.data.files.screening import channels_problem
 from fusefleet.trainer.data.framing import plain_boxes, tiles
 from fusefleet.trainer.data.loader import render
-from fusefleet.trainer.data.ranges import Values, for_values
+from fusefleet.trainer.data.ranges import NOT_FINITE, Values, for_values
 from fusefleet.trainer.data.sampling import eval_batches
 from fusefleet.trainer.data.source import ArraySource, Progress
 from fusefleet.trainer.engine import Engine, Settings
@@ -143,7 +143,7 @@ class Predictor:
         if not can_convert(picture.pixels.shape[2], channels):
             raise UnreadableError(channels_problem(picture.pixels.shape[2], channels))
         if np.isnan(picture.extremes[0]):
-            raise UnreadableError(NOT_FINITE)
+            raise UnreadableError(f"it holds {NOT_FINITE}")
         return replace(picture, pixels=convert(picture.pixels, channels, picture.pixels.dtype))
 
     def _rule_for(self, picture: Picture, paths: Sequence[Path]) -> Preprocessing:

@@ -16,6 +16,7 @@ from fusefleet.trainer.data.files.raw import Budget, Raw, Reserve, UnreadableErr
 from fusefleet.trainer.data.files.tree import FORMATS
 from fusefleet.trainer.data.framing import plain_boxes
 from fusefleet.trainer.data.masks.values import ENTRY
+from fusefleet.trainer.data.ranges import LARGEST
 from fusefleet.trainer.data.source import white
 
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -90,7 +91,7 @@ def _image(raw: Raw, form: Form) -> Picture:
             content = _on_ground(content, form.transparency)
         if content.dtype != np.uint8:
             low, high = float(content.min()), float(content.max())
-            extremes = (low, high) if low > -1e30 and high < 1e30 else (np.nan, np.nan)
+            extremes = (low, high) if low > -LARGEST and high < LARGEST else (np.nan, np.nan)
         content = np.ascontiguousarray(content)
     for strip in () if raw.is_lossy else (content,) if isinstance(content, np.ndarray) else strips(content):
         digest.update(strip.data)

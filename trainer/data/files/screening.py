@@ -11,10 +11,9 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.contents import Part
 from fusefleet.trainer.data.files.decoding import can_convert
 from fusefleet.trainer.data.files.pictures import Pictures
-from fusefleet.trainer.data.ranges import Values, is_picture, refuse_other_scale, type_range
+from fusefleet.trainer.data.ranges import NOT_FINITE, Values, is_picture, refuse_other_scale, type_range
 from fusefleet.trainer.data.source import Source
 
-NOT_FINITE = "it holds NaN or Inf, or a mark for missing data such as -3.4e38"
 _MAX_NAMED = 50
 
 
@@ -93,7 +92,7 @@ def _usable(part: Part, channels: int, data: DataSpec, problems: dict[str, str])
             problems[part.images.describe(part.rows[sample])], is_good[sample] = channels_problem(own, channels), False
     if data.pixel_range != "type":
         for sample in np.flatnonzero(is_good & np.isnan(images["extremes"][:, 0])):
-            problems[part.images.describe(part.rows[sample])], is_good[sample] = NOT_FINITE, False
+            problems[part.images.describe(part.rows[sample])], is_good[sample] = f"it holds {NOT_FINITE}", False
     if part.masks:
         own, other = _records(part.masks, part)["own_size"], images["own_size"]
         for sample in np.flatnonzero(is_good & (own != other).any(axis=1)):
