@@ -25,6 +25,8 @@ def editor(page, visit, server, monkeypatch):
     visit("new")
     expect(area := page.get_by_label("Spec")).to_have_value(re.compile("name: demo"))
     yield area
+    visit("hosts")  # so that no page asks for a job that is deleted
+    expect(page.get_by_role("heading", name="Hosts")).to_be_visible()
     for job in server.client.jobs():
         server.client.delete(job.id)
 

@@ -128,12 +128,12 @@ def _without_masks(tree: Tree, top: str, entries: list[Entry], listing: Listing)
 
 def _refuse_two_levels_of_classes(listing: Listing, top: str) -> None:
     """fold_1/ and fold_2/ may both hold cat/ and dog/. But 40X/ and 100X/ in benign/ and malignant/ are no classes."""
-    inner = defaultdict(set)
+    inner: dict[str, set[str]] = defaultdict(set)
     for entry in listing.splits.get("train", ()):
         outer, *folders, _ = below(top, entry.path).split("/")
         inner[outer].update(folders[:1])
     first, *others = inner.values() or [set()]
-    is_repeated = others and len(first) > 1 and all(2 * len(first & names) > len(first | names) for names in others)
+    is_repeated = bool(others) and len(first) > 1 and all(2 * len(first & names) > len(first | names) for names in others)
     if is_repeated and not splits_among(first) and (are_numbered(inner) or not are_numbered(first)):
         own = join(top, min(inner))
         raise InputError(
