@@ -31,8 +31,9 @@ from tests.api.harness import (
 
 def test_help_lists_the_commands_and_each_has_an_example(fusefleet):
     text = fusefleet("--help").out
-    assert "_check" not in text
-    for command in COMMANDS.keys() - {"_check"}:
+    private = {command for command in COMMANDS if command.startswith("_")}
+    assert not any(command in text for command in private)
+    for command in COMMANDS.keys() - private:
         assert f"  {command} " in text
         assert f"fusefleet {command}" in fusefleet(command, "-h").out.partition("Example")[2]
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from fusefleet.cli.jobs.training import choose_spec
+from fusefleet.configs.found import without_found
 from fusefleet.configs.spec import load_spec
 from tests.api.harness import (
     ENDLESS,
@@ -58,7 +59,7 @@ def test_two_ranks_on_one_core_with_nothing_on_the_path(tmp_path):
     assert sorted(os.listdir(out)) == ["best.h5", "coordinator", "model.h5", "spec.yaml", "splits.csv"]
     assert step_of(out / "model.h5") == 40
     assert step_of(out / "best.h5") in (16, 32, 40)
-    assert load_spec(out / "spec.yaml") == load_spec(tmp_path / "job" / "spec.yaml")
+    assert without_found(load_spec(out / "spec.yaml")) == load_spec(tmp_path / "job" / "spec.yaml")
 
 
 def test_a_terminal_gets_a_bar_and_ctrl_c_pauses_until_resume(fusefleet, tmp_path):

@@ -172,7 +172,7 @@ def test_a_model_of_whole_images_learns_masks_and_writes_them_at_their_own_size(
     counts = json.loads(fusefleet("check", "spec.json", "--json", "--sheet", "sheet.png").out)["class_counts"]
     assert sum(one["train"] + one["val"] for one in counts) == 16 * 24 * 40
     run, _ = work(None, tmp_path / "spec.json", tmp_path / "run")
-    assert events(run, "eval")[-1]["mean_iou"] > 0.95
+    assert events(run, "eval")[-1]["accuracy"] > 0.97  # at most one of the 40 columns is wrong
     fusefleet("predict", run.find_checkpoint("best").path, "set/images/15.png", "--out", "out")
     with Image.open(tmp_path / "out" / "15.png") as found:
         assert (np.asarray(found) == mask).mean() > 0.95
