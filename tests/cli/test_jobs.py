@@ -68,6 +68,11 @@ def test_logs_cannot_steer_the_terminal(fusefleet, server, job):
     assert "no rank 1" in fusefleet("logs", job.id, "--rank", 1, status=2).err
 
 
+def test_a_jobs_checkpoint_is_evaluated_by_its_name(fusefleet, server, job):
+    scores = json.loads(fusefleet("evaluate", f"job:{job.id}/latest", server.data / "tiny.npz", "--json").out)
+    assert (scores["step"], scores["accuracy"]) == (40, job.metrics["accuracy"])
+
+
 def test_download_goes_by_the_ending(fusefleet, job):
     saved = json.loads(fusefleet("download", job.id, "latest", "--json").out)
     with h5py.File(saved["path"]) as file:
