@@ -201,13 +201,22 @@ def test_masks_in_class_folders_are_not_classified(tmp_path, masks):
     assert "since they are masks" in data.notes[0]
 
 
+@pytest.mark.parametrize("classes", [("picture_frame", "ski_mask"), ("cat", "dog")])
+def test_things_that_are_photographed_on_white_are_no_masks(tmp_path, classes):
+    for n in range(4):
+        save(tmp_path / classes[0] / f"{n}.png", noise(n, (40, 40, 3)))
+        save(tmp_path / classes[1] / f"{n}.png", np.pad(noise(n, (12, 12)), 14, constant_values=255))
+    assert find_data(tmp_path)[1] == "classification" and opened(tmp_path).classes == classes
+
+
+@pytest.mark.parametrize("inner", ["{label}/{n}.png", "{split}/{label}/{n}.png"])
 @pytest.mark.parametrize("outer", [("fold1", "fold2", "fold3"), ("Augmented", "Original")])
-def test_folders_that_each_hold_all_classes_are_refused_with_keys_that_work(tmp_path, outer):
+def test_folders_that_each_hold_all_classes_are_refused_with_keys_that_work(tmp_path, outer, inner):
     for name in outer:
-        write(tmp_path / name, "{label}/{n}.png")
+        write(tmp_path / name, inner)
     with pytest.raises(InputError, match=re.escape(f'`data.images: "{outer[0]}"`')):
         opened(tmp_path)
-    assert_samples(opened(tmp_path, images=outer[0]), has_splits=False)
+    assert_samples(opened(tmp_path, images=outer[0]), "{split}" in inner)
     assert opened(tmp_path, classes=outer).classes == outer
 
 

@@ -43,7 +43,9 @@ def test_masks_follow_through_resizing_and_cropping(tmp_path, augment, size):
     places = np.broadcast_to(np.indices((40, 50), np.float32).transpose(1, 2, 0) + 1, (20, 40, 50, 2))
     masks = (places @ (100, 1)).astype(np.int16)
     np.savez(tmp_path / "d.npz", **{"train/images": places, "train/labels": masks})
-    spec = spec_of(path=str(tmp_path / "d.npz"), task="segmentation", image_size=size, augment=augment)
+    spec = spec_of(
+        path=str(tmp_path / "d.npz"), task="segmentation", image_size=size, augment=augment, mask_values="numbers"
+    )
     data, images, labels = open_dataset(spec), np.empty((20, *size, 2), np.float32), np.empty((20, *size), np.int32)
     fill(data, data.train, np.arange(20), images, labels, epoch=1, augment=spec.data.augment)
     np.testing.assert_array_equal(labels == -1, images[..., 0] == 0)

@@ -1,6 +1,7 @@
 """TIFF files, transparency and the range of pixel values."""
 
 import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -236,8 +237,9 @@ def test_any_number_of_channels_survives_resizing_and_the_cache(tmp_path):
 
 
 def test_decoding_large_images_takes_no_more_memory_than_is_counted(tmp_path):
-    for n in range(4):
-        save(tmp_path / "ab"[n % 2] / f"{n}.png", np.full((6000, 6000, 3), n, np.uint8), compress_level=1)
+    first = save(tmp_path / "a" / "0.png", Image.new("RGB", (6000, 6000), 9), compress_level=1)
+    shutil.copy(first, tmp_path / "a" / "1.png")
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
     code = """
         import sys
         from fusefleet.configs.spec import validate_spec

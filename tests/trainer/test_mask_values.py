@@ -13,6 +13,7 @@ from fusefleet.configs.spec import dump_spec, parse_spec, validate_spec
 from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.census import census
 from fusefleet.trainer.data.files.drawing import write_mask
+from fusefleet.trainer.data.starting import find_data
 from tests.trainer.photos import loaded, noise, opened, save
 
 SIDE = 48
@@ -146,6 +147,8 @@ def test_two_levels_are_found_under_blur(tmp_path, paint, ending, stated):
     data = opened_masks(tmp_path, masks := shapes(2), paint, ending, **stated)
     assert len(data.classes) == 2 and "blurred" in data.notes[0]
     assert (loaded(data)[1] == masks).mean() > 0.99
+    (tmp_path / "masks").rename(tmp_path / "gt")  # a name that the pixels must bear out
+    assert find_data(tmp_path)[1] == "segmentation"
 
 
 @pytest.mark.parametrize(
@@ -159,6 +162,7 @@ def test_two_levels_are_found_under_blur(tmp_path, paint, ending, stated):
         (smoothed(levels(0, 255, 128), 1.5), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
         (levels(0, 29, 255), ".png", {}, "{0: background, 29: class_1, 255: class_2}"),
         (lambda n, mask: noise(n + 9, mask.shape), ".jpg", {}, "look like photographs"),
+        (lambda n, mask: noise(n + 9, mask.shape), ".png", {}, "look like photographs"),
         (lambda n, mask: mask if n else (mask > 0) * np.uint8(255), ".png", {}, "0.png hold only 0 and 255"),
         (levels(0, 0, 0), ".png", {"classes": 2}, "the masks hold only 0"),
         (levels(0, 128, 255), ".png", {"classes": 2}, "the masks have 3 (0, 128, 255), not 2"),

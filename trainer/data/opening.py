@@ -48,7 +48,8 @@ def open_dataset(
         data, legend = _with_mask_values(contents)
     elif data.path and not data.classes:
         data = with_found(data, classes=_recorded(contents.classes))
-    bounds = settle_range(contents.values, data, contents.where)
+    # Whether a resumed run's data has changed is for its fingerprint to say.
+    bounds = (resumed and resumed.pixel_range) or settle_range(contents.values, data, contents.where)
     shape = (contents.parts["train"].images.channels, *contents.size)
     resizing = choose_resizing(data, origin, shape, contents.is_native)
     if contents.parts["train"].images.kind != "files":

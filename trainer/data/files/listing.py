@@ -23,7 +23,7 @@ from fusefleet.trainer.data.files.tree import (
     name_of,
     shown,
 )
-from fusefleet.trainer.data.names import are_numbered, class_name, splits_among
+from fusefleet.trainer.data.names import are_numbered, class_name, split_named, splits_among
 from fusefleet.trainer.data.source import Progress
 
 # Endings of images and scans that are not read.
@@ -131,9 +131,11 @@ def _refuse_two_levels_of_classes(listing: Listing, top: str) -> None:
     inner: dict[str, set[str]] = defaultdict(set)
     for entry in listing.splits.get("train", ()):
         outer, *folders, _ = below(top, entry.path).split("/")
-        inner[outer].update(folders[:1])
+        inner[outer].update([name for name in folders if not split_named(name)][:1])
     first, *others = inner.values() or [set()]
-    is_repeated = bool(others) and len(first) > 1 and all(2 * len(first & names) > len(first | names) for names in others)
+    is_repeated = (
+        bool(others) and len(first) > 1 and all(2 * len(first & names) > len(first | names) for names in others)
+    )
     if is_repeated and not splits_among(first) and (are_numbered(inner) or not are_numbered(first)):
         own = join(top, min(inner))
         raise InputError(

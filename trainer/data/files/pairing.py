@@ -14,6 +14,7 @@ from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.reading import Place
 from fusefleet.trainer.data.files.decoding import Form, UnreadableError, decode
 from fusefleet.trainer.data.files.tree import Tree, below, join, name_of, without_ending
+from fusefleet.trainer.data.masks.values import distances
 from fusefleet.trainer.data.names import Role, role_named, splits_among, words
 
 _MAX_DEPTH = 4  # of the folders whose names are read
@@ -196,23 +197,34 @@ def _spread(items: Sequence[str], count: int = _PROBES) -> Sequence[str]:
 def _look_like_masks(tree: Tree, place: Place, *, is_named: bool = True) -> bool:
     """Whether the masks have far fewer values than the images, or blur between large areas of one value."""
 
-    def look(paths: Sequence[str]) -> tuple[float, float]:
+    def look(paths: Sequence[str], *, needs_levels: bool) -> tuple[float, float]:
         """The number of values and the share of pixels inside areas, as means of a few files."""
         found = []
         for path in _spread(paths, 3)[:4]:
             with suppress(UnreadableError):
                 entries = decode(tree.root / path, Form(is_mask=True)).entries
-                found.append((len(entries), entries["solid"].sum() / entries["pixels"].sum()))
+                areas = entries["solid"].sum() / entries["pixels"].sum()
+                found.append((len(entries), 0.0 if needs_levels and not _has_second_level(entries) else areas))
         return tuple(np.mean(found, axis=0)) if found else (math.inf, 0.0)
 
     masks = tree.matches(place.labels or "")
-    values, areas = look(list(masks))
+    says_more = not all(role_named(word) or splits_among([word]) for word in words(name_of(place.labels or "")))
+    values, areas = look(list(masks), needs_levels=says_more or not is_named)  # `ski_mask` says more than `mask`
     if values > 32 and areas < 0.25:
         return False
-    own_values, own_areas = look([path for path in tree.matches(place.images) if path not in masks])
+    own_values, own_areas = look([path for path in tree.matches(place.images) if path not in masks], needs_levels=False)
     if is_named:
         return (values <= 32 and own_values > 2 * values) or areas > own_areas + 0.1
     return own_areas < 0.2 and ((values <= 16 and own_values > 4 * values) or areas > 0.6)
+
+
+def _has_second_level(entries: np.ndarray) -> bool:
+    """What stands out from a mask's ground keeps to a few values, and a photograph on white does not."""
+    rest = entries[distances(entries["value"], entries["value"][entries["pixels"].argmax()]) > 32]
+    if len(rest) <= 32:
+        return True
+    is_near = distances(rest["value"], rest["value"][rest["pixels"].argmax()]) <= 8
+    return bool(rest["pixels"][is_near].sum() > 0.25 * rest["pixels"].sum())
 
 
 def _choose(tree: Tree, choices: list[Place]) -> Place:

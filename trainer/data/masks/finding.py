@@ -154,7 +154,7 @@ def _levels_under_blur(seen: _Seen) -> list[int]:
     is_left = np.min([distances(values, level) for level in levels], axis=0) > reach
     if seen.is_lossy:  # no area is quite even, but a level is still a peak that holds most of what is left
         if pixels[is_left].sum() > 0.5 * pixels.sum() and solid.sum() < 0.25 * pixels.sum():
-            raise InputError(f"{seen.where}: masks such as {seen.names(seen.rows[:1].tolist())} look like photographs")
+            raise _photographs(seen)
         floor = 0.02 * pixels[distances(values, levels[1]) <= reach].sum()
         while is_left.any():
             is_near = is_left & (distances(values, peak := int(values[is_left][pixels[is_left].argmax()])) <= reach / 2)
@@ -221,6 +221,9 @@ def _exact_values(seen: _Seen, data: DataSpec) -> tuple[MaskValues, list[str]]:
             f"{seen.where}: the masks hold 0, {rest[1]} and 255. If these are three classes, set "
             f"{_suggestion(values)}; if 255 is to be ignored, set `data.mask_values: numbers`"
         )
+    is_busy = len(values) > 2 * _VISIBLE and seen.solid.sum() < 0.1 * seen.pixels.sum()
+    if is_busy and not data.classes:
+        raise _photographs(seen)
     if _are_class_numbers(rest, data.class_count):
         return "numbers", _doubts_of_numbers(seen, rest, ignored & {255, 65535})
     # White is a class like the others here. Only an `ignore_label` that the user chose is still ignored.
@@ -294,6 +297,13 @@ def _doubts_of_numbers(seen: _Seen, numbers: list[int], whites: set[int]) -> lis
     elif are_counted:
         notes.append(f"{seen.where}: the masks are read as {count:,} classes, but look like instance numbers. {advice}")
     return notes
+
+
+def _photographs(seen: _Seen) -> InputError:
+    return InputError(
+        f"{seen.where}: masks such as {seen.names(seen.rows[:1].tolist())} look like photographs; check which files "
+        "are the masks. If their values are classes all the same, set `data.mask_values: numbers`"
+    )
 
 
 def _one_class(seen: _Seen) -> OneClassError:
