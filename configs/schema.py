@@ -17,7 +17,10 @@ from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.sections.train import AdamW, Cosine, Sgd
 from fusefleet.configs.spec import JobSpec
 
-_ONE_OF_THESE: dict[type, tuple[str, ...]] = {ModelSpec: ("arch", "layers", "file"), DataSpec: ("path", "builtin")}
+_ONE_OF_THESE: dict[type, tuple[str, ...]] = {
+    ModelSpec: ("arch", "layers", "file"),
+    DataSpec: ("path", "images", "builtin"),
+}
 # By validators, which pydantic cannot see into.
 _FILLED_IN: dict[type, str] = {PoolLayer: "stride", Sgd: "name", AdamW: "name", Cosine: "name"}
 _NAMES_TO_COME = "names to come"

@@ -76,7 +76,7 @@ def test_the_validation_split_has_every_class_is_seeded_and_is_never_augmented(t
         ({"images": 1, "masks": 1}, {}, "set `data.task: segmentation`"),
         ({"a": 1, "b": 1}, {"task": "segmentation"}, "needs the folders images/ and masks/"),
         ({"images": 2, "masks": 1}, {"task": "segmentation"}, "has no mask for images/001.png"),
-        ({"images": 9, "masks": 9}, {"task": "segmentation"}, "neither class numbers nor a few levels or colours"),
+        ({"images": 9, "masks": 9}, {"task": "segmentation"}, "look like photographs"),
     ],
 )
 def test_a_wrong_layout_is_named_by_the_quick_look(tmp_path, counts, data, message):

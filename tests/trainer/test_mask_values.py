@@ -160,6 +160,7 @@ def test_two_levels_are_found_under_blur(tmp_path, paint, ending, stated):
         (smoothed(levels(0, 128, 255), 1), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
         (smoothed(levels(0, 128, 255), 2), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
         (smoothed(levels(0, 255, 128), 1.5), ".png", {}, "{0: background, 128: class_1, 255: class_2}"),
+        (lambda n, mask: noise(n, (8, 8, 3)).repeat(6, 0).repeat(6, 1), ".png", {}, "neither class numbers nor a few"),
         (levels(0, 29, 255), ".png", {}, "{0: background, 29: class_1, 255: class_2}"),
         (lambda n, mask: noise(n + 9, mask.shape), ".jpg", {}, "look like photographs"),
         (lambda n, mask: noise(n + 9, mask.shape), ".png", {}, "look like photographs"),

@@ -12,13 +12,17 @@ import numpy as np
 
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.reading import Place
-from fusefleet.trainer.data.files.decoding import Form, UnreadableError, decode
+from fusefleet.trainer.data.files.decoding import decode
+from fusefleet.trainer.data.files.form import Form
+from fusefleet.trainer.data.files.mask_files import index_mask
+from fusefleet.trainer.data.files.raw import Raw, UnreadableError
 from fusefleet.trainer.data.files.tree import Tree, below, join, name_of, without_ending
 from fusefleet.trainer.data.masks.values import distances
 from fusefleet.trainer.data.names import Role, role_named, splits_among, words
 
 _MAX_DEPTH = 4  # of the folders whose names are read
 _PROBES = 200  # masks whose names are tried
+_GLANCE = Form(size=(512, 512), resize="shrink", interpolation="nearest")
 
 
 class _Folder(NamedTuple):
@@ -202,7 +206,8 @@ def _look_like_masks(tree: Tree, place: Place, *, is_named: bool = True) -> bool
         found = []
         for path in _spread(paths, 3)[:4]:
             with suppress(UnreadableError):
-                entries = decode(tree.root / path, Form(is_mask=True)).entries
+                pixels = decode(tree.root / path, _GLANCE).pixels
+                _, entries = index_mask(Raw(pixels=pixels, own_size=(pixels.shape[0], pixels.shape[1])))
                 areas = entries["solid"].sum() / entries["pixels"].sum()
                 found.append((len(entries), 0.0 if needs_levels and not _has_second_level(entries) else areas))
         return tuple(np.mean(found, axis=0)) if found else (math.inf, 0.0)
