@@ -5,8 +5,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -82,13 +82,12 @@ def inference(case: Case, rules: Rules) -> Row:
 
 def start(case: Case, rules: Rules) -> Row:
     """Seconds from a process's birth to the end of its first step (empty caches), or to its start (warm ones)."""
-    with tempfile.TemporaryDirectory() as folder:
-        row = {
-            "cold_first_step_s": _first_step(case, rules.ours, folder)[1],
-            "warm_ready_s": _first_step(case, rules.ours, folder)[0],
-        }
-        if "compile" in rules.peers:
-            row["compile_cold_first_step_s"] = _first_step(case, rules.peer("compile"), folder)[1]
+    row = {
+        "cold_first_step_s": _first_step(case, rules.ours)[1],
+        "warm_ready_s": _first_step(case, rules.ours)[0],
+    }
+    if "compile" in rules.peers:
+        row["compile_cold_first_step_s"] = _first_step(case, rules.peer("compile"))[1]
     return row
 
 
@@ -97,28 +96,26 @@ CONTESTS: dict[str, Callable[[Case, Rules], Row]] = {
 }
 
 
-@contextmanager
-def converted(case: Case) -> Iterator[tuple[Case, float]]:
-    """A library's model with its file, and the seconds that a new process took to make that."""
+def prepared(case: Case, folder: Path, cold: bool) -> tuple[Case, float]:
+    """With empty caches if `cold`. A library's model gets its file, and the seconds that a new process took for it."""
+    folder.mkdir()
+    case, birth = replace(case, caches=str(folder) if cold else None), time.perf_counter()
     if case.model not in USUAL:
-        yield case, 0
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        case, birth = replace(case, file=f"{folder}/net.safetensors"), time.perf_counter()
-        command = [sys.executable, "-m", "benchmarks.library_models", case.model, str(case.size), str(case.file)]
-        subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
-        yield case, time.perf_counter() - birth
+        return case, 0
+    file = str(folder / "net.safetensors")
+    command = [sys.executable, "-m", "benchmarks.library_models", case.model, str(case.size), file]
+    subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
+    return replace(case, file=file), time.perf_counter() - birth
 
 
 def _above_imports(run: Row) -> float:
     return run["peak_mib"] - run["imported_mib"]
 
 
-def _first_step(case: Case, entry: Entry, cache: str) -> tuple[float, float]:
-    """When the first step begins and ends. PyTorch keeps precompiled headers under TMPDIR."""
-    caches = {"FUSEFLEET_CACHE": f"{cache}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/torch", "TMPDIR": cache}
+def _first_step(case: Case, entry: Entry) -> tuple[float, float]:
+    """When the first step begins and ends."""
     birth = time.perf_counter()
-    with started(case, entry, caches) as contestant:
+    with started(case, entry) as contestant:
         ready = time.perf_counter() - birth
         return ready, ready + contestant.take_steps(1)
 
@@ -141,7 +138,7 @@ def _race(case: Case, entries: dict[str, Entry], rules: Rules) -> dict[str, Row]
 
 def _warm(case: Case, entry: Entry) -> AbstractContextManager[Contestant]:
     """A contestant whose caches an earlier process has filled, so that compiling is no part of its peak memory."""
-    if entry.trainer != "eager":
+    if entry.trainer != "eager" and not (entry.trainer == "compile" and case.caches):  # `start` has filled those
         with started(case, entry) as primer:
             primer.take_steps(1)
     return started(case, entry)

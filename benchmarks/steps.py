@@ -4,18 +4,19 @@ make bench
 make bench ARGS="resnet18:160:64 resnet20 --precision bf16"
 make bench ARGS="resnet50 --contests threads guard start"
 
-These models come from other libraries, which must be installed, and are converted first:
-efficientnet_b0 mobilenet_v3_small densenet121 smp_unet nnunet convnext_tiny
+These models are converted first. They need torchvision, segmentation-models-pytorch and dynamic-network-architectures:
+make bench ARGS="efficientnet_b0 mobilenet_v3_small densenet121 smp_unet nnunet convnext_tiny --contests start speed"
 """
 
 import argparse
 import json
 import shlex
 import sys
+import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks.contests import CONTESTS, Row, Rules, converted
+from benchmarks.contests import CONTESTS, Row, Rules, prepared
 from benchmarks.library_models import USUAL
 from fusefleet.cli.bench import contestant
 from fusefleet.cli.bench.command import cpu_name
@@ -33,15 +34,18 @@ def main() -> None:
     report = {"cpu": cpu_name(), "command": command, "rules": asdict(rules), "rows": rows}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     print(f"{report['cpu']}, {rules.threads} threads, {rules.precision}, medians of {rules.rounds} rounds")
-    for contest in options.contests:
-        print(f"\n{CONTESTS[contest].__doc__}\n", flush=True)
-        for number, case in enumerate(options.cases):
-            with converted(case) as (ready, seconds):
+    with tempfile.TemporaryDirectory() as folder:
+        # `start` comes first, and the other contests take the caches that it fills.
+        cold, cases = "start" in options.contests, list(enumerate(options.cases))
+        made = [prepared(case, Path(folder, str(number)), cold) for number, case in cases]
+        for contest in sorted(dict.fromkeys(options.contests), key=lambda name: name != "start"):
+            print(f"\n{CONTESTS[contest].__doc__}\n", flush=True)
+            for (number, case), (ready, seconds) in zip(cases, made, strict=True):
                 rows.append({"contest": contest, "case": asdict(case)} | CONTESTS[contest](ready, rules))
-            if contest == "start":
-                rows[-1]["convert_s"] = seconds
-            _print_row({"case": f"{case!s:27}"} | _cells(rows[-1]), heading=number == 0)
-            options.json.write_text(json.dumps(report, indent=1) + "\n")
+                if contest == "start":
+                    rows[-1]["convert_s"] = seconds
+                _print_row({"case": f"{case!s:27}"} | _cells(rows[-1]), heading=number == 0)
+                options.json.write_text(json.dumps(report, indent=1) + "\n")
     print(f"\nSaved in {options.json}")
 
 

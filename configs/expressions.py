@@ -159,19 +159,25 @@ def absolute(x: Expression) -> Expression:
     return relu(x) + relu(-x)
 
 
-# Each takes an expression, and then its own settings. PReLU is `leaky_relu` with a parameter as its slope.
+# Each name is an op of a spec's `layers`, and the PyTorch operator of that name converts to it.
+PLAIN_ACTIVATIONS: dict[str, Callable[[Expression], Expression]] = {
+    "silu": lambda x: x * sigmoid(x),
+    "sigmoid": sigmoid,
+    "tanh": tanh,
+    "mish": lambda x: x * tanh(softplus(x)),
+    "hardswish": lambda x: x * ((clip(x, -3, 3) + 3) * (1 / 6)),
+    "hardsigmoid": lambda x: (clip(x, -3, 3) + 3) * (1 / 6),
+}
+
+# The others have an op with keys, and take their settings after the expression.
+# PReLU is `leaky_relu` with a parameter as its slope.
 ACTIVATIONS: dict[str, Callable[..., Expression]] = {
+    **PLAIN_ACTIVATIONS,
     "relu": relu,
     "relu6": lambda x: clip(x, 0, 6),
     "leaky_relu": leaky_relu,
     "elu": elu,
-    "sigmoid": sigmoid,
-    "tanh": tanh,
-    "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5),
     "gelu_tanh": lambda x: x * sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)),
     "softplus": softplus,
-    "mish": lambda x: x * tanh(softplus(x)),
-    "hardsigmoid": lambda x: (clip(x, -3, 3) + 3) * (1 / 6),
-    "hardswish": lambda x: x * ((clip(x, -3, 3) + 3) * (1 / 6)),
 }

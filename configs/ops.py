@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from fusefleet.configs.expressions import PLAIN_ACTIVATIONS
 from fusefleet.configs.fields import (
     BelowOne,
     Count,
@@ -133,7 +134,7 @@ class ReluLayer(LayerKeys):
 
 
 class ActivationLayer(LayerKeys):
-    op: Literal["silu", "sigmoid", "tanh", "mish", "hardswish", "hardsigmoid"]
+    op: Literal[*PLAIN_ACTIVATIONS]  # type: ignore[valid-type]
 
 
 class GeluLayer(LayerKeys):

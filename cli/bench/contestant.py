@@ -32,6 +32,7 @@ class Case:
     classes: int = 1000
     channels: int = 3
     file: str | None = None  # for a library's model: where it lies converted
+    caches: str | None = None  # a folder of its own for what both sides compile, in place of the user's
 
     @property
     def per_pixel(self) -> bool:
@@ -119,6 +120,9 @@ def started(
 
         server = [find_mpiexec(), "-launcher", "fork", "-hosts", "localhost", "-n", str(entry.ranks), *server]
     inherited = {name: value for name, value in os.environ.items() if name not in TUNED_MALLOC}
+    if case.caches:  # PyTorch keeps precompiled headers under TMPDIR
+        inherited |= {"FUSEFLEET_CACHE": f"{case.caches}/ours", "TORCHINDUCTOR_CACHE_DIR": f"{case.caches}/torch"}
+        inherited |= {"TMPDIR": case.caches}
     with subprocess.Popen(
         [*server, json.dumps([asdict(case), asdict(entry)])],
         env={**inherited, **(TUNED_MALLOC if entry.tuned_malloc else {}), **(environment or {})},

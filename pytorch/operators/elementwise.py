@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusefleet.configs import expressions as ex
-from fusefleet.configs.expressions import ACTIVATIONS, Dropping, Expression
+from fusefleet.configs.expressions import ACTIVATIONS, PLAIN_ACTIVATIONS, Dropping, Expression
 from fusefleet.pytorch.builder import Builder
 from fusefleet.pytorch.layout import BATCH, Traced, Unsupported, place
 from fusefleet.pytorch.operators.table import converts
@@ -18,7 +18,7 @@ from fusefleet.pytorch.values import Mask, Stored, Uniform, Value, move
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 _UNARY: dict[str, Callable[..., Expression]] = {
-    **{name: ACTIVATIONS[name] for name in ("relu", "relu6", "tanh", "silu", "mish", "hardsigmoid", "hardswish")},
+    **{name: ACTIVATIONS[name] for name in (*PLAIN_ACTIVATIONS, "relu", "relu6")},
     "exp": ex.exp,
     "sqrt": ex.sqrt,
     "erf": ex.erf,
@@ -184,6 +184,7 @@ def softplus(graph: Builder, x: Value, beta: float, threshold: float) -> Value:
 
 @converts("sigmoid")
 def sigmoid(graph: Builder, x: Value) -> Value:
+    """It takes the place of the plain rule, since a model's last sigmoid belongs to its loss."""
     y = graph.apply("sigmoid", ex.sigmoid, x)
     if isinstance(y, Traced) and (logits := graph.nodes[y.node.inputs[0]]).shape == y.node.shape:
         graph.squashed[y.node.name] = "sigmoid", logits

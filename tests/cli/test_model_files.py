@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from fusefleet.checkpoints.format import read_checkpoint
 from fusefleet.cli.models import convert
 from tests.api.harness import FUSEFLEET, PATIENCE_S, TOKEN, environment, problem, service, stopped
 from tests.checkpoints.models import small, write_model
@@ -35,6 +36,18 @@ def test_submit_uploads_it_and_a_resume_needs_it_no_more(fusefleet, server, tmp_
     server.client.delete_dataset(upload.name)
     job = stopped(server.client, server.client.resume(job.id, {"train": {"steps": 3}}))
     assert (job.state, job.step) == ("succeeded", 3)
+
+
+def test_train_uploads_it_to_a_server(fusefleet, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEFLEET_TOKEN", TOKEN)
+    write_model(tmp_path / "mine.safetensors", small())
+    (tmp_path / "spec.yaml").write_text(json.dumps(SPEC | {"model": {"file": "mine.safetensors"}}))
+    fusefleet("train", "spec.yaml", "--server", server.url, "--out", "out")
+    (upload,) = server.client.datasets()
+    assert upload.is_model and upload.name.startswith("mine-")
+    trained = read_checkpoint(tmp_path / "out" / "model.h5")
+    assert (trained.step, trained.graph) == (2, small().graph)
+    server.client.delete_dataset(upload.name)
 
 
 def test_an_external_fleet_fetches_it(server, tmp_path):

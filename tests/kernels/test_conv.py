@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -161,6 +162,15 @@ def test_groups(isa, shape, algorithm):
 
     with rig(isa, threads=3) as r:
         check(r, shape, 3, "auto", capacity=4, pick=first)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_in_bands_pads_only_the_first_and_the_last(stride):
+    def in_bands(choices):
+        return [replace(choices[0], images=1, band=2, chunk=16)]
+
+    with rig(threads=2, bounds=True) as r:
+        check(r, square((10, 14), 40, 40, 5, stride=stride, padding=2, groups=40), 3, "auto", pick=in_bands)
 
 
 @pytest.mark.parametrize("seed", range(12))

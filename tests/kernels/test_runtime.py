@@ -49,6 +49,15 @@ def test_live_buffers_never_overlap(seed):
     assert size < sum(b.nbytes for b in offsets) / 2
 
 
+def test_slices_that_start_at_other_channels_share_their_code():
+    values = np.arange(2 * 3 * 4 * 21, dtype=np.float32).reshape(2, 3, 4, 21)
+    with rig(bounds=True) as r:
+        source, target, loaded = r.tensor(values), r.empty(*values.shape), len(r.pool.compiler._loaded)
+        r.run([Copy(source.slice(first, 7), Sink(target.slice(14 - first, 7))) for first in (0, 7, 14)], 2)
+        assert len(r.pool.compiler._loaded) == loaded + 1
+    assert np.array_equal(target.buffer.array, np.concatenate(np.split(values, 3, 3)[::-1], 3))
+
+
 @pytest.mark.parametrize("shape", [ConvShape((7, 7), 512, 512, (3, 3)), ConvShape((7, 7), 2048, 512, (1, 1))], ids=str)
 def test_weight_gradient_scratch_is_not_threads_times_weights(shape):
     x, dy = Tensor.new(64, *shape.size, shape.channels), Tensor.new(64, *shape.output, shape.filters)

@@ -36,10 +36,10 @@ def convnext():
     return n.classifier(n.norm(n.mean(n.map(X + Y, y, x)), "pixel"))
 
 
-def densenet():
+def densenet(layers=6):
     n = Net((3, 5, 6))
     parts = [n.conv(n.input, 10)]
-    for _ in range(3):
+    for _ in range(layers):
         x = n.concat(*parts) if len(parts) > 1 else parts[0]
         parts.append(n.conv(n.act(n.norm(x), "relu"), 5))
     return n.classifier(n.mean(n.act(n.norm(n.concat(*parts)), "relu")))
@@ -115,6 +115,12 @@ def test_few_passes_are_left_outside_the_convs(block, most):
     tasks = plan_tasks(Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, None, training=True)).tasks
     passes = [task for task in tasks if isinstance(task.work, Copy) and task.sink.shape[:2] != (1, 1)]
     assert len(passes) <= most
+
+
+def test_a_dense_block_stores_few_of_its_gradients_in_full():
+    graph = densenet(12)
+    tasks = plan_tasks(Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, None, training=True)).tasks
+    assert sum(isinstance(task.work, Copy) and isinstance(graph[task.layer], g.Concat) for task in tasks) <= 3
 
 
 def test_a_norm_that_is_called_twice_moves_twice_and_an_unused_tensor_never_moves():
