@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from benchmarks import library_models
-from tests.api.harness import FUSEFLEET, environment
+from tests.api.harness import FUSEFLEET, TOKEN, environment, service
 from tests.manual.pages import examples
 from tests.trainer.photos import class_folders
 
@@ -50,7 +50,11 @@ def test_a_network_takes_pytorchs_first_step_and_gives_its_logits(name, ranks):
 
 def run(folder, *arguments):
     done = subprocess.run(
-        [*FUSEFLEET, *map(str, arguments)], cwd=folder, env=environment(), capture_output=True, text=True
+        [*FUSEFLEET, *map(str, arguments)],
+        cwd=folder,
+        env=environment(FUSEFLEET_TOKEN=TOKEN),
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -75,6 +79,20 @@ def test_a_pretrained_timm_model_is_fine_tuned_with_its_own_preprocessing(tmp_pa
         theirs = module(transform(Image.open(photo := tmp_path / "photos" / "ant" / "000.png"))[None]).softmax(1)[0]
     scores = json.loads(run(tmp_path, "predict", "run/model.h5", photo, "--json"))["scores"]
     assert [scores["ant"], scores["bee"]] == pytest.approx(theirs.tolist(), abs=0.01)
+
+
+def test_a_librarys_model_is_converted_here_and_trained_on_a_server(tmp_path):
+    timm = pytest.importorskip("timm")
+    from fusefleet.pytorch import load
+
+    class_folders(tmp_path / "photos", {"ant": 6, "bee": 6}, (32, 32, 3), ".png")
+    keys = "train.steps=2", "train.reproducible=true", "data.image_size=32", "fleet.ranks=1", "fleet.threads=1"
+    (tmp_path / "there").mkdir()
+    with service(tmp_path / "there") as server:
+        flags = "--arch", "timm:test_convnext", "--server", server.url, *(f"--set={key}" for key in keys)
+        run(tmp_path, "train", "--data", "photos", "--out", "run", *flags)
+        assert sorted(upload.is_model for upload in server.client.datasets()) == [False, True]
+    load(timm.create_model("test_convnext", num_classes=2), tmp_path / "run" / "model.h5")
 
 
 def test_the_manuals_command_converts_a_librarys_model(tmp_path):
