@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +13,10 @@ from fusefleet.cli.bench.contestant import Case, Contestant, Entry, Trainer
 from fusefleet.cli.bench.trainers import spec_of
 
 
-def started(
-    case: Case, entry: Entry, environment: Mapping[str, str] | None = None
-) -> AbstractContextManager[Contestant]:
+def started(case: Case, entry: Entry) -> AbstractContextManager[Contestant]:
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     server = sys.executable, "-m", "benchmarks.trainers"
-    return contestant.started(case, entry, {"PYTHONPATH": path, **(environment or {})}, server)
+    return contestant.started(case, entry, {"PYTHONPATH": path}, server)
 
 
 @contextmanager
