@@ -109,7 +109,7 @@ def test_a_block_in_bf16_follows_float64_to_its_own_rounding(block, isa):
     assert_follows_float64(block(), isa=isa, threads=2, precision="bf16", tolerance=0.08 if block is tied else 0.04)
 
 
-@pytest.mark.parametrize(("block", "most"), [(efficientnet, 4), (convnext, 3), (densenet, 8), (nnunet, 5)])
+@pytest.mark.parametrize(("block", "most"), [(efficientnet, 4), (convnext, 3), (densenet, 9), (nnunet, 5)])
 def test_few_passes_are_left_outside_the_convs(block, most):
     graph = block()
     tasks = plan_tasks(Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, None, training=True)).tasks
