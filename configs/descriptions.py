@@ -241,7 +241,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         ),
         "precision": (
             "`fp32`, or `bf16` for activations and weights, with float32 master weights and sums. `auto` times both; "
-            "with `reproducible`, it takes bf16 where the CPU has its dot product."
+            "with `reproducible`, it takes bf16 where `check` estimates a gain."
         ),
         "optimizer": "A name, or {name, ...}. By default `sgd`, or `adamw` with `model.weights` or `model.file`.",
         "schedule": (

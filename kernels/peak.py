@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.values import I32
 from fusefleet.kernels.elementwise import Copy
+from fusefleet.kernels.microkernels import UNITS
+from fusefleet.kernels.microkernels.base import GROUP, Product
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
@@ -18,6 +21,7 @@ _ROUNDS = 1 << 20
 class Peak:
     flops: float  # float32 operations a second
     bandwidth: float  # bytes read and written a second
+    bf16_flops: float  # on the bf16 unit, or 0 if there is none
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,34 @@ class _Multiply:
             k.store(results + i * k.lanes, total.value)
 
 
+@dataclass(frozen=True)
+class _MultiplyPairs:
+    """One tile, with the same operands at every step."""
+
+    steps: int
+
+    def emit(self, k: Emitter) -> None:
+        unit, side = UNITS[k.target.isa.bf16_unit], 2 * GROUP
+        words = k.scratch(side * GROUP, "bf16x2")
+        for offset in k.range(0, side * GROUP, k.lanes):  # two numbers near 1, since zeros may take less power
+            k.store(words + offset, k.vector(0x3F7D_3F83, I32))
+        product = Product(
+            rows=2,
+            steps=self.steps,
+            a=words,
+            a_pitch=GROUP,
+            a_group=GROUP * GROUP,
+            a_offset=lambda step: step * (unit.depth // 2) % GROUP,
+            b=[words, words + GROUP],
+            b_pitch=side,
+            b_step=0,
+            c=k.scratch(side * side),
+            c_pitch=side,
+        )
+        with unit.session(k):
+            unit.multiply(k, product, lambda _: None)
+
+
 def measure_peak(pool: Pool) -> Peak:
     isa = pool.compiler.target.isa
     chains = isa.registers - 4
@@ -44,7 +76,14 @@ def measure_peak(pool: Pool) -> Peak:
     # There and back, since pages that were never written would all be one page.
     here, there = (Tensor.new(megabytes, 64, 64, 64) for _ in range(2))
     copying = _seconds(pool, [Copy(here, Sink(there)), Copy(there, Sink(here))], megabytes)
-    return Peak(2 * _ROUNDS * chains * isa.lanes * pool.threads / arithmetic, 4 * here.buffer.nbytes / copying)
+    flops = 2 * _ROUNDS * chains * isa.lanes * pool.threads / arithmetic
+    return Peak(flops, 4 * here.buffer.nbytes / copying, _bf16_flops(pool) if isa.bf16_unit else 0)
+
+
+def _bf16_flops(pool: Pool) -> float:
+    side, steps = 2 * GROUP, _ROUNDS // 16
+    operations = 2 * side * side * UNITS[pool.compiler.target.isa.bf16_unit].depth * steps
+    return operations * pool.threads / _seconds(pool, [_MultiplyPairs(steps)], 1)
 
 
 def _seconds(pool: Pool, kernels: list[Kernel], batch: int) -> float:

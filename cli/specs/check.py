@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fusefleet.cli.specs.precision import advice
 from fusefleet.cli.terminal.flags import Json, Overrides, Spec
 from fusefleet.cli.terminal.printing import printable, table
 from fusefleet.cli.terminal.progress import progress_line
@@ -30,7 +31,7 @@ def check(
     from fusefleet.cli.specs.overrides import load
     from fusefleet.configs.found import without_found
     from fusefleet.trainer.data.census import census
-    from fusefleet.trainer.inspection.check import facts_of
+    from fusefleet.trainer.inspection.check import facts_of, gain_of
     from fusefleet.trainer.job import open_job
 
     if sheet:
@@ -42,7 +43,7 @@ def check(
     with progress_line() as progress:
         job = open_job(without_found(load(spec, overrides)), progress=progress)
         facts = facts_of(job) | census(job.data)
-        facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes}
+        facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes, "bf16_gain": gain_of(job)}
         if sheet:
             write_sheet(sheet, job.data, job.spec.data.augment)
     print(json.dumps(facts) if as_json else "\n\n".join(_paragraphs(facts, job.spec.data.per_pixel)))
@@ -72,6 +73,7 @@ def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
         f"Model: {facts['parameters']:,} parameters.",
         f"Run: {facts['total_steps']:,} steps, {facts['steps_per_epoch']:,} an epoch, on {facts['ranks']} rank(s) of "
         f"{facts['threads']} thread(s), in about {facts['memory_bytes'] / 2**20:,.0f} MiB.",
+        *advice(facts["bf16_gain"]),
         *(f"Note: {printable(note)}" for note in facts["notes"]),
     ]
     return [

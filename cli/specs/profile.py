@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fusefleet.cli.specs.precision import advice
 from fusefleet.cli.terminal.flags import Json, Overrides, Spec
 from fusefleet.cli.terminal.progress import progress_line
 
@@ -47,6 +48,7 @@ def _table(result: "Profile") -> str:
             f"{row.layer:{width}}  {row.pass_:15}  {row.algorithm:18}  {row.seconds * 1e3:8.2f}  "
             f"{row.seconds / total:7.1%}  {arithmetic:>10}  {row.bandwidth:9.0%}"
         )
+    in_bf16 = f"{result.peak.bf16_flops / 1e9:.0f} in bf16, " if result.peak.bf16_flops else ""
     return "\n".join(
         [
             *lines,
@@ -54,6 +56,7 @@ def _table(result: "Profile") -> str:
             f"A step of {result.batch} takes {total * 1e3:.1f} ms: {result.batch / total:,.0f} images/s, "
             f"with {result.arena_bytes / 2**20:,.0f} MiB of buffers.",
             f"{result.isa}, {result.precision}, {result.threads} thread(s). Measured peaks: "
-            f"{result.peak.flops / 1e9:.0f} GFLOP/s in float32, {result.peak.bandwidth / 1e9:.1f} GB/s.",
+            f"{result.peak.flops / 1e9:.0f} GFLOP/s in float32, {in_bf16}{result.peak.bandwidth / 1e9:.1f} GB/s.",
+            *advice(result.bf16_gain),
         ]
     )

@@ -1,6 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
+
+from fusefleet.configs.spec import validate_spec
+from fusefleet.kernels.codegen.target import ISAS, host
+from fusefleet.trainer.job import open_job
+from fusefleet.trainer.plan.gain import bf16_gain
 
 SPEC = """
 model:
@@ -46,3 +52,27 @@ def test_the_table_names_layers_and_peaks(fusefleet, spec):
 
 def test_a_missing_spec_is_named(fusefleet):
     assert "absent.yaml" in fusefleet("profile", "absent.yaml", status=2).err
+
+
+def test_check_and_profile_give_the_same_estimate_of_bf16(fusefleet, spec):
+    said = [line for command in ("check", "profile") for line in fusefleet(command, spec).out.splitlines()]
+    first, second = (line for line in said if line.startswith("Precision: on this CPU"))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("isa", "cpu", "low", "high"),
+    [
+        ("amx", "sapphirerapids", 2.5, 6),
+        ("avx512-bf16", "znver4", 1.3, 2),
+        ("avx512-bf16", "cooperlake", 1, 1.15),
+        ("avx2", "znver3", 0.9, 1.05),
+    ],
+)
+def test_the_estimate_follows_the_unit(isa, cpu, low, high):
+    job = open_job(
+        validate_spec(
+            {"model": {"arch": "resnet50"}, "data": {"builtin": "synthetic", "image_size": 224, "samples": 32}}
+        )
+    )
+    assert low < bf16_gain(job.graph, 32, replace(host(), isa=ISAS[isa], cpu=cpu)) < high

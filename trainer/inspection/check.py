@@ -9,10 +9,12 @@ from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resiz
 from fusefleet.configs.sections.data import FOUND_KEYS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
+from fusefleet.kernels.codegen.target import host
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.job import Job, open_job
 from fusefleet.trainer.plan.footprint import footprint
 from fusefleet.trainer.plan.fusions import Fused, fusions
+from fusefleet.trainer.plan.gain import bf16_gain
 from fusefleet.trainer.settings import settings_for
 
 RANK_BYTES = 256 << 20  # the interpreter, the compilers and MPI
@@ -49,6 +51,14 @@ def facts_of(job: Job) -> dict[str, Any]:
         "threads": threads,
         "memory_bytes": _memory(job, ranks, threads),
     }
+
+
+def gain_of(job: Job) -> float | None:
+    """An estimate of how many times as fast bf16 trains as float32, on this CPU."""
+    if not _can_be_planned(job.graph):
+        return None
+    capacity = settings_for(job, 1, Placement(1, ())).capacity
+    return round(bf16_gain(job.graph, capacity, host()), 1)
 
 
 def _parameters(graph: Graph) -> Counter[str]:

@@ -14,6 +14,7 @@ from fusefleet.kernels.peak import Peak, measure_peak
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.engine import Engine
+from fusefleet.trainer.inspection.check import gain_of
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.plan.calls import Call
 from fusefleet.trainer.settings import settings_for
@@ -26,7 +27,7 @@ class Row:
     pass_: str
     algorithm: str
     seconds: float
-    arithmetic: float  # the multiply-adds that the algorithm really does, as a share of the peak
+    arithmetic: float  # the multiply-adds that the algorithm really does, as a share of its unit's peak
     bandwidth: float  # one trip for each buffer that it uses, as a share of the peak; over 1 if caches serve it
 
 
@@ -39,6 +40,7 @@ class Profile:
     peak: Peak
     arena_bytes: int
     rows: list[Row]
+    bf16_gain: float | None  # an estimate
 
 
 def profile_job(job: Job, steps: int, progress: Progress) -> Profile:
@@ -58,7 +60,8 @@ def profile_job(job: Job, steps: int, progress: Progress) -> Profile:
                 progress("timing", step, steps)
         timed = zip(engine.calls, np.median(times, axis=0), strict=True)
         rows = [_row(*key, list(group), batch, peak) for key, group in itertools.groupby(timed, lambda t: _pass(t[0]))]
-        return Profile(engine.isa, engine.precision, settings.threads, batch, peak, engine.program.arena.size, rows)
+        arena = engine.program.arena.size
+        return Profile(engine.isa, engine.precision, settings.threads, batch, peak, arena, rows, gain_of(job))
 
 
 def _pass(call: Call) -> tuple[str, str]:
@@ -74,7 +77,8 @@ def _row(layer: str, pass_: str, timed: list[tuple[Call, float]], batch: int, pe
     algorithm = next((call.choice.algorithm for call in calls if call.choice), type(calls[-1].kernel).__name__)
     flops = _flops(calls[-1]) * batch
     traffic = sum(buffer.nbytes for call in calls for buffer in describe(call.kernel)[1])
-    return Row(layer, pass_, algorithm, seconds, flops / seconds / peak.flops, traffic / seconds / peak.bandwidth)
+    most = peak.bf16_flops if calls[-1].choice and calls[-1].choice.unit else peak.flops
+    return Row(layer, pass_, algorithm, seconds, flops / seconds / most, traffic / seconds / peak.bandwidth)
 
 
 def _flops(call: Call) -> float:

@@ -6,14 +6,21 @@ from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.runtime.memory import place
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.builder import Setup
-from fusefleet.trainer.plan.calls import plan_tasks
+from fusefleet.trainer.plan.calls import Plan, plan_tasks
 from fusefleet.trainer.plan.model import Model
 
 
-def footprint(graph: Graph, capacity: int, precision: str, optimizer: AnyOptimizer | None = None) -> int:
-    """Bytes of activations, weights, gradients and solver state, and of the largest layer's packed weights."""
+def bare_plan(
+    graph: Graph, capacity: int, bf16: bool, optimizer: Optimizer | None = None
+) -> tuple[Plan, Model, Batch]:
+    """A training step's tasks, on memory that is never touched. The batch has room for one sample."""
     model, sample = Model(graph, optimizer or Sgd()), Batch(graph, 1)
-    plan = plan_tasks(Setup(model, sample, capacity, 1, precision == "bf16", sync_bn=None, training=True))
+    return plan_tasks(Setup(model, sample, capacity, 1, bf16, sync_bn=None, training=True)), model, sample
+
+
+def footprint(graph: Graph, capacity: int, precision: str, optimizer: Optimizer | None = None) -> int:
+    """Bytes of activations, weights, gradients and solver state, and of the largest layer's packed weights."""
+    plan, model, sample = bare_plan(graph, capacity, precision == "bf16", optimizer)
     arena = place([describe(task.work)[1] for task in plan.tasks], plan.in_place)[1]
     packed = 4 * max(buffer.nbytes for buffer in model.parameters.buffers.values())  # as Winograd's are
     state = sum(array.nbytes for array in model.arrays) + model.parameters.gradient.nbytes

@@ -1,6 +1,7 @@
 """Makes a rank's programs: chooses the precision and each pass's algorithm, or follows an earlier plan."""
 
 import dataclasses
+import statistics
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import Call, Plan, choose, expand, plan_tasks
+from fusefleet.trainer.plan.gain import bf16_gain
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.settings import Settings
 
@@ -77,17 +79,19 @@ class Planner:
         return Planned(plan, choices, calls, program)
 
     def _faster_precision(self) -> str:
-        """Rank 0's, from a few steps in each; by fixed rule, bf16 where the CPU has its dot product."""
-        settings, machine = self._settings, self._tuner.machine
+        """Rank 0's, from a few steps in each; by fixed rule, bf16 where the estimate promises a clear gain."""
+        settings, graph = self._settings, self._model.graph
 
-        def seconds(precision: str) -> float:
-            program = self._plan(precision, settings.training).program
-            return min(program.seconds(settings.capacity) for _ in range(3))
+        def race() -> bytes:
+            plain = self._plan("fp32", settings.training)
+            programs = plain.program, self._plan("bf16", settings.training, beside=plain).program
+            turns = [[program.seconds(settings.capacity) for program in programs] for _ in range(4)]
+            return b"bf16" if statistics.median(fp32 / bf16 for fp32, bf16 in turns[1:]) > 1 else b"fp32"
 
         if settings.reproducible:
-            precision = "bf16" if machine.isa.bf16_unit else "fp32"
+            precision = "bf16" if bf16_gain(graph, settings.capacity, self._pool.compiler.target) > 1.1 else "fp32"
         else:
-            name = "precision_" + digest(f"{self._model.graph} {machine} {settings.training}")
-            precision = self._pool.compiler.cache.get(name, lambda: min("fp32", "bf16", key=seconds).encode()).decode()
+            name = "precision_" + digest(f"{graph} {self._tuner.machine} {settings.training}")
+            precision = self._pool.compiler.cache.get(name, race).decode()
         first = self._fleet.all_gather(precision)[0] if self._fleet else precision
         return first if first in ("fp32", "bf16") else precision  # rank 0 may be saying that it has been stopped
