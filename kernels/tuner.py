@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fusefleet.kernels.codegen.cache import digest
+from fusefleet.kernels.codegen.compiler import Progress
 from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
@@ -16,6 +17,7 @@ from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
+from fusefleet.kernels.runtime.views import with_views
 
 Way = list[tuple[Pass, Choice]]  # a job in one piece, or in its halves
 
@@ -31,15 +33,30 @@ class Tuner:
         self.pool, self.timed = pool, timed
         self.machine = Machine(target.isa, target.l2_bytes, pool.threads, batch)
 
+    def prepare(self, jobs: Sequence[Pass], progress: Progress) -> None:
+        """Compiles all that `choose` will time, on all the pool's CPUs, so that none is busy during the timing."""
+        compiler, open_jobs = self.pool.compiler, {self._name(job): job for job in reversed(jobs)}
+        whole = [job for name, job in open_jobs.items() if self.timed and name not in compiler.cache]
+        parts = [part for job in whole for part in _parts(job)]
+        kernels = [
+            kernel
+            for job in parts
+            for choice in choices_for(job, self.machine)
+            for kernel in kernels_for(job, choice, self.machine)
+        ]
+        compiler.prepare([with_views(kernel) for kernel in kernels], progress, self.pool.cpus[1:])
+
     def choose(self, job: Pass, wait: bool = True) -> Way | None:
         """Unless it may `wait`, gives None while another process is choosing for the same job."""
-        # Layers of one shape share a choice, whatever is fused into them.
-        name = "choice_" + digest(f"{job.name} {job.layer} {self.machine} {self.timed}")
-        stored = self.pool.compiler.cache.get(name, lambda: self._encode(self._best(job)), wait)
+        stored = self.pool.compiler.cache.get(self._name(job), lambda: self._encode(self._best(job)), wait)
         if stored is None:
             return None
-        parts = {part.name: part for part in (job, *(job.halves if isinstance(job, BothGradients) else ()))}
+        parts = {part.name: part for part in _parts(job)}
         return [(parts[part], Choice(**fields)) for part, fields in json.loads(stored).items()]
+
+    def _name(self, job: Pass) -> str:
+        """Layers of one shape share a choice, whatever is fused into them."""
+        return "choice_" + digest(f"{job.name} {job.layer} {self.machine} {self.timed}")
 
     @staticmethod
     def _encode(way: Way) -> bytes:
@@ -73,6 +90,10 @@ class Tuner:
             for index in close:
                 best[index] = min(best[index], programs[index].seconds(batch))
         return best
+
+
+def _parts(job: Pass) -> tuple[Pass, ...]:
+    return job, *(job.halves if isinstance(job, BothGradients) else ())
 
 
 def _detached(job: Pass, stand_ins: dict[Buffer, Buffer], share: float) -> Pass:

@@ -30,6 +30,13 @@ class Cache:
         cpu = dataclasses.replace(target, guard=True)  # with the guard off, the same choices hold
         self.folder = root / "kernels" / digest(f"{cpu} {llvmlite.__version__} {source_digest()}")
 
+    def __contains__(self, name: str) -> bool:
+        return os.path.exists(self.folder / name)
+
+    @property
+    def is_writable(self) -> bool:
+        return os.access(self.folder, os.W_OK)
+
     @overload
     def get(self, name: str, make: Callable[[], bytes]) -> bytes: ...
     @overload

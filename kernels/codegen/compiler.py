@@ -1,11 +1,13 @@
 """Turns kernels into machine code in this process, through the cache."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from llvmlite import binding
 
+from fusefleet.kernels.codegen import workers
 from fusefleet.kernels.codegen.cache import Cache, digest, sharing_work
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Kernel, describe
@@ -33,19 +35,34 @@ class Compiler:
         self._engine: binding.ExecutionEngine | None = None
         self._loaded: dict[str, Code] = {}
 
-    def load(self, kernels: Sequence[Kernel], progress: Progress | None = None) -> list[Code]:
-        """Processes that load the same kernels at once divide the compiling among themselves."""
+    def load(self, kernels: Sequence[Kernel], progress: Progress | None = None, cpus: Sequence[int] = ()) -> list[Code]:
+        """`cpus` are idle, and may help to compile."""
         names = [self._name(kernel) for kernel in kernels]
         missing = {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in self._loaded}
-
-        def get(name: str, wait: bool) -> bytes | None:
-            return self.cache.get(name, lambda: self._object(missing[name]), wait)
-
-        for done, (name, code) in enumerate(sharing_work(list(missing), get), 1):
+        for name, code in self._objects(missing, progress, cpus):
             self._link(name, code)
-            if progress:
-                progress(done, len(missing))
         return [self._loaded[name] for name in names]
+
+    def prepare(self, kernels: Sequence[Kernel], progress: Progress | None, cpus: Sequence[int]) -> None:
+        """Only compiles them into the cache, if that can be written."""
+        if self.cache.is_writable:
+            deque(self._objects({self._name(kernel): kernel for kernel in kernels}, progress, cpus), maxlen=0)
+
+    def _objects(
+        self, kernels: dict[str, Kernel], progress: Progress | None, cpus: Sequence[int]
+    ) -> Iterator[tuple[str, bytes]]:
+        """Processes that want the same kernels at once divide the compiling among themselves."""
+        new = [kernel for name, kernel in kernels.items() if name not in self.cache] if cpus else []
+        with workers.compiling(self.target, new if new and self.cache.is_writable else (), cpus):
+            for done, made in enumerate(
+                sharing_work(list(kernels), lambda name, wait: self._cached(name, kernels[name], wait)), 1
+            ):
+                yield made
+                if progress:
+                    progress(done, len(kernels))
+
+    def _cached(self, name: str, kernel: Kernel, wait: bool) -> bytes | None:
+        return self.cache.get(name, lambda: self._object(kernel), wait)
 
     def assembly(self, kernel: Kernel) -> str:
         """Works for any target, whatever this CPU is."""
@@ -82,3 +99,11 @@ class Compiler:
 
     def _name(self, kernel: Kernel) -> str:
         return f"{type(kernel).__name__}_{digest(f'{describe(kernel)[0]} {self.target.guard}')}"
+
+
+def work() -> None:
+    """The whole life of one of the `workers`."""
+    target, kernels = workers.assigned()
+    compiler = Compiler(target)
+    for kernel in kernels:
+        compiler._cached(compiler._name(kernel), kernel, wait=False)

@@ -32,7 +32,7 @@ class Program:
         self._offsets, size = place(self._uses, in_place or {})
         self.arena = arena if arena is not None and arena.size >= size else allocate(size, np.uint8)
         self.alarms = np.zeros(len(kernels), np.int32)  # a call sets its own when it makes a NaN or an Inf
-        codes = pool.compiler.load(kernels, progress)
+        codes = pool.compiler.load(kernels, progress, pool.cpus[1:])
         self._scratch_bytes = max((code.scratch_bytes for code in codes), default=0)
         self._arguments = [
             np.array([alarm.ctypes.data, *(self.memory(b).ctypes.data for b in uses), *(b.nbytes for b in uses)])

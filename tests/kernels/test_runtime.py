@@ -11,9 +11,10 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
-from fusefleet.kernels.codegen import cache
+from fusefleet.kernels.codegen import cache, workers
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS, Target, host
@@ -22,7 +23,7 @@ from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
-from fusefleet.kernels.elementwise import Copy
+from fusefleet.kernels.elementwise import Check, Copy
 from fusefleet.kernels.runtime.memory import place
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
@@ -185,3 +186,17 @@ def test_each_cpu_gets_its_own_instructions(isa, triple, cpu, instruction):
         assert len(re.findall(instruction, loop)) >= 4 * choice.rows * choice.vectors
         assert not re.search(r"mov[au]ps\s+%[yz]mm\d+, .*%r[sb]p\)|st[rp]\s+q.*\[sp", loop), "the tile spills"
     assert "sched_yield" in compiler.assembly(Walk())
+
+
+def test_idle_cpus_compile_into_the_cache_and_leave_no_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSEFLEET_CACHE", str(tmp_path))
+    compiler, before = Compiler(host()), psutil.Process().children()
+    compiler.load([Walk()])
+    kernels = [Check(Tensor(Buffer.over(np.zeros(c, np.float32)), 1, 1, c)) for c in range(1, 49)]
+    with workers.compiling(host(), kernels, sorted(os.sched_getaffinity(0))):
+        (worker,) = set(psutil.Process().children()) - set(before)
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.05)
+    assert psutil.Process().children() == before
+    monkeypatch.setattr(Compiler, "_object", None)
+    assert len({code.address for code in compiler.load(kernels)}) == 48

@@ -11,14 +11,14 @@ from fusefleet.trainer.plan.model import Model
 
 
 def bare_plan(
-    graph: Graph, capacity: int, bf16: bool, optimizer: Optimizer | None = None
+    graph: Graph, capacity: int, bf16: bool, optimizer: AnyOptimizer | None = None
 ) -> tuple[Plan, Model, Batch]:
     """A training step's tasks, on memory that is never touched. The batch has room for one sample."""
     model, sample = Model(graph, optimizer or Sgd()), Batch(graph, 1)
     return plan_tasks(Setup(model, sample, capacity, 1, bf16, sync_bn=None, training=True)), model, sample
 
 
-def footprint(graph: Graph, capacity: int, precision: str, optimizer: Optimizer | None = None) -> int:
+def footprint(graph: Graph, capacity: int, precision: str, optimizer: AnyOptimizer | None = None) -> int:
     """Bytes of activations, weights, gradients and solver state, and of the largest layer's packed weights."""
     plan, model, sample = bare_plan(graph, capacity, precision == "bf16", optimizer)
     arena = place([describe(task.work)[1] for task in plan.tasks], plan.in_place)[1]

@@ -8,6 +8,7 @@ from typing import Any
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.kernels.codegen.cache import digest, source_digest
+from fusefleet.kernels.convolution.passes import Pass
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
@@ -71,6 +72,8 @@ class Planner:
         sizes = settings.capacity, settings.threads
         plan = plan_tasks(Setup(self._model, self._batch, *sizes, precision == "bf16", sync_bn, training, updating))
         if choices is None:
+            passes = [task.work for task in plan.tasks if isinstance(task.work, Pass)]
+            self._tuner.prepare(passes, partial(self._progress, "compiling"))
             choices = choose(plan.tasks, self._tuner, partial(self._progress, "tuning"))
             self._pool.release()
         calls = expand(plan.tasks, choices, self._tuner.machine)
