@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fusefleet.cli.bench.trials import Trial
 
 STANDARD = ("resnet20", "resnet18", "resnet50")
+_TOO_BUSY = 0.1  # of the CPUs
 
 
 def bench(
@@ -49,7 +50,7 @@ def bench(
     Example: fusefleet bench resnet50:224:256 --fleet 1x64 --fleet 8x8
     """
     from fusefleet.cli.bench.contestant import Entry, parse_case
-    from fusefleet.cli.bench.trials import check_case, parse_split, run_trial, splits_for
+    from fusefleet.cli.bench.trials import busy_share, check_case, parse_split, run_trial, splits_for
     from fusefleet.configs.topology import read_topology
 
     precisions = _chosen("--precision", precision, {"fp32": ["fp32"], "bf16": ["bf16"], "both": ["fp32", "bf16"]})
@@ -60,7 +61,7 @@ def bench(
     cases, given = list(dict.fromkeys(map(parse_case, models or STANDARD))), list(map(parse_split, fleet or ()))
     for case in cases:
         check_case(case)
-    topology, results = read_topology(), []
+    topology, results, busy = read_topology(), [], []
     with open_meter("starting", each_phase=True) as meter:
         for case in cases:
             splits = dict.fromkeys(given or splits_for(topology, case.batch))
@@ -70,9 +71,10 @@ def bench(
             trials = []
             for number, entry in enumerate(entries):
                 meter.show(f"{case}: {_name(entry.trainer)} {entry.ranks}x{entry.threads}", number, len(entries))
+                busy.append(busy_share(topology))
                 trials.append(run_trial(case, entry, seconds))
             results.append({"name": str(case)} | _result(asdict(case), trials))
-    report = {"machine": _machine(), "results": results}
+    report = {"machine": _machine() | {"busy": sum(busy) / len(busy)}, "results": results}
     print(json.dumps(report) if as_json else _text(report))
     if peers and not has_pytorch:
         warn("PyTorch is not installed. To time it too: pip install 'fusefleet[torch]'")
@@ -96,9 +98,9 @@ def _machine() -> dict[str, Any]:
     from importlib.metadata import version
 
     from fusefleet.configs.topology import read_memory, read_topology
-    from fusefleet.kernels.codegen.target import host
+    from fusefleet.kernels.microkernels.trial import proven_host
 
-    topology, target = read_topology(), host()
+    topology, target = read_topology(), proven_host()[0]
     machine = {"cpu": cpu_name(), "family": target.cpu, "isa": target.isa.name, "cores": topology.usable_cores}
     return machine | {"domains": len(topology.domains), "memory_bytes": read_memory(), "release": version("fusefleet")}
 
@@ -135,6 +137,8 @@ def _text(report: dict[str, Any]) -> str:
             ]
             lines.append(f"| {' | '.join([*cells, trial['precision'], *_figures(trial, result['trials'])])} |")
     lines.append("")
+    if machine["busy"] > _TOO_BUSY:
+        lines += [f"Other programs used {machine['busy']:.0%} of the CPUs, so these figures cannot be trusted.", ""]
     for result in report["results"]:
         if best := result["best"]:
             fleet = f"--set fleet.ranks={best['fleet']['ranks']} --set fleet.threads={best['fleet']['threads']}"

@@ -4,6 +4,8 @@ import re
 import statistics
 from dataclasses import dataclass, replace
 
+import psutil
+
 from fusefleet.cli.bench.contestant import Case, ContestantError, Entry, started
 from fusefleet.cli.bench.trainers import spec_of
 from fusefleet.configs.errors import InputError
@@ -40,6 +42,12 @@ def splits_for(topology: Topology, batch: int) -> list[tuple[int, int]]:
     splits = {(ranks, cores // ranks) for ranks in counts if cores % ranks == 0 and 2 * ranks <= batch}
     splits |= {(1, cores), resolve_fleet("auto", "auto", batch, topology)}
     return sorted(splits | ({(1, cores // 2)} if cores >= _MANY_CORES else set()))
+
+
+def busy_share(topology: Topology) -> float:
+    """How much of these CPUs other programs are using."""
+    by_cpu = psutil.cpu_percent(0.2, percpu=True)
+    return min(sum(by_cpu[cpu] for cpu in topology.cpus if cpu < len(by_cpu)) / (100 * len(topology.cores)), 1)
 
 
 def check_case(case: Case) -> None:

@@ -53,14 +53,15 @@ def test_a_fleet_is_timed_and_named_as_the_best(fusefleet):
 
 
 @pytest.mark.peer
-@pytest.mark.parametrize("model", ["resnet20", "unet"])
+@pytest.mark.parametrize("model", ["resnet20", pytest.param("unet", marks=pytest.mark.long)])
 def test_pytorch_takes_the_same_step(model):
     case, entry = contestant.parse_case(f"{model}:16:2"), contestant.Entry("eager", 1, tuned_malloc=True)
     trial = trials.run_trial(case, entry, 0)
     assert (trial.problem, len(trial.turns), trial.version[0]) == (None, 5, "2")
 
 
-def test_the_table_compares_like_with_like_and_the_best_is_ours(fusefleet, monkeypatch):
+@pytest.mark.parametrize("busy", [0, 0.5])
+def test_the_table_compares_like_with_like_and_the_best_is_ours(fusefleet, monkeypatch, busy):
     speeds = {("fusefleet", 1): (100, 300), ("fusefleet", 2): (120, 240), ("eager", 1): (50, 400)}
 
     def given(case, entry, seconds):
@@ -68,17 +69,19 @@ def test_the_table_compares_like_with_like_and_the_best_is_ours(fusefleet, monke
         return trials.Trial(entry.trainer, entry.ranks, entry.threads, entry.precision, speed, (speed - 1, speed + 1))
 
     monkeypatch.setattr(trials, "run_trial", given)
+    monkeypatch.setattr(trials, "busy_share", lambda topology: busy)
     monkeypatch.setattr("fusefleet.cli.bench.command.find_spec", lambda name: True)
     out = fusefleet("bench", "resnet20", "--fleet", "1x2", "--fleet", "2x1").out
     assert "| resnet20 32×32, batch 128 | fusefleet | 2 × 1 | fp32 | 120.0 (119.0–121.0) | 2.40× |" in out
     assert "| 1 × 2 | bf16 | 300.0 (299.0–301.0) | 0.75× |" in out
+    assert ("Other programs used 50%" in out) == ("Other programs" in out) == bool(busy)
     assert out.endswith(": --set fleet.ranks=1 --set fleet.threads=2 --set train.precision=bf16\n")
 
 
 def test_what_does_not_fit_or_fails_gets_a_row_and_no_best(fusefleet, monkeypatch):
     server = [sys.executable, "-c", "raise SystemExit(3)"]
     monkeypatch.setattr(trials, "started", lambda case, entry: contestant.started(case, entry, server=server))
-    out = fusefleet("bench", *SMALL, "resnet50:224:100000", "--fleet", "1x1", "--pytorch", "none", status=1).out
+    out = fusefleet("bench", *SMALL, "resnet20:2048:100000", "--fleet", "1x1", "--pytorch", "none", status=1).out
     assert "not timed: fusefleet ended with status 3" in out
     assert "GiB of memory" in out
     assert "Best" not in out

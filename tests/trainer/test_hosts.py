@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 from benchmarks import hosts
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.trainer.reports.meter import slow_rank
+from fusefleet.trainer.start import compare_plans
 from tests.api.harness import environment, run_command
 from tests.comms.ranks import MPIEXEC, ROOT, on_ranks
 from tests.trainer.workers import (
@@ -36,6 +38,7 @@ SLOW_LINK = {
     "local": {"comms": {"local_steps": 3}},
     "powersgd": {"comms": {"compression": "powersgd", "powersgd_rank": 1}},
 }
+ROLLBACKS = {"guard": {"lr_factor": 1}, "checkpoint": {"every_steps": 4}}
 EVERY_STEP = {"train": {"log_every": 1}}
 
 
@@ -51,6 +54,19 @@ def dawdle(run):
         return step(self, batch, *arguments)
 
     Stepper.step = slowly
+
+
+def overshoot(run):
+    """The next update overflows, on this rank alone."""
+    from fusefleet.trainer.plan.solver import Solver
+
+    make_due = Solver.make_due
+
+    def once(self, rate, scale):
+        Solver.make_due = make_due
+        make_due(self, np.inf, scale)
+
+    Solver.make_due = once
 
 
 def scenes(fleet, folder):
@@ -70,6 +86,7 @@ def scenes(fleet, folder):
             Turn("int8, paused", INT8),
             *(Turn(way, keys) for way, keys in SLOW_LINK.items()),
             *(Turn(f"{way}, paused", keys, at) for way, keys in SLOW_LINK.items() for at in ({4: "pause"}, {})),
+            Turn("local, rolled back", SLOW_LINK["local"] | ROLLBACKS, {5: overshoot}),
             Turn("slow", EVERY_STEP, {2: dawdle}),
         ],
     )
@@ -98,7 +115,7 @@ def scenes(fleet, folder):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
-    assert on_ranks(2, scenes, folder) == [[0] * 13 + [2] * 3 + [0] * 2] * 2
+    assert on_ranks(2, scenes, folder) == [[0] * 14 + [2] * 3 + [0] * 2] * 2
     return lambda name: RunFolder(folder / name / "run")
 
 
@@ -124,6 +141,27 @@ def test_local_steps_and_powersgd_resume_exactly(runs, way, own):
     assert events(runs(f"{way}, paused"), "eval")[-1]["loss"] == events(runs(way), "eval")[-1]["loss"]
     first, second = checkpoint(runs(f"{way}, paused"), "step-4").solver[own]
     assert (first != second).any()
+
+
+def test_one_rank_s_bad_local_update_takes_all_back_to_their_own_weights(runs):
+    run = runs("local, rolled back")
+    [blowup], [resumed] = events(run, "blowup"), events(run, "resumed")
+    assert (blowup["step"], blowup["rank"], blowup["phase"], resumed["step"]) == (5, 1, "update", 4)
+    assert bits(run) == bits(runs("local"))
+
+
+@pytest.mark.parametrize(
+    ("old", "ranks", "said"),
+    [
+        ({"local_steps": 8}, 4, "start from the ranks' mean"),
+        ({"compression": "powersgd"}, 1, "does not compress"),
+        ({"compression": "powersgd"}, 4, "results agree to rounding, not bit for bit$"),
+        ({"compression": "int8"}, 4, "residuals are dropped"),
+    ],
+)
+def test_a_resume_on_other_ranks_says_what_becomes_of_their_own_state(old, ranks, said):
+    old = old | {"ranks": 2, "sync_bn": True}
+    assert re.search(said, compare_plans(old, old | {"ranks": ranks}, []))
 
 
 def test_local_steps_begin_half_way(runs):
