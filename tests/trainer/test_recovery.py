@@ -51,10 +51,11 @@ def turns(folder):
 
     save_file({"fc.weight": np.array([[1], [0]], np.float32)}, folder / "start.safetensors")
     model = LINEAR | {"weights": str(folder / "start.safetensors")}
+    any_scale = {"pixel_range": "type"}  # the splits are on different scales on purpose
 
     def scalars(name, values, lr=0.1, **changes):
         """Each step's four samples have one of the values."""
-        data = scalar_data(folder / f"{name}.npz", np.repeat(values, 4))
+        data = scalar_data(folder / f"{name}.npz", np.repeat(values, 4)) | any_scale
         train = {"steps": len(values), "batch_size": 4, "log_every": 1, "optimizer": {"name": "sgd", "lr": lr}}
         return {"model": model, "data": data, "train": train, "checkpoint": {"every_steps": 1}} | changes
 
@@ -71,7 +72,7 @@ def turns(folder):
         data = scalar_data(folder / f"{name}.npz", np.repeat(values, 4), val)
         if not val:
             np.savez(data["path"], **{key: array for key, array in np.load(data["path"]).items() if "train" in key})
-        return spec | {"data": data | {"val_fraction": 0}}
+        return spec | {"data": data | any_scale | {"val_fraction": 0}}
 
     return [
         Turn("ends in skips", overflowing("skips", [0, -1, 1e10, 1e10])),
