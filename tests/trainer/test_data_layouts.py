@@ -239,7 +239,7 @@ def test_classes_are_found_among_other_folders(tmp_path, images, others):
 
 def test_a_copy_in_another_class_is_named(tmp_path):
     save(write(tmp_path, "{label}/{n}.png") / "bee" / "2.png", noise(2, (24, 24, 3)))
-    assert opened(tmp_path).notes == ("1 images are copies of one in another class: bee/2.png",)
+    assert opened(tmp_path).notes == ("the same image is in two classes, as each of these is: bee/2.png",)
 
 
 PIXELS, LABELS = noise(0, (16, 8, 9, 3)), np.arange(16) % 2

@@ -83,7 +83,7 @@ def test_a_timm_folder_gets_a_new_head_a_grey_stem_and_its_own_rule(tmp_path):
     rule = {"input_size": [3, 20, 20], "mean": [0.3, 0.4, 0.8], "std": [0.2] * 3, "crop_pct": 0.9}
     (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": rule}))
     for name in "ab":
-        save(tmp_path / "grey" / name / "1.png", noise(0, (9, 9)))
+        save(tmp_path / "grey" / name / "1.png", noise(ord(name), (9, 9)))
     job, state = job_from(tmp_path, tmp_path / "grey")
     found = job.data.preprocessing
     assert (found.input_shape, found.resize, found.crop_fraction, found.mean) == ((1, 20, 20), "crop", 0.9, (0.5,))

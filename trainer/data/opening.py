@@ -206,4 +206,4 @@ def _copies_in_two_classes(train: Part, digests: np.ndarray) -> list[str]:
     _, first, which = np.unique(digests, return_index=True, return_inverse=True)
     if not len(torn := train.rows[train.labels != train.labels[first][which]]):
         return []
-    return [f"{len(torn):,} images are copies of one in another class: {some(train.images.names(torn), 3)}"]
+    return [f"the same image is in two classes, as each of these is: {some(train.images.names(torn), 3)}"]
