@@ -67,8 +67,9 @@ class Pace:
         for region in self._regions:
             run, lines = region.lines
             gap = region.pitch * ITEM_BYTES[region.start.dtype] - run * LINE
-            first = (self._clock.value * ((lines << 20) // self._cycles)) >> 20
-            count = ceil_div(lines * cycles, self._cycles)
+            share = ceil_div(lines, region.turns)
+            first = ((self._clock.value * ((share << 20) // self._cycles)) >> 20) + region.turn * share
+            count = ceil_div(share * cycles, self._cycles)
             for more in range(count) if count <= _UNROLLED else self._k.range(count):
                 line = first + more
                 skipped = (line.to(I32) // run).to(I64) * gap if run < lines else 0

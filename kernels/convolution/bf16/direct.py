@@ -9,11 +9,11 @@ from functools import partial
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I1, I64, Index, Pointer, Value, Variable, ceil_div, minimum
+from fusefleet.kernels.convolution.bf16.correlator import Correlator
 from fusefleet.kernels.convolution.bf16.layout import Flat
 from fusefleet.kernels.convolution.bf16.packing import Panels
 from fusefleet.kernels.convolution.bf16.staging import Stage
 from fusefleet.kernels.convolution.bf16.sums import Sums
-from fusefleet.kernels.convolution.bf16.weights import Correlator
 from fusefleet.kernels.convolution.geometry import Block, Blocks
 from fusefleet.kernels.microkernels import UNITS
 from fusefleet.kernels.microkernels.base import GROUP, Product
@@ -91,12 +91,8 @@ class _Nest:
             self.x = k.scratch(self.phases * self.x_size, "bf16")
             k.clear(self.x, self.phases * self.x_size)
         self._fetched = dict.fromkeys(self.sink.tensors + (self.also.x.tensors if self.also else ()))
-        self._is_dense = (
-            self.phases == 1
-            and flat.span == self.sink.target.width
-            and (flat.images == 1 or self.gather.down.reach == 1)
-        )
-        self._targets = None if self._is_dense else self._target_table()
+        in_order = self.phases == 1 and (flat.images == 1 or self.gather.down.reach == 1)
+        self._targets = None if in_order and flat.span == self.sink.target.width else self._target_table()
 
     def emit(self) -> None:
         k, choice = self.k, self.choice
