@@ -107,7 +107,7 @@ def scenes(fleet, folder):
 
     if fleet.rank == 1:
         other = dataclasses.replace(host(), isa=ISAS["avx2" if host().isa.name == "sse2" else "sse2"])
-        engine.host = lambda: other
+        engine.proven_host = lambda: (other, ())
     unlike = {"comms": {"check_every": 1}}
     return statuses + in_turn(fleet, folder, [Turn("cpus", unlike, {4: "pause"}), Turn("cpus", unlike)])
 
