@@ -24,7 +24,7 @@ def fused(r, y, gamma, beta, residual, dout):
     out, g, dy = (r.empty(*y.shape) for _ in range(3))
     y, residual, dout = map(r.tensor, (y, residual, dout))
     dgamma, dbeta, gamma, beta = map(r.buffer, (gamma, beta, gamma, beta))
-    moments, plain, centred = (Partials.new(r.pool.threads, channels, moments=first) for first in (True, False, False))
+    moments, plain, centred = (Partials.new(r.threads, channels, moments=first) for first in (True, False, False))
     totals = Buffer(3 * padded(channels), "f64")
     factors, back = Buffer(len(Factor) * padded(channels)), Buffer(3 * padded(channels))
     (scale, shift, mean, *_), (a, b, c) = rows_of(factors, channels), rows_of(back, channels)
