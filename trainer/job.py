@@ -1,6 +1,7 @@
 """A spec together with what follows from its data."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
@@ -28,25 +29,37 @@ class Job:
     notes: tuple[str, ...] = ()  # for the user: files that were left out, and which weights were loaded
 
 
+class Resumed(Protocol):
+    """What a resumed job takes from its checkpoint."""
+
+    @property
+    def preprocessing(self) -> Preprocessing | None: ...
+    @property
+    def graph(self) -> Graph | None: ...
+    @property
+    def classes(self) -> int: ...
+
+
 def open_job(
     spec: JobSpec,
     *,
     check_weights: bool = True,
     progress: Progress | None = None,
-    resumed: Preprocessing | None = None,
-    stored: Graph | None = None,
+    resumed: Resumed | None = None,
 ) -> Job:
     """Whatever is wrong with the data, the model or the starting weights is an InputError here, before any run.
 
     Without `progress` this is a quick look, which reads only a part of a large data set: a run must give it.
-    A job that is `resumed` takes its checkpoint's preprocessing and its `stored` graph, and so no longer needs its
-    starting weights or its model file.
+    A job that is `resumed` takes its checkpoint's preprocessing and graph, and so no longer needs its starting weights
+    or its model file.
     """
+    stored = resumed.graph if resumed else None
     source = read_pretrained(spec.model.weights) if spec.model.weights and not resumed else None
     own, own_rule = (None, None) if stored or not spec.model.file else open_own_model(spec, source)
     fixed = own or (stored if spec.model.file else None)
-    origin = resumed or (source and source.rule) or own_rule
-    data = open_dataset(sized_for(spec, fixed) if fixed else spec, origin, progress, is_resumed=resumed is not None)
+    origin = (resumed and resumed.preprocessing) or (source and source.rule) or own_rule
+    classes = resumed.classes if resumed else 0
+    data = open_dataset(sized_for(spec, fixed) if fixed else spec, origin, progress, resumed_classes=classes)
     spec = with_findings(spec, data.spec)
     if own:
         refuse_misfit(own, data, spec.data.per_pixel)

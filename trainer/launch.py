@@ -74,8 +74,7 @@ class Launch:
         report.step = start.step if start else 0
         with all_or_none(fleet):
             self._progress("loading", 0, 0)
-            resumed, stored = (start.preprocessing, start.graph) if start else (None, None)
-            job = open_job(spec, check_weights=fleet.rank == 0, progress=self._progress, resumed=resumed, stored=stored)
+            job = open_job(spec, check_weights=fleet.rank == 0, progress=self._progress, resumed=start)
             # Each of these takes a pass over the data, so make them while a stop is still honoured at once.
             report.log(f"{job.data.preprocessing}")
             if fleet.local_rank == 0:

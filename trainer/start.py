@@ -37,6 +37,7 @@ class Position:
     plan: Plan = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
     graph: Graph | None = None
+    classes: int = 0
 
 
 def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | None:
@@ -49,6 +50,7 @@ def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | No
             plan=checkpoint.plan,
             preprocessing=checkpoint.preprocessing,
             graph=checkpoint.graph,
+            classes=len(checkpoint.classes),
         )
     )
     found = fleet.all_gather(mine)[0]

@@ -1,5 +1,6 @@
 """The layouts that people have give the samples that they mean, and nothing is left out in silence."""
 
+import itertools
 import re
 
 import numpy as np
@@ -7,10 +8,12 @@ import pytest
 import yaml
 
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import load_spec
+from fusefleet.configs.spec import load_spec, validate_spec
+from fusefleet.configs.upgrade import upgrade_spec
 from fusefleet.trainer.data import open_dataset
+from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.data.starting import find_data
-from tests.trainer.layouts import CLASSES, assert_samples, mask_of, write
+from tests.trainer.layouts import CLASSES, assert_samples, mask_of, table, write
 from tests.trainer.photos import class_folders, loaded, noise, opened, save
 
 
@@ -304,3 +307,46 @@ def test_cubes_are_not_taken_for_channels(tmp_path):
     with pytest.raises(InputError, match="looks like volumes"):
         opened(tmp_path / "d.npz", image_size=None)
     assert opened(tmp_path / "d.npz", channels_first=False).input_shape[0] == 28
+
+
+@pytest.mark.parametrize(
+    ("images", "masks"), [("{split}_{n}.bmp", "{split}_{n}_anno.bmp"), ("{label}/{n}_{split}.png", None)]
+)
+def test_splits_that_only_the_files_name_are_kept(tmp_path, images, masks):
+    write(tmp_path, images, masks, test="testA")
+    data = opened(tmp_path, image_size=24, **({"task": "segmentation"} if masks else {}))
+    assert_samples(data, has_splits=True)
+    assert "3 images in the test split" in data.notes[0]
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    for label, n in itertools.product(("train", "test"), range(6)):
+        save(tmp_path / "all" / f"{label}_tube" / f"{label}_{n}.png", noise(n + len(label) * 9, (8, 8, 3)))
+    assert len(opened(tmp_path / "all", val_fraction=0, classes=["test_tube", "train_tube"]).train) == 12
+
+
+@pytest.mark.parametrize(("header", "row"), [("id,age,cancer", "{n},4{n},{odd}"), ("id,tissue", "{n},t{third}")])
+def test_folders_are_not_taken_for_classes_beside_a_table_that_may_label_the_images(tmp_path, header, row):
+    for n in range(1, 13):
+        save(tmp_path / ("oslo", "rome")[n // 7] / f"{n}.png", noise(n, (8, 8, 3)))
+    table(tmp_path, header, row, "study.csv")
+    assert find_data(tmp_path) == (tmp_path, "classification")
+    with pytest.raises(InputError, match=r"set `data\.path: .*study\.csv`, or if the folders are the classes"):
+        opened(tmp_path)
+    assert opened(tmp_path, layout="literal").classes == ("oslo", "rome")
+
+
+def test_a_resumed_run_keeps_the_classes_that_it_counted_in_resized_masks(tmp_path):
+    write(tmp_path, "images/{n}.png", "masks/{n}.png")
+    save(
+        tmp_path / "masks" / "1.png", np.where(np.arange(24 * 24).reshape(24, 24) == 0, 7, mask_of(1)).astype(np.uint8)
+    )
+    data = {"path": str(tmp_path), "task": "segmentation", "image_size": 8}
+    spec = validate_spec(upgrade_spec({"model": {"arch": "unet"}, "data": data}))
+    fresh = open_dataset(spec, None, quietly)
+    assert len(fresh.classes) == 8
+    for _ in range(2):  # the second time, from the spec that the first resume stored
+        resumed = open_dataset(spec, fresh.preprocessing, quietly, resumed_classes=2)
+        assert resumed.classes == ("0", "1")
+        np.testing.assert_array_equal(loaded(resumed)[1], loaded(fresh)[1])
+        spec = spec.model_copy(update={"data": resumed.spec})

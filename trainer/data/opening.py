@@ -33,19 +33,19 @@ _MAX_RECORDED_CLASSES = 1000  # by name; a spec has only so much room
 
 
 def open_dataset(
-    spec: JobSpec, origin: Preprocessing | None = None, progress: Progress | None = None, *, is_resumed: bool = False
+    spec: JobSpec, origin: Preprocessing | None = None, progress: Progress | None = None, *, resumed_classes: int = 0
 ) -> Dataset:
     """Open the spec's data. Whatever is wrong with it is an InputError that names the file and the sample.
 
-    `origin` is how the starting weights took their images, or how the run did that `is_resumed`. Without `progress`
-    this is a quick look. Of a large data set it then reads only a few samples, which stand in for the others, and its
-    spec records nothing that depends on them.
+    `origin` is how the starting weights took their images, or how the run did that is resumed and has
+    `resumed_classes`. Without `progress` this is a quick look. Of a large data set it then reads only a few samples,
+    which stand in for the others, and its spec records nothing that depends on them.
     """
-    report, resumed = progress or quietly, origin if is_resumed else None
+    report, resumed = progress or quietly, origin if resumed_classes else None
     contents = _read(spec, origin, progress, resumed.input_shape[0] if resumed else None)
     data, notes, legend = contents.data, contents.notes, None
     if data.per_pixel:
-        data, legend = _with_mask_values(contents)
+        data, legend = _with_mask_values(contents, resumed_classes)
     elif data.path and not data.classes:
         data = with_found(data, classes=_recorded(contents.classes))
     # Whether a resumed run's data has changed is for its fingerprint to say.
@@ -127,10 +127,14 @@ def _recorded(classes: tuple[str, ...]) -> tuple[str, ...] | int:
     return classes if is_named and is_plain and 2 <= len(classes) <= _MAX_RECORDED_CLASSES else len(classes)
 
 
-def _with_mask_values(contents: Contents) -> tuple[DataSpec, Legend]:
+def _with_mask_values(contents: Contents, resumed_classes: int) -> tuple[DataSpec, Legend]:
     data = contents.data
     if data.builtin:
         return data, Legend.numbered(contents.classes, None)
+    # A run keeps its classes. If it counted them in resized masks, those at their own size may hold higher numbers.
+    keeps_count = resumed_classes > 0 and data.mask_values == "numbers"
+    if keeps_count and not data.classes:
+        data = with_found(data, classes=resumed_classes)
     try:
         data, notes = find_mask_values(*_all_entries(list(contents.parts.values())), data, contents.where)
     except OneClassError:
@@ -138,7 +142,7 @@ def _with_mask_values(contents: Contents) -> tuple[DataSpec, Legend]:
             raise
         return data, replace(Legend.numbered(tuple(map(str, range(data.class_count or 2))), None), other=IGNORED)
     contents.notes += notes if contents.is_complete else []
-    return data, Legend.of(data)
+    return data, replace(Legend.of(data), other=IGNORED) if keeps_count else Legend.of(data)
 
 
 def _all_entries(parts: list[Part]) -> tuple[np.ndarray, Callable[[int], str]]:

@@ -141,7 +141,7 @@ def _samples_again(path: Path, model: Checkpoint, progress: Progress) -> SampleD
         update={"data": model.spec.data.model_copy(update={"path": str(path), "builtin": None})}
     )
     with suppress(InputError):
-        data = open_dataset(spec, model.preprocessing, progress, is_resumed=True)
+        data = open_dataset(spec, model.preprocessing, progress, resumed_classes=len(model.classes))
         return data.digests if data.fingerprint == model.data_fingerprint else None
     return None
 

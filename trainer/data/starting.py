@@ -8,7 +8,7 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.array_layout import find_arrays
 from fusefleet.trainer.data.arrays import read_arrays
 from fusefleet.trainer.data.files.layout import has_masks, tables_in
-from fusefleet.trainer.data.files.manifest import MasksInTableError, list_manifest
+from fusefleet.trainer.data.files.manifest import MasksInTableError, TableOrFoldersError, list_manifest
 from fusefleet.trainer.data.files.opening import list_files
 from fusefleet.trainer.data.files.tree import Tree
 from fusefleet.trainer.data.names import split_named
@@ -34,10 +34,11 @@ def find_data(path: Path) -> tuple[Path, str]:
 
 
 def _has_classes(path: Path) -> bool:
-    with suppress(InputError):
+    try:
         entries = list_files(path, DataSpec(path=str(path)), quietly).splits.get("train", ())
-        return len({entry.label for entry in entries}) > 1
-    return False
+    except InputError as error:
+        return isinstance(error, TableOrFoldersError)
+    return len({entry.label for entry in entries}) > 1
 
 
 def _files_of_samples(tree: Tree) -> list[tuple[Path, str]]:

@@ -41,4 +41,16 @@ def keep_inner_splits(listing: Listing, folders_of: Callable[[Entry], list[str]]
     counts = " and ".join(
         f"{count:,} images in the {split} split" for split, count in moved.items() if split != "train"
     )
-    listing.notes.append(f"{listing.folder}: the names of their folders put {counts}")
+    listing.notes.append(f"{listing.folder}: their paths put {counts}")
+
+
+def keep_named_splits(listing: Listing) -> None:
+    """The same where every file says its split, as `train_1.bmp` and `testA_1.bmp` do."""
+    said = {}
+    for entry in listing.splits["train"]:
+        own = PLAIN_SPLITS.keys() & set(words(entry.path.rpartition("/")[2]))
+        if len(own) != 1 or own & set(words(entry.label) if not listing.data.per_pixel else ()):
+            return
+        said[entry] = list(own)
+    if any(PLAIN_SPLITS[own[0]] == "train" for own in said.values()):
+        keep_inner_splits(listing, said.__getitem__)

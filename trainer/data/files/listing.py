@@ -9,7 +9,7 @@ from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.reading import Layout, Place
-from fusefleet.trainer.data.files.entries import Entry, Listing, keep_inner_splits
+from fusefleet.trainer.data.files.entries import Entry, Listing, keep_inner_splits, keep_named_splits
 from fusefleet.trainer.data.files.layout import find_layout, literal_layout, tables_in
 from fusefleet.trainer.data.files.pairing import masks_among, suggest_keys
 from fusefleet.trainer.data.files.roots import require_inside_roots
@@ -52,6 +52,8 @@ def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Colle
     if not data.is_literal and layout.train:
         top = os.path.dirname(layout.train.images.partition("*")[0] + "/" * ("*" not in layout.train.images)) or "."
         keep_inner_splits(listing, lambda entry: below(top, entry.path).split("/")[:-1])
+        if listing.splits.keys() == {"train"} and not splits_among(layout.train.images.partition("*")[0].split("/")):
+            keep_named_splits(listing)
         if not (data.layout or data.per_pixel or data.class_names or classes):
             _refuse_two_levels_of_classes(listing, top)
     _note_the_rest(tree, listing, accounted)
@@ -83,6 +85,8 @@ def _list_given(tree: Tree, listing: Listing) -> None:
     listing.splits["train"] = (_pairs if data.per_pixel else _labelled)(tree, place, listing, set())
     matched = tree.matches(place.images)
     keep_inner_splits(listing, lambda entry: "/".join(matched[entry.path]).split("/")[:-1])
+    if listing.splits.keys() == {"train"}:
+        keep_named_splits(listing)
 
 
 def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:

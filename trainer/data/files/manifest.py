@@ -19,6 +19,12 @@ from fusefleet.trainer.data.files.tree import name_of, shown, without_ending
 from fusefleet.trainer.data.names import are_numbered, class_name, folded, split_named, words
 from fusefleet.trainer.data.source import Progress, quietly
 
+_FILE_FACTS = {"width", "height", "size", "channels", "format", "license", "licence"}  # columns that are no labels
+
+
+class TableOrFoldersError(InputError):
+    """Either may say what the images are, and only the user knows."""
+
 
 class MasksInTableError(InputError):
     """The table's labels are masks, but the task is classification."""
@@ -82,10 +88,16 @@ def refuse_other_labels(path: Path, listing: Listing) -> None:
     named = [index for index in range(table.width) if table.is_label(index)]
     agreeing = list(filter(agrees, named or range(table.width)))
     are_people = agreeing and all(table.words(index) & PEOPLE for index in agreeing)
+    choice = f"set `data.path: {path}`, or if the folders are the classes, `data.layout: literal`"
     if are_people or (not agreeing and (named or are_numbered(folders.values()))):
-        raise InputError(
-            f"{path} gives the images other labels than their folders do; set `data.path: {path}`, "
-            "or if the folders are the classes, `data.layout: literal`"
+        raise InputError(f"{path} gives the images other labels than their folders do; {choice}")
+    # Under any header, a yes or no may be the label, and so may the few values of a table that says nothing else.
+    kinds = {index: len(set(table.column(index)) - {""}) for index in range(table.width)}
+    most = max(2, len(table.rows) // 4 if table.width == 2 else 0)
+    doubtful = [index for index in kinds if 1 < kinds[index] <= most and not table.words(index) & _FILE_FACTS]
+    if doubtful and not agreeing:
+        raise TableOrFoldersError(
+            f"the labels may be the folders, or in `{table.name(doubtful[0])}` of {path}; {choice}"
         )
 
 
