@@ -91,15 +91,16 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, effort:
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
 
 
-def depthwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
+def depthwise_choices(gather: Gather, machine: Machine, effort: int, backward: bool) -> list[Choice]:
     """Blocks that fit a share of L2. Tall ones stage less halo, and wide ones fetch longer runs of memory."""
     down, across = gather.down, gather.across
+    budget = machine.l2_bytes // (8 if backward else 4)  # a backward pass goes through twice as many tensors
     chunks = sorted({min(gather.depth, 16 * lines) for lines in shares_of(ceil_div(gather.depth, 16))} | {16, 32, 48})
 
     def cost(chunk: int, images: int, band: int, jump: int) -> tuple[float, float]:
         targets = images * band * across.points * len(gather.phases)
         staged = images * down.staged(band) * across.staged(across.points)
-        over = max(4 * chunk * (staged + targets) / (machine.l2_bytes // 4), images * band * across.points / 1024, 1)
+        over = max(4 * chunk * (staged + targets) / budget, images * band * across.points / 1024, 1)
         cycles = ceil_div(chunk, 16) * (staged * (_STAGE + effort) + targets * (8 + gather.taps / 2) + 20 * gather.taps)
         cycles += (staged + targets) * jump * (chunk < gather.depth) + 3 * gather.depth
         items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(gather.depth, chunk)

@@ -10,7 +10,7 @@ from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phase
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.prefetch import Region, pixels_of, spread
-from fusefleet.kernels.sinks import Sink, Writer
+from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Source
 from fusefleet.kernels.tile import Depth, multiply, put
 
@@ -134,8 +134,9 @@ class _Nest:
                             for row in k.range(minimum(count - point, choice.rows)):
                                 pixel = origin + self._target(down, across, point + row)
                                 with k.when(pixel < end):
-                                    for v, column in enumerate(columns):
-                                        column.put(pixel, k.load(sums + row * self.width + v * k.lanes))
+                                    at = sums + row * self.width
+                                    results = [k.load(at + v * k.lanes) for v in range(choice.vectors)]
+                                    Column.put_each(list(zip(columns, [pixel] * choice.vectors, results, strict=True)))
 
     def _multiply(self, down: Phase, across: Phase, point: Value, b: Pointer, ahead: list[Region]) -> list[list[Value]]:
         k, gather, rows = self.k, self.gather, self.choice.rows

@@ -71,7 +71,8 @@ def _float_choices(work: Pass, machine: Machine) -> list[Choice]:
     if shape.groups == 1:
         return _dense_choices(work, machine)
     if _runs_depthwise(layer):
-        return depthwise_choices(Gather.of(shape, not isinstance(work, Forward)), machine, _effort(work))
+        backward = not isinstance(work, Forward)
+        return depthwise_choices(Gather.of(shape, backward), machine, _effort(work), backward)
     return [
         replace(choice, bundle=groups)
         for groups in bundle_sizes(shape, machine.isa.lanes)
