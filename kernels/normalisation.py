@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.kernel import Buffer, ByChannel
 from fusefleet.kernels.codegen.values import F32, F64, Value, maximum
 from fusefleet.kernels.totals import Rows, each_vector
 
@@ -27,7 +27,7 @@ class Factor(IntEnum):
 
 
 @dataclass(frozen=True)
-class Normalise:
+class Normalise(ByChannel):
     """The factors of training, from the count, Σ y and Σ y²."""
 
     channels: int
@@ -54,7 +54,7 @@ class Normalise:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Fold(ByChannel):
     """The factors from given statistics, which then pass no gradient on."""
 
     channels: int
@@ -80,7 +80,7 @@ def _gradient_sums(rows: Rows, totals: Buffer, factors: Buffer) -> tuple[Value, 
 
 
 @dataclass(frozen=True)
-class ParameterGradients:
+class ParameterGradients(ByChannel):
     channels: int
     totals: Buffer
     factors: Buffer
@@ -95,7 +95,7 @@ class ParameterGradients:
 
 
 @dataclass(frozen=True)
-class InputFactors:
+class InputFactors(ByChannel):
     """dy = scale × (g − mean(g) − ŷ × mean(g ŷ)), rearranged as a × g + b × y + c."""
 
     channels: int

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.kernel import Buffer, ByChannel
 from fusefleet.kernels.codegen.values import F32, F64, Index, Value, maximum
 from fusefleet.kernels.elementwise import sweep
 from fusefleet.kernels.sinks import RESULT, Partials, Sink
@@ -36,14 +36,18 @@ def each_vector(k: Emitter, channels: int) -> Iterator[Rows]:
 
 
 @dataclass(frozen=True)
-class Merge:
+class Merge(ByChannel):
     """Adds the threads' sums. The parts' rows follow each other in `totals`, and by sample, so do the samples'."""
 
     parts: tuple[Partials, ...]
     totals: Buffer
 
+    @property
+    def channels(self) -> int:
+        return self.parts[0].channels
+
     def emit(self, k: Emitter) -> None:
-        for rows in each_vector(k, self.parts[0].channels):
+        for rows in each_vector(k, self.channels):
             for sample in k.range(k.batch if self.parts[0].by_sample else 1):
                 sums = [part.merged(k, sample, row, rows.lanes) for part in self.parts for row in range(part.rows)]
                 rows.set(self.totals, *sums, first=sample * len(sums))

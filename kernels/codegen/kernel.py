@@ -43,7 +43,16 @@ class Kernel(Protocol):
     """A frozen dataclass whose fields (buffers, numbers, tuples, more dataclasses) determine its code."""
 
     def emit(self, k: Emitter) -> None:
-        """Emits what one thread does. All threads run a kernel together, and meet at a barrier after it."""
+        """Emits what one thread does. All threads run a kernel together, and finish it before any that depends on it."""
+
+
+class ByChannel:
+    """A kernel whose threads each keep to their own channels of every buffer: those that `each_vector` gives them."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def channels(self) -> int: ...
 
 
 def describe(kernel: object) -> tuple[str, list[Buffer]]:

@@ -4,13 +4,16 @@ They hand nothing back but the cache's entries, so whatever they fail to make is
 """
 
 import contextlib
+import dataclasses
+import json
 import os
-import pickle
+import pkgutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe, with_buffers
+from fusefleet.kernels.codegen.kernel import Buffer, Kernel
 from fusefleet.kernels.codegen.target import Target
 
 _KERNELS_EACH = 24  # fewer would not repay a worker's start
@@ -22,7 +25,7 @@ _PROGRAM = "from fusefleet.kernels.codegen.compiler import work; work()"
 def compiling(target: Target, kernels: Sequence[Kernel], cpus: Sequence[int]) -> Iterator[None]:
     """Meanwhile, a worker on each of these CPUs compiles those kernels that no other process has taken."""
     cpus = cpus[: min(_MOST_WORKERS, max(0, len(kernels) // _KERNELS_EACH - 1))]
-    shapes = [_without_memory(kernel) for kernel in reversed(kernels)] if cpus else []
+    work = json.dumps(_encoded((os.getpid(), target, *reversed(kernels)), {})) if cpus else ""
     with contextlib.ExitStack() as stack:
         workers = []
         with contextlib.suppress(OSError):
@@ -34,7 +37,7 @@ def compiling(target: Target, kernels: Sequence[Kernel], cpus: Sequence[int]) ->
                 os.sched_setaffinity(worker.pid, {cpu})
             for worker in workers:
                 assert worker.stdin is not None
-                pickle.dump((os.getpid(), target, shapes), worker.stdin)
+                worker.stdin.write(f"{work}\n".encode())
                 worker.stdin.flush()
         yield
 
@@ -44,12 +47,28 @@ def _end(worker: "subprocess.Popen[bytes]") -> None:
     worker.communicate()
 
 
-def _without_memory(kernel: Kernel) -> Kernel:
-    bare = {buffer: Buffer(buffer.size, buffer.dtype) for buffer in describe(kernel)[1]}
-    return with_buffers(kernel, bare.__getitem__)
+def _encoded(part: Any, numbers: dict[Buffer, int]) -> Any:
+    """As JSON, without the buffers' memory. A rank promises to unpickle nothing."""
+    if isinstance(part, Buffer):
+        return {"buffer": numbers.setdefault(part, len(numbers)), "size": part.size, "dtype": part.dtype}
+    if dataclasses.is_dataclass(part):
+        fields = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
+        return {"class": f"{type(part).__module__}:{type(part).__qualname__}", "fields": _encoded(fields, numbers)}
+    return [_encoded(item, numbers) for item in part] if isinstance(part, tuple) else part
+
+
+def _decoded(part: Any, buffers: dict[int, Buffer]) -> Any:
+    match part:
+        case {"buffer": number, "size": size, "dtype": dtype}:
+            return buffers.setdefault(number, Buffer(size, dtype))
+        case {"class": name, "fields": fields}:
+            return pkgutil.resolve_name(name)(*_decoded(fields, buffers))
+        case list():
+            return tuple(_decoded(item, buffers) for item in part)
+    return part
 
 
 def assigned() -> tuple[Target, Iterator[Kernel]]:
     """In a worker: its target and its kernels, which end early if the process that started it does."""
-    parent, target, kernels = pickle.load(sys.stdin.buffer)
+    parent, target, *kernels = _decoded(json.loads(sys.stdin.readline()), {})
     return target, (kernel for kernel in kernels if os.getppid() == parent)

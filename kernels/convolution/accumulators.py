@@ -91,10 +91,16 @@ class Collect:
 
     def emit(self, k: Emitter) -> None:
         layout, shape, choice = self.layout, self.layout.shape, self.layout.choice
-        for item in k.share(layout.panels * shape.channels):
-            panel, channel = item // shape.channels, item % shape.channels
+        pieces = choice.vectors if choice.splits > 4 else 1  # of a panel: with many threads, small layers have too few
+        for item in k.share(layout.panels * shape.channels * pieces):
+            panel, channel, each = (
+                item // (shape.channels * pieces),
+                item // pieces % shape.channels,
+                layout.width // pieces,
+            )
+            left = item % pieces * each
             owner = channel // choice.chunk * layout.parts + panel // choice.part
-            for column in k.range(0, minimum(shape.filters - panel * layout.width, layout.width), k.lanes):
+            for column in k.range(left, minimum(shape.filters - panel * layout.width, left + each), k.lanes):
                 lanes = k.channels(panel * layout.width + column, 1, shape.filters)[0]
                 for first in k.range(1 if choice.winograd else shape.taps):
                     row = first % layout.taps_in_plane * choice.chunk + channel % choice.chunk

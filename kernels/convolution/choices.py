@@ -140,6 +140,21 @@ def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> l
     return list(dict.fromkeys(choices))
 
 
+def shared_choice(scheme: Scheme, machine: Machine, of_weights: bool) -> Choice:
+    shape, isa, total = scheme.shape, machine.isa, machine.batch * scheme.tiles
+    depth, filters = (
+        (shape.filters, shape.channels) if scheme.backward and not of_weights else (shape.channels, shape.filters)
+    )
+    vectors = tile_vectors(isa, filters, isa.tile_vectors[0])
+    panels, count = ceil_div(filters, vectors * isa.lanes), depth if of_weights else total
+
+    def cost(rows: int) -> float:
+        return ceil_div(len(scheme.products) * panels * ceil_div(count, rows), machine.threads) * _step(rows, vectors)
+
+    rows = min(range(most_rows(isa, vectors), 0, -1), key=cost)
+    return Choice(scheme.m, rows, vectors, depth, panels, tiles=total, shared=True)
+
+
 def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
     """The weight gradient's choice inside the input gradient's kernel."""
     vectors = tile_vectors(machine.isa, shape.filters, outer.vectors)

@@ -10,6 +10,7 @@ from fusefleet.kernels.convolution.choices import (
     Machine,
     depthwise_choices,
     direct_choices,
+    shared_choice,
     weight_choices,
     winograd_choices,
     within,
@@ -25,11 +26,13 @@ from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.convolution.stems import StackPixels, StackWeights, is_stem, stacked
 from fusefleet.kernels.convolution.winograd import Correlation, Winograd, WinogradWeights
+from fusefleet.kernels.convolution.winograd_shared import Map, ToPlanes, WeightProducts, convolution
 from fusefleet.kernels.microkernels import UNITS
 from fusefleet.kernels.microkernels.base import GROUP
-from fusefleet.kernels.sources import Bundled, Tensor, padded
+from fusefleet.kernels.sources import Bundled, Source, Tensor, padded
 
 _ALL_SUMS = 32 << 20  # bytes
+_MANY_THREADS = 8
 
 
 def choices_for(work: Pass, machine: Machine) -> list[Choice]:
@@ -69,7 +72,7 @@ def _float_choices(work: Pass, machine: Machine) -> list[Choice]:
             ways = weight_choices(stacked(shape), 4, machine)
         return [*(replace(choice, stacked=True) for choice in ways), _dense_choices(work, machine)[0]]
     if shape.groups == 1:
-        return _dense_choices(work, machine)
+        return _with_shared(work, machine, _dense_choices(work, machine))
     if _runs_depthwise(layer):
         backward = not isinstance(work, Forward)
         return depthwise_choices(Gather.of(shape, backward), machine, _effort(work), backward)
@@ -78,6 +81,19 @@ def _float_choices(work: Pass, machine: Machine) -> list[Choice]:
         for groups in bundle_sizes(shape, machine.isa.lanes)
         for choice in _dense_choices(_one_bundle(work, groups, Buffer(0), Buffer(0)), machine)[:1]
     ]
+
+
+def _with_shared(work: Pass, machine: Machine, choices: list[Choice]) -> list[Choice]:
+    """Sharing the planes pays where a thread's part of them is small beside the weights, which it would else read."""
+    shape, sizes = work.layer.shape, work.layer.winograd_sizes
+    if machine.threads < _MANY_THREADS or not sizes or (isinstance(work, BothGradients) and shape.stride != (1, 1)):
+        return choices
+    scheme = Scheme(shape, sizes[0], isinstance(work, InputGradient | BothGradients))
+    planes = machine.batch * scheme.tiles / machine.threads * (shape.channels + shape.filters)
+    # A thread's own sums of the weight gradient cost far more than reading the weights.
+    gain = shape.channels * shape.filters / planes / (8 if isinstance(work, Forward | InputGradient) else 0.6)
+    shared = shared_choice(scheme, machine, isinstance(work, WeightGradient))
+    return [shared, *choices] if gain > 1 else [*choices, shared] if gain > 1 / 4 else choices
 
 
 def kernels_for(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
@@ -113,6 +129,8 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
 def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:
     if choice.unit:
         return unit_kernels(work, choice, machine)
+    if choice.shared:
+        return _shared(work, choice, machine)
     shape, lanes = work.layer.shape, machine.isa.lanes
     if isinstance(work, BothGradients):
         layout = Accumulators(shape, replace(within(shape, choice, machine), splits=machine.threads), lanes, True)
@@ -124,15 +142,39 @@ def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlatio
         if choice.winograd:
             return [WinogradWeights(work.dy, Correlation(layout, work.x, sums)), collect]
         return [DirectWeights(layout, work.x, work.dy, sums), collect]
-    backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
-    packed = packed_buffer(shape, backward, choice, lanes)
-    pack = Pack(shape, backward, choice, work.weights, packed, work.layer.bf16, update)
+    pack, source = _packing(work, choice, lanes)
+    backward, packed = pack.backward, pack.packed
     if choice.winograd:
         return [
             pack,
             Winograd(Scheme(shape, choice.winograd, backward), choice, source, packed, work.sink, correlation),
         ]
     return [pack, Direct(Gather.of(shape, backward), choice, source, packed, work.sink)]
+
+
+def _packing(work: Forward | InputGradient, choice: Choice, lanes: int) -> tuple[Pack, Source]:
+    """And what the packed weights multiply."""
+    backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
+    packed = packed_buffer(work.layer.shape, backward, choice, lanes)
+    return Pack(work.layer.shape, backward, choice, work.weights, packed, work.layer.bf16, update), source
+
+
+def _shared(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
+    scheme = Scheme(work.layer.shape, choice.winograd, isinstance(work, InputGradient | BothGradients))
+    sizes = machine.batch, machine.isa.lanes
+    if isinstance(work, Forward | InputGradient):
+        pack, source = _packing(work, choice, sizes[1])
+        return [pack, *convolution(scheme, choice, source, pack.packed, work.sink, *sizes)]
+    layout = Accumulators(scheme.shape, shared_choice(scheme, machine, of_weights=True), sizes[1], scheme.backward)
+    x, sums, width = Map.new(scheme, True, *sizes), layout.buffer(), layout.panels * layout.width
+    collect = Collect(layout, sums, work.gradient)
+    if isinstance(work, WeightGradient):
+        dy = ToPlanes(work.dy, "outputs", Map.new(scheme, False, *sizes, width))
+        return [dy, ToPlanes(work.x, "inputs", x), WeightProducts(layout, x, dy.target, sums), collect]
+    pack, source = _packing(work.of_inputs, choice, sizes[1])
+    dy, products, dx = convolution(scheme, choice, source, pack.packed, work.sink, *sizes, width)
+    both = WeightProducts(layout, x, dy.target, sums)
+    return [pack, dy, ToPlanes(work.of_weights.x, "outputs", x), products, dx, both, collect]
 
 
 def _depthwise(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:

@@ -18,7 +18,8 @@ from fusefleet.kernels.convolution.transforms import to_points
 from fusefleet.kernels.solver import Update
 from fusefleet.kernels.transpose import transposed
 
-_CHANNELS = 4  # in a work item of the forward packing
+_CHANNELS = 4  # in a work item of the forward packing, if there are enough for all the threads
+_SMALL = 256 * 256  # channels × filters
 
 
 def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) -> Buffer:
@@ -53,8 +54,9 @@ class Pack:
 
     def _straight(self, k: Emitter) -> None:
         shape, width = self.shape, self.choice.vectors * k.lanes
-        for item in k.share(ceil_div(self._depth, _CHANNELS)):
-            first, last = item * _CHANNELS, minimum(item * _CHANNELS + _CHANNELS, self._depth)
+        each = (k.threads * (4 * _CHANNELS) > self._depth).choose(1, k.constant(_CHANNELS))
+        for item in k.share(ceil_div(self._depth, each)):
+            first, last = item * each, minimum(item * each + each, self._depth)
             if self.update:
                 for tap in k.range(shape.taps):
                     rows = (tap * shape.channels + minimum(channel, shape.channels) for channel in (first, last))
@@ -69,10 +71,11 @@ class Pack:
         width = self.choice.vectors * k.lanes
         squares = k.scratch(self.shape.taps * k.lanes * k.lanes)
         across = ceil_div(self._depth, k.lanes)
-        for item in k.share(ceil_div(self.shape.channels, width) * across):
-            panel, first = item // across, item % across * k.lanes
+        each = k.lanes if self.shape.channels * self.shape.filters < _SMALL else width  # columns in a work item
+        for item in k.share(round_up(self.shape.channels, width) // each * across):
+            left, first = item // across * each, item % across * k.lanes
             for taps in self._tap_sets(k):
-                for column in k.range(panel * width, panel * width + width, k.lanes):
+                for column in k.range(left, left + each, k.lanes):
                     for slot in k.range(len(taps)):
                         tap = taps[0] + slot
                         rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]

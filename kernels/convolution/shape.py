@@ -69,6 +69,7 @@ class Choice:
     bundle: int = 0  # a grouped conv: the groups that run together as one dense conv
     depthwise: bool = False
     stacked: bool = False  # a stem, with its pixels stacked
+    shared: bool = False  # Winograd: the whole batch is one block, which the threads share
 
     @property
     def algorithm(self) -> str:
@@ -77,4 +78,4 @@ class Choice:
         if self.unit:
             return f"bf16-{self.unit} {16 * self.rows}×{16 * self.vectors}"
         name = f"winograd{self.winograd}" if self.winograd else "direct"
-        return f"{name} {self.rows}×{self.vectors}"
+        return f"{name}{'-shared' * self.shared} {self.rows}×{self.vectors}"

@@ -42,7 +42,7 @@ class Correlation:
     ) -> None:
         """Adds one product's xᵀ × dy over `count` tiles to an item's sums."""
         layout, choice = self.layout, self.layout.choice
-        point, operands = _look_up(k, layout.scheme.products, product), x.count * x.size + dy.count * dy.size
+        point, operands = look_up(k, layout.scheme.products, product), x.count * x.size + dy.count * dy.size
         # In fours: `zero_tail` has filled the last four up.
         depths = [
             Depth(ceil_div(choice.tiles, 4), 4 * x.pitch, 4 * dy.pitch, ceil_div(count, 4)),
@@ -94,7 +94,7 @@ class Winograd:
     def emit(self, k: Emitter) -> None:
         scheme, choice, correlation, target = self.scheme, self.choice, self.correlation, self.sink.tensors[0]
         depth, width = self.source.shape[2], choice.vectors * k.lanes
-        tiling, padding = _tiling(k, scheme)
+        tiling, padding = tiling_of(k, scheme)
         read, written = (scheme.whole, scheme.split) if scheme.backward else (scheme.split, scheme.whole)
         parts = ceil_div(ceil_div(target.channels, width), choice.part)
         held = max(round_up(choice.tiles, choice.rows), round_up(choice.tiles, 4) if correlation else 0)
@@ -146,8 +146,8 @@ class Winograd:
     ) -> None:
         choice, depth, width = self.choice, self.source.shape[2], self.choice.vectors * k.lanes
         reads, writes = map(list, zip(*self._steps, strict=True))
-        read, written = _look_up(k, reads, product), _look_up(k, writes, product)
-        add = results.count < len(writes) and written.equals(_look_up(k, [-1, *writes], product))
+        read, written = look_up(k, reads, product), look_up(k, writes, product)
+        add = results.count < len(writes) and written.equals(look_up(k, [-1, *writes], product))
         tiles = ceil_div(choice.tiles, choice.rows)
         plane = round_up(self.sink.shape[2], width) * depth + plane_gap(choice)
         turns, operands = choice.part * tiles, inputs.count * inputs.size
@@ -175,7 +175,7 @@ class WinogradWeights:
     def emit(self, k: Emitter) -> None:
         correlation, layout, choice = self.correlation, self.correlation.layout, self.correlation.layout.choice
         scheme, filters, held = layout.scheme, choice.part * layout.width, round_up(choice.tiles, 4)
-        tiling, padding = _tiling(k, scheme)
+        tiling, padding = tiling_of(k, scheme)
         x, dy = Planes.allocate(k, layout.planes, held, choice.chunk), Planes.allocate(k, scheme.points, held, filters)
         cached = (x.count * x.size + dy.count * dy.size) * 4 <= k.target.l2_bytes
         total = k.batch * tiling.per_image
@@ -201,11 +201,11 @@ class WinogradWeights:
                 k.poll()
 
 
-def _tiling(k: Emitter, scheme: Scheme) -> tuple[Tiling, tuple[int, int]]:
+def tiling_of(k: Emitter, scheme: Scheme) -> tuple[Tiling, tuple[int, int]]:
     """And how far before its tile a patch starts."""
     gather = Gather.of(scheme.shape, scheme.backward)
     return Tiling(k, scheme.m, gather.down.points, gather.across.points), (-gather.down.low, -gather.across.low)
 
 
-def _look_up(k: Emitter, numbers: list[int], index: Value) -> Value:
+def look_up(k: Emitter, numbers: list[int], index: Value) -> Value:
     return index if numbers == list(range(len(numbers))) else k.scalar(k.table(numbers) + index)

@@ -23,7 +23,7 @@ class Planes:
 
     @classmethod
     def allocate(cls, k: Emitter, count: int, tiles: int, channels: int) -> "Planes":
-        pitch, size = _spacing(k, tiles, channels)
+        pitch, size = spacing(k.lanes, tiles, channels)
         return cls(k.scratch(count * size + 16), count, pitch, size)
 
     @classmethod
@@ -31,7 +31,7 @@ class Planes:
         cls, k: Emitter, steps: Sequence[tuple[int, int]], tiles: int, channels: tuple[int, int]
     ) -> tuple["Planes", "Planes"]:
         """Inputs and results, for `steps` that each read a plane and write one, over inputs that are still in L1."""
-        (pitch, size), (result_pitch, result_size) = (_spacing(k, tiles, count) for count in channels)
+        (pitch, size), (result_pitch, result_size) = (spacing(k.lanes, tiles, count) for count in channels)
         inputs, results = (last + 1 for last in steps[-1])
         lead = max((written + 1) * result_size - read * size for read, written in steps)
         start = k.scratch(lead + inputs * size + 16)
@@ -41,8 +41,9 @@ class Planes:
         return self.start + tile * self.pitch + channel + point * self.size
 
 
-def _spacing(k: Emitter, tiles: int, channels: int) -> tuple[int, int]:
-    pitch = pitch_for(round_up(channels, k.lanes), k.lanes)
+def spacing(lanes: int, tiles: int, channels: int) -> tuple[int, int]:
+    """The pitch and the size of planes."""
+    pitch = pitch_for(round_up(channels, lanes), lanes)
     return pitch, (ceil_div(tiles * pitch, 16) | 1) * 16  # an odd number of lines, or the planes share their cache sets
 
 
@@ -77,9 +78,14 @@ class Tiling:
         tiles: tuple[Value, Value],
         channels: tuple[Index, int],
         planes: Planes,
+        reach: int = 0,
     ) -> None:
-        """Transforms the patches of (first, count) `tiles` and `channels`. A patch starts `padding` before its tile."""
+        """Transforms the patches of (first, count) `tiles` and `channels`. A patch starts `padding` before its tile.
+
+        Give `reach`, the end of all the channels that are ever asked for, if some counts lie wholly past the source's.
+        """
         k, (height, width, total) = self.k, source.shape
+        step = reach or round_up(channels[1], k.lanes)
         for tile in k.range(tiles[1]):
             image, top, left = self.locate(tiles[0] + tile)
             for piece in pieces:
@@ -88,12 +94,12 @@ class Tiling:
                 rows = self._edges(top, piece.stride, piece.offset[0] - padding[0], down.shape[1], 0, height)
                 columns = self._edges(left, piece.stride, piece.offset[1] - padding[1], across.shape[1], 1, width)
                 for channel in k.range(0, channels[1], k.lanes):
-                    (lanes,) = k.channels(channels[0] + channel, 1, total, round_up(channels[1], k.lanes), image)
+                    (lanes,) = k.channels(channels[0] + channel, 1, total, step, image)
                     read, transformed = source.reader(k, lanes), []
                     for column, column_step, column_weight in columns:
                         values = [
-                            read((image * height + row) * width + column + (step * width + column_step)) * weight
-                            for row, step, weight in rows
+                            read((image * height + row) * width + column + (row_step * width + column_step)) * weight
+                            for row, row_step, weight in rows
                         ]
                         transformed.append([value * column_weight for value in by_rows(values)])
                     for line, places in zip(zip(*transformed, strict=True), piece.planes, strict=True):

@@ -5,7 +5,6 @@ import functools
 import os
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from fusefleet.kernels.codegen.compiler import Compiler
@@ -44,7 +43,8 @@ def _mistake(target: Target) -> str:
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-8, 9, (_SIDE, _DEPTH)).astype(np.float32) for _ in range(2))  # so every sum is exact
     paired = b.reshape(_SIDE, -1, 2).transpose(1, 0, 2)
-    left, right = (Buffer.over(np.ascontiguousarray(one, ml_dtypes.bfloat16)) for one in (a, paired))
+    halves = (np.ascontiguousarray(one.view(np.uint32) >> 16, np.uint16) for one in (a, paired))
+    left, right = (Buffer(half.size, "bf16", half) for half in halves)
     product = np.zeros((_SIDE, _SIDE), np.float32)
     with Pool(Compiler(target), 1) as pool:
         Program(pool, [_Trial(left, right, Buffer.over(product))]).run(1)

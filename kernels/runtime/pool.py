@@ -50,14 +50,14 @@ class Pool:
         self._context[Context.POLL], self._context[Context.POLL_GAP] = function, int(gap_s * 1e9)
 
     def run(self, calls: int, count: int, batch: int) -> None:
-        """Runs `count` (function, arguments) pairs from the address `calls`."""
+        """Runs `count` calls from the address `calls`."""
         if count:
             self._context[Context.BATCH] = batch
             self._start(calls, count)
             self._walk(*self._addresses, 0, None)
 
     def time_shares(self, call: int, batch: int) -> np.ndarray:
-        """Runs the pair at the address `call` on this thread alone, and gives the seconds of each thread's share."""
+        """Runs the call at the address `call` on this thread alone, and gives the seconds of each thread's share."""
         clocks = np.zeros(self.threads + 1, np.int64)
         self._context[Context.BATCH] = batch
         self._control[Control.CALLS], self._control[Control.CLOCKS] = call, clocks.ctypes.data

@@ -11,6 +11,7 @@ from fusefleet.kernels.codegen.emitter import OUT_OF_BOUNDS
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
 from fusefleet.kernels.runtime.memory import allocate, place
 from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.views import View, with_views
 
 
@@ -29,7 +30,9 @@ class Program:
         named = [describe(kernel)[1] for kernel in kernels]
         # This keeps their arrays alive.
         self._uses = [[b.whole if isinstance(b, View) else b for b in buffers] for buffers in named]
-        self._offsets, size = place(self._uses, in_place or {})
+        self.stages = list(stages(kernels, self._uses, in_place or {}, pool.threads))
+        by_stage = [[buffer for index in stage for buffer in self._uses[index]] for stage in self.stages]
+        self._offsets, size = place(by_stage, in_place or {})
         self.arena = arena if arena is not None and arena.size >= size else allocate(size, np.uint8)
         self.alarms = np.zeros(len(kernels), np.int32)  # a call sets its own when it makes a NaN or an Inf
         codes = pool.compiler.load(kernels, progress, pool.cpus[1:])
@@ -38,7 +41,9 @@ class Program:
             np.array([alarm.ctypes.data, *(self.memory(b).ctypes.data for b in uses), *(b.nbytes for b in uses)])
             for alarm, uses in zip(self.alarms[:, None], named, strict=True)
         ]
-        self._calls = np.array([(c.address, a.ctypes.data) for c, a in zip(codes, self._arguments, strict=True)])
+        ends = (index == stage[-1] for stage in self.stages for index in stage)
+        calls = zip(codes, self._arguments, ends, strict=True)
+        self._calls = np.array([(code.address, arguments.ctypes.data, end) for code, arguments, end in calls])
 
     def memory(self, buffer: Buffer) -> np.ndarray:
         """The buffer's bytes. Those in the arena mean something only while the buffer is live."""

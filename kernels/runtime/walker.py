@@ -8,23 +8,25 @@ from enum import IntEnum
 from llvmlite import ir
 
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.values import I32, I64, Pointer, Value
+from fusefleet.kernels.codegen.values import I32, I64, Pointer, Value, ceil_div, minimum
 
 
 class Control(IntEnum):
     """The int64 words that a pool's threads share. Those that they spin on have cache lines to themselves."""
 
-    CALLS = 0  # the address of the first (function, arguments) pair
+    CALLS = 0  # the address of the first call: a function, its arguments, and whether a barrier follows
     COUNT = 1
     SPINS = 2  # how long to spin before yielding the core
     CLOCKS = 3  # the address of the times that `TimeShares` notes
     ROUND = 16  # raised by the first thread to start a walk
     ARRIVED = 32
     PASSED = 48  # barriers completed
-    SEATS = 64  # for each thread, 16 words: its scratch address and the last round that it walked
+    SEATS = 64  # for each thread, 32 words: its scratch address and the last round that it walked
 
 
-SEAT = 16
+SEAT = 32
+GROUP = 8  # neighbouring threads that meet among themselves first, at a counter in the seat of their first
+_GROUP_ARRIVED = 16
 _IDLE_YIELDS = 20_000  # some milliseconds; then a waiting thread returns to Python, to sleep
 
 
@@ -49,9 +51,11 @@ class Walk:
             leave(count.equals(0))  # the pool is closing
             k.store(seat + 1, k.scalar(seat + 1) + 1)
             for index in k.range(count):
-                function, arguments = k.scalar(calls + index * 2), k.pointer(calls + index * 2 + 1, "i64").raw
+                call = calls + index * 3
+                function, arguments = k.scalar(call), k.pointer(call + 1, "i64").raw
                 k.call_address(function, arguments, k.context.raw, k.thread.raw, k.pointer(seat, "u8").raw)
-                _barrier(k, control)
+                with k.when((k.scalar(call + 2) > 0) | (index + 1).equals(count)):
+                    _barrier(k, control)
             leave(k.thread.equals(0))
 
 
@@ -88,12 +92,22 @@ def _changes(k: Emitter, word: Pointer, old: Value, yields: int) -> Value:
 
 
 def _barrier(k: Emitter, control: Pointer) -> None:
-    arrived, passed = control + Control.ARRIVED, control + Control.PASSED
+    passed, first = control + Control.PASSED, k.thread // GROUP * GROUP
     before = _acquire(k, passed)
-    with k.when(Value(k.builder, k.builder.atomic_rmw("add", arrived.raw, I64(1), "acq_rel")).equals(k.threads - 1)):
-        k.store(arrived, k.constant(0))
+    with (
+        _last_at(k, control + (first * SEAT + Control.SEATS + _GROUP_ARRIVED), minimum(k.threads - first, GROUP)),
+        _last_at(k, control + Control.ARRIVED, ceil_div(k.threads, GROUP)),
+    ):
         k.builder.atomic_rmw("add", passed.raw, I64(1), "release")
     _changes(k, passed, before, 1 << 62)
+
+
+@contextmanager
+def _last_at(k: Emitter, counter: Pointer, expected: Value) -> Iterator[None]:
+    """Counts this thread in. The last to arrive clears the counter, and runs the body."""
+    with k.when(Value(k.builder, k.builder.atomic_rmw("add", counter.raw, I64(1), "acq_rel")).equals(expected - 1)):
+        k.store(counter, k.constant(0))
+        yield
 
 
 @contextmanager

@@ -117,8 +117,10 @@ def test_smoothing_does_not_change_with_the_zoom(page, visit, twins):
     visit(f"jobs/{twins[1].id}")
     entries = page.get_by_role("region", name="Loss").locator(".legend > span")
     expect(entries.last).to_contain_text("validation")
+    rough = page.get_by_role("region", name="Loss").locator(".u-over").element_handle()
     page.get_by_label("Smooth").fill("0.72")
     expect(page.get_by_text("over 10 steps")).to_be_visible()
+    rough.wait_for_element_state("hidden")  # the smoothed chart takes its place
     point_at(page, 0.5)
     expect(entries).to_contain_text(wanted := ["step 50", "training118.5"])
     page.get_by_role("group", name="Loss by step").focus()

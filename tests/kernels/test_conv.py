@@ -137,6 +137,28 @@ def test_short_and_empty_batches_run_the_same_code(algorithm, threads):
             check(r, square(5, 24, 80, 3, padding=1), batch, algorithm, capacity=6)
 
 
+@pytest.mark.parametrize(
+    ("isa", "shape", "passes"),
+    [
+        ("avx512", square((7, 9), 80, 144, 3, padding=1), 4),
+        ("avx2", square((14, 13), 33, 40, 3, padding=1), 4),
+        ("neon", square((16, 15), 17, 33, 3, stride=2, padding=1), 3),
+    ],
+    ids=str,
+)
+def test_many_threads_share_the_planes_of_a_small_batch(isa, shape, passes):
+    picked = []
+
+    def shared(choices):
+        picked.extend(own := [choice for choice in choices if choice.shared])
+        return own
+
+    with rig(isa, threads=43, bounds=True) as r:
+        for batch in (23, 1, 0):  # the first has more tiles than one block of the weight gradient
+            check(r, shape, batch, "auto", capacity=24, pick=shared)
+    assert len(picked) == 3 * passes
+
+
 def test_bf16_is_widened_where_there_is_no_unit():
     with rig("avx2", threads=2, l2_bytes=1 << 18) as r:
         check(r, DIRECT[1], 3, "direct", capacity=4, bf16=True)

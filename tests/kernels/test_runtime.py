@@ -16,7 +16,7 @@ import pytest
 
 from fusefleet.kernels.codegen import cache, workers
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.kernel import Buffer, describe
 from fusefleet.kernels.codegen.target import ISAS, Target, host
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.convolution.layer import Layer
@@ -24,12 +24,16 @@ from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
+from fusefleet.kernels.normalisation import Normalise
+from fusefleet.kernels.resampling import Permute
 from fusefleet.kernels.runtime.memory import place
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
+from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.walker import Walk
-from fusefleet.kernels.sinks import Sink
+from fusefleet.kernels.sinks import RESULT, Partials, Sink
 from fusefleet.kernels.sources import Tensor
+from fusefleet.kernels.totals import Merge
 from tests.kernels.harness import rig
 
 
@@ -48,6 +52,41 @@ def test_live_buffers_never_overlap(seed):
             assert apart or any(lives[new][0] == lives[old][-1] for new, old in handed_on)
     assert all(offset % 64 == 0 and offset + b.nbytes <= size for b, offset in offsets.items())
     assert size < sum(b.nbytes for b in offsets) / 2
+
+
+def stages_of(kernels, in_place=None):
+    return [list(stage) for stage in stages(kernels, [describe(one)[1] for one in kernels], in_place or {}, 2)]
+
+
+def test_only_calls_that_share_no_memory_go_without_a_barrier():
+    a, b, c, d, e = (Tensor.new(1, 2, 2, 16) for _ in range(5))
+    assert stages_of([Copy(a, Sink(b)), Copy(c, Sink(d)), Copy(b, Sink(e))]) == [[0, 1], [2]]
+    assert stages_of([Copy(a, Sink(b)), Copy(c, Sink(d))], {d.buffer: a.buffer}) == [[0], [1]]
+    assert stages_of([Copy(a, Sink(b)), Check(Tensor.new(1, 256, 256, 16))]) == [[0], [1]]  # the arena would grow
+
+    flat = np.zeros(128, np.float32)
+    low, middle, high = (Tensor(Buffer.over(flat[first:][:64]), 2, 2, 16) for first in (0, 63, 64))
+    assert stages_of([Copy(a, Sink(low)), Copy(b, Sink(high)), Copy(middle, Sink(c))]) == [[0, 1], [2]]
+    flat.flags.writeable = False
+    constant = Tensor(Buffer.over(flat[:64]), 2, 2, 16)
+    assert stages_of([Copy(constant, Sink(a)), Copy(constant, Sink(b))]) == [[0, 1]]
+
+
+def test_kernels_that_keep_to_the_same_channels_go_without_a_barrier():
+    totals, gamma, beta, factors = (Buffer.over(np.zeros(192)) for _ in range(4))
+    merge = Merge((Partials.new(2, 32, moments=True),), totals)
+    assert stages_of([merge, Normalise(32, 1e-5, totals, gamma, beta, factors)]) == [[0, 1]]
+    assert stages_of([merge, Normalise(16, 1e-5, totals, gamma, beta, factors)]) == [[0], [1]]
+
+
+@pytest.mark.parametrize("threads", [2, 8, 9, 19])
+def test_no_thread_passes_a_barrier_before_all_have_come(threads):
+    """Each call reverses the rows, so a thread reads what others wrote."""
+    values = np.arange(57 * 16, dtype=np.float32).reshape(1, 57, 1, 16)
+    with rig(threads=threads) as r:
+        a, b, rows = r.tensor(values), r.empty(*values.shape), r.buffer(values[0, ::-1], np.int32)
+        r.run([Permute(rows, False, a, Sink(b, RESULT + 1)), Permute(rows, False, b, Sink(a, RESULT + 1))] * 50, 1)
+    assert np.array_equal(a.buffer.array, values + 100)
 
 
 def test_slices_that_start_at_other_channels_share_their_code():
@@ -143,6 +182,7 @@ from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.target import host
 from fusefleet.kernels.elementwise import Check
 from fusefleet.kernels.sources import Tensor
+from fusefleet.kernels.totals import Merge
 
 class Counting(Compiler):
     def _object(self, kernel):

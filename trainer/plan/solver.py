@@ -45,7 +45,9 @@ class Solver:
 
     def _update(self, slot: Slot, span: slice, weights: Buffer) -> Update:
         multipliers = self._multipliers[slot.row.name]
-        settings, size, own = map(Buffer.over, (self.settings, np.array([weights.size], np.int64), multipliers))
+        read_only = self.settings.view()  # so that updates need no barrier between them
+        read_only.flags.writeable = False
+        settings, size, own = map(Buffer.over, (read_only, np.array([weights.size], np.int64), multipliers))
         rest = (Buffer.over(flat[span]) for flat in (self._parameters.gradient, *self.averages.values()))
         return Update(self._rule, settings, size, own, weights, *rest)
 
