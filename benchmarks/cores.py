@@ -3,10 +3,11 @@
 python -m benchmarks.cores
 python -m benchmarks.cores resnet18:224:64 --threads 32 64 --precision bf16
 
-The step is planned for N threads by the fixed rule, and each thread's share of each call is timed alone. A stage, which is
-the calls between two barriers, then takes as long as its slowest thread and a barrier. What the first thread does between the calls is timed too. That leaves
-out memory bandwidth, so a second figure also holds each stage to one trip of each of its buffers at a full server's
-rate, as if no cache kept anything between calls. Neither knows of lines that move between cores, or of slower clocks.
+The step is planned for N threads by the fixed rule, and each thread's share of each call is timed alone. A stage, which
+is the calls between two barriers, then takes as long as its slowest thread and a barrier. What the first thread does
+between the calls is timed too. That leaves out memory bandwidth, so a second figure also holds each stage to one trip
+of each of its buffers at a full server's rate, as if no cache kept anything between calls. Neither knows of lines that
+move between cores, or of slower clocks.
 """
 
 import argparse

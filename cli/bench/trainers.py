@@ -3,6 +3,7 @@
 Imports are local, so that neither side's process holds the other's libraries.
 """
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -51,6 +52,7 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     from fusefleet.trainer.stepper import Stepper
     from fusefleet.trainer.weights.fitting import initial_state
 
+    gc.set_threshold(50_000)  # as the command does
     imported_mib = peak_mib()
     fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
     batches = train_batches(job.spec, len(job.samples))

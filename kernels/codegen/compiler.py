@@ -1,6 +1,7 @@
 """Turns kernels into machine code in this process, through the cache."""
 
 import ctypes
+import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,7 @@ class Compiler:
 
 def work() -> None:
     """The whole life of one of the `workers`."""
+    gc.set_threshold(50_000)  # as the command does
     target, kernels = workers.assigned()
     compiler = Compiler(target)
     for kernel in kernels:

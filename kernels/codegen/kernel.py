@@ -43,7 +43,7 @@ class Kernel(Protocol):
     """A frozen dataclass whose fields (buffers, numbers, tuples, more dataclasses) determine its code."""
 
     def emit(self, k: Emitter) -> None:
-        """Emits what one thread does. All threads run a kernel together, and finish it before any that depends on it."""
+        """Emits what one thread does. All run a kernel together, and finish it before any that depends on it."""
 
 
 class ByChannel:

@@ -155,8 +155,9 @@ def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlatio
 def _packing(work: Forward | InputGradient, choice: Choice, lanes: int) -> tuple[Pack, Source]:
     """And what the packed weights multiply."""
     backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
-    packed = packed_buffer(work.layer.shape, backward, choice, lanes)
-    return Pack(work.layer.shape, backward, choice, work.weights, packed, work.layer.bf16, update), source
+    layout = Choice(choice.winograd, 1, choice.vectors, choice.chunk, 1)  # all that matters, so choices share the code
+    packed = packed_buffer(work.layer.shape, backward, layout, lanes)
+    return Pack(work.layer.shape, backward, layout, work.weights, packed, work.layer.bf16, update), source
 
 
 def _shared(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
