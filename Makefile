@@ -3,6 +3,10 @@ FOLDERS := api checkpoints cli client comms configs kernels pytorch trainer
 UV := .tools/bin/uv
 BIN := .venv/bin
 PACKAGES := chromium curl dataset-fashion-mnist iproute2 jq munge openmpi-bin openssh-server slurm-wlm systemd
+# Left to `test-all`: what needs a browser, a cluster or a fresh install, the manual's examples, and the fuzzers.
+SLOW := dashboard soak test_install.py manual/test_examples.py api/test_launchers.py api/test_external.py \
+  api/test_fuzz.py trainer/test_hosts.py trainer/test_slow_links.py operators/test_properties.py \
+  trainer/test_random_graphs.py cli/test_bench.py
 ARM := $(CURDIR)/.tools/aarch64
 ARM_APT := apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::Cache=$(ARM)/apt \
   -o Dir::State=$(ARM)/apt -o Dir::State::status=$(ARM)/apt/status -o APT::Sandbox::User=root
@@ -26,7 +30,7 @@ demo: install
 
 # Three at a time even on two cores, since many tests spend much of their time waiting.
 test: install
-	$(BIN)/pytest -m "not peer and not long" -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not peer and not long" $(addprefix --ignore=tests/,$(SLOW)) -n 3 --dist loadfile $(ARGS)
 
 # pip, because uv would take a CUDA build even where pip is set up to find the CPU one.
 peer: install

@@ -37,7 +37,10 @@ class Rules:
 
 def speed(case: Case, rules: Rules) -> Row:
     """Speed and peak memory against the faster of PyTorch's modes."""
-    runs = _race(case, {"fusefleet": rules.ours} | {mode: rules.peer(mode) for mode in rules.peers}, rules)
+    entries = {"fusefleet": rules.ours} | {mode: rules.peer(mode) for mode in rules.peers}
+    if rules.precision != "fp32":
+        entries["our float32"] = replace(rules.ours, precision="fp32")
+    runs = _race(case, entries, rules)
     ours = runs["fusefleet"]
     best = max(rules.peers, key=lambda mode: runs[mode]["images_per_s"])
     with started(case, replace(rules.peer("eager"), tuned_malloc=False)) as plain:

@@ -11,6 +11,7 @@ make bench ARGS="efficientnet_b0 mobilenet_v3_small densenet121 smp_unet nnunet 
 import argparse
 import json
 import shlex
+import statistics
 import sys
 import tempfile
 from dataclasses import asdict
@@ -74,6 +75,9 @@ def _cells(row: Row) -> dict[str, str]:
     digits = 3 if row["contest"] == "guard" else 2
     cells = {f"{name} img/s": f"{run['images_per_s']:.1f}" for name, run in runs.items()}
     cells["speed ratio (range)"] = f"{row['ratio']:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+    if "our float32" in runs:
+        turns = zip(runs["fusefleet"]["rounds"], runs["our float32"]["rounds"], strict=True)
+        cells["against our float32"] = f"{statistics.median(bf16 / fp32 for bf16, fp32 in turns):.2f}"
     if "memory_ratio" in row:
         cells["against"] = row["baseline"]
         cells["peak MiB"] = f"{runs['fusefleet']['peak_mib']:.0f}"

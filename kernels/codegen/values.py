@@ -188,7 +188,7 @@ Index = Value | int
 N = TypeVar("N", int, Value, Index)
 
 
-def ceil_div(count: N, size: N | int) -> N:
+def ceil_div(count: N, size: int) -> N:
     return (count + (size - 1)) // size
 
 

@@ -55,7 +55,7 @@ class Pack:
     def _straight(self, k: Emitter) -> None:
         shape, width = self.shape, self.choice.vectors * k.lanes
         each = (k.threads * (4 * _CHANNELS) > self._depth).choose(1, k.constant(_CHANNELS))
-        for item in k.share(ceil_div(k.constant(self._depth), each)):
+        for item in k.share((each + (self._depth - 1)) // each):
             first, last = item * each, minimum(item * each + each, self._depth)
             if self.update:
                 for tap in k.range(shape.taps):

@@ -126,7 +126,8 @@ class Products:
             product, count = look_up(k, firsts, written), look_up(k, counts, written) if max(counts) > 1 else 1
             read = look_up(k, scheme.products, product) if scheme.backward else product
             depths = [Depth(max(counts), inputs.size, plane, count)] if isinstance(count, Value) else []
-            first, last = (minimum(ceil_div(maximum(end - product * items, 0), count), items) for end in (start, stop))
+            ends = (maximum(end - product * items, 0) for end in (start, stop))
+            first, last = (minimum((end + count - 1) // count, items) for end in ends)
             for item in k.range(first, last):
                 panel, tile = item // tiles, item % tiles
                 a, b = inputs.at(read, tile * choice.rows), k[self.weights] + product * plane + panel * (width * depth)

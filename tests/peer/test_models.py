@@ -60,10 +60,11 @@ def lose_a_little_gradient(model):
 FAULTS = {"resnext50_32x4d": lose_a_little_gradient, "mobilenet_v2": lose_a_little_gradient, "unet": swap_the_skip}
 
 
-DEEPER = [pytest.param(arch, marks=pytest.mark.long) for arch in ("resnet34", "resnet101")]  # but of the same blocks
+# Of the same blocks as the others.
+DEEPER = [pytest.param(arch, marks=pytest.mark.long) for arch in ("resnet34", "resnet50", "resnet101")]
 
 
-@pytest.mark.parametrize("arch", ["resnet50", "resnext50_32x4d", "mobilenet_v2", "unet", *DEEPER])
+@pytest.mark.parametrize("arch", ["resnext50_32x4d", "mobilenet_v2", "unet", *DEEPER])
 def test_steps_are_pytorchs(tmp_path, arch):
     job = job_for(arch)
     ours = run_ours(tmp_path, {arch: job})(arch)
