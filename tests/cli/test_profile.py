@@ -63,7 +63,7 @@ def test_check_and_profile_give_the_same_estimate_of_bf16(fusefleet, spec):
 @pytest.mark.parametrize(
     ("isa", "cpu", "low", "high"),
     [
-        ("amx", "sapphirerapids", 2.5, 6),
+        ("amx", "sapphirerapids", 2.2, 3),
         ("avx512-bf16", "znver4", 1.3, 2),
         ("avx512-bf16", "cooperlake", 1, 1.15),
         ("avx2", "znver3", 0.9, 1.05),

@@ -10,7 +10,7 @@ from fusefleet.trainer.plan.footprint import bare_plan
 _BYTES = 4.5
 _FLOPS_A_LANE = 3
 _WINOGRAD = 2.5  # times the direct algorithm's speed
-_UNITS = {"amx": 11, "dot": 1.8, "mmla": 3}  # times float32's
+_UNITS = {"amx": 3.8, "dot": 1.8, "mmla": 3}  # times float32's; only the first is fitted to measured steps
 
 
 def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
