@@ -89,10 +89,12 @@ def write_job(folder: Path, **options: Any) -> Path:
 
 def until(condition: Callable[[], T | None]) -> T:
     deadline = time.monotonic() + PATIENCE_S
-    while not (result := condition()):
+    while True:
+        with suppress(psutil.NoSuchProcess):  # a short-lived child, among those that it looks through
+            if result := condition():
+                return result
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
-    return result
 
 
 def training(client: Client, job: Job) -> Job:

@@ -60,11 +60,10 @@ def lose_a_little_gradient(model):
 FAULTS = {"resnext50_32x4d": lose_a_little_gradient, "mobilenet_v2": lose_a_little_gradient, "unet": swap_the_skip}
 
 
-# Of the same blocks as the others.
-DEEPER = [pytest.param(arch, marks=pytest.mark.long) for arch in ("resnet34", "resnet50", "resnet101")]
+DEEP = [pytest.param(arch, marks=pytest.mark.long) for arch in ("resnet34", "resnet50", "resnet101", "resnext50_32x4d")]
 
 
-@pytest.mark.parametrize("arch", ["resnext50_32x4d", "mobilenet_v2", "unet", *DEEPER])
+@pytest.mark.parametrize("arch", ["mobilenet_v2", "unet", *DEEP])
 def test_steps_are_pytorchs(tmp_path, arch):
     job = job_for(arch)
     ours = run_ours(tmp_path, {arch: job})(arch)
