@@ -1,12 +1,14 @@
-"""The float32 microkernel: one register tile of a batch-reduce matrix product."""
+"""One register tile of a batch-reduce matrix product: of float32, or of words that each hold two bf16."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.target import Isa
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share
+from fusefleet.kernels.microkernels.vector import dot
 from fusefleet.kernels.prefetch import Region
 
 _UNROLL = 4
@@ -47,7 +49,7 @@ def multiply(
     total = math.prod(depth.count for depth in outer) * rounds
     gap = 1 if total <= 2 else 2 if total <= 32 else 4  # rounds between prefetches
     cells = [[k.variable(k.vector()) for _ in range(vectors)] for _ in rows]
-    clock = k.variable(k.constant(0))
+    clock, accumulate = k.variable(k.constant(0)), partial(dot, k) if a.dtype == "bf16x2" else k.fma
 
     def steps(a: Pointer, b: Pointer, count: int) -> None:
         starts = [a + row for row in rows]
@@ -56,7 +58,7 @@ def multiply(
             for start, row in zip(starts, cells, strict=True):
                 value = k.scalar(start + step * inner.a_step).splat(k.lanes)
                 for weight, cell in zip(weights, row, strict=True):
-                    cell.value = k.fma(value, weight, cell.value)
+                    cell.value = accumulate(value, weight, cell.value)
 
     def nest(loops: Sequence[Depth], a: Pointer, b: Pointer) -> None:
         if loops:

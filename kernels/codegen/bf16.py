@@ -69,6 +69,12 @@ def pairs(low: Value, high: Value) -> Value:
     return words(low.shuffle(high, [lane + half * low.lanes for lane in range(low.lanes) for half in (0, 1)]))
 
 
+def paired(k: Emitter, both: Value) -> Value:
+    """Words, each made of the same lane of the two halves of a float32 vector, rounded."""
+    bits, half = narrowed(k, both), both.lanes // 2
+    return words(bits.shuffle(bits, [lane + side * half for lane in range(half) for side in (0, 1)]))
+
+
 def _is_native(k: Emitter) -> bool:
     return bool(k.target.isa.bf16_unit) and k.target.is_native
 

@@ -160,7 +160,7 @@ def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
     vectors = tile_vectors(machine.isa, shape.filters, outer.vectors)
     rows = _best_rows(shape.channels, vectors, machine.isa)
     panels = ceil_div(shape.filters, vectors * machine.isa.lanes)
-    return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles)
+    return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles, paired=outer.paired)
 
 
 def weight_choices(shape: ConvShape, m: int, machine: Machine, effort: int = 0) -> list[Choice]:

@@ -13,6 +13,7 @@ class Layer:
     algorithm: str = "auto"  # or direct, or winograd
     bf16: bool = False
     effort: int = 0  # cycles to evaluate a vector of its input, if that is a costly expression
+    rough_gradients: bool = False  # they may have the 1% of error that Winograd's algorithm has with bf16 products
 
     def __post_init__(self) -> None:
         if self.algorithm == "winograd" and not self.shape.suits_winograd:

@@ -46,7 +46,25 @@ def choices_for(work: Pass, machine: Machine) -> list[Choice]:
     # Some CPUs multiply bf16 no faster than float32, so that is always tried too.
     floats = _float_choices(work, machine)
     winograd = [choice for choice in floats if choice.winograd]
+    if in_pairs := _paired_choices(work, machine, floats):
+        others = list(dict.fromkeys([winograd[0], *(choice for choice in winograd if choice.shared), *on_unit[:1]]))
+        return others + in_pairs if winograd[0].shared else in_pairs + others
     return winograd + on_unit[:1] if floats[:1] == winograd[:1] != [] else on_unit + floats[:1]
+
+
+def _paired_choices(work: Pass, machine: Machine, floats: list[Choice]) -> list[Choice]:
+    """Winograd on the dot product, where `floats` have Winograd. Stems and tiles of 5 would have twice the error."""
+    layer, shape = work.layer, work.layer.shape
+    if not layer.rough_gradients or machine.isa.bf16_unit != "dot" or isinstance(work, Forward) or shape.filters % 2:
+        return []
+    if shape.groups > 1 or not any(choice.winograd and not (choice.stacked or choice.shared) for choice in floats):
+        return []
+    m = min(4, layer.winograd_sizes[0])
+    if isinstance(work, WeightGradient):
+        choices = weight_choices(shape, m, machine)
+    else:
+        choices = winograd_choices(Scheme(shape, m, backward=True), machine, whole=isinstance(work, BothGradients))
+    return [replace(choice, paired=True) for choice in dict.fromkeys(choices)]
 
 
 def _runs_depthwise(layer: Layer) -> bool:
@@ -155,7 +173,8 @@ def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlatio
 def _packing(work: Forward | InputGradient, choice: Choice, lanes: int) -> tuple[Pack, Source]:
     """And what the packed weights multiply."""
     backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
-    layout = Choice(choice.winograd, 1, choice.vectors, choice.chunk, 1)  # all that matters, so choices share the code
+    # Only what the layout depends on, so that choices share the code.
+    layout = Choice(choice.winograd, 1, choice.vectors, choice.chunk, 1, paired=choice.paired)
     packed = packed_buffer(work.layer.shape, backward, layout, lanes)
     return Pack(work.layer.shape, backward, layout, work.weights, packed, work.layer.bf16, update), source
 

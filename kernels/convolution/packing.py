@@ -5,9 +5,10 @@ weight makes one trip from memory for both.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
-from fusefleet.kernels.codegen.bf16 import rounded
+from fusefleet.kernels.codegen.bf16 import paired, rounded
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, minimum, round_up
@@ -25,9 +26,9 @@ _SMALL = 256 * 256  # channels × filters
 def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) -> Buffer:
     gather = Gather.of(shape, backward)
     planes = len(Scheme(shape, choice.winograd).products) if choice.winograd else gather.taps
-    steps = round_up(gather.depth, choice.chunk)
+    steps = round_up(gather.depth, choice.chunk) // (1 + choice.paired)
     size = planes * (steps * round_up(gather.width, choice.vectors * lanes) + plane_gap(choice))
-    return Buffer(size)
+    return Buffer(size, "bf16x2" if choice.paired else "f32")
 
 
 def plane_gap(choice: Choice) -> int:
@@ -81,8 +82,10 @@ class Pack:
                         rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
                         for i, row in enumerate(transposed(rows)):
                             k.store(squares + (slot * k.lanes + i) * k.lanes, row)
-                    for line in k.range(0, minimum(self._depth - first, k.lanes)):
-                        values = [k.load(squares + (line + slot * k.lanes) * k.lanes) for slot in range(len(taps))]
+                    for line in k.range(0, minimum(self._depth - first, k.lanes), 1 + self.choice.paired):
+                        starts = [squares + (line + slot * k.lanes) * k.lanes for slot in range(len(taps))]
+                        with k.widened(32) if self.choice.paired else nullcontext():  # this line and the next
+                            values = [k.load(start) for start in starts]
                         self._store(k, taps, first + line, column, values)
 
     @property
@@ -118,8 +121,9 @@ class Pack:
         panels, panel = ceil_div(gather.width, width), column // width
         at = k[self.packed] + column % width
         if choice.winograd:  # [product, panel, depth, width]
-            plane = panels * gather.depth * width + plane_gap(choice)
-            self._transform(k, at + (panel * gather.depth + depth) * width, plane, values)
+            line = width // (1 + choice.paired)  # in pairs, two lines share their words
+            plane = panels * gather.depth * line + plane_gap(choice)
+            self._transform(k, at + (panel * gather.depth + depth) * line, plane, values)
             return
         starts, counts = [0] * self.shape.taps, [0] * self.shape.taps  # of each tap's place, in chunks
         done = 0
@@ -139,4 +143,4 @@ class Pack:
             columns = [down([taps[tap] for tap in column]) for column in zip(*piece.taps, strict=True)]
             for row, places in zip(zip(*columns, strict=True), piece.planes, strict=True):
                 for value, place in zip(across(row), places, strict=True):
-                    k.store(at + place * plane, value)
+                    k.store(at + place * plane, paired(k, value) if self.choice.paired else value)

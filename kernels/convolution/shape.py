@@ -70,6 +70,11 @@ class Choice:
     depthwise: bool = False
     stacked: bool = False  # a stem, with its pixels stacked
     shared: bool = False  # Winograd: the whole batch is one block, which the threads share
+    paired: bool = False  # Winograd: the planes are rounded to bf16, and multiplied by the dot product
+
+    @property
+    def plane_dtype(self) -> str:
+        return "bf16" if self.paired else "f32"
 
     @property
     def algorithm(self) -> str:
@@ -78,4 +83,4 @@ class Choice:
         if self.unit:
             return f"bf16-{self.unit} {16 * self.rows}×{16 * self.vectors}"
         name = f"winograd{self.winograd}" if self.winograd else "direct"
-        return f"{name}{'-shared' * self.shared} {self.rows}×{self.vectors}"
+        return f"{name}{'-shared' * self.shared}{'-bf16' * self.paired} {self.rows}×{self.vectors}"

@@ -42,13 +42,16 @@ class Correlation:
     ) -> None:
         """Adds one product's xᵀ × dy over `count` tiles to an item's sums."""
         layout, choice = self.layout, self.layout.choice
-        point, operands = look_up(k, layout.scheme.products, product), x.count * x.size + dy.count * dy.size
-        # In fours: `zero_tail` has filled the last four up.
+        point, operands = look_up(k, layout.scheme.products, product), x.nbytes + dy.nbytes
+        left, right, steps = x.at(product), dy.at(point), 4  # in fours: `zero_tail` has filled the last four up
+        if choice.paired:
+            left = x.paired(k, product, ceil_div(count, 4) * 4, choice.chunk)
+            right, steps = dy.paired(k, point, ceil_div(count, 4) * 4, choice.part * layout.width), 2
         depths = [
-            Depth(ceil_div(choice.tiles, 4), 4 * x.pitch, 4 * dy.pitch, ceil_div(count, 4)),
-            Depth(4, x.pitch, dy.pitch),
+            Depth(ceil_div(choice.tiles, 4), steps * x.pitch, steps * dy.pitch, ceil_div(count, 4)),
+            Depth(steps, x.pitch, dy.pitch),
         ]
-        resident = (layout.item_size + operands) * 4 <= k.target.l2_bytes * 3 // 4
+        resident = layout.item_size * 4 + operands <= k.target.l2_bytes * 3 // 4
         turns = choice.part * layout.tiles
         for panel in k.range(choice.part):
             for tile in k.range(layout.tiles):
@@ -57,11 +60,11 @@ class Correlation:
                 regions = spread(ahead, product * turns + turn, layout.planes * turns)
                 if not resident:
                     regions.append(Region(sums, layout.tile_size))
-                if operands * 4 > k.target.l2_bytes // 2:
+                if operands > k.target.l2_bytes // 2:
                     regions += spread(
                         [Region(x.at(product + 1), x.size), Region(dy.at(point + 1), dy.size)], turn, turns
                     )
-                a, b = x.at(product, 0, tile * choice.rows), dy.at(point, 0, panel * layout.width)
+                a, b = left + tile * choice.rows, right + panel * layout.width
                 result = multiply(k, a, range(choice.rows), b, choice.vectors, depths, regions)
                 put(k, result, sums, layout.width, add)
 
@@ -99,11 +102,11 @@ class Winograd:
         parts = ceil_div(ceil_div(target.channels, width), choice.part)
         held = max(round_up(choice.tiles, choice.rows), round_up(choice.tiles, 4) if correlation else 0)
         loaded = correlation.layout.panels * correlation.layout.width if correlation else depth
-        inputs, results = Planes.in_place(k, self._steps, held, (loaded, choice.part * width))
+        inputs, results = Planes.in_place(k, self._steps, held, (loaded, choice.part * width), choice.plane_dtype)
         if correlation:
-            x = Planes.allocate(k, scheme.points, held, target.channels)
+            x = Planes.allocate(k, scheme.points, held, target.channels, choice.plane_dtype)
         # Else what is fetched early would not stay.
-        cached = max(side.count * side.size for side in (inputs, results)) * 4 <= k.target.l2_bytes
+        cached = max(inputs.nbytes, results.nbytes) <= k.target.l2_bytes
         writer = Writer(k, self.sink)
         total = k.batch * tiling.per_image
         items = ceil_div(total, choice.tiles) * parts
@@ -149,18 +152,21 @@ class Winograd:
         read, written = look_up(k, reads, product), look_up(k, writes, product)
         add = results.count < len(writes) and written.equals(look_up(k, [-1, *writes], product))
         tiles = ceil_div(choice.tiles, choice.rows)
+        source, pitch = inputs.at(read), inputs.pitch
+        if choice.paired:  # from here on in words, each of two neighbouring channels
+            source, pitch, depth = source.view("bf16x2"), pitch // 2, depth // 2
         plane = round_up(self.sink.shape[2], width) * depth + plane_gap(choice)
-        turns, operands = choice.part * tiles, inputs.count * inputs.size
+        turns, operands = choice.part * tiles, inputs.nbytes
         for panel in k.range(ceil_div(channels[1], width)):
             b = k[self.weights] + product * plane + (channels[0] + panel * width) * depth
             for tile in k.range(ceil_div(count, choice.rows)):
                 regions = spread(ahead, product * turns + panel * tiles + tile, len(reads) * turns)
-                if (len(reads) * choice.part * width * depth + operands) * 4 > k.target.l2_bytes * 3 // 4:
+                if len(reads) * choice.part * width * depth * 4 + operands > k.target.l2_bytes * 3 // 4:
                     onward: Index = (panel + 1 < choice.part).choose(width * depth, plane - panel * (width * depth))
                     regions += spread([Region(b + onward, width * depth)], tile, tiles)
-                if operands * 4 > k.target.l2_bytes // 3:
+                if operands > k.target.l2_bytes // 3:
                     regions += spread([Region(inputs.at(read + 1), inputs.size)], panel * tiles + tile, turns)
-                a, rows = inputs.at(read, tile * choice.rows), range(0, choice.rows * inputs.pitch, inputs.pitch)
+                a, rows = source + tile * (choice.rows * pitch), range(0, choice.rows * pitch, pitch)
                 result = multiply(k, a, rows, b, choice.vectors, [Depth(depth, 1, width)], regions)
                 put(k, result, results.at(written, tile * choice.rows, panel * width), results.pitch, add)
 
@@ -176,8 +182,9 @@ class WinogradWeights:
         correlation, layout, choice = self.correlation, self.correlation.layout, self.correlation.layout.choice
         scheme, filters, held = layout.scheme, choice.part * layout.width, round_up(choice.tiles, 4)
         tiling, padding = tiling_of(k, scheme)
-        x, dy = Planes.allocate(k, layout.planes, held, choice.chunk), Planes.allocate(k, scheme.points, held, filters)
-        cached = (x.count * x.size + dy.count * dy.size) * 4 <= k.target.l2_bytes
+        x = Planes.allocate(k, layout.planes, held, choice.chunk, choice.plane_dtype)
+        dy = Planes.allocate(k, scheme.points, held, filters, choice.plane_dtype)
+        cached = x.nbytes + dy.nbytes <= k.target.l2_bytes
         total = k.batch * tiling.per_image
         for item in k.share(layout.items):
             channel, panel, first_block, last_block = layout.decode(item, ceil_div(total, choice.tiles))

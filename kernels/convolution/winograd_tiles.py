@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from fusefleet.kernels.codegen.bf16 import pairs
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.values import F32, I32, Index, Pointer, Value, ceil_div, round_up
+from fusefleet.kernels.codegen.values import F32, I32, ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div, round_up
 from fusefleet.kernels.convolution.scheme import Piece
 from fusefleet.kernels.convolution.staging import pitch_for
 from fusefleet.kernels.convolution.transforms import from_points, to_points
@@ -22,29 +23,47 @@ class Planes:
     size: int  # from one plane to the next
 
     @classmethod
-    def allocate(cls, k: Emitter, count: int, tiles: int, channels: int) -> "Planes":
-        pitch, size = spacing(k.lanes, tiles, channels)
-        return cls(k.scratch(count * size + 16), count, pitch, size)
+    def allocate(cls, k: Emitter, count: int, tiles: int, channels: int, dtype: str) -> "Planes":
+        pitch, size = spacing(k.lanes, tiles, channels, dtype)
+        return cls(k.scratch(count * size + 16, dtype), count, pitch, size)
 
     @classmethod
     def in_place(
-        cls, k: Emitter, steps: Sequence[tuple[int, int]], tiles: int, channels: tuple[int, int]
+        cls, k: Emitter, steps: Sequence[tuple[int, int]], tiles: int, channels: tuple[int, int], dtype: str
     ) -> tuple["Planes", "Planes"]:
-        """Inputs and results, for `steps` that each read a plane and write one, over inputs that are still in L1."""
-        (pitch, size), (result_pitch, result_size) = (spacing(k.lanes, tiles, count) for count in channels)
+        """Inputs of `dtype` and float32 results, for `steps` that each read a plane and write one.
+
+        The results go over inputs that are done with, and still in L1.
+        """
+        pitch, size = spacing(k.lanes, tiles, channels[0], dtype)
+        result_pitch, result_size = spacing(k.lanes, tiles, channels[1])
         inputs, results = (last + 1 for last in steps[-1])
-        lead = max((written + 1) * result_size - read * size for read, written in steps)
-        start = k.scratch(lead + inputs * size + 16)
-        return cls(start + lead, inputs, pitch, size), cls(start, results, result_pitch, result_size)
+        words = size * ITEM_BYTES[dtype] // 4
+        lead = max((written + 1) * result_size - read * words for read, written in steps)
+        start = k.scratch(lead + inputs * words + 16)
+        return cls((start + lead).view(dtype), inputs, pitch, size), cls(start, results, result_pitch, result_size)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.size * ITEM_BYTES[self.start.dtype]
 
     def at(self, point: Index, tile: Index = 0, channel: Index = 0) -> Pointer:
         return self.start + tile * self.pitch + channel + point * self.size
 
+    def paired(self, k: Emitter, point: Index, tiles: Value, channels: int) -> Pointer:
+        """A copy of one bf16 plane at the same pitch, with each two neighbouring tiles in a word."""
+        result, plane = k.scratch(self.size // 2 + 16, "bf16x2"), self.at(point).view("u16")
+        for pair in k.range(tiles // 2):
+            for channel in k.range(0, channels, k.lanes):
+                first, second = (k.load(plane + (pair * 2 + i) * self.pitch + channel) for i in (0, 1))
+                k.store(result + pair * self.pitch + channel, pairs(first, second))
+        return result
 
-def spacing(lanes: int, tiles: int, channels: int) -> tuple[int, int]:
+
+def spacing(lanes: int, tiles: int, channels: int, dtype: str = "f32") -> tuple[int, int]:
     """The pitch and the size of planes."""
-    pitch = pitch_for(round_up(channels, lanes), lanes)
-    return pitch, (ceil_div(tiles * pitch, 16) | 1) * 16  # an odd number of lines, or the planes share their cache sets
+    pitch, line = pitch_for(round_up(channels, lanes), lanes), LINE // ITEM_BYTES[dtype]
+    return pitch, (ceil_div(tiles * pitch, line) | 1) * line  # an odd number of lines, or planes share their cache sets
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,13 @@ def plain_dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
     return k.fma((a << 16).bits(F32), (b << 16).bits(F32), total)
 
 
+def dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
+    """The same by AVX-512's `vdpbf16ps`, where the CPU has it."""
+    if not k.target.is_native:
+        return plain_dot(k, a, b, total)
+    return k.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total.raw, _as_bfloat(k, b), _as_bfloat(k, a))
+
+
 class _InRegisters(Microkernel):
     """The registers hold only a piece of a tile, so the pieces are summed one after another."""
 
@@ -87,13 +94,7 @@ class Dot(_InRegisters):
             for row, line in enumerate(cells):
                 value = k.scalar(a + (row * p.a_pitch + word)).splat(k.lanes)
                 for column, cell in zip(columns, line, strict=True):
-                    cell.value = self._dot(k, value, column, cell.value)
-
-    @staticmethod
-    def _dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
-        if not k.target.is_native:
-            return plain_dot(k, a, b, total)
-        return k.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total.raw, _as_bfloat(k, b), _as_bfloat(k, a))
+                    cell.value = dot(k, value, column, cell.value)
 
 
 class Mmla(_InRegisters):

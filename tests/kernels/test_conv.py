@@ -20,7 +20,7 @@ def square(size, channels, filters, kernel, stride=1, padding=0, dilation=1, gro
     )
 
 
-def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda choices: choices[:1]):
+def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda choices: choices[:1], rough=False):
     """Every pass, with the picked choices, against float64. Samples past `batch` are NaN, and must stay so."""
     rng, capacity, dtype = np.random.default_rng(0), capacity or batch, BF16 if bf16 else np.float32
     x = rng.standard_normal((capacity, *shape.size, shape.channels)).astype(dtype)
@@ -31,7 +31,7 @@ def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda cho
     right_y = reference.conv(shape, x[:batch], used)
     right_dx, right_dw = reference.conv_backward(shape, x[:batch], used, dy[:batch])
 
-    layer, machine = Layer(shape, algorithm, bf16), r.machine(capacity)
+    layer, machine = Layer(shape, algorithm, bf16, rough_gradients=rough), r.machine(capacity)
     x, dy, weights = r.tensor(x, dtype), r.tensor(dy, dtype), r.buffer(weights)
     y, dx, dw = r.empty(*dy.buffer.array.shape), r.empty(*x.buffer.array.shape), r.buffer(used)
     backward = InputGradient(layer, dy, weights, Sink(dx)), WeightGradient(layer, x, dy, dw)
@@ -50,7 +50,7 @@ def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda cho
             for name in names:
                 got, right = results[name]
                 if right.size:
-                    assert error(got[: len(right)], right) < 1e-5, (name, shape, choice)
+                    assert error(got[: len(right)], right) < (0.03 if choice.paired else 1e-5), (name, shape, choice)
                 assert np.isnan(got[len(right) :]).all()
 
 

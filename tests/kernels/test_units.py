@@ -78,6 +78,38 @@ def test_random_shapes_stay_in_bounds(seed):
         check(r, shape, int(rng.integers(1, capacity + 1)), "direct", capacity, True, any_on_unit)
 
 
+def in_pairs(choices):
+    return [choice for choice in choices if choice.paired]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        square((14, 13), 33, 42, 3, padding=1),
+        square((16, 15), 17, 34, 3, stride=2, padding=1),
+        pytest.param(square(2, 9, 8, 3, padding=1), marks=pytest.mark.long),
+        pytest.param(square((9, 5), 16, 130, 3), marks=pytest.mark.long),
+        pytest.param(square(7, 272, 144, 3, padding=1), marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_winograd_with_bf16_products(shape):
+    with rig("avx512-bf16", threads=3, l2_bytes=1 << 19, bounds=True) as r:
+        assert choices_for(passes(shape, "auto", rough=True)[1], r.machine(4))[0].paired
+        for batch in (3, 1, 0):
+            check(r, shape, batch, "auto", 4, bf16=True, pick=lambda choices: in_pairs(choices)[:2], rough=True)
+
+
+def test_only_gradients_that_may_be_rough_are():
+    shape, machine = square(28, 64, 64, 3, padding=1), Machine(ISAS["avx512-bf16"], 1 << 20, 2, 8)
+
+    def rough_ones(*layer):
+        return [job.name for job in passes(shape, *layer) if in_pairs(choices_for(job, machine))]
+
+    assert rough_ones("auto", True) == ["input_gradient", "weight_gradient", "both_gradients"]
+    assert rough_ones("auto", False) == rough_ones("direct", True) == []
+
+
 @pytest.mark.parametrize("isa", [*UNIT_ISAS, "avx2"])
 def test_rounding_is_to_nearest_with_ties_to_even(isa):
     special = [1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8, 1 + 2**-8 + 2**-20, 3.4e38, np.inf, -np.inf, np.nan, 0]
@@ -92,8 +124,8 @@ def test_rounding_is_to_nearest_with_ties_to_even(isa):
         np.testing.assert_array_equal(narrow.buffer.array.astype(np.float32), wide.buffer.array)
 
 
-def passes(shape):
-    layer, weights = Layer(shape, "direct", bf16=True), Buffer(shape.weights)
+def passes(shape, algorithm="direct", rough=False):
+    layer, weights = Layer(shape, algorithm, bf16=True, rough_gradients=rough), Buffer(shape.weights)
     x, y = Tensor.new(8, *shape.size, shape.channels, "bf16"), Tensor.new(8, *shape.output, shape.filters, "bf16")
     halves = InputGradient(layer, y, weights, Sink(x)), WeightGradient(layer, x, y, weights)
     return [Forward(layer, x, weights, Sink(y)), *halves, BothGradients(*halves)]

@@ -77,7 +77,8 @@ def _row(layer: str, pass_: str, timed: list[tuple[Call, float]], batch: int, pe
     algorithm = next((call.choice.algorithm for call in calls if call.choice), type(calls[-1].kernel).__name__)
     flops = _flops(calls[-1]) * batch
     traffic = sum(buffer.nbytes for call in calls for buffer in describe(call.kernel)[1])
-    most = peak.bf16_flops if calls[-1].choice and calls[-1].choice.unit else peak.flops
+    choice = calls[-1].choice
+    most = peak.bf16_flops if choice and (choice.unit or choice.paired) else peak.flops
     return Row(layer, pass_, algorithm, seconds, flops / seconds / most, traffic / seconds / peak.bandwidth)
 
 

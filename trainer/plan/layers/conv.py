@@ -29,7 +29,9 @@ def backward(b: Builder, node: Conv) -> None:
 def layer_of(b: Builder, node: Convolving, x: Shape, y: Shape) -> Layer:
     shape = ConvShape(x[1:], x[0], y[0], node.kernel, node.stride, node.padding, node.dilation, node.groups)
     instructions = cost(b.values[node.inputs[0]]) if isinstance(node, Conv) else 0
-    return Layer(shape, node.algorithm, b.setup.bf16, instructions // 2 if instructions > CHEAP else 0)
+    # A transposed conv's forward pass is an input gradient, and no forward pass may be rough.
+    rough = b.setup.bf16 and isinstance(node, Conv)
+    return Layer(shape, node.algorithm, b.setup.bf16, instructions // 2 if instructions > CHEAP else 0, rough)
 
 
 def biased_output(b: Builder, node: Weighted) -> Sink:
