@@ -3,14 +3,15 @@
 from fusefleet.configs.graph import Graph
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.codegen.target import Target
-from fusefleet.kernels.convolution.passes import BothGradients, Pass
+from fusefleet.kernels.convolution.passes import BothGradients, Forward, Pass
 from fusefleet.trainer.plan.footprint import bare_plan
 
 # What one core does in a cycle, in whole steps.
 _BYTES = 4.5
 _FLOPS_A_LANE = 3
 _WINOGRAD = 2.5  # times the direct algorithm's speed
-_UNITS = {"amx": 3.8, "dot": 1.8, "mmla": 3}  # times float32's; only the first is fitted to measured steps
+_PAIRED = 1.5  # times that, with its products on the dot product
+_UNITS = {"amx": 3.8, "dot": 1.8, "mmla": 3}  # times float32's; the last is a projection, the others are fitted
 
 
 def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
@@ -27,6 +28,8 @@ def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
             total += traffic * (2 if bf16 and not target.isa.bf16_unit else 1)
             if isinstance(work := task.work, Pass):
                 shape, speed = work.layer.shape, max(_WINOGRAD if work.layer.winograd_sizes else 1, unit if bf16 else 1)
+                if work.layer.rough_gradients and work.layer.winograd_sizes and not isinstance(work, Forward):
+                    speed *= _PAIRED if target.isa.bf16_unit == "dot" and unit > 1 else 1
                 flops = shape.flops * capacity * (2 if isinstance(work, BothGradients) else 1)
                 total += flops / (target.isa.lanes * _FLOPS_A_LANE * (1 / 8 if shape.is_depthwise else speed))
         return total
