@@ -95,6 +95,8 @@ def in_pairs(choices):
 )
 def test_winograd_with_bf16_products(shape):
     with rig("avx512-bf16", threads=3, l2_bytes=1 << 19, bounds=True) as r:
+        if r.target.isa.bf16_unit != "dot":
+            pytest.skip("the emulator has Arm's unit in place of the dot product")
         assert choices_for(passes(shape, "auto", rough=True)[1], r.machine(4))[0].paired
         for batch in (3, 1, 0):
             check(r, shape, batch, "auto", 4, bf16=True, pick=lambda choices: in_pairs(choices)[:2], rough=True)
