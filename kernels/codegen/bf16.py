@@ -69,10 +69,10 @@ def pairs(low: Value, high: Value) -> Value:
     return words(low.shuffle(high, [lane + half * low.lanes for lane in range(low.lanes) for half in (0, 1)]))
 
 
-def paired(k: Emitter, both: Value) -> Value:
-    """Words, each made of the same lane of the two halves of a float32 vector, rounded."""
+def paired_halves(k: Emitter, both: Value) -> Value:
+    """The `pairs` of a float32 vector's two halves, which are rounded together."""
     bits, half = narrowed(k, both), both.lanes // 2
-    return words(bits.shuffle(bits, [lane + side * half for lane in range(half) for side in (0, 1)]))
+    return pairs(*(bits.shuffle(bits, list(range(first, first + half))) for first in (0, half)))
 
 
 def _is_native(k: Emitter) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from fusefleet.kernels.codegen.bf16 import paired, rounded
+from fusefleet.kernels.codegen.bf16 import paired_halves, rounded
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, minimum, round_up
@@ -143,4 +143,4 @@ class Pack:
             columns = [down([taps[tap] for tap in column]) for column in zip(*piece.taps, strict=True)]
             for row, places in zip(zip(*columns, strict=True), piece.planes, strict=True):
                 for value, place in zip(across(row), places, strict=True):
-                    k.store(at + place * plane, paired(k, value) if self.choice.paired else value)
+                    k.store(at + place * plane, paired_halves(k, value) if self.choice.paired else value)

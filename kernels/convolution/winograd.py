@@ -43,12 +43,13 @@ class Correlation:
         """Adds one product's xᵀ × dy over `count` tiles to an item's sums."""
         layout, choice = self.layout, self.layout.choice
         point, operands = look_up(k, layout.scheme.products, product), x.nbytes + dy.nbytes
-        left, right, steps = x.at(product), dy.at(point), 4  # in fours: `zero_tail` has filled the last four up
+        fours = ceil_div(count, 4)  # `zero_tail` has filled the last four up
+        left, right, steps = x.at(product), dy.at(point), 4
         if choice.paired:
-            left = x.paired(k, product, ceil_div(count, 4) * 4, choice.chunk)
-            right, steps = dy.paired(k, point, ceil_div(count, 4) * 4, choice.part * layout.width), 2
+            left = x.paired(k, product, fours * 4, choice.chunk)
+            right, steps = dy.paired(k, point, fours * 4, choice.part * layout.width), 2
         depths = [
-            Depth(ceil_div(choice.tiles, 4), steps * x.pitch, steps * dy.pitch, ceil_div(count, 4)),
+            Depth(ceil_div(choice.tiles, 4), steps * x.pitch, steps * dy.pitch, fours),
             Depth(steps, x.pitch, dy.pitch),
         ]
         resident = layout.item_size * 4 + operands <= k.target.l2_bytes * 3 // 4

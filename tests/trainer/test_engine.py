@@ -6,8 +6,10 @@ import pytest
 from fusefleet.configs import graph as nodes
 from fusefleet.configs.sections.train import Sgd
 from fusefleet.kernels import reference
+from fusefleet.kernels.convolution.passes import InputGradient, Pass
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.trainer.engine import Engine, Settings
+from fusefleet.trainer.plan.footprint import bare_plan
 from tests.kernels.harness import error
 from tests.trainer.fleets import momentum
 from tests.trainer.plain import HEAD, conv, fill, joined, layer, make_graph, plain_step, random_state, settings
@@ -141,6 +143,13 @@ def test_bf16_follows_float64_to_its_own_rounding(model, isa):
         got, right = joined(momentum(engine), gradients), joined(gradients, gradients)
         assert got @ right / np.linalg.norm(got) / np.linalg.norm(right) > 0.99
         assert np.linalg.norm(got) == pytest.approx(np.linalg.norm(right), rel=0.03)
+
+
+def test_a_transposed_conv_s_forward_pass_is_never_rough():
+    graph = make_graph({"layers": [conv("a"), conv("up", "conv_transpose", stride=2), conv("b"), *HEAD]})
+    tasks = [task for task in bare_plan(graph, 2, bf16=True)[0].tasks if isinstance(task.work, Pass)]
+    assert [type(task.work) for task in tasks if (task.layer, task.phase) == ("up", "forward")] == [InputGradient]
+    assert {task.layer for task in tasks if task.work.layer.rough_gradients} == {"a", "b"}
 
 
 @pytest.mark.parametrize(("model", "stored"), [("residual", ["b.relu", "down.relu"]), ("bottleneck", ["b.relu"])])

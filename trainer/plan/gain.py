@@ -11,7 +11,7 @@ _BYTES = 4.5
 _FLOPS_A_LANE = 3
 _WINOGRAD = 2.5  # times the direct algorithm's speed
 _PAIRED = 1.5  # times that, with its products on the dot product
-_UNITS = {"amx": 3.8, "dot": 1.8, "mmla": 3}  # times float32's; the last is a projection, the others are fitted
+_UNITS = {"amx": 3.8, "dot": 1.8, "mmla": 3}  # times float32's; the last is a projection, with no steps measured
 
 
 def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
@@ -19,6 +19,7 @@ def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
     unit = _UNITS.get(target.isa.bf16_unit, 1)
     if target.isa.bf16_unit == "dot" and not target.cpu.startswith("znver"):
         unit = 1  # Intel's dot product is no faster than its float32
+    paired = _PAIRED if target.isa.bf16_unit == "dot" and unit > 1 else 1
 
     def cycles(bf16: bool) -> float:
         total = 0.0
@@ -29,7 +30,7 @@ def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
             if isinstance(work := task.work, Pass):
                 shape, speed = work.layer.shape, max(_WINOGRAD if work.layer.winograd_sizes else 1, unit if bf16 else 1)
                 if work.layer.rough_gradients and work.layer.winograd_sizes and not isinstance(work, Forward):
-                    speed *= _PAIRED if target.isa.bf16_unit == "dot" and unit > 1 else 1
+                    speed *= paired
                 flops = shape.flops * capacity * (2 if isinstance(work, BothGradients) else 1)
                 total += flops / (target.isa.lanes * _FLOPS_A_LANE * (1 / 8 if shape.is_depthwise else speed))
         return total
