@@ -25,6 +25,7 @@ Progress = Callable[[int, int], None]  # (done, total)
 class Code:
     address: int
     scratch_bytes: int
+    fixed_shares: bool  # its result depends on how the work is divided among the threads
 
 
 class Compiler:
@@ -91,8 +92,8 @@ class Compiler:
             self._engine = binding.create_mcjit_compiler(binding.parse_assembly(""), self._new_machine())
         self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        scratch = ctypes.c_int64.from_address(self._engine.get_global_value_address(f"{name}_scratch"))
-        self._loaded[name] = Code(self._engine.get_function_address(name), scratch.value)
+        scratch, fixed = (ctypes.c_int64 * 2).from_address(self._engine.get_global_value_address(f"{name}_needs"))
+        self._loaded[name] = Code(self._engine.get_function_address(name), scratch, bool(fixed))
 
     def _new_machine(self) -> binding.TargetMachine:
         family = binding.Target.from_triple(self.target.triple)

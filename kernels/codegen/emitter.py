@@ -41,7 +41,7 @@ class Context(IntEnum):
     THREADS = 0
     BATCH = 1
     NEXT_POLL = 2  # on the monotonic clock, in nanoseconds
-    POLL = 3  # a C function that keeps messages moving, or 0
+    POLL = 3  # a C function that keeps messages moving; 0 if there is none, and on all threads but the first
     POLL_GAP = 4  # nanoseconds from the end of one poll to the next
 
 
@@ -66,8 +66,8 @@ class Emitter:
         self._body = function.append_basic_block()
         self.builder = ir.IRBuilder(self._body)
         self.arguments, self.context = (Pointer(self.builder, raw, "i64") for raw in function.args[:2])
-        self.thread = Value(self.builder, function.args[2])
-        self.threads, self.batch = (self.scalar(self.context + word) for word in (Context.THREADS, Context.BATCH))
+        self._thread, self._knows_threads = Value(self.builder, function.args[2]), False
+        self._threads, self.batch = (self.scalar(self.context + word) for word in (Context.THREADS, Context.BATCH))
         self._scratch, self._scratch_bytes = Pointer(self.builder, function.args[3], "u8"), 0
         # The arguments are the address of the call's alarm, then each buffer's address, then each one's bytes.
         self._pointers = {
@@ -80,16 +80,28 @@ class Emitter:
         self._bounds = BoundsChecks(self) if target.bounds else None
         self.bundle: Index = 0  # of a grouped conv's channels; see `bundles`
 
+    @property
+    def thread(self) -> Value:
+        """A kernel that asks for this or for `threads`, as one with sums for each thread does, keeps fixed shares."""
+        self._knows_threads = True
+        return self._thread
+
+    @property
+    def threads(self) -> Value:
+        self._knows_threads = True
+        return self._threads
+
     def finish(self) -> ir.Module:
-        """Ends the function, and exports `NAME_scratch`: the bytes that each thread needs."""
+        """Ends the function, and exports `NAME_needs`: the bytes of scratch for a thread, and 1 for fixed shares."""
         for probe in (variable.value for variable in self._probes.values()):
             self._alarm(~self.reduce("and", probe.equals(probe)), NOT_FINITE)
         if self._bounds:
             self._alarm(self._bounds.broken.value, OUT_OF_BOUNDS)
         self.builder.ret_void()
         self._prologue.branch(self._body)
-        size = ir.GlobalVariable(self.module, I64, f"{self.module.name}_scratch")
-        size.initializer, size.global_constant = I64(self._scratch_bytes), True
+        kind = ir.ArrayType(I64, 2)
+        needs = ir.GlobalVariable(self.module, kind, f"{self.module.name}_needs")
+        needs.initializer, needs.global_constant = kind([self._scratch_bytes, int(self._knows_threads)]), True
         return self.module
 
     def _alarm(self, flag: Value, bit: int) -> None:
@@ -219,7 +231,7 @@ class Emitter:
 
     def _masked_store(self, at: Pointer, value: Value, mask: Value) -> None:
         if ITEM_BYTES[at.dtype] < 4:  # given a constant mask of one lane, LLVM stores it without narrowing it
-            mask &= self.threads > 0
+            mask &= self._threads > 0
         self.call("llvm.masked.store", ir.VoidType(), value.raw, self._access(at, mask), mask.raw)
 
     def clear(self, at: Pointer, elements: int) -> None:
@@ -305,8 +317,8 @@ class Emitter:
         self.bundle, self._pointers = 0, starts
 
     def span(self, count: Index) -> tuple[Value, Value]:
-        """This thread's part of `range(count)`. It is always the same part, so sums repeat bit for bit."""
-        return self.thread * count // self.threads, (self.thread + 1) * count // self.threads
+        """This thread's part of `range(count)`, or one piece of a part where threads take each other's work."""
+        return self._thread * count // self._threads, (self._thread + 1) * count // self._threads
 
     def share(self, count: Index) -> Iterator[Value]:
         """Loops over this thread's part of `range(count)`, polling as it goes."""
@@ -317,7 +329,7 @@ class Emitter:
     def poll(self) -> None:
         """On the first thread, lets messages that are in flight move on. It costs a look at the clock."""
         hook, due = self.context + Context.POLL, self.context + Context.NEXT_POLL
-        with self.when(self.thread.equals(0) & ~self.scalar(hook).equals(0)):  # noqa: SIM117 (two branches)
+        with self.when(~self.scalar(hook).equals(0)):  # noqa: SIM117 (two branches)
             with self.when(self._now() >= self.scalar(due)):
                 self.call_address(self.scalar(hook))
                 self.store(due, self._now() + self.scalar(self.context + Context.POLL_GAP))

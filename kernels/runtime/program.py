@@ -8,11 +8,14 @@ import numpy as np
 
 from fusefleet.kernels.codegen.compiler import Progress
 from fusefleet.kernels.codegen.emitter import OUT_OF_BOUNDS
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.codegen.kernel import Buffer, ByChannel, Kernel, describe
 from fusefleet.kernels.runtime.memory import allocate, place
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.views import View, with_views
+from fusefleet.kernels.runtime.walker import PIECES
+
+_WORTH_TAKING = 1 << 16  # bytes that a call must have for each thread, if they are to take each other's work
 
 
 class Program:
@@ -41,9 +44,12 @@ class Program:
             np.array([alarm.ctypes.data, *(self.memory(b).ctypes.data for b in uses), *(b.nbytes for b in uses)])
             for alarm, uses in zip(self.alarms[:, None], named, strict=True)
         ]
-        ends = (index == stage[-1] for stage in self.stages for index in stage)
-        calls = zip(codes, self._arguments, ends, strict=True)
-        self._calls = np.array([(code.address, arguments.ctypes.data, end) for code, arguments, end in calls])
+        calls = zip(codes, self._arguments, strict=True)
+        self._calls = np.array([(code.address, arguments.ctypes.data, False, 1) for code, arguments in calls])
+        for *_, last in self.stages:  # threads would idle only before a barrier
+            is_free = pool.threads > 1 and not codes[last].fixed_shares and not isinstance(kernels[last], ByChannel)
+            is_large = sum(buffer.nbytes for buffer in named[last]) >= pool.threads * _WORTH_TAKING
+            self._calls[last, 2:] = True, PIECES if is_free and is_large else 1
 
     def memory(self, buffer: Buffer) -> np.ndarray:
         """The buffer's bytes. Those in the arena mean something only while the buffer is live."""

@@ -7,26 +7,29 @@ from enum import IntEnum
 
 from llvmlite import ir
 
-from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.emitter import Context, Emitter
 from fusefleet.kernels.codegen.values import I32, I64, Pointer, Value, ceil_div, minimum
 
 
 class Control(IntEnum):
     """The int64 words that a pool's threads share. Those that they spin on have cache lines to themselves."""
 
-    CALLS = 0  # the address of the first call: a function, its arguments, and whether a barrier follows
+    CALLS = 0  # the address of the first call: a function, its arguments, whether a barrier follows, and `PIECES` or 1
     COUNT = 1
     SPINS = 2  # how long to spin before yielding the core
     CLOCKS = 3  # the address of the times that `TimeShares` notes
     ROUND = 16  # raised by the first thread to start a walk
     ARRIVED = 32
     PASSED = 48  # barriers completed
-    SEATS = 64  # for each thread, 32 words: its scratch address and the last round that it walked
+    SEATS = 64  # for each thread, 32 words: its scratch address, the last round that it walked, and those below
 
 
 SEAT = 32
 GROUP = 8  # neighbouring threads that meet among themselves first, at a counter in the seat of their first
+PIECES = 4  # of each thread's share of a call, where its neighbours may take them
+_CONTEXT = 2  # the thread's own copy
 _GROUP_ARRIVED = 16
+_TAKEN = 24  # how many of its pieces have been begun: two counters, one in use while the other is cleared
 _IDLE_YIELDS = 20_000  # some milliseconds; then a waiting thread returns to Python, to sleep
 
 
@@ -50,13 +53,40 @@ class Walk:
             calls, count = k.pointer(control + Control.CALLS, "i64"), k.scalar(control + Control.COUNT)
             leave(count.equals(0))  # the pool is closing
             k.store(seat + 1, k.scalar(seat + 1) + 1)
+            for word in (Context.BATCH, Context.POLL, Context.POLL_GAP):
+                given = k.scalar(k.context + word)
+                k.store(seat + _CONTEXT + word, k.thread.equals(0).choose(given, 0) if word == Context.POLL else given)
             for index in k.range(count):
-                call = calls + index * 3
-                function, arguments = k.scalar(call), k.pointer(call + 1, "i64").raw
-                k.call_address(function, arguments, k.context.raw, k.thread.raw, k.pointer(seat, "u8").raw)
+                call = calls + index * 4
+                pieces, turn = k.scalar(call + 3), _acquire(k, control + Control.PASSED) % 2
+                k.store(seat + _CONTEXT + Context.THREADS, k.threads * pieces)
+                with k.when(pieces.equals(1)):
+                    _run(k, call, seat, k.thread)
+                with k.when(pieces > 1):
+                    _take_pieces(k, call, seat, turn)
                 with k.when((k.scalar(call + 2) > 0) | (index + 1).equals(count)):
+                    k.store(seat + _TAKEN + (1 - turn), k.constant(0))
                     _barrier(k, control)
             leave(k.thread.equals(0))
+
+
+def _run(k: Emitter, call: Pointer, seat: Pointer, share: Value) -> None:
+    arguments, scratch = k.pointer(call + 1, "i64"), k.pointer(seat, "u8")
+    k.call_address(k.scalar(call), arguments.raw, (seat + _CONTEXT).raw, share.raw, scratch.raw)
+
+
+def _take_pieces(k: Emitter, call: Pointer, seat: Pointer, turn: Value) -> None:
+    """Runs this thread's own pieces, and then those that the others in its group have not begun."""
+    first = k.thread // GROUP * GROUP
+    members = minimum(k.threads - first, GROUP)
+    for distance in k.range(members):
+        owner = first + (k.thread - first + distance) % members
+        taken = k.arguments + (owner * SEAT + Control.SEATS + _TAKEN + turn)
+        with k.forever() as leave:
+            leave(_acquire(k, taken) >= PIECES)  # a look leaves the line in its owner's cache
+            piece = Value(k.builder, k.builder.atomic_rmw("add", taken.raw, I64(1), "monotonic"))
+            leave(piece >= PIECES)
+            _run(k, call, seat, owner * PIECES + piece)
 
 
 @dataclass(frozen=True)

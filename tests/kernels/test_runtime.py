@@ -31,7 +31,7 @@ from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.walker import Walk
-from fusefleet.kernels.sinks import RESULT, Partials, Sink
+from fusefleet.kernels.sinks import RESULT, Partials, Sink, Total
 from fusefleet.kernels.sources import Tensor
 from fusefleet.kernels.totals import Merge
 from tests.kernels.harness import rig
@@ -143,6 +143,32 @@ def test_the_first_thread_polls_inside_a_kernel_when_it_is_due(gap_s):
         r.pool.poll_with(ctypes.cast(hook, ctypes.c_void_p).value, gap_s)
         r.run([Copy(x, Sink(x))], 8)
     assert (len(seen) > 1, set(seen)) == (gap_s == 0, {threading.get_ident()})
+
+
+@pytest.mark.parametrize("threads", [2, 11])
+def test_neighbours_take_the_work_of_a_thread_that_is_held_up(threads):
+    values = np.arange(threads * 4 * 64 * 64 * 16, dtype=np.float32).reshape(-1, 64, 64, 16)
+    with rig(threads=threads) as r:
+        x, out, seen = r.tensor(values), r.empty(*values.shape), []
+
+        def hold():
+            """Until the last of the first thread's four images is there, which that thread cannot have made."""
+            deadline = time.monotonic() + 20
+            while not seen and np.isnan(out.buffer.array[3]).any() and time.monotonic() < deadline:
+                time.sleep(0.01)
+            seen.append(not np.isnan(out.buffer.array[3]).any())
+
+        hook = ctypes.CFUNCTYPE(None)(hold)
+        r.pool.poll_with(ctypes.cast(hook, ctypes.c_void_p).value)
+        r.run([Copy(x, Sink(out)), *[Copy(out + 1, Sink(out))] * 20], len(values))
+    assert all(seen)
+    assert np.array_equal(out.buffer.array, values + 20)  # each piece ran once
+
+
+def test_a_kernel_with_sums_for_each_thread_keeps_its_shares():
+    x, partials = Tensor.new(1, 2, 2, 16), Partials.new(2, 16)
+    kernels = [Copy(x, Sink(x)), Copy(x, Sink(x, sums=(Total(x, partials),))), Merge((partials,), Buffer(16))]
+    assert [code.fixed_shares for code in Compiler(host()).load(kernels)] == [False, True, True]
 
 
 def test_shares_that_are_timed_in_turn_do_the_whole_call():
