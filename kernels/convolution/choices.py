@@ -91,6 +91,31 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, effort:
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
 
 
+def pointwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
+    """Both gradients of a 1×1 conv in one kernel, where the weights and a thread's sums of them stay in L2."""
+    down, across, isa = gather.down, gather.across, machine.isa
+    weights, each = gather.depth * gather.width, machine.batch * down.points * across.points / machine.threads
+    # A thread's own sums must be small beside the tensors that it need not read again.
+    if weights * 4 > machine.l2_bytes // 4 or 4 * weights > each * (gather.depth + gather.width):
+        return []
+    vectors = tile_vectors(isa, gather.width, isa.tile_vectors[0])
+    panels = ceil_div(gather.width, vectors * isa.lanes)
+
+    def cost(images: int, band: int) -> tuple[float, float]:
+        points = images * band * across.points
+        rows = _best_rows(points, vectors, isa)
+        cycles = (ceil_div(points, rows) + points / rows) * panels * gather.depth * _step(rows, vectors)
+        cycles += (points * ((gather.depth + gather.width) * _STAGE + gather.width * effort) + 3 * weights) / isa.lanes
+        items = ceil_div(machine.batch, images) * ceil_div(down.points, band)
+        footprint = 12 * points * (gather.depth + gather.width) + 8 * weights
+        over = max(footprint / (machine.l2_bytes * 3 // 4), points / 512, 1)
+        return over, ceil_div(items, machine.threads) * (cycles + 300)
+
+    images, band = min(blocks_of(down.points, machine.batch), key=lambda block: cost(*block))
+    rows = _best_rows(images * band * across.points, vectors, isa)
+    return [Choice(0, rows, vectors, gather.depth, panels, images, band)]
+
+
 def depthwise_choices(gather: Gather, machine: Machine, effort: int, backward: bool) -> list[Choice]:
     """Blocks that fit a share of L2. Tall ones stage less halo, and wide ones fetch longer runs of memory."""
     down, across = gather.down, gather.across

@@ -1,14 +1,16 @@
 """Direct convolution: forward, and the input gradient."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share, minimum, round_up
+from fusefleet.kernels.convolution.direct_weights import correlate
 from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phase
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.convolution.staging import Stage, pitch_for
+from fusefleet.kernels.convolution.winograd import Correlation
 from fusefleet.kernels.prefetch import Region, pixels_of, spread
 from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Source
@@ -24,6 +26,7 @@ class Direct:
     source: Source
     weights: Buffer  # packed: [chunk, phase, panel, tap, depth, tile width]
     sink: Sink
+    correlation: Correlation | None = None  # a 1×1 conv's weight gradient, from the same staged `dy`
 
     def emit(self, k: Emitter) -> None:
         _Nest(k, self).emit()
@@ -48,7 +51,7 @@ class _Nest:
         self.stage = Stage(
             k, kernel.source, gather.down, gather.across, choice.images, choice.band, choice.chunk, pitch
         )
-        self.staged = self.stage.allocate()
+        self.staged, self.correlation = self.stage.allocate(), kernel.correlation
 
         # (image, row, column) of each of a block's points. A tile is any `rows` of them in a row.
         self.points = [
@@ -65,6 +68,10 @@ class _Nest:
     def emit(self) -> None:
         k, choice = self.k, self.choice
         parts = ceil_div(self.panels, choice.part)
+        first_item, last_item = k.span(self.blocks.count * parts)
+        if self.correlation:
+            with k.when(first_item.equals(last_item)):
+                self.correlation.clear(k, k.thread)
         for item in k.share(self.blocks.count * parts):
             block, panel = self.blocks[item // parts], item % parts * choice.part
             for chunk in k.range(self.chunks):
@@ -72,11 +79,24 @@ class _Nest:
                 last = chunk.equals(self.chunks - 1)
                 following = self.blocks[last.choose(item + 1, item) // parts]
                 ahead = self.stage.regions(following, last.choose(0, (chunk + 1) * choice.chunk))
+                if self.correlation:
+                    ahead = self._correlate(self.correlation, block, following, item > first_item, ahead)
                 weights = self.weights + chunk * (self.panels * self.gather.taps * self.choice.chunk * self.width)
                 for index, (down, across) in enumerate(self.gather.phases):
                     self._phase(index, down, across, block, chunk, panel, weights, ahead)
                     weights += self.panels * len(down.taps) * len(across.taps) * self.choice.chunk * self.width
             self.writer.flush()
+
+    def _correlate(
+        self, correlation: Correlation, block: Block, following: Block, add: Value, next_dy: list[Region]
+    ) -> list[Region]:
+        """Adds a block to this thread's own weight gradient. Gives what is left to fetch for the next block."""
+        k, layout, channels = self.k, correlation.layout, self.gather.width
+        stage = replace(self.stage, source=correlation.x, channels=channels, pitch=pitch_for(channels, k.lanes))
+        stage.fill(x := stage.allocate(), block, 0)
+        operands, sums = ((stage, x), (self.stage, self.staged)), k[correlation.sums] + layout.offset(k.thread, 0, 0, 0)
+        correlate(k, layout, operands, block, layout.panels, sums, add, next_dy)
+        return stage.regions(following, 0)
 
     def _phase(
         self,

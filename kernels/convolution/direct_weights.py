@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import minimum
+from fusefleet.kernels.codegen.values import Index, Pointer, Value, minimum
 from fusefleet.kernels.convolution.accumulators import Accumulators
-from fusefleet.kernels.convolution.geometry import Axis, Blocks, Gather, Phase
+from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, Phase
 from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.prefetch import Region, spread
 from fusefleet.kernels.sources import Source
@@ -31,8 +31,6 @@ class DirectWeights:
         whole = [Axis(size, 1, 1, 1, (Phase(0, (0,), 0),)) for size in shape.output]
         outputs = Stage(k, dy, whole[0], whole[1], choice.images, choice.band, filters, pitch_for(filters, k.lanes))
         a, b = inputs.allocate(), outputs.allocate()
-        planes_across = shape.kernel[1] // layout.taps_in_plane
-        resident = layout.item_size * 4 <= k.target.l2_bytes // 4
 
         for item in k.share(layout.items):
             channel, first_panel, first, last = layout.decode(item, blocks.count)
@@ -43,26 +41,40 @@ class DirectWeights:
                 inputs.fill(a, block, channel)
                 outputs.fill(b, block, first_panel * layout.width)
                 next_block = inputs.regions(following, channel) + outputs.regions(following, first_panel * layout.width)
-                depths = [
-                    Depth(choice.images, inputs.area, outputs.area, block.images if choice.images > 1 else None),
-                    Depth(
-                        choice.band,
-                        down.staged_stride * inputs.line,
-                        outputs.line,
-                        block.rows if down.points % choice.band else None,
-                    ),
-                    Depth(across.points, across.staged_stride * inputs.pitch, outputs.pitch),
-                ]
-                for panel in k.range(minimum(layout.panels - first_panel, choice.part)):
-                    for tile in k.range(layout.tiles):
-                        for plane in k.range(layout.planes):
-                            sums = k[self.sums] + layout.offset(item, panel, tile, plane)
-                            turn = (panel * layout.tiles + tile) * layout.planes + plane
-                            ahead = spread(next_block, turn, choice.part * layout.tiles * layout.planes)
-                            ahead += [] if resident else [Region(sums, layout.tile_size)]
-                            start = a + tile * choice.rows + plane // planes_across * (down.tap_step * inputs.line)
-                            start += plane % planes_across * (across.tap_step * inputs.pitch)
-                            columns = b + panel * layout.width
-                            result = multiply(k, start, range(choice.rows), columns, choice.vectors, depths, ahead)
-                            put(k, result, sums, layout.width, index > first)
+                panels, operands = minimum(layout.panels - first_panel, choice.part), ((inputs, a), (outputs, b))
+                sums = k[self.sums] + layout.offset(item, 0, 0, 0)
+                correlate(k, layout, operands, block, panels, sums, index > first, next_block)
                 k.poll()
+
+
+def correlate(
+    k: Emitter,
+    layout: Accumulators,
+    operands: tuple[tuple[Stage, Pointer], tuple[Stage, Pointer]],
+    block: Block,
+    panels: Index,
+    item: Pointer,
+    add: Value,
+    next_block: list[Region],
+) -> None:
+    """Puts xᵀ × dy of one block, whose `operands` are staged, to an item's sums."""
+    ((inputs, a), (outputs, b)), choice = operands, layout.choice
+    down, across, planes_across = inputs.down, inputs.across, layout.shape.kernel[1] // layout.taps_in_plane
+    resident = layout.item_size * 4 <= k.target.l2_bytes // 4
+    rows = block.rows if down.points % inputs.band else None
+    depths = [
+        Depth(inputs.images, inputs.area, outputs.area, block.images if inputs.images > 1 else None),
+        Depth(inputs.band, down.staged_stride * inputs.line, outputs.line, rows),
+        Depth(across.points, across.staged_stride * inputs.pitch, outputs.pitch),
+    ]
+    for panel in k.range(panels):
+        for tile in k.range(layout.tiles):
+            for plane in k.range(layout.planes):
+                sums = item + layout.offset(0, panel, tile, plane)
+                turn = (panel * layout.tiles + tile) * layout.planes + plane
+                ahead = spread(next_block, turn, choice.part * layout.tiles * layout.planes)
+                ahead += [] if resident else [Region(sums, layout.tile_size)]
+                start = a + tile * choice.rows + plane // planes_across * (down.tap_step * inputs.line)
+                start += plane % planes_across * (across.tap_step * inputs.pitch)
+                result = multiply(k, start, range(choice.rows), b + panel * layout.width, choice.vectors, depths, ahead)
+                put(k, result, sums, layout.width, add)

@@ -10,6 +10,7 @@ from fusefleet.kernels.convolution.choices import (
     Machine,
     depthwise_choices,
     direct_choices,
+    pointwise_choices,
     shared_choice,
     weight_choices,
     winograd_choices,
@@ -132,6 +133,8 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
         direct = weight_choices(shape, 0, machine, layer.effort)
         return layer.choices(lambda m: weight_choices(shape, m, machine), direct)
     if isinstance(work, BothGradients):
+        if shape.is_pointwise and not (layer.bf16 and machine.isa.bf16_unit):
+            return pointwise_choices(Gather.backward(shape), machine, layer.effort)
         if not layer.winograd_sizes or shape.stride != (1, 1):
             return []
         scheme = Scheme(shape, layer.winograd_sizes[0], backward)
@@ -167,7 +170,7 @@ def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlatio
             pack,
             Winograd(Scheme(shape, choice.winograd, backward), choice, source, packed, work.sink, correlation),
         ]
-    return [pack, Direct(Gather.of(shape, backward), choice, source, packed, work.sink)]
+    return [pack, Direct(Gather.of(shape, backward), choice, source, packed, work.sink, correlation)]
 
 
 def _packing(work: Forward | InputGradient, choice: Choice, lanes: int) -> tuple[Pack, Source]:

@@ -44,6 +44,10 @@ class ConvShape:
         return 1 < self.groups == self.channels == self.filters
 
     @property
+    def is_pointwise(self) -> bool:
+        return (self.kernel, self.stride, self.padding) == ((1, 1), (1, 1), ((0, 0), (0, 0)))
+
+    @property
     def suits_winograd(self) -> bool:
         return (self.kernel, self.stride, self.dilation) == ((3, 3), (1, 1), (1, 1))
 

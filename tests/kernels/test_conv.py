@@ -90,6 +90,26 @@ def test_winograd(isa, shape):
         check(r, shape, 3, "winograd")
 
 
+@pytest.mark.parametrize(
+    ("isa", "shape"),
+    at_each_width(
+        [square((23, 19), 17, 35, 1), square(9, 3, 5, 1), square(20, 96, 24, 1), square(12, 32, 16, 1, groups=2)]
+    ),
+    ids=str,
+)
+def test_a_pointwise_conv_makes_both_gradients_in_one_kernel(isa, shape):
+    counts = []
+
+    def first(choices):
+        counts.append(len(choices))
+        return choices[:1]
+
+    with rig(isa, threads=3, l2_bytes=1 << 17, bounds=True) as r:
+        for batch in (5, 1):
+            check(r, shape, batch, "auto", capacity=5, pick=first)
+    assert all(counts)
+
+
 @pytest.mark.parametrize("shape", [square(7, 272, 144, 3, padding=1), square(7, 720, 80, 1)], ids=str)
 def test_every_choice_of_a_wide_layer(shape):
     with rig(threads=2) as r:
