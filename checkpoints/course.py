@@ -17,11 +17,13 @@ class Rollbacks:
 class Course:
     epoch: int | None = None  # the one that this step ends, if any
     skips: int = 0  # in a row, up to and including this step
-    best: float | None = None  # the highest score at the end of an epoch
+    best: float | None = None  # the highest score of an evaluation that was due by the schedule
     best_loss: float | None = None  # the validation loss at that time
-    stale: int = 0  # epochs since then
+    stale: int = 0  # such evaluations since then
     floor: int = 0  # the step at which the user last changed the length or the optimizer; no rollback passes it
     rollbacks: Rollbacks = Rollbacks()
+    seconds: float = 0  # of a `time_budget`, that have been used
+    progress: float = 0  # with a `time_budget`: how far the schedule has come, from 0 to 1
 
     def last_safe_step(self, step: int) -> int | None:
         """While the run is in trouble at `step`, the latest step that it could go back to."""

@@ -43,6 +43,15 @@ class Preprocessing:
     pixel_range: tuple[float, float] | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Calibration:
+    """How the model's outputs are read. Each has a number for every output, or none."""
+
+    mean: tuple[float, ...] = ()  # regression: an amount is `output * std + mean`
+    std: tuple[float, ...] = ()
+    thresholds: tuple[float, ...] = ()  # multilabel: the probability from which a label is given; else 0.5
+
+
 @dataclass(frozen=True, eq=False)
 class SampleDigests:
     """Sorted uint64 hashes of the images that a run trained and validated on."""
@@ -67,6 +76,7 @@ class Checkpoint:
     course: Course = field(default_factory=Course)
     graph: Graph | None = None  # without one, as in version 1, the spec's layers give it
     samples: SampleDigests | None = None
+    calibration: Calibration = Calibration()
 
 
 def with_pixel_range(rule: Preprocessing) -> Preprocessing:
@@ -107,6 +117,8 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], 
         "metrics": checkpoint.metrics,
         "course": asdict(checkpoint.course),
     }
+    if checkpoint.calibration != Calibration():
+        documents["calibration"] = asdict(checkpoint.calibration)
     with create_hdf5(path) as file:
         file.attrs.update(format=FORMAT, format_version=FORMAT_VERSION, step=checkpoint.step)
         for group_name, tensors in groups.items():
@@ -163,12 +175,14 @@ def read_checkpoint(path: Path) -> Checkpoint:
         model = tensors("model", but=aliases) | (tensors("constants") if "constants" in file else {})
         if graph and model.keys() != graph.table.keys():
             raise InputError(f"{path} is damaged: its tensors are not those of its graph")
+        classes = tuple(str(name, "utf-8") for name in reader.array(file["classes"]))
         return Checkpoint(
             step=int(file.attrs["step"]),
             model=model,
             graph=graph,
             solver=tensors("solver"),
-            classes=tuple(str(name, "utf-8") for name in reader.array(file["classes"])),
+            classes=classes,
+            calibration=reader.calibration(len(classes)),
             spec=reader.spec(),
             preprocessing=reader.preprocessing(),
             samples=reader.samples(),
@@ -227,6 +241,14 @@ class _Reader:
     def preprocessing(self) -> Preprocessing:
         rule = TypeAdapter(Preprocessing).validate_python(self.document("preprocessing"))
         return with_pixel_range(rule) if self._version == 1 else rule
+
+    def calibration(self, outputs: int) -> Calibration:
+        found = TypeAdapter(Calibration).validate_python(
+            self.document("calibration") if "calibration" in self._file else {}
+        )
+        if any(len(numbers) not in (0, outputs) for numbers in asdict(found).values()):
+            raise InputError(f"{self._path} is damaged: its calibration does not suit its {outputs} outputs")
+        return found
 
     def samples(self) -> SampleDigests | None:
         if "samples" not in self._file:

@@ -33,7 +33,8 @@ class ModelFile:
 
     @property
     def classes(self) -> int:
-        return self.graph.logits.shape[0]
+        """Two may share one logit."""
+        return max(self.graph.logits.shape[0], 2)
 
 
 def origin_of(reference: str, pretrained: bool) -> str:

@@ -23,6 +23,7 @@ _FIXED = (
     "train.last_batch",
     "train.optimizer.name",
     "train.output_weights",
+    "train.ema",
 )
 _MAX_NAMED = 8
 
@@ -108,11 +109,9 @@ def _amended(checkpoint: Checkpoint, new: JobSpec) -> Checkpoint:
         course = replace(course, rollbacks=Rollbacks(total=course.rollbacks.total))
     if (old.checkpoint.best_by, old.checkpoint.tie_break) != (new.checkpoint.best_by, new.checkpoint.tie_break):
         course = replace(course, best=None, best_loss=None, stale=0)
-    if (old.train.epochs, old.train.steps, old.train.optimizer) != (
-        new.train.epochs,
-        new.train.steps,
-        new.train.optimizer,
-    ):
+    if (budget := new.train.time_budget) and budget != old.train.time_budget:
+        course = replace(course, progress=min(course.seconds / budget, max(course.progress, 0.99)))
+    if (old.train.length, old.train.optimizer) != (new.train.length, new.train.optimizer):
         # Else a run that stopped early would stop again at once, and a rollback could delete a finished model.
         course = replace(course, stale=0, floor=checkpoint.step)
     return replace(checkpoint, course=course)

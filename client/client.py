@@ -177,10 +177,19 @@ class Client(Connection):
                 most = inherited = 0
 
     def predict(
-        self, job_id: str, image: str | os.PathLike[str] | bytes, *, checkpoint: str = "best", top: int | None = None
+        self,
+        job_id: str,
+        image: str | os.PathLike[str] | bytes,
+        *,
+        checkpoint: str = "best",
+        top: int | None = None,
+        tta: bool | None = None,
+        features: bool = False,
+        explain: bool = False,
     ) -> dict[str, Any]:
-        """The `label` and `scores` of an image file, or of its bytes; for segmentation, also its `mask`."""
-        params: dict[str, Any] = {"checkpoint": checkpoint} | ({"top": top} if top else {})
+        """What `fusefleet predict --json` says of an image file, or of its bytes. Pictures are PNG files in base64."""
+        params: dict[str, Any] = {"checkpoint": checkpoint} | ({} if tta is None else {"tta": tta})
+        params |= {name: value for name, value in (("top", top), ("features", features), ("explain", explain)) if value}
         if not isinstance(image, bytes):
             params["path"], image = os.fsencode(image).decode(errors="replace"), Path(image).read_bytes()
         return self._ask("POST", _route(job_id, "predict"), content=image, params=params, timeout=self._patient)

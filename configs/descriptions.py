@@ -1,13 +1,14 @@
 """What an editor says of each part of a spec. Under "" is the part itself, and a class inherits its bases' keys."""
 
 from fusefleet.configs import ops
-from fusefleet.configs.sections import comms, data, fleet, model, reading, safety, train
+from fusefleet.configs.sections import augment, comms, data, fleet, losses, model, reading, safety, train
 from fusefleet.configs.spec import JobSpec
 
 _ADAPT_VECTORS = "`false` leaves biases and the weights of norms at the plain rate."
 _WARMUP = "Step k of a warm-up of n takes k/n of the rate. `auto` is 5% of the run."
 _DROP = "The factor of each drop."
 _MIN_LR = "The rate at the end."
+_CHANCE = "The share of the samples that get it."
 _BIAS = "Whether it adds a bias."
 _LR_MULT = "Scales the learning rate: a number, or [for weights, for biases and BN]."
 _DECAY_MULT = "Scales the weight decay: a number, or [for weights, for biases and BN]."
@@ -54,7 +55,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     ops.Init: {
         "": "How weights are drawn.",
-        "name": "The distribution.",
+        "name": "The distribution. `identity` passes the input on; `whiten` decorrelates images, and stays fixed.",
         "fan": "Which fan sets the variance. By default `mean` for xavier, and else `in`.",
         "std": "The deviation of `gaussian` or `uniform`, in place of one from the fan.",
         "value": "The constant, or the mean of the draws. By default 0.",
@@ -126,6 +127,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "padding": "At most half the kernel. It counts in an average.",
     },
     ops.GlobalAvgPoolLayer: {"": "The mean of each channel."},
+    ops.GlobalMaxPoolLayer: {"": "The largest value of each channel."},
     ops.AdaptiveAvgPoolLayer: {"": "Averages each map down to a size.", "size": "A number, or [height, width]."},
     ops.ResizeLayer: {
         "": "PyTorch's `interpolate`, to any size.",
@@ -156,7 +158,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "path": "A folder of images, a table, an HDF5 or NPZ file, a folder of IDX files, or an upload's name.",
         "builtin": "In place of `path`: `fashion-mnist-sample`, `fashion-mnist` or `synthetic`.",
         "samples": "How many `builtin: synthetic` makes. By default 1024.",
-        "task": "`classification` has a label for each image, and `segmentation` one for each pixel.",
+        "task": "`classification`, the default; or `multilabel`, `regression` (amounts) or `segmentation` (masks).",
         "images": "The folder that a table's names refer to. Otherwise a folder or a pattern, such as `scans/*.tif`.",
         "masks": "With `images`: a folder, or a pattern such as `truth/*_mask.png`. What `*` matches pairs them.",
         "layout": "Where each split lies. By default it is found; `literal` takes only the plain names.",
@@ -172,10 +174,11 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "transparency": "Lay images on `white` or `black`, `drop` alpha, or keep it as a `channel`. `auto` chooses.",
         "pixel_type": "The type that the images are read as. By default their own.",
         "pixel_range": "[black, white] in the images' values. By default found; `type` is the type's whole range.",
-        "classes": "Their number, or their names in order. By default, from the data.",
+        "classes": "Their number, or their names in order; also of labels and targets. By default, from the data.",
         "val_fraction": "Held out where the data has no validation split. 0 means no evaluation.",
         "split": "How samples are chosen for `val_fraction`.",
         "shuffle": "Take a new order each epoch.",
+        "sampling": "`balanced` draws rare classes, labels or amounts as often as common ones.",
         "augment": "Augmentations, each a name or {name, ...}.",
         "mean": "One number, or one for each channel. By default the starting weights', else the training split's.",
         "std": "One number, or one for each channel. By default the starting weights', else the training split's.",
@@ -194,7 +197,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     reading.Columns: {
         "": "Each is a column's name, or its number from 1.",
         "path": "The image's path or id.",
-        "label": "The class, or the mask's path. A list names one column for each class, with a 1 in one of them.",
+        "label": "The class, labels, amount or mask's path. A list names a column for each class, label or target.",
         "split": "Holds `train`, `val` or `test`.",
         "group": "Rows with the same value stay on one side of the split.",
     },
@@ -213,23 +216,67 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "match": "`nearest` gives a blurred pixel the class of the nearest of `mask_values`.",
         "palette": "The colour of each index in a predicted mask.",
     },
-    data.PadCrop: {"padding": "Pixels on each side."},
-    data.RandomCrop: {"patches": "Of each image in an epoch. `auto` is as many as its area holds."},
-    data.RandomResizedCrop: {
+    augment.Flip: {"alternate": "Mirror each image in every other epoch, so that two epochs show both of its sides."},
+    augment.PadCrop: {"padding": "Pixels on each side."},
+    augment.RandomCrop: {"patches": "Of each image in an epoch. `auto` is as many as its area holds."},
+    augment.RandomResizedCrop: {
         "scale": "The least and the most of the image's area.",
         "ratio": "The least and the most of the box's shape, relative to the shape that evaluation gives the model.",
         "stretch": "Under the resize rule `whole`, a box is stretched as its whole image is. `false` never stretches.",
     },
-    data.ColorJitter: {
+    augment.ColorJitter: {
         **dict.fromkeys(("brightness", "contrast", "saturation"), "It is scaled by a factor within 1 ± this."),
         "hue": "It is turned by up to this part of a circle.",
     },
-    data.Cutout: {"size": "The square's side. By default, half of the image's shorter side."},
-    data.Mixup: {"alpha": "Higher blends more."},
+    augment.Cutout: {"size": "The square's side. By default, half of the image's shorter side."},
+    augment.Mixup: {"alpha": "Higher blends more."},
+    augment.CutMix: {"alpha": "Higher gives boxes nearer half of the area.", "p": _CHANCE},
+    augment.Affine: {
+        "degrees": "The most that it turns, either way.",
+        "scale": "The least and the most that it enlarges by.",
+        "shear": "The most that it leans, in degrees.",
+        "translate": "The most that it shifts, as a share of each side.",
+        "p": _CHANCE,
+    },
+    augment.Elastic: {
+        "cells": "Of the grid, along each side.",
+        "strength": "The most that a point moves, as a share of a cell.",
+        "p": _CHANCE,
+    },
+    augment.RandomErasing: {
+        "scale": "The least and the most of the image's area.",
+        "ratio": "The least and the most of the box's width over its height.",
+        "p": _CHANCE,
+    },
+    augment.GaussianNoise: {"std": "Its deviation, after the image is normalised.", "p": _CHANCE},
+    augment.GaussianBlur: {"sigma": "The least and the most of its deviation, in pixels.", "p": _CHANCE},
+    augment.Gamma: {"range": "The least and the most of the power.", "p": _CHANCE},
+    losses.CrossEntropy: {"": "PyTorch's `cross_entropy`."},
+    losses.Bce: {
+        "": "PyTorch's `binary_cross_entropy_with_logits`.",
+        "pos_weight": "Scales the loss of positives: a number, one for each output, or `balanced`.",
+    },
+    losses.Focal: {
+        "": "MONAI's `FocalLoss`: over a softmax for classes and masks, and else over sigmoids.",
+        "gamma": "Higher gives less weight to what is nearly right already.",
+        "alpha": "The weight of positives, or of all classes but the first. The others get 1 − alpha.",
+    },
+    losses.Dice: {
+        "": "MONAI's `DiceLoss`, for each sample and class. `dice_ce` adds cross-entropy.",
+        "background": "`false` leaves the first class out of Dice.",
+    },
+    losses.Distance: {"": "PyTorch's `mse_loss` or `l1_loss`, of standardised targets."},
+    losses.Huber: {"": "PyTorch's `huber_loss`.", "delta": "Where it turns linear, in deviations of the targets."},
+    train.Resolution: {
+        "": "Progressive resizing.",
+        "start": "The share of `data.image_size` to begin with.",
+        "until": "The share of the run from which the size is whole.",
+    },
     train.TrainSpec: {
-        "": "Give `epochs` or `steps`. With neither, it is 10 epochs.",
+        "": "Give `epochs`, `steps` or `time_budget`. With none, it is 10 epochs.",
         "epochs": "Passes over the training split. By default 10.",
         "steps": "Updates, in place of `epochs`.",
+        "time_budget": "In place of `epochs`: a time such as `15m` or `1h30m`, to which the schedule is fitted.",
         "batch_size": "The global batch, whatever the number of ranks.",
         "last_batch": (
             "Where `batch_size` does not divide the samples, `even` makes an epoch's batches equal to within one "
@@ -249,9 +296,14 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
             "its `lr` runs at a `constant` rate, as in PyTorch."
         ),
         "clip_norm": "Scale the whole gradient down to this L2 norm, as PyTorch's `clip_grad_norm_` does.",
+        "loss": "A name, or {name, ...}. By default `cross_entropy`; `bce` for multilabel, and `mse` for regression.",
         "label_smoothing": "As in PyTorch's `cross_entropy`.",
-        "class_weights": "A number for each class, as `weight` in PyTorch's `cross_entropy`.",
+        "class_weights": "A number for each class, as `weight` in PyTorch's losses; or `balanced`, to even them out.",
         "output_weights": "The weight in the loss of each output of a `model.file`. By default, the first alone.",
+        "ema": "Evaluate and save a moving average of the weights, which keeps this share at each step.",
+        "resolution": "`{start, until}` trains on smaller images first, which is faster.",
+        "eval_every": "Steps between evaluations, in place of one after each epoch.",
+        "tta": "Average the predictions for an image and its mirror image, in evaluations and in `predict`.",
         "early_stopping": "`{patience: n}` stops after n evaluations in a row with no better `checkpoint.best_by`.",
         "log_every": "Steps between `step` events.",
         "stats_every": "Steps between events with the statistics of each layer's outputs, weights and gradients.",
@@ -270,6 +322,24 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "betas": "The decay of the means of the gradient and of its square.",
         "eps": "Added to the divisor.",
         "weight_decay": "Each weight shrinks by this times the rate.",
+    },
+    train.Adam: {
+        "": "PyTorch's `Adam`.",
+        "lr": "The learning rate, which the schedule scales.",
+        "betas": "The decay of the means of the gradient and of its square.",
+        "eps": "Added to the divisor.",
+        "weight_decay": "This much of each weight is added to its gradient.",
+    },
+    train.Muon: {
+        "": "PyTorch's `Muon` for the weights of hidden layers, each as a matrix of filters, and AdamW for the rest.",
+        "lr": "The learning rate, which the schedule scales.",
+        "momentum": "The share of the gradient's mean that is kept.",
+        "nesterov": "Use Nesterov's momentum.",
+        "weight_decay": "Each weight shrinks by this times its rate.",
+        "ns_steps": "Newton–Schulz iterations, which make the update nearly orthogonal.",
+        "adamw_share": "AdamW's rate, as a share of `lr`.",
+        "betas": "AdamW's.",
+        "eps": "AdamW's.",
     },
     train.Lars: {
         "": "LARS, for large batches: SGD with a rate for each tensor.",
@@ -363,8 +433,8 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "keep_last": "How many of the latest are kept. The best is kept too.",
         "keep_every": "Also keep that of every n-th epoch.",
         "best_by": (
-            "`accuracy`, `loss`, or `mean_iou`, which is the default for segmentation. With no evaluation, the best "
-            "is the latest."
+            "`loss`, or a score of the task: by default `accuracy`, `map`, `r2` or `mean_iou`. With no evaluation, the "
+            "best is the latest."
         ),
         "tie_break": "Of two equal scores, the one with the lower validation `loss` is the best, or the `earlier` one.",
     },

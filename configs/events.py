@@ -65,13 +65,20 @@ class Eval(Event):
     epoch: int
     samples: int
     loss: float
-    accuracy: float  # a fraction
+    accuracy: float | None = None  # a fraction
     top5: float | None = None
     mean_iou: float | None = None
     dice: float | None = None
     foreground_dice: float | None = None
     case_dice: float | None = None
     ignored: float | None = None  # a fraction of the masks' pixels
+    balanced_accuracy: float | None = None
+    f1: float | None = None
+    auc: float | None = None
+    map: float | None = None
+    mae: float | None = None  # in the labels' units
+    rmse: float | None = None
+    r2: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

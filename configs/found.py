@@ -33,6 +33,10 @@ def without_found(spec: JobSpec) -> JobSpec:
     return spec.model_copy(update={"data": data.model_copy(update=unset | {"found": None})})
 
 
+def is_given(data: DataSpec, key: str) -> bool:
+    return getattr(data, key) is not None and (key, _checksum(data, key)) not in (data.found or {}).items()
+
+
 def _checksum(data: DataSpec, key: str) -> str:
     value = data.model_dump(mode="json", include={key}, exclude_none=True)
     return f"x{zlib.crc32(json.dumps(value, sort_keys=True).encode()):08x}"  # the letter keeps it text in YAML

@@ -10,12 +10,12 @@ if TYPE_CHECKING:  # `fusefleet submit` imports this module, and starts twice as
 INHERITED = (
     *("seed", "model", "data"),
     *("train.epochs", "train.steps", "train.batch_size", "train.last_batch", "train.optimizer", "train.schedule"),
-    "train.output_weights",
+    *("train.time_budget", "train.output_weights", "train.loss", "train.ema", "train.resolution", "train.tta"),
     *("checkpoint.every_epochs", "checkpoint.tie_break"),
 )
 # A spec gives only one key of each group.
 ALTERNATIVES = (
-    ("train.epochs", "train.steps"),
+    ("train.epochs", "train.steps", "train.time_budget"),
     ("data.path", "data.builtin"),
     ("model.arch", "model.layers", "model.file"),
 )

@@ -2,21 +2,23 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import suggest
-from fusefleet.configs.graph import AnyNode, Graph, Input, Node, Output, Parameter, Shape, rows_for, tensor_shapes
+from fusefleet.configs.graph import AnyNode, Conv, Graph, Input, Node, Output, Parameter, Shape, rows_for, tensor_shapes
 from fusefleet.configs.graph_check import MAX_ELEMENTS
 from fusefleet.configs.learning import refuse_if_nothing_learns, with_solver_keys
 from fusefleet.configs.lowering import lower, show
 from fusefleet.configs.models import builtin_layers
 from fusefleet.configs.sections.model import ModelSpec
+from fusefleet.configs.spec import JobSpec
 
 
 def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel: bool = False) -> Graph:
     """`input_shape` is one image's (channels, height, width). With `per_pixel`, each pixel gets its own logits."""
-    layers = model.layers or builtin_layers(str(model.arch))
+    layers = model.layers or builtin_layers(str(model.arch), input_shape[0])
     image = Input(name="input", inputs=(), shape=input_shape)
     nodes: dict[str, AnyNode] = {"input": image}
     outputs: dict[str, Node] = {"input": image}  # by layer name; a conv_bn's is the last of its nodes
@@ -62,12 +64,30 @@ def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel
 def _rows(node: Node, nodes: Mapping[str, Node], layer: ops.Layer) -> list[Parameter]:
     if isinstance(layer, ops.PreluLayer) and not layer.per_channel:
         return [Parameter(name=node.parameters[0], shape=(1,))]
-    return rows_for(node, nodes[node.inputs[0]].shape)
+    rows = rows_for(node, nodes[node.inputs[0]].shape)
+    if layer.init and layer.init.name == "whiten" and isinstance(node, Conv):
+        rows[0] = replace(rows[0], frozen=True)
+    return rows
+
+
+def for_task(graph: Graph, spec: JobSpec, classes: int) -> Graph:
+    """With each output scored by sigmoids where the task, the loss or a single logit calls for them."""
+    kind, logits = spec.data.kind, graph.logits.shape[0]
+    if kind.has_targets and logits != classes:
+        raise InputError(f"the model has {logits} outputs, but the data has {classes} targets; give it one for each")
+    if kind.is_numeric or not (kind.has_targets or spec.loss.name == "bce" or logits < classes):
+        return graph
+    return replace(graph, outputs=tuple(replace(output, sigmoid=True) for output in graph.outputs))
+
+
+def scores_classes(logits: int, classes: int) -> bool:
+    """Two classes may share one logit, which is the second's."""
+    return logits == classes or (logits, classes) == (1, 2)
 
 
 def _check_logits(last: str, shape: Shape, input_shape: Shape, classes: int, per_pixel: bool) -> None:
     maps, vector = (classes, *input_shape[1:]), (classes, 1, 1)
-    if shape == (maps if per_pixel else vector):
+    if shape[1:] == (maps if per_pixel else vector)[1:] and scores_classes(shape[0], classes):
         return
     if per_pixel:
         advice = "use `arch: unet`, or end with a conv of `filters: classes` at the images' own size"

@@ -10,6 +10,7 @@ from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.expressions import ACTIVATIONS, Expression, X, drop, operand, parameter, total
 from fusefleet.configs.graph import (
+    AdaptiveMaxPool,
     AnyNode,
     Concat,
     Conv,
@@ -42,9 +43,17 @@ def lower(
         nodes = list(_from_one(layer, sources[0], find, defaults, classes))
     else:
         raise InputError(f"it takes one input, not {len(sources)}")
+    is_conv = isinstance(layer, ops.ConvLayer | ops.ConvBnLayer)
+    if layer.init and layer.init.name == "whiten" and not (is_conv and _reads_the_images(nodes)):
+        raise InputError("`init: whiten` is for a conv that reads `input`, with no groups and no dilation")
     if layer.stop_gradient:
         nodes[0] = replace(nodes[0], stop_gradient=True)
     return nodes
+
+
+def _reads_the_images(nodes: list[AnyNode]) -> bool:
+    conv = next(node for node in nodes if isinstance(node, Conv))
+    return (conv.inputs, conv.groups, conv.dilation) == (("input",), 1, (1, 1))
 
 
 def _from_one(
@@ -78,6 +87,8 @@ def _from_one(
             yield _pool(layer, x)
         case ops.GlobalAvgPoolLayer():
             yield _average(name, x, (1, 1))
+        case ops.GlobalMaxPoolLayer():
+            yield AdaptiveMaxPool(name=name, inputs=inputs, shape=(channels, 1, 1))
         case ops.AdaptiveAvgPoolLayer():
             yield _average(name, x, layer.size)
         case ops.ResizeLayer():

@@ -13,7 +13,10 @@ from fusefleet.configs.ops import (
     ConvTransposeLayer,
     CropLayer,
     DropoutLayer,
+    GeluLayer,
     GlobalAvgPoolLayer,
+    GlobalMaxPoolLayer,
+    Init,
     Layer,
     LinearLayer,
     PadLayer,
@@ -31,10 +34,17 @@ IMAGE_SIZES = {
     "resnext50_32x4d": 224,
     "mobilenet_v2": 224,
     "unet": 128,
+    "airnet_s": 32,
+    "airnet_m": 32,
+    "airnet_l": 32,
 }
+_AIRNETS = {"airnet_s": (32, 64, 128), "airnet_m": (48, 128, 192), "airnet_l": (64, 256, 256)}  # the blocks' widths
 
 
-def builtin_layers(arch: str) -> tuple[Layer, ...]:
+def builtin_layers(arch: str, channels: int = 3) -> tuple[Layer, ...]:
+    """`channels` are the images'."""
+    if arch in _AIRNETS:
+        return tuple(_airnet(_AIRNETS[arch], channels))
     match arch:
         case "resnet20":
             return _resnet(_small_stem(), 16, (3, 3, 3))
@@ -141,6 +151,27 @@ def _mobilenet_v2() -> tuple[Layer, ...]:
         DropoutLayer(name="classifier.0", rate=0.2),
         LinearLayer(name="classifier.1", features="classes"),
     )
+
+
+def _airnet(widths: Sequence[int], channels: int) -> Iterator[Layer]:
+    """After Keller Jordan's airbench (arXiv 2404.00498): a few wide layers that learn in a few epochs.
+
+    The stem has two filters for each way in which a small patch varies, so that GELU loses neither sign.
+    """
+    side, filters = (3, 16) if channels == 1 else (2, min(8 * channels, widths[0]))
+    whiten, identity = Init(name="whiten"), Init(name="identity")
+    yield ConvLayer(name="whiten", filters=filters, kernel=(side, side), padding="same", bias=False, init=whiten)
+    yield GeluLayer(name="gelu")
+    for number, width in enumerate(widths, start=1):
+        name = f"block{number}"
+        for half in (1, 2):
+            yield _conv(f"{name}.conv{half}", width, 3, 1).model_copy(update={"init": identity})
+            if half == 1:
+                yield PoolLayer(name=f"{name}.pool", op="max_pool", kernel=(2, 2), stride=(2, 2))
+            yield BatchNormLayer(name=f"{name}.bn{half}", fix_gamma=True)
+            yield GeluLayer(name=f"{name}.gelu{half}")
+    yield GlobalMaxPoolLayer(name="pool")
+    yield LinearLayer(name="fc", features="classes")
 
 
 def _two_convs(name: str, filters: int) -> Iterator[Layer]:

@@ -46,7 +46,7 @@ Multiples = Annotated[
 
 
 class Init(Section):
-    name: Literal["he", "xavier", "gaussian", "uniform", "constant"]
+    name: Literal["he", "xavier", "gaussian", "uniform", "constant", "identity", "whiten"]
     fan: Literal["in", "out", "mean"] | None = None  # None: `mean` for xavier, and else `in`
     std: NonNegative | None = None  # None: from the fan
     value: Number | None = None  # the constant, or the mean of the draws; None: 0
@@ -57,6 +57,8 @@ class Init(Section):
             raise ValueError(f"`{self.name}` takes only `fan`; for a `std` or `value`, use `gaussian` or `uniform`")
         if self.name == "constant" and (self.fan is not None or self.std is not None):
             raise ValueError("`constant` takes only `value`")
+        if self.name in ("identity", "whiten") and (self.fan, self.std, self.value) != (None, None, None):
+            raise ValueError(f"`{self.name}` takes no other key")
         if self.fan is not None and self.std is not None:
             raise ValueError("give either `fan` or `std`, not both")
         return self
@@ -226,6 +228,10 @@ class GlobalAvgPoolLayer(LayerKeys):
     op: Literal["global_avg_pool"] = "global_avg_pool"
 
 
+class GlobalMaxPoolLayer(LayerKeys):
+    op: Literal["global_max_pool"] = "global_max_pool"
+
+
 class AdaptiveAvgPoolLayer(LayerKeys):
     op: Literal["adaptive_avg_pool"] = "adaptive_avg_pool"
     size: Size = (1, 1)
@@ -299,6 +305,7 @@ Layer = Annotated[
     | ConcatLayer
     | PoolLayer
     | GlobalAvgPoolLayer
+    | GlobalMaxPoolLayer
     | AdaptiveAvgPoolLayer
     | ResizeLayer
     | UpsampleLayer

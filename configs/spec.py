@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from fusefleet.configs.document import explain, parse_document, read_document, to_yaml
 from fusefleet.configs.errors import InputError
@@ -12,9 +12,13 @@ from fusefleet.configs.inheriting import inherit
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
+from fusefleet.configs.sections.losses import AnyLoss, Loss
 from fusefleet.configs.sections.model import ModelSpec, is_reference
 from fusefleet.configs.sections.safety import CheckpointSpec, GuardSpec
-from fusefleet.configs.sections.train import AdamW, TrainSpec, with_solver
+from fusefleet.configs.sections.train import AdamW, Muon, TrainSpec, with_solver
+from fusefleet.configs.tasks import TASKS
+
+_LOSSES: TypeAdapter[AnyLoss] = TypeAdapter(Loss)
 
 
 class JobSpec(Section):
@@ -28,6 +32,10 @@ class JobSpec(Section):
     guard: GuardSpec = GuardSpec()
     checkpoint: CheckpointSpec = CheckpointSpec()
 
+    @property
+    def loss(self) -> AnyLoss:
+        return self.train.loss or _LOSSES.validate_python(self.data.kind.losses[0])
+
     @model_validator(mode="before")
     @classmethod
     def _fine_tune_gently(cls, given: Any) -> Any:
@@ -40,11 +48,11 @@ class JobSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _judge_masks_by_overlap(cls, given: Any) -> Any:
-        if isinstance(given, dict) and _key(given, "data", "task") == "segmentation":
+    def _judge_by_the_task_s_score(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (kind := TASKS.get(str(_key(given, "data", "task")))):
             checkpoint = given.get("checkpoint", {})
             if isinstance(checkpoint, dict):
-                return {**given, "checkpoint": {"best_by": "mean_iou"} | checkpoint}
+                return {**given, "checkpoint": {"best_by": kind.scores[0]} | checkpoint}
         return given
 
     @model_validator(mode="before")
@@ -58,9 +66,24 @@ class JobSpec(Section):
         return given
 
     @model_validator(mode="after")
-    def _best_by_is_measured(self) -> Self:
-        if self.checkpoint.best_by == "mean_iou" and not self.data.per_pixel:
-            raise ValueError("`checkpoint.best_by: mean_iou` needs `data.task: segmentation`; use accuracy or loss")
+    def _suits_the_task(self) -> Self:
+        kind, loss = self.data.kind, self.loss.name
+        for key, value, field in (
+            ("checkpoint.best_by", self.checkpoint.best_by, "scores"),
+            ("train.loss", loss, "losses"),
+        ):
+            if value not in (*getattr(kind, field), "loss"):
+                tasks = " or ".join(name for name, other in TASKS.items() if value in getattr(other, field))
+                own = ", ".join([*getattr(kind, field), *["loss"] * (field == "scores")])
+                raise ValueError(f"`{key}: {value}` needs `data.task: {tasks}`; for {kind.name}, choose from {own}")
+        if self.train.label_smoothing and loss not in ("cross_entropy", "bce", "dice_ce"):
+            raise ValueError(f"`train.label_smoothing` goes with cross_entropy, bce and dice_ce, not with {loss}")
+        if self.train.class_weights == "balanced" and kind.is_numeric:
+            raise ValueError(
+                "amounts have no classes for `train.class_weights: balanced`; try `data.sampling: balanced`"
+            )
+        if isinstance(self.train.optimizer, Muon) and self.comms.shard_update:
+            raise ValueError("muon works on whole tensors, which `comms.shard_update` divides; choose one of the two")
         return self
 
 

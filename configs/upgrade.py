@@ -7,6 +7,8 @@ which release stored a spec. A new key needs nothing here if its default is what
 import copy
 from typing import Any
 
+from fusefleet.configs.tasks import task_kind
+
 _AUGMENTATIONS: dict[str, dict[str, Any]] = {"random_crop": {"patches": 1}, "random_resized_crop": {"stretch": False}}
 _READING = {
     "layout": "literal",
@@ -29,6 +31,6 @@ def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
     if "path" in data:
         for key, value in _READING.items():
             data.setdefault(key, value)
-        if data.get("task") == "segmentation":
+        if task_kind(data.get("task")).per_pixel:
             data.setdefault("mask_values", "numbers")
     return spec

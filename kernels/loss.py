@@ -1,134 +1,200 @@
-"""Cross-entropy at each pixel, with its gradient. A vector is one class at several pixels."""
+"""A loss at each pixel, with its gradient. A vector is one class at several pixels.
+
+The loss is an expression of the `Term`s below, which is summed over the classes. `dice.py` has the sums that Dice
+needs first.
+"""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import IntEnum
 
-from fusefleet.kernels.codegen.emitter import Emitter
+from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.codegen.values import F32, I32, Pointer, Value, ceil_div, maximum, minimum
-from fusefleet.kernels.sources import Tensor
+from fusefleet.kernels.codegen.values import F32, I32, Index, Value, ceil_div, maximum, minimum
+from fusefleet.kernels.primitives import PRIMITIVES
+from fusefleet.kernels.sources import Evaluator, Reader, Source, Tensor, apply
 
 IGNORED = -1  # the label of a pixel that does not count
 
 
 @dataclass(frozen=True)
-class Learning:
-    """What training adds. The target for class c is weight[c] × ((1 − smoothing) × share[c] + smoothing / classes)."""
+class Term(Source):
+    """A value that the kernel gives an expression, for one class at each pixel."""
 
-    gradient: Tensor
-    scale: Buffer  # one number that multiplies the gradient
-    weights: Buffer  # written for each pixel: its label's class weight, which PyTorch's mean divides by
-    class_weights: Buffer
-    smoothing: float = 0
-    mixed_labels: Buffer | None = None  # mixup's second labels
-    mixed_shares: Buffer | None = None  # for each sample
+    name: str
+
+    def reader(self, k: Emitter, lanes: Lanes) -> Reader:
+        return lambda _: k.vector()  # never emitted, since the kernel knows the value
+
+
+SCORE = Term("score")  # the logit, or after a softmax the logarithm of the probability
+TARGET = Term("target")  # 0 where it does not count
+COUNTED = Term("counted")  # 1, or 0 for a label that is ignored or missing; between them where two are mixed
+POSITIVE, NEGATIVE = Term("positive"), Term("negative")  # the class's weights
+HIT, MISS = Term("hit"), Term("miss")  # Dice's derivative by a probability is HIT × TARGET + MISS
+
+
+class Row(IntEnum):
+    """Of a loss's `factors`, which have a number for each class."""
+
+    POSITIVE = 0
+    NEGATIVE = 1
+    DICE = 2
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
-    """Labels are only compared, never used as addresses, so a wrong one cannot read out of bounds."""
+class Labels:
+    """int32 with a class for each pixel; or float32 with a target for each logit, which is NaN if it is missing."""
 
+    values: Buffer
+    mixed: Buffer | None = None  # the classes of a second sample
+    shares: Buffer | None = None  # that sample's, for each sample
+
+
+class Pixels:
+    """One vector of pixels in a thread's scratch, class by class. A single logit is the second of two classes."""
+
+    def __init__(self, k: Emitter, logits: Tensor, labels: Labels, softmax: bool) -> None:
+        self.k, self._logits, self._labels, self._softmax = k, logits, labels, softmax
+        self.area, self.classes = logits.height * logits.width, logits.channels
+        self.scores, self.odds, self._targets = (k.scratch(self.classes * k.lanes) for _ in range(3))
+
+    def load(self, first: Value, count: Value) -> None:
+        k, labels = self.k, self._labels
+        self.mask, has_targets = k.lane_numbers() < count.to(I32), labels.values.dtype == "f32"
+        for lane in k.range(k.lanes):  # past the end, the last pixel again
+            pixel = first + minimum(lane, count - 1)
+            for index in k.range(self.classes):
+                k.store(self.scores + index * k.lanes + lane, k.scalar(self._logits.at(k, pixel, index)))
+                if has_targets:
+                    target = k.scalar(k[labels.values] + pixel * self.classes + index)
+                    k.store(self._targets + index * k.lanes + lane, target)
+        self._choices = [] if has_targets else self._classes_at(first)
+
+        top, best = k.variable(k.vector(-math.inf)), k.variable(k.vector(0, I32))
+        for index in k.range(self.classes):
+            logit = k.load(self.scores + index * k.lanes)
+            best.value = (logit > top.value).choose(index.to(I32), best.value)
+            top.value = maximum(top.value, logit)
+        self.best = (top.value > 0).to(I32) if self.classes == 1 and not self._softmax else best.value
+        if self._softmax:
+            total = k.variable(k.vector())
+            for offset in k.range(0, self.classes * k.lanes, k.lanes):
+                k.store(self.scores + offset, gap := k.load(self.scores + offset) - top.value)
+                k.store(self.odds + offset, odds := _exp(k, gap))
+                total.value += odds
+            self.total, self._log_total = total.value, PRIMITIVES["log"].emit(k, total.value)
+
+    def terms(self, index: Value) -> dict[Source, Value]:
+        """Those of one class."""
+        k, score = self.k, self.k.load(self.scores + index * self.k.lanes)
+        if self._choices:
+            own = (index + (self.classes == 1 and not self._softmax)).to(I32)
+            target = sum((labels.equals(own).choose(share, 0) for labels, share in self._choices), k.vector())
+            counted = sum(((labels > IGNORED).choose(share, 0) for labels, share in self._choices), k.vector())
+        else:
+            given = k.load(self._targets + index * k.lanes)
+            target, counted = given.equals(given).choose(given, 0), given.equals(given).choose(k.vector(1), 0)
+        if not self._softmax:
+            return {SCORE: score, TARGET: target, COUNTED: counted}
+        probability = k.load(self.odds + index * k.lanes) * (1 / self.total)
+        return {SCORE: score - self._log_total, apply("exp", SCORE): probability, TARGET: target, COUNTED: counted}
+
+    def where_valid(self, value: Value) -> Value:
+        """NaN where a label is no class. Labels are only compared, so a wrong one cannot read out of bounds."""
+        for labels, _ in self._choices:
+            count = self.classes if self._softmax else max(self.classes, 2)
+            value = ((labels >= IGNORED) & (labels < count)).choose(value, math.nan)
+        return value
+
+    def _classes_at(self, first: Value) -> list[tuple[Value, Value]]:
+        """(classes, their shares)"""
+        k, labels = self.k, self._labels
+        own = k.load(k[labels.values] + first, self.mask)
+        if not (labels.mixed and labels.shares):
+            return [(own, k.vector(1))]
+        shares = k.scratch(k.lanes)
+        for lane in k.range(k.lanes):
+            k.store(shares + lane, k.scalar(k[labels.shares] + minimum((first + lane) // self.area, k.batch - 1)))
+        return [(own, 1 - k.load(shares)), (k.load(k[labels.mixed] + first, self.mask), k.load(shares))]
+
+
+def evaluated(k: Emitter, source: Source, known: dict[Source, Value]) -> Value:
+    return Evaluator(k, Lanes(0, None), [source], k.check).value(source, 0, known)
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What training adds."""
+
+    gradient: Tensor
+    slope: Source  # the loss's derivative by `SCORE`
+    scale: Buffer  # one number that multiplies the gradient
+    weight: Source  # summed over the classes and the pixels, it is what the loss is a mean over
+    weights: Buffer  # that, for each pixel
+    dice: Buffer | None = None  # [batch, 2, classes]: `HIT` and `MISS`
+
+
+@dataclass(frozen=True)
+class Loss:
     logits: Tensor
-    labels: Buffer
+    labels: Labels
+    softmax: bool
+    value: Source
+    factors: Buffer  # [Row, classes]
     losses: Buffer  # for each pixel
     predictions: Buffer  # for each pixel, the first class with the largest logit
     learning: Learning | None = None
-    sigmoid: bool = False  # in place of a softmax: the mean of each class's own binary cross-entropy
 
     def emit(self, k: Emitter) -> None:
-        height, width, classes = self.logits.shape
-        logits, targets = k.scratch(classes * k.lanes), k.scratch(classes * k.lanes)
-        pixels = k.batch * (height * width)
-        for item in k.share(ceil_div(pixels, k.lanes)):
-            first = item * k.lanes
-            count = minimum(pixels - first, k.lanes)
-            mask = k.lane_numbers() < count.to(I32)
-            for lane in k.range(k.lanes):  # past the end, the last pixel again
-                row = self.logits.at(k, first + minimum(lane, count - 1))
-                for index in k.range(classes):
-                    k.store(logits + index * k.lanes + lane, k.scalar(row + index))
-
-            top, best = k.variable(k.vector(-math.inf)), k.variable(k.vector(0, I32))
-            for index in k.range(classes):
-                logit = k.load(logits + index * k.lanes)
-                best.value = (logit > top.value).choose(index.to(I32), best.value)
-                top.value = maximum(top.value, logit)
-            k.store(k[self.predictions] + first, best.value, mask)
-
-            is_valid = self._targets(k, targets, first, mask)
-            loss = self._binary(k, logits, targets) if self.sigmoid else self._softmax(k, logits, targets, top.value)
-            losses = is_valid.choose(loss, math.nan)
-            k.check(losses)
-            k.store(k[self.losses] + first, losses, mask)
-
-            if self.learning:
-                for lane in k.range(count):
-                    row = self.learning.gradient.at(k, first + lane)
-                    for index in k.range(classes):
-                        k.store(row + index, k.scalar(logits + index * k.lanes + lane))
-
-    def _softmax(self, k: Emitter, logits: Pointer, targets: Pointer, top: Value) -> Value:
-        """Gives the loss. In training, it leaves the gradient in place of the logits."""
-        end = self.logits.shape[2] * k.lanes
-        total, mass, loss = (k.variable(k.vector()) for _ in range(3))
-        for index in k.range(0, end, k.lanes):
-            gap, target = top - k.load(logits + index), k.load(targets + index)
-            exponential = _exp(k, gap * -1)
-            k.store(logits + index, exponential)
-            total.value += exponential
-            mass.value += target
-            loss.value = k.fma(target, gap, loss.value)
-        if self.learning:
-            scale, ratio = k.scalar(k[self.learning.scale]), mass.value / total.value
-            for index in k.range(0, end, k.lanes):
-                k.store(logits + index, (k.load(logits + index) * ratio - k.load(targets + index)) * scale)
-        return k.fma(mass.value, k.math("log", total.value), loss.value)
-
-    def _binary(self, k: Emitter, logits: Pointer, targets: Pointer) -> Value:
-        """The same, for a sigmoid of each logit."""
-        classes = self.logits.shape[2]
-        mass, loss = k.variable(k.vector()), k.variable(k.vector())
-        for index in k.range(0, classes * k.lanes, k.lanes):
-            mass.value += k.load(targets + index)
-        for index in k.range(0, classes * k.lanes, k.lanes):
-            logit, target = k.load(logits + index), k.load(targets + index)
-            small = _exp(k, minimum(logit, logit * -1))
-            loss.value += mass.value * (maximum(logit, 0) + k.math("log", small + 1)) - target * logit
-            if self.learning:
-                probability = (logit < 0).choose(small, 1) / (small + 1)
-                k.store(
-                    logits + index,
-                    (probability * mass.value - target) * k.scalar(k[self.learning.scale]) * (1 / classes),
-                )
-        return loss.value * (1 / classes)
-
-    def _targets(self, k: Emitter, targets: Pointer, first: Value, mask: Value) -> Value:
-        """Writes each class's target, and gives where the labels are valid."""
-        learning, (height, width, classes) = self.learning, self.logits.shape
-        choices = [(k.load(k[self.labels] + first, mask), k.vector(1))]  # (labels, their shares)
-        if learning and learning.mixed_labels and learning.mixed_shares:
-            shares = k.scratch(k.lanes)
-            for lane in k.range(k.lanes):
-                sample = minimum((first + lane) // (height * width), k.batch - 1)
-                k.store(shares + lane, k.scalar(k[learning.mixed_shares] + sample))
-            choices = [
-                (choices[0][0], 1 - k.load(shares)),
-                (k.load(k[learning.mixed_labels] + first, mask), k.load(shares)),
-            ]
-
-        counted = sum(((labels > IGNORED).choose(share, 0) for labels, share in choices), k.vector())
-        weights = k.variable(k.vector())
-        for index in k.range(classes):
-            target = sum((labels.equals(index.to(I32)).choose(share, 0) for labels, share in choices), k.vector())
+        pixels, learning = Pixels(k, self.logits, self.labels, self.softmax), self.learning
+        # Dice has factors for each sample, so a vector must then keep to one.
+        samples, length = (k.batch, pixels.area) if learning and learning.dice else (1, k.batch * pixels.area)
+        vectors = ceil_div(k.constant(length), k.lanes)
+        for item in k.share(vectors * samples):
+            sample, start = item // vectors, item % vectors * k.lanes
+            first, count = sample * length + start, minimum(length - start, k.lanes)
+            pixels.load(first, count)
+            k.store(k[self.predictions] + first, pixels.best, pixels.mask)
+            loss, weight, slopes = (k.variable(k.vector()) for _ in range(3))
+            for index in k.range(pixels.classes):
+                known = {**pixels.terms(index), **self._factors(k, sample, index)}
+                loss.value += evaluated(k, self.value, known)
+                if learning:
+                    weight.value += evaluated(k, learning.weight, known)
+                    k.store(pixels.scores + index * k.lanes, slope := evaluated(k, learning.slope, known))
+                    slopes.value += slope
+            k.check(losses := pixels.mask.choose(pixels.where_valid(loss.value), 0))
+            k.store(k[self.losses] + first, losses, pixels.mask)
             if learning:
-                weight = k.scalar(k[learning.class_weights] + index)
-                weights.value = k.fma(weight, target, weights.value)
-                target = (target * (1 - learning.smoothing) + counted * (learning.smoothing / classes)) * weight
-            k.store(targets + index * k.lanes, target)
-        if learning:
-            k.store(k[learning.weights] + first, weights.value, mask)
-        valid = [(labels >= IGNORED) & (labels < classes) for labels, _ in choices]
-        return valid[0] & valid[-1]
+                k.store(k[learning.weights] + first, weight.value, pixels.mask)
+                self._write_gradient(k, learning, pixels, slopes.value, first, count)
+
+    def _factors(self, k: Emitter, sample: Index, index: Value) -> Mapping[Source, Value]:
+        classes = self.logits.channels
+        places = {
+            POSITIVE: k[self.factors] + Row.POSITIVE * classes,
+            NEGATIVE: k[self.factors] + Row.NEGATIVE * classes,
+        }
+        if self.learning and self.learning.dice:
+            own = k[self.learning.dice] + sample * (2 * classes)
+            places |= {HIT: own, MISS: own + classes}
+        return {term: k.scalar(at + index).splat(k.lanes) for term, at in places.items()}
+
+    def _write_gradient(
+        self, k: Emitter, learning: Learning, pixels: Pixels, slopes: Value, first: Value, count: Value
+    ) -> None:
+        """From the slopes in the pixels' scratch, and their sum."""
+        ratio = slopes / pixels.total if self.softmax else None
+        for offset in k.range(0, pixels.classes * k.lanes, k.lanes):
+            slope = k.load(pixels.scores + offset)
+            slope = slope if ratio is None else slope - k.load(pixels.odds + offset) * ratio
+            k.store(pixels.scores + offset, slope * k.scalar(k[learning.scale]))
+        for lane in k.range(count):
+            row = learning.gradient.at(k, first + lane)
+            for index in k.range(pixels.classes):
+                k.store(row + index, k.scalar(pixels.scores + index * k.lanes + lane))
 
 
 def _exp(k: Emitter, x: Value) -> Value:

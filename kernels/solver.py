@@ -11,7 +11,7 @@ from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F64, Value, ceil_div, minimum
 
-Rule = Literal["sgd", "nesterov", "adamw", "lars"]
+Rule = Literal["sgd", "nesterov", "adam", "adamw", "lars", "muon"]
 
 
 class Setting(IntEnum):
@@ -28,6 +28,7 @@ class Setting(IntEnum):
     DEBIAS1 = 8  # 1 / (1 − β1^t)
     DEBIAS2 = 9  # 1 / √(1 − β2^t)
     EPS = 10
+    AVERAGED = 11  # the new weights' share in their moving average
 
 
 def _adam(
@@ -48,9 +49,10 @@ class Update:
     size: Buffer  # one int64, so that all tensors share the code
     multipliers: Buffer  # of the rate and of the decay
     weights: Buffer
-    gradient: Buffer
-    momentum: Buffer
-    variance: Buffer | None = None  # AdamW's
+    gradient: Buffer  # for Muon, the direction that was made of it
+    momentum: Buffer | None = None
+    variance: Buffer | None = None  # Adam's and AdamW's
+    average: Buffer | None = None  # of the weights
 
     def emit(self, k: Emitter) -> None:
         size = k.scalar(k[self.size])
@@ -63,15 +65,21 @@ class Update:
         decay = given[Setting.DECAY] * k.scalar(k[self.multipliers] + 1)
         beta1 = given[Setting.MOMENTUM]
 
-        def update(offset: Value, mask: Value | None) -> None:
-            weights, momentum = k.load(k[self.weights] + offset, mask), k.load(k[self.momentum] + offset, mask)
+        def moved(weights: Value, offset: Value, mask: Value | None) -> Value:
+            if not self.momentum:
+                return weights * (1 - rate * decay) - k.load(k[self.gradient] + offset, mask) * rate
+            momentum = k.load(k[self.momentum] + offset, mask)
             gradient = k.load(k[self.gradient] + offset, mask) * given[Setting.SCALE]
             if self.variance:
                 variance = k.load(k[self.variance] + offset, mask)
+                if self.rule == "adam":
+                    gradient += weights * decay
+                else:
+                    weights *= 1 - rate * decay
                 momentum, variance, spread = _adam(k, given, gradient, momentum, variance)
                 k.store(k[self.variance] + offset, variance, mask)
                 k.check(variance)
-                weights = weights * (1 - rate * decay) - momentum / spread * (rate * given[Setting.DEBIAS1])
+                weights -= momentum / spread * (rate * given[Setting.DEBIAS1])
             elif self.rule == "lars":  # the rate goes into the momentum
                 momentum = momentum * beta1 + (gradient + weights * decay) * rate
                 weights -= momentum
@@ -80,8 +88,15 @@ class Update:
                 momentum = momentum * beta1 + gradient
                 weights -= (gradient + momentum * beta1 if self.rule == "nesterov" else momentum) * rate
             k.store(k[self.momentum] + offset, momentum, mask)
+            return weights
+
+        def update(offset: Value, mask: Value | None) -> None:
+            weights = moved(k.load(k[self.weights] + offset, mask), offset, mask)
             k.store(k[self.weights] + offset, weights, mask)
             k.check(weights)
+            if self.average:
+                average = k.load(k[self.average] + offset, mask)
+                k.store(k[self.average] + offset, average + (weights - average) * given[Setting.AVERAGED], mask)
 
         with k.when(given[Setting.DUE] > 0):
             k.along(first, last, update)

@@ -7,7 +7,7 @@ import torch
 
 from fusefleet.configs import expressions as ex
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import Concat, Node, Output, Pointwise, Pool, Resize
+from fusefleet.configs.graph import Node, Output, Pointwise, Pool, Resize
 from fusefleet.pytorch.builder import Builder
 from fusefleet.pytorch.layout import Traced
 from fusefleet.pytorch.values import Value
@@ -39,9 +39,6 @@ def output_for(graph: Builder, name: str, value: Value, is_first: bool) -> Outpu
         logits = ex.log(ex.clamp(ex.X, _TINY, None))
         logits = logits - ex.log(ex.clamp(1 - ex.X, _TINY, None)) if is_sigmoid else logits
         node = graph.add(Pointwise, [node], node.shape, function="logits", expression=logits)
-    if node.shape[0] == 1:  # the softmax of (0, x) is the sigmoid of x, so this makes the loss binary cross-entropy
-        zero = graph.add(Pointwise, [node], node.shape, function="zero", expression=ex.X * 0, stop_gradient=True)
-        node, is_sigmoid = graph.add(Concat, [zero, node], (2, *node.shape[1:])), False
     return Output(name=name, node=node.name, loss_weight=float(is_first), sigmoid=is_sigmoid)
 
 

@@ -1,19 +1,20 @@
 """One rank's model: planned once, then trained and evaluated over buffers that already exist."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from fusefleet.comms.fleet import Fleet
+from fusefleet.comms.fleet import Fleet, Span
 from fusefleet.configs.events import Event
-from fusefleet.configs.graph import Graph, Pointwise
+from fusefleet.configs.graph import Graph, Pointwise, Shape
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.microkernels.trial import proven_host
 from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.trainer.averaging import Averaging, as_trained
 from fusefleet.trainer.data.draws import draw
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.exchange import timeline
@@ -22,6 +23,7 @@ from fusefleet.trainer.exchange.step import Action, Exchange
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.plan.planner import Planned, Planner
+from fusefleet.trainer.plan.solver import AVERAGE
 from fusefleet.trainer.reports.layer_statistics import LayerStatistics
 from fusefleet.trainer.safety import guard
 from fusefleet.trainer.safety.guard import BlowUp
@@ -41,9 +43,10 @@ class Outcome:
 class Scores:
     """Valid until the engine next runs."""
 
-    losses: np.ndarray  # for each sample: plain cross-entropy, summed over its counted pixels
+    losses: np.ndarray  # for each sample: the loss without weights or smoothing, summed over its counted pixels
     predictions: np.ndarray  # shaped as the labels
     logits: np.ndarray  # [samples, height, width, classes]
+    watched: Mapping[str, np.ndarray]  # by layer, shaped alike
 
 
 @dataclass(frozen=True)
@@ -55,24 +58,41 @@ class _Parts:
     weight: float = 0  # what the loss is a mean over: samples or counted pixels, by their classes' weights
 
 
+@dataclass(frozen=True)
+class _Size:
+    """What depends on the size of the images."""
+
+    pool: Pool
+    model: Model
+    batch: Batch
+    planned: Planned
+    exchange: Exchange
+
+    @cached_property
+    def statistics(self) -> LayerStatistics:
+        return LayerStatistics(self.pool, self.model, self.planned.plan, self.planned.calls, self.planned.program)
+
+
 class Engine:
-    """Fill `images`, `labels` (-1 to ignore one) and `samples` (their numbers, which dropout draws from), then run."""
+    """Fill `images`, `labels` (-1 or NaN to ignore one) and `samples` (their numbers, for dropout), then run."""
 
     def __init__(
         self, graph: Graph, settings: Settings, fleet: Fleet | None = None, progress: Progress | None = None
     ) -> None:
         self._settings, progress = settings, progress or quietly
         self._fleet = fleet if fleet and fleet.size > 1 else None
-        self.model = Model(graph, settings.optimizer, settings.training)
-        batch = Batch(graph, settings.capacity, settings.class_weights, settings.label_smoothing, settings.mixup)
-        self._batch, self._head = batch, batch.heads[0]
-        self.images, self.labels = batch.images, self._head.labels
-        self.mixed_labels, self.mixed_shares = self._head.mixed_labels, batch.mixed_shares
+        self.model = Model(graph, settings.optimizer, settings.training, settings.ema)
+        batch, self._averaging = (
+            Batch(graph, settings.capacity, settings.objective, settings.watched),
+            Averaging(self.model),
+        )
         self.samples = np.zeros(settings.capacity, np.int64)
         self._has_dropout = any(
             term.op == "drop" for node in graph.nodes if isinstance(node, Pointwise) for term in node.expression.terms()
         )
         self._parts: _Parts | None = None
+        self._weights: np.ndarray | None = None  # of each output, for a batch that needs them
+        self._timeline: list[Span] | None = None
         self._owes_check = False  # that all ranks hold the same weights
 
         target, self.notes = (settings.target, ()) if settings.target else proven_host()
@@ -85,10 +105,35 @@ class Engine:
             self.close()
             raise
         self.isa, self.precision, self.follows_plan = target.isa.name, planner.precision, planner.follows_plan
-        self.calls, self.program = planner.main.calls, planner.main.program
-        self._exchange = Exchange(self._fleet, self.pool, self.calls, self.program, self.model, self._gradients)
+        self._sizes: dict[Shape | None, _Size] = {None: self._sized(self.model, batch, planner.main)}
+        self.resize(None)
+
+    def resize(self, graph: Graph | None) -> None:
+        """From now on it trains with this graph for smaller images, or with its own. `images` and `labels` change."""
+        shape = graph.nodes[0].shape if graph else None
+        if graph and shape not in self._sizes:
+            model, batch = self.model.resized(graph), Batch(graph, self._settings.capacity, self._settings.objective)
+            self._sizes[shape] = self._sized(model, batch, self._planner.resized(model, batch))
+        self._size = size = self._sizes[shape]
+        self._batch, self._head, self._exchange = size.batch, size.batch.heads[0], size.exchange
+        self._exchange.timeline = self._timeline
+        self.images, self.labels = size.batch.images, self._head.labels
+        self.mixed_labels, self.mixed_shares = self._head.mixed_labels, size.batch.mixed_shares
+        self.calls, self.program = size.planned.calls, size.planned.program
         self._updates = np.array([call.task.phase == "update" for call in self.calls])
         self._backward = 1 + max(i for i, call in enumerate(self.calls) if call.task.phase == "forward")
+
+    def _sized(self, model: Model, batch: Batch, planned: Planned) -> _Size:
+        exchange = Exchange(self._fleet, self.pool, planned.calls, planned.program, model, self._gradients)
+        return _Size(self.pool, model, batch, planned, exchange)
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether a batch that comes in parts must first show each of them to `weigh`."""
+        return self._batch.needs_weights
+
+    def weigh(self, count: int) -> None:
+        self._weights = self._batch.weigh(count) + (0 if self._weights is None else self._weights)
 
     def accumulate(self, step: int, count: int, total: int) -> None:
         """Takes the gradient of one part of a step's batch. `step` takes the last part."""
@@ -102,7 +147,7 @@ class Engine:
         The update is left pending: the next forward pass applies it to each layer as it packs that layer's weights.
         After a `BlowUp` that is `skippable` the state is as it was before this step; after any other, `load` one.
         """
-        probes = self._statistics.probes(count) if statistics else ()
+        probes = self._size.statistics.probes(count) if statistics else ()
         parts, raised = self._take_part(step, count, total, True, signals, probes)
         self._parts = None
         self.model.statistics.update(np.asarray(parts.moments))
@@ -112,7 +157,7 @@ class Engine:
         reports: tuple[Event, ...] = ()
         if statistics:
             self._gradients.await_whole()
-            reports = self._statistics.report(step, count, scale, self._fleet)
+            reports = self._size.statistics.report(step, count, scale, self._fleet)
         if self._settings.clip_norm is not None:
             scale *= min(self._settings.clip_norm / (self._gradients.norm(step) * scale + 1e-6), 1)
         self._owes_check |= step % self._settings.comms.check_every == 0
@@ -135,11 +180,16 @@ class Engine:
     ) -> tuple[_Parts, tuple[bool, ...]]:
         program, batch, exchange, statistics = self.program, self._batch, self._exchange, self.model.statistics
         gradients = self._gradients
-        parts, self._parts = self._parts or _Parts(), None
-        batch.prepare(count, total)
-        if self._has_dropout:
-            batch.keys[:count] = draw(self._settings.seed, "dropout", step, self.samples[:count]).astype(np.int32)
+        is_first, parts, self._parts = self._parts is None, self._parts or _Parts(), None
+        if batch.needs_weights and is_first:
+            self._weights = batch.weigh(count) if self._weights is None else self._weights
+            if self._fleet:
+                self._fleet.sum(self._weights)
+        weights, self._weights = self._weights, None
+        batch.prepare(count, total, weights)
+        self._draw_dropout(step, count)
 
+        self._averaging.hide()
         gradients.start(step)
         exchange.run(count, 0, self._backward, probes)
         if program.alarms[self._updates].any():
@@ -157,31 +207,63 @@ class Engine:
             gradients.check_update()
         if alarm:
             gradients.drop()
-            raise guard.replay(program, self.calls, self._statistics, self._fleet, step, count)
+            raise guard.replay(program, self.calls, self._size.statistics, self._fleet, step, count)
 
         self._parts = _Parts(parts.moments + statistics.moments, parts.loss + loss, parts.weight + weight)
+        self._weights = None if is_last else weights
         return self._parts, tuple(map(bool, raised))
+
+    def _draw_dropout(self, step: int, count: int) -> None:
+        if self._has_dropout:
+            keys = draw(self._settings.seed, "dropout", step, self.samples[:count])
+            self._batch.keys[:count] = keys.astype(np.int32)
 
     def settle(self) -> None:
         """Applies the pending update now. All ranks call it before they evaluate or read the state."""
+        self._averaging.hide()
         self._gradients.settle()
 
+    def show_average(self, step: int, counts: Iterable[int]) -> None:
+        """Until it next trains or settles, the model has the moving average of its weights. It must have settled.
+
+        BN's statistics are measured anew for them. Taking each of the `counts` fills that many of the `images`.
+        """
+        if not (self._settings.ema and self.model.solver.count[0]):
+            return
+        statistics, moments = self.model.statistics, []
+        self._averaging.show(self._gradients.mean_of(AVERAGE))
+        for count in counts if statistics.running.size else ():
+            self._draw_dropout(step, count)
+            self._exchange.measure(count, self._backward, statistics.moments)
+            moments += [statistics.moments.copy()] if np.isfinite(statistics.moments).all() else []
+        self.program.alarms[:] = 0
+        if moments:
+            statistics.update(np.sum(moments, axis=0), anew=True)
+
     def evaluate(self, count: int) -> Scores:
+        """At the graph's own size."""
         planned, head = self._evaluation, self._head
         planned.program.run(count)
         logits = planned.plan.logits
         losses = head.losses[:count].reshape(count, head.pixels).sum(1, dtype=np.float64)
+        if head.formula.has_dice:
+            losses += head.dice[:count] * np.count_nonzero(head.labels[:count].reshape(count, head.pixels) >= 0, axis=1)
         values = planned.program.memory(logits.buffer).view(np.float32).reshape(-1, *logits.shape)
-        return Scores(losses, head.predictions[:count], values[:count])
+        watched = {name: kept[:count] for name, kept in self._batch.watched.items()}
+        return Scores(losses, head.predictions[:count], values[:count], watched)
 
     def load(self, state: Mapping[str, np.ndarray] | None, solver: Mapping[str, np.ndarray] | None = None) -> None:
         """Takes rank 0's PyTorch state dict and `solver_state` on every rank, and forgets all that went before."""
         model = self.model
         self._exchange.await_moments()
         self._gradients.drop()
-        self._parts, self.program.alarms[:] = None, 0
+        self._averaging.hide()
+        self._parts, self._weights = None, None
+        for size in self._sizes.values():
+            size.planned.program.alarms[:] = 0
         model.solver.mark_done()
         if state is not None:
+            state, solver = as_trained(state, solver or {})
             model.parameters.write(state)
             model.statistics.write(state)
             model.solver.write(solver or {})
@@ -195,21 +277,22 @@ class Engine:
 
     def solver_state(self) -> dict[str, np.ndarray]:
         """Float32 tensors and int64 counters, by names such as `momentum/fc.weight`."""
-        return self.model.solver.read() | self._gradients.read()
+        return self._averaging.stored(self.model.solver.read() | self._gradients.read())
 
     @property
     def plan(self) -> dict[str, Any]:
         return self._planner.record | self._gradients.plan
 
     def start_timeline(self) -> None:
-        self._exchange.timeline = []
+        self._timeline = self._exchange.timeline = []
         if self._fleet:
-            self._fleet.timeline = self._exchange.timeline
+            self._fleet.timeline = self._timeline
 
     def end_timeline(self) -> dict[str, Any]:
         """Every rank's steps since `start_timeline`, as a trace. All ranks call it together."""
         self._gradients.await_all()
-        spans, self._exchange.timeline = self._exchange.timeline, None
+        spans = self._timeline
+        self._timeline = self._exchange.timeline = None
         if self._fleet:
             self._fleet.timeline = None
         return timeline.trace(spans or [], self._fleet)
@@ -226,7 +309,3 @@ class Engine:
     @cached_property
     def _evaluation(self) -> Planned:
         return self._planner.evaluation()
-
-    @cached_property
-    def _statistics(self) -> LayerStatistics:
-        return LayerStatistics(self.pool, self.model, self._planner.main.plan, self.calls, self.program)

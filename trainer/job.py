@@ -1,22 +1,32 @@
 """A spec together with what follows from its data."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Protocol
+
+import numpy as np
 
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.found import with_findings
-from fusefleet.configs.graph import Graph
-from fusefleet.configs.layers import build_graph
+from fusefleet.configs.graph import Convolving, Graph, tensor_shapes
+from fusefleet.configs.layers import build_graph, for_task
 from fusefleet.configs.learning import with_output_weights
+from fusefleet.configs.resizing import resized, sizes_for
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data import Dataset, Split, open_dataset
+from fusefleet.trainer.balancing import chances_for, objective_for, warn_of_double_balance
+from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.patches import epoch_samples
-from fusefleet.trainer.data.sampling import total_steps, warn_of_tiny_batch
+from fusefleet.trainer.data.sampling import Batch, total_steps, train_batches, warn_of_tiny_batch
 from fusefleet.trainer.data.source import Progress
+from fusefleet.trainer.plan.losses import Objective
+from fusefleet.trainer.tasks.base import Outputs
 from fusefleet.trainer.weights.fitting import fit
 from fusefleet.trainer.weights.own_model import open_own_model, refuse_misfit, sized_for
 from fusefleet.trainer.weights.pretrained import read_pretrained
+
+_USUAL_FLOPS = 2e11  # a second
 
 
 @dataclass(frozen=True)
@@ -25,8 +35,18 @@ class Job:
     data: Dataset
     samples: Split  # those of an epoch: the training split, with an image repeated for each of its patches
     graph: Graph
-    total_steps: int
+    total_steps: int  # with a `time_budget`, only a guess
+    objective: Objective
+    chances: np.ndarray | None = None  # with balanced sampling: how often each of the samples comes in an epoch
+    smaller: tuple[Graph, ...] = ()  # for each stage of `train.resolution`
     notes: tuple[str, ...] = ()  # for the user: files that were left out, and which weights were loaded
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs(self.data.classes, self.graph.outputs[0].sigmoid, self.data.calibration)
+
+    def batches(self, first_step: int = 1) -> Iterator[Batch]:
+        return train_batches(self.spec, len(self.samples), first_step, self.chances)
 
 
 class Resumed(Protocol):
@@ -66,11 +86,45 @@ def open_job(
     graph = stored or own or build_graph(spec.model, data.input_shape, len(data.classes), per_pixel=spec.data.per_pixel)
     if not spec.model.file:
         graph = with_output_weights(graph, spec.train.output_weights)
-    if (weights := spec.train.class_weights) is not None and len(weights) != len(data.classes):
-        raise InputError(
-            f"train.class_weights: give one number for each of the {len(data.classes)} classes, not {len(weights)}"
-        )
+    graph = for_task(graph, spec, len(data.classes))
+    data = replace(data, calibration=data.task.calibration(data.train.labels, graph.outputs[0].sigmoid))
     notes = fit(graph, spec, source, data.classes)[1] if source and check_weights else ()
     samples = epoch_samples(spec.data, data)
-    all_notes = (*data.notes, *notes, *warn_of_tiny_batch(spec.train, len(samples)))
-    return Job(spec, data, samples, graph, total_steps(spec.train, len(samples)), all_notes)
+    chances = chances_for(data, samples)
+    return Job(
+        spec,
+        data,
+        samples,
+        graph,
+        total_steps(spec.train, len(samples)) or _steps_in_budget(spec, graph, len(samples)),
+        objective_for(spec, data, samples, chances, graph.logits.shape[0]),
+        chances,
+        _smaller_graphs(spec, graph, len(data.classes)),
+        (*data.notes, *notes, *warn_of_tiny_batch(spec.train, len(samples)), *warn_of_double_balance(spec)),
+    )
+
+
+def _steps_in_budget(spec: JobSpec, graph: Graph, samples: int) -> int:
+    """It is the same on every host, whatever that host's speed."""
+    convs = (node for node in graph.nodes if isinstance(node, Convolving))
+    flops = sum(6 * np.prod([*graph.table[node.weight].shape, *node.shape[1:]], dtype=float) for node in convs)
+    seconds = 1e-3 + min(spec.train.batch_size, samples) * float(flops) / _USUAL_FLOPS
+    return min(int((spec.train.time_budget or 0) / seconds) + 1, 2**30)
+
+
+def _smaller_graphs(spec: JobSpec, graph: Graph, classes: int) -> tuple[Graph, ...]:
+    (channels, *whole), graphs = graph.nodes[0].shape, []
+    for size in sizes_for(spec.train.resolution, (whole[0], whole[1])) if spec.train.resolution else ():
+        try:
+            if spec.model.file:
+                graphs.append(resized(graph, size))
+            else:
+                own = build_graph(spec.model, (channels, *size), classes, per_pixel=spec.data.per_pixel)
+                graphs.append(for_task(with_output_weights(own, spec.train.output_weights), spec, classes))
+            if tensor_shapes(graphs[-1]) != tensor_shapes(graph):
+                raise InputError("its weights depend on the size of the images; pool the last map to one pixel")
+            if graphs[-1].logits.shape[1:] != (size if spec.data.per_pixel else (1, 1)):
+                raise InputError("its output would not fit the labels")
+        except InputError as error:
+            raise InputError(f"train.resolution: the model cannot train at {size[0]}×{size[1]}: {error}") from None
+    return tuple(graphs)

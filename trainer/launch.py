@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -40,7 +41,7 @@ class Launch:
         self._checkpoint: Checkpoint | None = None  # rank 0's, to go on from
         self._notes: list[str] = []  # held back, since a refused launch must leave the events as they were
         self._changed: dict[str, str] = {}  # the keys that differ from the checkpoint's spec, and how
-        self._has_started = False
+        self._has_started, self._launched_at = False, time.monotonic()
 
     def run(self) -> Finished:
         fleet, report = self._fleet, self._report
@@ -60,9 +61,9 @@ class Launch:
             self._load(job, engine)
             saver = held.enter_context(Saver(job, engine, fleet, self._announce(engine, settings, start), report))
             if start is None:
-                saver.save(0, Course(), {})
+                saver.save(0, Course())
                 saver.wait()  # a disk that cannot take it should fail the job now
-            return Loop(job, engine, fleet, saver, self._stops, report).train(start or Position())
+            return Loop(job, engine, fleet, saver, self._stops, report, self._launched_at).train(start or Position())
 
     def _open(self) -> tuple[Job, Position | None]:
         """No checkpoint is touched until the job is known to fit them."""
@@ -101,7 +102,7 @@ class Launch:
         if checkpoint:
             engine.load(checkpoint.model, checkpoint.solver)
         else:
-            engine.load(initial_state(job.graph, job.spec, job.data.classes) if self._fleet.rank == 0 else None)
+            engine.load(initial_state(job.graph, job.spec, job.data) if self._fleet.rank == 0 else None)
 
     def _announce(self, engine: Engine, settings: Settings, start: Position | None) -> Plan:
         report = self._report

@@ -11,7 +11,7 @@ _ONE_CYCLE_DIV = 25
 _ONE_CYCLE_FINAL_DIV = 1e4
 
 
-def learning_rate(train: TrainSpec, step: int, total_steps: int) -> float:
+def learning_rate(train: TrainSpec, step: int, total_steps: float) -> float:
     """The rate for `step`, which counts from 1: PyTorch's after `step - 1` calls of `scheduler.step()`."""
     schedule, peak, done = train.schedule, train.optimizer.lr, step - 1
     if isinstance(schedule, OneCycle):
@@ -37,7 +37,7 @@ def learning_rate(train: TrainSpec, step: int, total_steps: int) -> float:
             return _anneal(peak, schedule.min_lr, (done - warmup) / (total_steps - warmup))
 
 
-def _one_cycle(peak: float, done: int, top: float, end: int) -> float:
+def _one_cycle(peak: float, done: int, top: float, end: float) -> float:
     first = peak / _ONE_CYCLE_DIV
     if done <= top:
         return _anneal(first, peak, done / top) if top else peak

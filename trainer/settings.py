@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.train import AnyOptimizer, Sgd
 from fusefleet.configs.topology import MIN_SAMPLES_PER_RANK, Placement
+from fusefleet.trainer.plan.losses import Objective
 
 if TYPE_CHECKING:
     from fusefleet.kernels.codegen.target import Target
@@ -28,9 +29,9 @@ class Settings:
     seed: int = 0
     optimizer: AnyOptimizer = field(default_factory=Sgd)
     clip_norm: float | None = None
-    label_smoothing: float = 0
-    class_weights: Sequence[float] | None = field(default=None, repr=False)
-    mixup: bool = False
+    objective: Objective = field(default_factory=Objective)
+    ema: float | None = None
+    watched: tuple[str, ...] = ()  # layers whose values an evaluation gives too
     comms: CommsSpec = field(default_factory=CommsSpec)
     comms_warmup: int = 0  # `comms.warmup_steps` as a number
     guard: bool = True  # off only to measure what it costs
@@ -53,9 +54,8 @@ def settings_for(job: Job, ranks: int, placement: Placement) -> Settings:
         seed=spec.seed,
         optimizer=train.optimizer,
         clip_norm=train.clip_norm,
-        label_smoothing=train.label_smoothing,
-        class_weights=train.class_weights,
+        objective=job.objective,
+        ema=train.ema,
         comms=spec.comms,
         comms_warmup=spec.comms.warmup(job.total_steps),
-        mixup=spec.data.augments("mixup"),
     )

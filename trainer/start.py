@@ -22,7 +22,14 @@ Plan = Mapping[str, Any]
 _CHANGES_ROUNDING = ("comms.shard_update", "comms.overlap")
 _KEEPS_RESULTS = (
     *("name", "fleet.", "guard.", "checkpoint.", "comms.check_every", "comms.timeline_steps", *_CHANGES_ROUNDING),
-    *("train.log_every", "train.stats_every", "train.early_stopping", "train.reproducible"),
+    *(
+        "train.log_every",
+        "train.eval_every",
+        "train.tta",
+        "train.stats_every",
+        "train.early_stopping",
+        "train.reproducible",
+    ),
 )
 _OWN = "own"  # in a plan: by rank, the engine's plan where it is not rank 0's, as on another kind of CPU
 

@@ -10,10 +10,11 @@ from fusefleet.api.storage.record import Record
 from fusefleet.checkpoints.course import Rollbacks
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.sections.train import LENGTHS
 from fusefleet.configs.spec import JobSpec, validate_spec
 
 CHANGEABLE = (
-    *("train.epochs", "train.steps", "train.early_stopping"),
+    *("train.epochs", "train.steps", "train.time_budget", "train.early_stopping", "train.eval_every"),
     *("train.optimizer.lr", "train.schedule", "train.log_every"),
     *("fleet", "guard", "checkpoint"),
 )
@@ -24,8 +25,8 @@ def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpe
     if not isinstance(changes, dict):
         raise InputError("the changes should be a part of a spec, such as `train: {epochs: 20}`")
     stored, train = old.model_dump(mode="json", exclude_none=True), changes.get("train")
-    if isinstance(train, dict) and train.keys() & {"epochs", "steps"}:
-        changes = changes | {"train": {"epochs": None, "steps": None} | train}  # either length replaces the other
+    if isinstance(train, dict) and train.keys() & set(LENGTHS):
+        changes = changes | {"train": dict.fromkeys(LENGTHS) | train}  # each length replaces the others
     if isinstance(train, dict) and isinstance(schedule := train.get("schedule"), dict):
         name = old.train.schedule.name
         if schedule.get("name", name) != name:
@@ -72,7 +73,7 @@ def as_resumed(before: Record, changed: Record, run: RunFolder) -> Record:
 
 def _outlasts_early_stop(old: JobSpec, new: JobSpec) -> bool:
     was, now = old.train.early_stopping, new.train.early_stopping
-    renewing = [(one.train.epochs, one.train.steps, one.train.optimizer, one.checkpoint.best_by) for one in (old, new)]
+    renewing = [(one.train.length, one.train.optimizer, one.checkpoint.best_by) for one in (old, new)]
     return not (was and now) or now.patience > was.patience or renewing[0] != renewing[1]
 
 

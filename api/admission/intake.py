@@ -97,10 +97,10 @@ class Intake:
             checked = with_model_file(checked, str(latest.path))
             checked = checked.model_copy(update={"train": checked.train.model_copy(update={"output_weights": None})})
         facts = await self._check(checked, ranks, threads, shown=spec)
-        if latest and facts.total_steps < latest.step:
+        if latest and not spec.train.time_budget and facts.total_steps < latest.step:
             raise InputError(f"train: the job is at step {latest.step}, so it cannot end at step {facts.total_steps}")
         record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
-        return record.with_job(total_steps=facts.total_steps)
+        return record.with_job(total_steps=max(facts.total_steps, record.job.step if spec.train.time_budget else 0))
 
     @asynccontextmanager
     async def _holding(self) -> AsyncIterator[Hold]:

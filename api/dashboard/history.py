@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusefleet.api.dashboard.track import Event, Track, read_events
+from fusefleet.configs.tasks import METRICS
 
 MAX_JOBS = 24  # each takes up to a few MiB
 BYTES_AT_ONCE = 16 << 20  # a longer file takes several requests, and its curves fill in meanwhile
@@ -17,7 +18,7 @@ MAX_BLOWUPS, MAX_REMARKS, MAX_SNAPSHOTS, TIMED_STEPS = 500, 50, 200, 20
 
 _FIELDS = {
     "step": ("loss", "lr", "images_per_s", "comm_wait_s"),
-    "eval": ("loss", "accuracy", "top5", "mean_iou", "dice", "foreground_dice", "case_dice", "ignored"),
+    "eval": ("loss", *METRICS),
 }
 _SMOOTHED = ("loss", "images_per_s")
 _MARK = ("seq", "step", "rank", "layer", "phase", "kind", "action")

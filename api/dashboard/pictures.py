@@ -57,7 +57,7 @@ async def overlay(
     request: Request, record: TheRecord, run: TheRun, coordinator: TheCoordinator, checkpoint: str = "best"
 ) -> Response:
     """The mask that is predicted for the image in the body."""
-    if record.job.spec["data"].get("task") != "segmentation":
+    if not record.task.per_pixel:
         raise InputError(f"job {record.job.id} predicts no masks")
     async with model_and_image(request, record, run, coordinator, checkpoint) as folder:
         drawn = await coordinator.errands.run("predicting", (*_DRAW, "overlay", folder), folder)

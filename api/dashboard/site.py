@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 from pathlib import Path
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -13,6 +14,7 @@ from fusefleet.api.dashboard.history import Histories
 from fusefleet.api.dashboard.passes import Passes
 from fusefleet.api.problems import Problem
 from fusefleet.api.settings import Settings
+from fusefleet.configs.tasks import METRICS, TASKS
 
 STATIC = Path(__file__).with_name("static")
 SESSIONS_FILE = "sessions.json"
@@ -47,7 +49,10 @@ def add_dashboard(app: FastAPI, settings: Settings, token: str) -> None:
 
 @functools.cache
 def _files() -> dict[str, bytes]:
-    return {str(path.relative_to(STATIC)): path.read_bytes() for path in STATIC.rglob("*") if path.is_file()}
+    tables = {"TASKS": TASKS, "METRICS": METRICS}
+    module = "".join(f"export const {name} = {json.dumps(table, default=vars)};\n" for name, table in tables.items())
+    stored = {str(path.relative_to(STATIC)): path.read_bytes() for path in STATIC.rglob("*") if path.is_file()}
+    return stored | {"tasks.js": module.encode()}
 
 
 def _file(request: Request) -> Response:

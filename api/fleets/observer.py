@@ -6,13 +6,14 @@ from typing import Any
 from fusefleet.api.models import Progress, Rank, State
 from fusefleet.api.storage.record import LastWord, Record
 from fusefleet.checkpoints.run_folder import RankStatus, RunFolder
+from fusefleet.configs.tasks import METRICS
 
 EVENTS_AT_ONCE = 1000
 
 # For each type of event, its field behind each of the job's metrics.
 _METRICS = {
     "step": {"epoch": "epoch", "loss": "loss", "lr": "lr", "images_per_s": "images_per_s"},
-    "eval": {"val_loss": "loss", "accuracy": "accuracy", "top5": "top5", "mean_iou": "mean_iou", "dice": "dice"},
+    "eval": {"val_loss": "loss"} | {name: name for name in METRICS},
 }
 
 
@@ -32,6 +33,8 @@ def with_events(record: Record, run: RunFolder) -> Record:
                 state, last_word = State.RUNNING, None
             elif kind in ("finished", "failed"):
                 last_word = LastWord(type=kind, message=event["message"])
+            if kind == "finished" and not event["message"] and job.spec.get("train", {}).get("time_budget"):
+                record = record.with_job(total_steps=step)  # until now it was a guess
         known = record.blowups[-1] if record.blowups else 0
         blowups = tuple(event["seq"] for event in events if event["type"] == "blowup" and event["seq"] > known)
         record = _timed(_paced(record, events), events).replace(

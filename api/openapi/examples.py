@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from fusefleet.api.models import Checkpoint, Dataset, Facts, Host, Job, Layer, Rank, State
 from fusefleet.configs.spec import validate_spec
+from fusefleet.configs.tasks import METRICS
 
 _ID, _SHA256, _NOW = "5f2c9a1be7d0", "9c1f" * 16, datetime(2027, 1, 15, 8, 0, tzinfo=UTC)
 _VERSION = _SHA256[:16]
@@ -69,7 +70,7 @@ def replies() -> dict[str, tuple[str, Any]]:
     evaluation = {"step": 94, "classes": [{"name": "Coat", "index": 0, "count": 9, "precision": 0.9, "recall": 1.0}]}
     evaluation |= {"confusion_matrix": [[9, 0], [1, 0]], "confusions": [mixed_up | {"count": 1}]}
     evaluation |= {"worst": [mixed_up | {"sample": "val/Shirt/17.png", "loss": 2.3, "probability": 0.9}]}
-    table = "step,epoch,time,loss,lr,images_per_s,comm_wait_s,val_loss,accuracy,top5,mean_iou,dice\r\n"
+    table = "step,epoch,time,loss,lr,images_per_s,comm_wait_s,val_loss," + ",".join(METRICS) + "\r\n"
     return {
         "submit_job": ("The job, which is queued.", _plain(queued)),
         "validate_job": ("What the job would be. The example shows only its first layer.", _plain(facts)),

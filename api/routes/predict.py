@@ -28,8 +28,14 @@ router = APIRouter(tags=["checkpoints"])
 
 class Prediction(BaseModel):
     path: str = Field(description="The `path` of the query.")
-    label: str
-    scores: dict[str, float] = Field(description="Probabilities, highest first; for a mask, shares of its pixels.")
+    label: str | None = Field(default=None, description="The likeliest class, or a mask's commonest.")
+    labels: list[str] | None = Field(default=None, description="For multilabel: those that reach their thresholds.")
+    scores: dict[str, float] | None = Field(
+        default=None, description="Probabilities, highest first; for a mask, shares of its pixels."
+    )
+    values: dict[str, float] | None = Field(default=None, description="For regression: each target, in its own unit.")
+    features: list[float] | None = Field(default=None, description="If asked for: the input of the last layer.")
+    explanation: str | None = Field(default=None, description="If asked for: a PNG of the activation map, in base64.")
     mask: str | None = Field(default=None, description="For segmentation: a PNG with the masks' values, in base64.")
 
 
@@ -42,15 +48,20 @@ async def predict(
     checkpoint: Annotated[str, Query(description="`step-N`, `latest` or `best`.")] = "best",
     top: Annotated[int | None, Query(ge=1, lt=2**31, description="Give only the highest scores.")] = None,
     path: Annotated[str, Query(max_length=4096, description="What to call the image in the answer.")] = "image",
+    tta: Annotated[bool | None, Query(description="Average over mirror images. By default as `train.tta`.")] = None,
+    features: Annotated[bool, Query(description="Also give the input of the last layer.")] = False,
+    explain: Annotated[bool, Query(description="Also draw what the model looks at.")] = False,
 ) -> Prediction:
     """The body is a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM file. Each request starts a process, which takes seconds."""
     async with model_and_image(request, record, run, coordinator, checkpoint) as folder:
         command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
         command += ["--top", str(top)] if top else []
-        command += ["--out", folder] if record.job.spec["data"].get("task") == "segmentation" else []
+        command += ["--out", folder] if record.task.per_pixel or explain else []
+        flags = {"--tta": tta, "--no-tta": tta is False, "--features": features, "--explain": explain}
+        command += [flag for flag, is_on in flags.items() if is_on]
         line = json.loads(await coordinator.errands.run("predicting", command, folder)) | {"path": path}
-        if "mask" in line:
-            line["mask"] = base64.b64encode((folder / "image.png").read_bytes()).decode()
+        for picture in line.keys() & {"mask", "explanation"}:
+            line[picture] = base64.b64encode((folder / "image.png").read_bytes()).decode()
     return Prediction(**line)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from fusefleet.configs.tasks import METRICS
+
 Row = dict[str, Any]
 
 ROWS_AT_ONCE = 200
@@ -19,7 +21,7 @@ _METRICS = {
     "images_per_s": ("step", "images_per_s", "speed/images_per_s"),
     "comm_wait_s": ("step", "comm_wait_s", "speed/comm_wait_s"),
     "val_loss": ("eval", "loss", "val/loss"),
-    **{score: ("eval", score, f"val/{score}") for score in ("accuracy", "top5", "mean_iou", "dice")},
+    **{score: ("eval", score, f"val/{score}") for score in METRICS},
 }
 _COLUMNS = ("step", "epoch", "time", *_METRICS)
 

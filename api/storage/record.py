@@ -6,6 +6,7 @@ from typing import Any, Self
 from pydantic import BaseModel
 
 from fusefleet.api.models import Job, JobError, State
+from fusefleet.configs.tasks import TaskKind, task_kind
 
 
 class LastWord(BaseModel, frozen=True):
@@ -47,6 +48,10 @@ class Record(BaseModel, frozen=True):
     @property
     def launcher(self) -> str:
         return self.job.spec.get("fleet", {}).get("launcher", "mpirun")
+
+    @property
+    def task(self) -> TaskKind:
+        return task_kind(self.job.spec["data"].get("task"))
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -10,7 +10,7 @@ import safetensors.numpy
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import CONSTANT, Graph, pruned, tensor_shapes
-from fusefleet.configs.layers import build_graph
+from fusefleet.configs.layers import build_graph, for_task, scores_classes
 
 Format = Literal["onnx", "onnx_any_size", "safetensors", "text"]
 SUFFIXES: dict[str, Format] = {".onnx": "onnx", ".safetensors": "safetensors", ".txt": "text"}
@@ -37,11 +37,13 @@ def graph_of(checkpoint: Checkpoint) -> Graph:
     spec, shape, classes = checkpoint.spec, checkpoint.preprocessing.input_shape, len(checkpoint.classes)
     if checkpoint.graph is None and spec.model.file:
         raise InputError("this checkpoint of a converted model has no graph; was it edited?")
-    graph = checkpoint.graph or build_graph(spec.model, shape, classes, per_pixel=spec.data.per_pixel)
+    graph = checkpoint.graph or for_task(
+        build_graph(spec.model, shape, classes, per_pixel=spec.data.per_pixel), spec, classes
+    )
     if tensor_shapes(graph) != {name: tensor.shape for name, tensor in checkpoint.model.items()}:
         raise InputError("this checkpoint's tensors are not those of the model in its spec; was it edited?")
-    logits = (classes, *shape[1:]) if spec.data.per_pixel else (classes, 1, 1)
-    if (graph.nodes[0].shape, graph.logits.shape) != (shape, logits):
+    (logits, *size), wanted = graph.logits.shape, shape[1:] if spec.data.per_pixel else (1, 1)
+    if (graph.nodes[0].shape, tuple(size)) != (shape, wanted) or not scores_classes(logits, classes):
         raise InputError("this checkpoint's graph does not suit its preprocessing and its classes; was it edited?")
     return graph
 
@@ -60,9 +62,12 @@ def state_dict(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
 
 
 def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
-    return {
+    calibration = {
+        f"target_{key}" if key != "thresholds" else key: own for key, own in asdict(checkpoint.calibration).items()
+    }
+    return {key: json.dumps(numbers) for key, numbers in calibration.items() if numbers} | {
         "classes": json.dumps(checkpoint.classes, ensure_ascii=False),
-        "task": checkpoint.spec.data.task,
+        "task": checkpoint.spec.data.kind.name,
         "resize": checkpoint.preprocessing.resize,
         "preprocessing": json.dumps(asdict(checkpoint.preprocessing)),
         "producer": "fusefleet",

@@ -33,6 +33,11 @@ def for_any_size(plain: bytes, checkpoint: Checkpoint, *, sigmoid: bool) -> byte
     size = [nodes.add("Gather", shape, axis) for axis in (0, 1)]
     planes = nodes.add("Transpose", nodes.to_float("image"), perm=[2, 0, 1])
 
+    classes, kind = len(checkpoint.classes), checkpoint.spec.data.kind
+    if inner.output[0].type.tensor_type.shape.dim[1].dim_value < classes:
+        _with_two_logits(inner)
+        sigmoid = False
+
     is_tiled = checkpoint.spec.data.per_pixel and rule.resize == "none"
     if not is_tiled:
         planes = _resize(nodes, planes, size, rule, is_bytes)
@@ -43,18 +48,32 @@ def for_any_size(plain: bytes, checkpoint: Checkpoint, *, sigmoid: bool) -> byte
         results = {"mask": _tiled_mask(nodes, inner, planes, size, rule.input_shape[1:])}
     elif checkpoint.spec.data.per_pixel:
         batch = nodes.add("Unsqueeze", nodes.call(inner, planes), [0])
-        sizes = nodes.join(1, len(checkpoint.classes), *size)
+        sizes = nodes.join(1, classes, *size)
         logits = nodes.add("Squeeze", nodes.add("Resize", batch, "", "", sizes, mode="linear"), [0])
         results = {"mask": nodes.add("ArgMax", logits, axis=0, keepdims=0)}
+    elif kind.is_numeric:
+        results = {"values": nodes.call(inner, planes)}
     else:
         logits = nodes.call(inner, planes)
         results = {"logits": logits, "probabilities": nodes.add("Sigmoid" if sigmoid else "Softmax", logits)}
+        if kind.has_targets:
+            thresholds = checkpoint.calibration.thresholds or 0.5
+            results["labels"] = nodes.to_float(nodes.add("GreaterOrEqual", results["probabilities"], thresholds))
 
     nodes.nodes += [helper.make_node("Identity", [value], [name]) for name, value in results.items()]
-    kind = (TensorProto.INT64, ["H", "W"]) if "mask" in results else (TensorProto.FLOAT, [len(checkpoint.classes)])
-    outputs = [helper.make_tensor_value_info(name, *kind) for name in results]
+    form = (TensorProto.INT64, ["H", "W"]) if "mask" in results else (TensorProto.FLOAT, [classes])
+    outputs = [helper.make_tensor_value_info(name, *form) for name in results]
     model.graph.CopyFrom(helper.make_graph(nodes.nodes, checkpoint.spec.name, [image], outputs, nodes.constants))
     return bytes(model.SerializeToString())
+
+
+def _with_two_logits(graph: onnx.GraphProto) -> None:
+    """For two classes that share one: the softmax of (0, x) is the sigmoid of x."""
+    name = graph.output[0].name
+    graph.node[-1].output[0] = one = f"{name}/one"
+    graph.node.append(helper.make_node("Sub", [one, one], [f"{name}/zero"]))
+    graph.node.append(helper.make_node("Concat", [f"{name}/zero", one], [name], axis=1))
+    graph.output[0].type.tensor_type.shape.dim[1].dim_value = 2
 
 
 class _Nodes:

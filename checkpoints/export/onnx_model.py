@@ -1,4 +1,4 @@
-"""A layer graph as an ONNX model that takes images in 0..1, normalises them, and gives logits."""
+"""A layer graph as an ONNX model that takes images in 0..1, normalises them, and gives logits or amounts."""
 
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -28,10 +28,15 @@ def to_onnx(graph: ours.Graph, checkpoint: Checkpoint, metadata: Mapping[str, st
             node, [values[name] for name in node.inputs], nodes[node.inputs[0]].shape, writer
         )
     per_pixel = checkpoint.spec.data.per_pixel
-    writer.nodes.append(helper.make_node("Identity" if per_pixel else "Flatten", [values[last.name]], ["logits"]))
+    result, name, calibration = values[last.name], "logits", checkpoint.calibration
+    if checkpoint.spec.data.kind.is_numeric:  # in the labels' own units
+        name, result = "values", writer.add("Sigmoid", [result]) if graph.outputs[0].sigmoid else result
+        for op, numbers in (("Mul", calibration.std), ("Add", calibration.mean)):
+            result = writer.add(op, [result, np.array(numbers, np.float32).reshape(1, -1, 1, 1)]) if numbers else result
+    writer.nodes.append(helper.make_node("Identity" if per_pixel else "Flatten", [result], [name]))
 
     image = helper.make_tensor_value_info("image", TensorProto.FLOAT, ["N", *rule.input_shape])
-    logits = helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["N", *last.shape[: 3 if per_pixel else 1]])
+    logits = helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *last.shape[: 3 if per_pixel else 1]])
     model = helper.make_model(
         helper.make_graph(writer.nodes, checkpoint.spec.name, [image], [logits], writer.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],

@@ -45,7 +45,6 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     # isort: split
     import fusefleet.cli.main  # noqa: F401
     from fusefleet.comms.fleet import join
-    from fusefleet.trainer.data.sampling import train_batches
     from fusefleet.trainer.engine import Engine
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.launch import engine_settings
@@ -55,7 +54,7 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
     gc.set_threshold(50_000)  # as the command does
     imported_mib = peak_mib()
     fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
-    batches = train_batches(job.spec, len(job.samples))
+    batches = job.batches()
     settings = replace(engine_settings(job, fleet), guard=entry.guard)
     with Engine(job.graph, settings, fleet) as engine, Stepper(job, engine, fleet) as stepper:
         engine.load(initial_state(job.graph, job.spec))

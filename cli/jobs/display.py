@@ -1,9 +1,12 @@
 """A job and its events in words."""
 
+from collections.abc import Mapping
 from datetime import timedelta
+from typing import Any
 
 from fusefleet.client import Job
 from fusefleet.client.types import Event
+from fusefleet.configs.tasks import METRICS, TASKS
 
 
 def standing(job: Job) -> str:
@@ -15,6 +18,11 @@ def standing(job: Job) -> str:
     if job.queue_position:
         return f"queued (#{job.queue_position})"
     return job.progress.phase if job.progress else job.state
+
+
+def length(job: Job) -> str:
+    budget = job.spec.get("train", {}).get("time_budget")
+    return f"as many steps as fit in {duration(budget)}" if budget else f"{job.total_steps} steps"
 
 
 def position(job: Job) -> tuple[str, int, int, str | None]:
@@ -32,10 +40,13 @@ def position(job: Job) -> tuple[str, int, int, str | None]:
 
 def score(job: Job) -> str:
     """Of its latest evaluation, or nothing."""
-    for key, name in (("mean_iou", "mean IoU"), ("accuracy", "accuracy")):
-        if key in job.metrics:
-            return f"{name} {number(job.metrics[key], '.2%')}"
-    return ""
+    return next(iter(_figures(job.metrics)), "")
+
+
+def _figures(metrics: Mapping[str, Any]) -> list[str]:
+    """Those that are shown of the task that has the most of them here, its main one first."""
+    shown = max(([key for key in kind.shown if key in metrics] for kind in TASKS.values()), key=len)
+    return [f"{METRICS[key].title} {METRICS[key].show(metrics[key])}" for key in shown]
 
 
 def outcome(job: Job) -> str:
@@ -61,11 +72,8 @@ def describe(event: Event) -> str | None:
         case "finished" if event["message"].startswith("stopped early"):
             return event["message"]
         case "eval":
-            iou = f"mean IoU {number(event['mean_iou'], '.2%')}, " if "mean_iou" in event else ""
-            return (
-                f"epoch {event['epoch']}, step {event['step']}: accuracy {number(event['accuracy'], '.2%')}, {iou}"
-                f"loss {number(event['loss'], '.4f')} on {event['samples']} validation images"
-            )
+            figures = ", ".join([*reversed(_figures(event)), f"loss {number(event['loss'], '.4f')}"])
+            return f"epoch {event['epoch']}, step {event['step']}: {figures} on {event['samples']} validation images"
     return None
 
 

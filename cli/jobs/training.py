@@ -12,7 +12,7 @@ from pathlib import Path
 from fusefleet.checkpoints.atomic import replacing
 from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
 from fusefleet.cli.jobs.converting import Conversion
-from fusefleet.cli.jobs.display import score
+from fusefleet.cli.jobs.display import length, score
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
 from fusefleet.cli.specs.overrides import Document, checked, overridden, patch, read, value_at
@@ -230,7 +230,7 @@ def _watch(client: Client, job: Job, seq: int, meter: Meter, save_spec_in: Path)
     with signals_call(interrupt):
         with replacing(save_spec_in / SPEC) as file:
             file.write(f"# Job {job.id}\n{to_yaml(job.spec)}".encode())
-        meter.say(f"Job {job.id} ({job.name}): {job.total_steps} steps")
+        meter.say(f"Job {job.id} ({job.name}): {length(job)}")
         return watch(client, job, seq, meter, pause_if_interrupted)
 
 

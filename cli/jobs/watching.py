@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 import typer
 
 from fusefleet.cli.jobs.connecting import on_ctrl_c, reply_json
-from fusefleet.cli.jobs.display import describe, outcome, position
+from fusefleet.cli.jobs.display import describe, length, outcome, position
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import Meter, open_meter
 from fusefleet.client import Client, ClientError, Job
@@ -63,7 +63,7 @@ def watch_and_exit(client: Client, job: Job, seq: int, as_json: bool) -> None:
     """What `--watch` does. Ctrl-C leaves the job be."""
     advice = f"`fusefleet status {job.id} --watch` follows it again, and `fusefleet pause {job.id}` stops it."
     with on_ctrl_c(f"Stopped watching. Job {job.id} goes on: {advice}"), job_meter(job.state, as_json) as meter:
-        meter.say(f"Job {job.id} ({job.name}): {job.total_steps} steps")
+        meter.say(f"Job {job.id} ({job.name}): {length(job)}")
         job = watch(client, job, seq, meter)
     if as_json:
         print(reply_json(job))

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fusefleet.cli.models.finding import data_keys, load_checkpoint
-from fusefleet.cli.terminal.flags import Checkpoint, DataKeys, Json, Server
+from fusefleet.cli.models.finding import data_keys, load_checkpoints
+from fusefleet.cli.terminal.flags import Checkpoint, DataKeys, Json, Server, Tta
 from fusefleet.cli.terminal.printing import table, warn
 from fusefleet.cli.terminal.progress import progress_line
 
@@ -22,35 +22,40 @@ class SplitName(StrEnum):
 
 def evaluate(
     checkpoint: Checkpoint,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A folder, a table or arrays, as `data.path` is.")],
+    data: Annotated[
+        list[Path],
+        typer.Argument(metavar="DATA", help="Any more checkpoints, for an ensemble; then data, as `data.path` is."),
+    ],
     split: Annotated[SplitName | None, typer.Option(help="By default the first of these that DATA has.")] = None,
+    tta: Tta = None,
     overrides: DataKeys = None,
     server: Server = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model on labelled data.
 
-    It gives the accuracy, each class's precision and recall, and the worst mistakes.
+    It gives the task's scores, those of each class, and the worst mistakes.
 
     Example: fusefleet evaluate run/best.h5 photos/test
     """
     from fusefleet.checkpoints.strict_json import to_json
     from fusefleet.trainer.data.scored import open_test_set
     from fusefleet.trainer.scoring import evaluation
-    from fusefleet.trainer.scoring.inference import inference_engine
+    from fusefleet.trainer.scoring.models import Models
 
-    model = load_checkpoint(checkpoint, server)
+    model, *_ = checkpoints = load_checkpoints([checkpoint, *data[:-1]], server)
     with progress_line() as progress:
-        scored = open_test_set(data, split and str(split), model, data_keys(model, overrides), progress)
+        scored = open_test_set(data[-1], split and str(split), model, data_keys(model, overrides), progress)
         dataset = scored.data
         assert dataset.val
-        with inference_engine(model, len(dataset.val), progress) as engine:
-            result = evaluation.evaluate(engine, dataset, dataset.val, None, progress)
-    for note in dataset.notes:
+        with Models(checkpoints, len(dataset.val), progress, tta=tta) as models:
+            result = evaluation.evaluate(models.scorer, models.outputs, dataset, dataset.val, None, progress)
+    notes = [*dataset.notes, *filter(None, [result.remark])]
+    for note in notes:
         warn(note)
     if as_json:
         place: dict[str, Any] = {"step": model.step, "epoch": model.course.epoch, "samples": len(dataset.val)}
-        place |= {"split": scored.split, "trained_on": scored.trained_on, "notes": dataset.notes}
+        place |= {"split": scored.split, "trained_on": scored.trained_on, "notes": notes}
         print(to_json(place | result.metrics | result.details))
     else:
         summary = ", ".join(f"{name} {value:.4f}" for name, value in result.metrics.items())
@@ -60,15 +65,15 @@ def evaluate(
 
 def _tables(details: dict[str, Any], names: tuple[str, ...]) -> list[str]:
     def of(rows: list[dict[str, Any]], left: int) -> list[str]:
-        keys = [key for key in rows[0] if key != "index"] if rows else []
+        keys = [key for key in rows[0] if key not in ("index", "curve", "points")] if rows else []
         keys.sort(key=lambda key: not isinstance(rows[0][key], str))
         return [table(keys, [[_cell(row[key]) for key in keys] for row in rows], left)] if rows else []
 
     classes, worst = details["classes"], details["worst"][:_MAX_LISTED]
     if len(classes) > _MAX_CLASSES:
-        classes = sorted(classes, key=lambda one: 2 if one["recall"] is None else one["recall"])[:_MAX_CLASSES]
-    confusion = of(details["confusions"][:_MAX_LISTED], 2)
-    if len(names) <= _MAX_MATRIX_CLASSES:
+        classes = sorted(classes, key=lambda one: 2 if one.get("recall") is None else one["recall"])[:_MAX_CLASSES]
+    confusion = of(details.get("confusions", [])[:_MAX_LISTED], 2)
+    if len(names) <= _MAX_MATRIX_CLASSES and "confusion_matrix" in details:
         rows = [[name, *map(_cell, counts)] for name, counts in zip(names, details["confusion_matrix"], strict=True)]
         confusion = [table(["label \\ predicted", *names], rows)]
     return [

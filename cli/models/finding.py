@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,21 +19,38 @@ READING_KEYS = (
 
 
 def load_checkpoint(path: Path, server: str | None) -> "Checkpoint":
-    """The file itself, the best one in a folder that `fusefleet train` left, or `job:ID/NAME` on a coordinator."""
+    first, *others = load_checkpoints([path], server)
+    if others:
+        raise InputError(f"{path} holds {1 + len(others)} runs; choose one")
+    return first
+
+
+def load_checkpoints(paths: Sequence[Path], server: str | None) -> list["Checkpoint"]:
+    """Each is a file, a folder as `checkpoints_at` takes it, or `job:ID/NAME` on a coordinator."""
+    from fusefleet.checkpoints.finding import checkpoints_at
     from fusefleet.checkpoints.format import read_checkpoint
 
-    if str(path).startswith("job:") and not os.path.lexists(path):
+    def load(path: Path) -> list["Checkpoint"]:
+        if not _is_job(path):
+            return list(map(read_checkpoint, checkpoints_at(path)))
         from fusefleet.cli.jobs.connecting import connect
 
         job_id, _, name = str(path).removeprefix("job:").partition("/")
         with connect(server) as client, tempfile.TemporaryDirectory() as folder:
-            return read_checkpoint(client.download(job_id, name or "best", Path(folder, "model.h5")))
-    found = path / "best.h5" if path.is_dir() else path
-    if not found.is_file():
-        raise InputError(
-            f"{found}: no such file; give a checkpoint, the folder that `fusefleet train` wrote, or job:ID/best"
-        )
-    return read_checkpoint(found)
+            return [read_checkpoint(client.download(job_id, name or "best", Path(folder, "model.h5")))]
+
+    return [checkpoint for path in paths for checkpoint in load(path)]
+
+
+def more_checkpoints(paths: Sequence[Path]) -> int:
+    """How many of the first of these arguments are checkpoints too. The last never is."""
+    from fusefleet.checkpoints.finding import is_checkpoint
+
+    return len(list(takewhile(lambda path: _is_job(path) or is_checkpoint(path), paths[:-1])))
+
+
+def _is_job(path: Path) -> bool:
+    return str(path).startswith("job:") and not os.path.lexists(path)
 
 
 def data_keys(model: "Checkpoint", overrides: list[str] | None) -> dict[str, Any]:

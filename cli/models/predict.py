@@ -5,80 +5,101 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fusefleet.cli.models.finding import data_keys, load_checkpoint
-from fusefleet.cli.terminal.flags import Checkpoint, DataKeys, Server
+from fusefleet.cli.models.finding import data_keys, load_checkpoints, more_checkpoints
+from fusefleet.cli.terminal.flags import Checkpoint, DataKeys, Server, Tta
 from fusefleet.cli.terminal.printing import printable, warn
 from fusefleet.cli.terminal.progress import progress_line
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spreadsheets import as_text
 
-Line = dict[str, Any]  # `path`, `label` and `scores`, and for segmentation `mask`
-_TABLE_SCORES = 3
+if TYPE_CHECKING:
+    from fusefleet.trainer.scoring.models import Models
+    from fusefleet.trainer.tasks.base import Task
+
+Line = dict[str, Any]  # `path`, the task's answer, and whatever else was asked for
 
 
 def predict(
     checkpoint: Checkpoint,
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Image files, or folders to search.")],
+    paths: Annotated[
+        list[Path],
+        typer.Argument(metavar="PATH...", help="Any more checkpoints, for an ensemble; then image files, or folders."),
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each image.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: path, label and probability.")] = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: the path, and what is predicted.")] = False,
     top: Annotated[int | None, typer.Option(min=1, metavar="K", help="Give only the K highest scores.")] = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="For masks; by default, predictions/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For masks and activation maps; by default, predictions/.")
+    ] = None,
+    tta: Tta = None,
+    features: Annotated[
+        bool, typer.Option("--features", help="Also give the last layer's input; JSON unless --csv.")
+    ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Also draw what the model looks at in each image.")
+    ] = False,
     overrides: DataKeys = None,
     server: Server = None,
 ) -> None:
-    """Classify images, or write their masks.
+    """Predict images' classes, labels, amounts or masks.
 
     Unreadable files are named, and make the exit status 2.
 
-    Example: fusefleet predict run/best.h5 new-photos/ --csv > labels.csv
+    Examples:
+      fusefleet predict run/best.h5 new-photos/ --csv > labels.csv
+      fusefleet predict a/best.h5 b/best.h5 new-photos/ --tta
     """
-    import numpy as np
-
-    from fusefleet.trainer.data.files.drawing import write_mask
+    from fusefleet.checkpoints.export import predicting_graph
+    from fusefleet.trainer.data.files.drawing import save_png, write_mask
+    from fusefleet.trainer.data.files.raw import UnreadableError
     from fusefleet.trainer.data.files.tree import shown
     from fusefleet.trainer.data.masks.legend import Legend
-    from fusefleet.trainer.scoring.inference import Predictor, inference_engine
+    from fusefleet.trainer.scoring import explaining
+    from fusefleet.trainer.scoring.inference import Predictor
+    from fusefleet.trainer.scoring.models import Models
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
-    model = load_checkpoint(checkpoint, server)
-    classes, per_pixel = model.classes, model.spec.data.per_pixel
-    reading, legend = data_keys(model, overrides), Legend.of_model(model) if per_pixel else None
-    if out and not per_pixel:
-        raise InputError("--out is the folder for masks, and this model classifies; redirect the output to a file")
-    images = _images(paths, skipping=(out or Path("predictions")) if per_pixel else None)
-    masks = _mask_paths(images, out or Path("predictions")) if per_pixel else {}
+    more = more_checkpoints(paths)
+    model, *others = checkpoints = load_checkpoints([checkpoint, *paths[:more]], server)
+    if others and (features or explain):
+        raise InputError("--features and --explain are one model's; give only one checkpoint")
+    graph, reading = predicting_graph(model), data_keys(model, overrides)
+    watched = [explaining.feature_layer(graph)] if features else []
+    watched += [explaining.map_layer(graph)] if explain else []
+    legend = Legend.of_model(model) if model.spec.data.per_pixel else None
+    if out and not (legend or explain):
+        raise InputError("--out is the folder for masks, and this model makes none; redirect the output to a file")
+    folder = (out or Path("predictions")) if legend or explain else None
+    images = _images(paths[more:], skipping=folder)
+    files = _picture_paths(images, folder) if folder else {}
     with progress_line() as progress:
-        engine = inference_engine(model, len(images), progress)
-    width = min(max(len(str(path)) for path in images), 60)
-    emit = _print_json if as_json else lambda line: _print_row(line, width)
-    if as_csv:
-        emit = _csv_printer(per_pixel, min(top or 1, len(classes)))
-    unreadable = 0
-    with engine, nullcontext(_unseen) if sys.stdout.isatty() else progress_line() as progress:
-        predictor = Predictor(model, engine, reading)
-        results = (predictor.segment if per_pixel else predictor.classify)(list(images))
-        for done, (path, result) in enumerate(zip(images, results, strict=True), 1):
+        models = Models(checkpoints, len(images), progress, tta=tta, watched=watched)
+    width, unreadable = min(max(len(str(path)) for path in images), 60), 0
+    emit: Callable[[Line], None] = _print_json if as_json or features else partial(_print_row, models.task, top, width)
+    emit = _csv_printer(models, top) if as_csv else emit
+    with models, nullcontext(_unseen) if sys.stdout.isatty() else progress_line() as progress:
+        predictor, explainer = Predictor(models, reading), explaining.Explainer(models) if explain else None
+        for done, (path, found) in enumerate(zip(images, predictor.predict(list(images)), strict=True), 1):
             progress("predicting", done, len(images))
-            if not isinstance(result, np.ndarray) or not np.isfinite(result).all():
-                warn(f"{path}: {'its scores are not finite' if isinstance(result, np.ndarray) else result}")
+            if isinstance(found, UnreadableError):
+                warn(f"{path}: {found}")
                 unreadable += 1
                 continue
+            line = {"path": shown(path)} | models.task.answer(found.result, models.outputs, top)
             if legend:
-                write_mask(masks[path], result, legend)
-            scores = np.bincount(result.ravel(), minlength=len(classes)) / result.size if per_pixel else result
-            best = np.argsort(-scores, kind="stable")[: top or (None if as_json else _TABLE_SCORES)]
-            line = {
-                "path": shown(path),
-                "label": classes[best[0]],
-                "scores": {classes[c]: float(scores[c]) for c in best},
-            }
-            emit(line | ({"mask": shown(masks[path])} if per_pixel else {}))
+                write_mask(files[path], found.result, legend)
+                line["mask"] = shown(files[path])
+            if explainer:
+                save_png(explainer.picture(found), files[path])
+                line["explanation"] = shown(files[path])
+            emit(line | ({"features": explaining.features(graph, found).tolist()} if features else {}))
     for remark in predictor.remarks.values():
         warn(remark)
     if unreadable:
@@ -109,13 +130,13 @@ def _images(paths: list[Path], skipping: Path | None) -> dict[Path, Path]:
     return images
 
 
-def _mask_paths(images: dict[Path, Path], out: Path) -> dict[Path, Path]:
+def _picture_paths(images: dict[Path, Path], out: Path) -> dict[Path, Path]:
     from fusefleet.trainer.data.files.drawing import require_replaceable
 
     owners: dict[Path, Path] = {}
     for image, name in images.items():
         if (other := owners.setdefault(mask := out / name.with_suffix(".png"), image)) != image:
-            raise InputError(f"{other} and {image} would both have the mask {mask}; predict them into two folders")
+            raise InputError(f"{other} and {image} would both have the picture {mask}; predict them into two folders")
         require_replaceable(mask)
     return {image: mask for mask, image in owners.items()}
 
@@ -124,24 +145,23 @@ def _print_json(line: Line) -> None:
     print(json.dumps(line))
 
 
-def _print_row(line: Line, width: int) -> None:
-    scores = "   ".join(f"{name} {score:.1%}" for name, score in line["scores"].items())
-    print(printable(f"{line['path']:{width}}  {scores}" + (f"   -> {line['mask']}" if "mask" in line else "")))
+def _print_row(task: "Task", top: int | None, width: int, line: Line) -> None:
+    file = line.get("mask") or line.get("explanation")
+    print(printable(f"{line['path']:{width}}  {task.in_words(line, top)}" + (f"   -> {file}" if file else "")))
 
 
-def _csv_printer(per_pixel: bool, top: int) -> Callable[[Line], None]:
-    """The runners-up come last, as `label_2`, `probability_2` and so on."""
-    writer, score = csv.writer(sys.stdout), "share" if per_pixel else "probability"
-    others = [f"{name}_{place}" for place in range(2, top + 1) for name in ("label", score)]
-    writer.writerow(["path", "label", score, *["mask"] * per_pixel, *others])
+def _csv_printer(models: "Models", top: int | None) -> Callable[[Line], None]:
+    writer, has_header = csv.writer(sys.stdout), False
 
-    def text(cell: str) -> str:
-        return as_text(printable(cell) if sys.stdout.isatty() else cell)
+    def text(cell: str | float) -> str | float:
+        return as_text(printable(cell) if sys.stdout.isatty() else cell) if isinstance(cell, str) else cell
 
     def emit(line: Line) -> None:
-        scores = [cell for label, value in line["scores"].items() for cell in (text(label), f"{value:.6f}")]
-        writer.writerow(
-            [text(line["path"]), *scores[:2], *([text(line["mask"])] if per_pixel else []), *scores[2 : 2 * top]]
-        )
+        nonlocal has_header
+        row = [("path", line["path"]), *models.task.as_row(line, models.outputs.names, top)]
+        row += [("explanation", line["explanation"])] if "explanation" in line else []
+        row += [(f"feature_{number}", value) for number, value in enumerate(line.get("features", ()))]
+        writer.writerows([map(text, cells) for cells in zip(*row, strict=True)][has_header:])
+        has_header = True
 
     return emit

@@ -1,17 +1,22 @@
 """`fusefleet check`: all that can be known of a job before it runs."""
 
 import json
+import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fusefleet.cli.jobs.display import duration
 from fusefleet.cli.specs.precision import advice
 from fusefleet.cli.terminal.flags import Json, Overrides, Spec
 from fusefleet.cli.terminal.printing import printable, table
 from fusefleet.cli.terminal.progress import progress_line
 from fusefleet.configs.errors import InputError, some
+
+if TYPE_CHECKING:
+    from fusefleet.configs.spec import JobSpec
 
 _MAX_CLASSES = 100  # in the table
 
@@ -46,17 +51,25 @@ def check(
         facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes, "bf16_gain": gain_of(job)}
         if sheet:
             write_sheet(sheet, job.data, job.spec.data.augment)
-    print(json.dumps(facts) if as_json else "\n\n".join(_paragraphs(facts, job.spec.data.per_pixel)))
+    print(json.dumps(facts) if as_json else "\n\n".join(_paragraphs(facts, job.spec)))
 
 
-def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
+def _paragraphs(facts: dict[str, Any], spec: "JobSpec") -> list[str]:
     layers = [
         (one["name"], one["op"], _shape(one["shape"]), f"{one['parameters']:,}", _fusions(one))
         for one in facts["layers"]
     ]
-    counts, unit = facts["class_counts"], " pixels" if per_pixel else ""
+    counts, unit, kind = facts["class_counts"], " pixels" * spec.data.per_pixel, spec.data.kind
+    noun, amounts = (
+        ("target", ("min", "mean", "max")) if kind.is_numeric else ("label" if kind.has_targets else "class", ())
+    )
+    steps = f"{facts['total_steps']:,} steps"
+    steps = f"about {steps} in {duration(spec.train.time_budget)}" if spec.train.time_budget else steps
     splits = [name for name in ("train", "val") if name in counts[0]]
-    classes = [(one["name"], *(f"{one[name]:,}" for name in splits)) for one in counts[:_MAX_CLASSES]]
+    classes = [
+        (one["name"], *(f"{one[name]:,}" for name in splits), *(f"{one.get(key, math.nan):.7g}" for key in amounts))
+        for one in counts[:_MAX_CLASSES]
+    ]
     more = f"\nand {len(counts) - _MAX_CLASSES:,} more; --json lists all" if len(counts) > _MAX_CLASSES else ""
     sizes, rule = facts["image_sizes"], facts["preprocessing"]
     spread = _shape(sizes["commonest"])
@@ -66,19 +79,19 @@ def _paragraphs(facts: dict[str, Any], per_pixel: bool) -> list[str]:
     mean, std = (", ".join(f"{value:.3g}" for value in rule[key]) for key in ("mean", "std"))
     summary = [
         f"Data: {facts['train_samples']:,} samples to train on and {facts['val_samples']:,} to validate on, "
-        f"of {facts['classes']:,} classes.",
+        f"of {facts['classes']:,} {noun}{'' if facts['classes'] == 1 else 's' if kind.has_targets else 'es'}.",
         f"Images: {spread} (height × width), {facts['pixel_type']}; {resizing[rule['resize']]} "
         f"for an input of {_shape(facts['input_shape'])}; mean {mean}, deviation {std}.",
         *_reading(facts),
-        f"Model: {facts['parameters']:,} parameters.",
-        f"Run: {facts['total_steps']:,} steps, {facts['steps_per_epoch']:,} an epoch, on {facts['ranks']} rank(s) of "
+        f"Model: {facts['parameters']:,} parameters, for {kind.name} with the loss {spec.loss.name}.",
+        f"Run: {steps}, {facts['steps_per_epoch']:,} an epoch, on {facts['ranks']} rank(s) of "
         f"{facts['threads']} thread(s), in about {facts['memory_bytes'] / 2**20:,.0f} MiB.",
         *advice(facts["bf16_gain"]),
         *(f"Note: {printable(note)}" for note in facts["notes"]),
     ]
     return [
         table(("layer", "op", "output", "parameters", "fusions"), layers, left=2, last=True),
-        table(("class", *(name + unit for name in splits)), classes) + more,
+        table((noun, *(name + unit for name in splits), *amounts), classes) + more,
         "\n".join(summary),
     ]
 
@@ -89,7 +102,13 @@ def _reading(facts: dict[str, Any]) -> list[str]:
     if isinstance(layout := data.get("layout"), dict):
         lines.append("Layout: " + "; ".join(f"{split} in {' and '.join(at.values())}" for split, at in layout.items()))
     if columns := data.get("columns"):
-        lines.append("Columns: " + ", ".join(f"{key} from {name}" for key, name in columns.items()))
+        lines.append(
+            "Columns: "
+            + ", ".join(
+                f"{key} from {some(list(map(str, name))) if isinstance(name, list) else name}"
+                for key, name in columns.items()
+            )
+        )
     if facts["pixel_type"] != "uint8":
         lines.append("Range: " + " to ".join(f"{bound:.10g}" for bound in facts["preprocessing"]["pixel_range"]))
     if "ignored" in facts:

@@ -50,6 +50,12 @@ DataKeys = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Say how the data is read, as in 'data.pixel_range=[0, 4095]'."),
 ]
+Tta = Annotated[
+    bool | None,
+    typer.Option(
+        "--tta/--no-tta", help="Average over mirror images. By default as `train.tta` was.", show_default=False
+    ),
+]
 Server = Annotated[
     str | None,
     typer.Option(

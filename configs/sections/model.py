@@ -20,7 +20,10 @@ from fusefleet.configs.ops import Init, Layer, Multiples, Sync
 MAX_LAYERS = 2000
 LIBRARIES = ("timm:", "torchvision:", "smp:")  # begin the names of models that the command converts
 
-Arch = Literal["resnet20", "resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet"]
+Arch = Literal[
+    "resnet20", "resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet",
+    "airnet_s", "airnet_m", "airnet_l",
+]  # fmt: skip
 Patterns = Annotated[tuple[Annotated[Text, Field(max_length=200)], ...], Field(max_length=MAX_LAYERS), OneOrMore]
 
 
@@ -82,6 +85,8 @@ class ModelSpec(Section):
     def _one_network(self) -> Self:
         if [self.arch, self.layers, self.file].count(None) != 2 or self.layers == ():
             raise ValueError("give either `arch` (a built-in model), a list of `layers`, or a converted model's `file`")
+        if self.init and self.init.name == "whiten":
+            raise ValueError("`init: whiten` is for the first conv alone, so give it in that layer")
         if self.file and (self.init or self.zero_gamma):
             raise ValueError("a `file` brings its own weights, so `init` and `zero_gamma` would do nothing")
         if self.file and self.batch_norm != BatchNormSpec(sync=self.batch_norm.sync):

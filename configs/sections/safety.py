@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from fusefleet.configs.fields import Count, CountOrAuto, CountOrZero, Positive, Section
+from fusefleet.configs.tasks import METRICS, SCORES
 
 
 class GuardSpec(Section):
@@ -23,7 +24,7 @@ class CheckpointSpec(Section):
     every_epochs: CountOrAuto = "auto"
     keep_last: Count = 3
     keep_every: Count | None = None  # in epochs
-    best_by: Literal["accuracy", "mean_iou", "loss"] = "accuracy"
+    best_by: Literal["loss", *SCORES] = "accuracy"  # type: ignore[valid-type]
     tie_break: Literal["loss", "earlier"] = "loss"
 
     def score(self, metrics: Mapping[str, float | None]) -> float | None:
@@ -31,7 +32,7 @@ class CheckpointSpec(Section):
         value, loss = metrics.get(self.best_by), metrics.get("loss", 0.0)
         if value is None or loss is None or not math.isfinite(value + loss):
             return None
-        return -value if self.best_by == "loss" else value
+        return -value if self.best_by == "loss" or METRICS[self.best_by].is_error else value
 
 
 def standing(score: float, loss: float | None, tie_break: str) -> tuple[float, float]:

@@ -1,8 +1,9 @@
 """The `train` section: the length of the run, the solver and its schedule."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
     BelowOne,
@@ -17,6 +18,7 @@ from fusefleet.configs.fields import (
     Section,
     expect,
 )
+from fusefleet.configs.sections.losses import Loss
 
 
 class Sgd(Section):
@@ -45,6 +47,26 @@ class AdamW(Section):
     weight_decay: NonNegative = 0.01
 
 
+class Adam(Section):
+    name: Literal["adam"] = "adam"
+    lr: NonNegative = 1e-3
+    betas: Betas = (0.9, 0.999)
+    eps: Eps = 1e-8
+    weight_decay: NonNegative = 0.0
+
+
+class Muon(Section):
+    name: Literal["muon"] = "muon"
+    lr: Positive = 0.02
+    momentum: BelowOne = 0.95
+    nesterov: Flag = True
+    weight_decay: NonNegative = 0.1
+    ns_steps: Annotated[int, Field(strict=True, ge=1, le=5)] = 5
+    adamw_share: NonNegative = 0.15
+    betas: Betas = (0.9, 0.99)
+    eps: Eps = 1e-8
+
+
 class Lars(Section):
     name: Literal["lars"] = "lars"
     lr: NonNegative = 1.0
@@ -63,7 +85,7 @@ class Lamb(Section):
     adapt_vectors: Flag = True
 
 
-AnyOptimizer = Sgd | AdamW | Lars | Lamb
+AnyOptimizer = Sgd | AdamW | Adam | Muon | Lars | Lamb
 Optimizer = Annotated[AnyOptimizer, Field(discriminator="name"), NameAlone]
 Warmup = Annotated[CountOrZero | Literal["auto"], expect("a number of steps, or `auto`")]
 
@@ -123,11 +145,38 @@ class EarlyStopping(Section):
     patience: Count  # evaluations in a row without a new best
 
 
+class Resolution(Section):
+    start: Annotated[float, Field(strict=True, ge=0.1, le=1)] = 0.5
+    until: Annotated[float, Field(strict=True, gt=0, lt=1)] = 0.7
+
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+_AMOUNT = r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?) ?"
+
+
+def _seconds(given: Any) -> Any:
+    if not (isinstance(given, str) and re.fullmatch(f"(?:{_AMOUNT}){{1,4}}", given.lower())):
+        return given
+    return sum(float(amount) * _UNITS[unit[0]] for amount, unit in re.findall(_AMOUNT, given.lower()))
+
+
+Duration = Annotated[
+    Annotated[float, Field(strict=True, ge=1, le=1e9)],
+    BeforeValidator(_seconds, json_schema_input_type=float | str),
+    expect("a time of a second or more, such as 90s, 15m, 1h30m or a number of seconds"),
+]
+ClassWeights = Annotated[
+    Literal["balanced"] | tuple[NonNegative, ...], expect("a number from 0 for each class, or `balanced`")
+]
+LENGTHS = ("epochs", "steps", "time_budget")
+
+
 class TrainSpec(Section):
-    """Exactly one of `epochs` and `steps` is set."""
+    """Exactly one of the `LENGTHS` is set."""
 
     epochs: Count | None = None
     steps: Count | None = None
+    time_budget: Duration | None = None  # in seconds
     batch_size: Annotated[int, Field(strict=True, ge=1, le=2**20)] = 128
     last_batch: Literal["even", "short"] = "even"
     accumulate: Count = 1
@@ -135,20 +184,29 @@ class TrainSpec(Section):
     optimizer: Optimizer = Sgd()
     schedule: Schedule = Cosine(warmup_steps="auto")
     clip_norm: Positive | None = None
+    loss: Loss | None = None  # None: the task's
     label_smoothing: Fraction = 0.0
-    class_weights: tuple[NonNegative, ...] | None = None
+    class_weights: ClassWeights | None = None
     output_weights: Annotated[tuple[Annotated[NonNegative, Field(le=1e6)], ...], Field(max_length=32)] | None = None
+    ema: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
+    resolution: Resolution | None = None
+    eval_every: Count | None = None
+    tta: Flag = False
     early_stopping: EarlyStopping | None = None
     log_every: Count = 10
     stats_every: Count | None = None
     reproducible: Flag = False
+
+    @property
+    def length(self) -> tuple[float | None, ...]:
+        return self.epochs, self.steps, self.time_budget
 
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        if given.get("epochs") is None and given.get("steps") is None:
+        if all(given.get(key) is None for key in LENGTHS):
             given = {**given, "epochs": 10}
         return with_solver(given, Sgd)
 
@@ -156,6 +214,8 @@ class TrainSpec(Section):
     def _keys_agree(self) -> Self:
         if self.epochs is not None and self.steps is not None:
             raise ValueError("give either `epochs` or `steps`, not both")
+        if self.time_budget and (self.epochs or self.steps):
+            raise ValueError("`time_budget` takes the place of `epochs` and `steps`; give only one of them")
         if self.accumulate > self.batch_size:
             raise ValueError(f"`accumulate` splits a batch, so it may be at most the `batch_size` of {self.batch_size}")
         if self.class_weights is not None and not any(self.class_weights):

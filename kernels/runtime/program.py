@@ -45,7 +45,7 @@ class Program:
             for alarm, uses in zip(self.alarms[:, None], named, strict=True)
         ]
         calls = zip(codes, self._arguments, strict=True)
-        self._calls = np.array([(code.address, arguments.ctypes.data, False, 1) for code, arguments in calls])
+        self._calls = np.array([(code.address, arguments.ctypes.data, False, 1) for code, arguments in calls], np.int64)
         for *_, last in self.stages:  # threads would idle only before a barrier
             is_free = pool.threads > 1 and not codes[last].fixed_shares and not isinstance(kernels[last], ByChannel)
             is_large = sum(buffer.nbytes for buffer in named[last]) >= pool.threads * _WORTH_TAKING

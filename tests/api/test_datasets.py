@@ -22,7 +22,7 @@ from fusefleet.api.admission.unpack import unpack
 from fusefleet.client import ApiError
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data import open_dataset
+from fusefleet.trainer.data.opening import open_dataset
 from tests.api.harness import TOKEN, environment, hold_the_queue, problem, run_command, service, tiny_spec, until
 from tests.trainer.photos import class_folders
 

@@ -74,7 +74,7 @@ def checkpoint_structure(path, rounds):
 
 
 def idx(folder: Path, rounds):
-    from fusefleet.trainer.data import open_dataset
+    from fusefleet.trainer.data.opening import open_dataset
 
     draw = random.Random(0)
     spec = validate_spec({"model": {"arch": "resnet20"}, "data": {"path": str(folder), "val_fraction": 0}})

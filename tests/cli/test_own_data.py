@@ -13,7 +13,7 @@ from PIL import Image
 
 from fusefleet.checkpoints.format import read_checkpoint, write_checkpoint
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data import open_dataset
+from fusefleet.trainer.data.opening import open_dataset
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import class_folders, noise, save
 from tests.trainer.untrained import PER_PIXEL, untrained

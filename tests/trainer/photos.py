@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.source import quietly
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"

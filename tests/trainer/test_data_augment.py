@@ -6,7 +6,7 @@ from PIL import Image, ImageEnhance
 
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.sections.data import RandomResizedCrop
+from fusefleet.configs.sections.augment import RandomResizedCrop
 from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.feeder import Feeder, pieces_for
 from fusefleet.trainer.data.framing import random_boxes, tiles

@@ -8,12 +8,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fusefleet.configs.sections.data import Flip, PadCrop
+from fusefleet.configs.sections.augment import Flip, PadCrop
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.draws import permutation
 from fusefleet.trainer.data.holdout import by_position
 from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.sampling import eval_batches, share, total_steps, train_batches
 
 BOTH = (Flip(), PadCrop(padding=2))

@@ -153,7 +153,7 @@ def test_data_larger_than_memory_streams(tmp_path, monkeypatch):
         import sys
         import numpy as np
         from fusefleet.configs.spec import validate_spec
-        from fusefleet.trainer.data import open_dataset
+        from fusefleet.trainer.data.opening import open_dataset
         data = {"path": sys.argv[1], "augment": "random_crop", "val_fraction": 0}
         spec = validate_spec({"model": {"arch": "resnet20"}, "data": data})
         train = open_dataset(spec, None, lambda *_: None).train

@@ -9,8 +9,9 @@ import pytest
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import parse_spec
-from fusefleet.trainer.data import fashion_mnist, open_dataset
+from fusefleet.trainer.data import fashion_mnist
 from fusefleet.trainer.data.arrays import read_arrays
+from fusefleet.trainer.data.opening import open_dataset
 
 CONTENTS = {name: name.encode() * 5000 for name in fashion_mnist.SHA256}
 

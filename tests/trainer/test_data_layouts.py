@@ -10,7 +10,7 @@ import yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import load_spec, validate_spec
 from fusefleet.configs.upgrade import upgrade_spec
-from fusefleet.trainer.data import open_dataset
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.data.starting import find_data
 from tests.trainer.layouts import CLASSES, assert_samples, mask_of, table, write

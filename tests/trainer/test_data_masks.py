@@ -7,8 +7,8 @@ import pytest
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.loader import fill
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.job import open_job
 
 MASKS = np.random.default_rng(0).integers(0, 4, (6, 7, 9), np.uint8)

@@ -243,7 +243,7 @@ def test_decoding_large_images_takes_no_more_memory_than_is_counted(tmp_path):
     code = """
         import sys
         from fusefleet.configs.spec import validate_spec
-        from fusefleet.trainer.data import open_dataset
+        from fusefleet.trainer.data.opening import open_dataset
         import fusefleet.trainer.data.files.opening
 
         def peak():

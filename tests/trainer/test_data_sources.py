@@ -11,7 +11,7 @@ import pytest
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data import open_dataset
+from fusefleet.trainer.data.opening import open_dataset
 from tests.configs.capped import run_capped
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (16, 5, 7, 3), np.uint8)

@@ -10,9 +10,9 @@ from PIL import Image, ImageFilter
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.found import without_found
 from fusefleet.configs.spec import dump_spec, parse_spec, validate_spec
-from fusefleet.trainer.data import open_dataset
 from fusefleet.trainer.data.census import census
 from fusefleet.trainer.data.files.drawing import write_mask
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.starting import find_data
 from tests.trainer.photos import loaded, noise, opened, save
 

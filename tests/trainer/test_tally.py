@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fusefleet.trainer.data import Split
+from fusefleet.trainer.data.dataset import Split
 from fusefleet.trainer.data.masks.legend import Legend
 from fusefleet.trainer.data.source import ArraySource
 from fusefleet.trainer.scoring.tally import Tally, conclude

@@ -7,15 +7,15 @@ import numpy as np
 
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
-from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
+from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.reading import Layout, Place
 from fusefleet.trainer.data.array_layout import find_arrays
 from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays, verify_checksums
 from fusefleet.trainer.data.contents import Contents, Part, stand_ins
 from fusefleet.trainer.data.masks.values import whole_numbers
-from fusefleet.trainer.data.names import class_name
 from fusefleet.trainer.data.ranges import LARGEST, NOT_FINITE, Values, refuse_other_scale
 from fusefleet.trainer.data.source import ArraySource, Progress, quietly
+from fusefleet.trainer.tasks import task_of
 
 _QUICK_BYTES = 1 << 30  # a quick look reads all of arrays up to this size
 
@@ -168,7 +168,7 @@ def _part(
     if data.per_pixel:
         masks = ArraySource(_masks(labels, labels_at, images.shape[:3])[..., None], labels_at)
         return Part(source, rows, np.zeros(len(rows), np.int32), masks), classes
-    numbers, classes = _labels(labels, labels_at, len(images), classes or data.class_names or (), data.class_count)
+    numbers, classes = task_of(data).from_array(labels, labels_at, len(images), data, classes or data.class_names or ())
     return Part(source, rows, numbers), classes
 
 
@@ -195,40 +195,6 @@ def _masks(masks: np.ndarray, where: str, shape: tuple[int, ...]) -> np.ndarray:
             raise InputError(f"{where}: sample {sample} holds fractions or NaN; a mask must hold whole numbers")
         converted[sample] = whole
     return converted
-
-
-def _labels(
-    labels: np.ndarray, where: str, samples: int, classes: tuple[str, ...], count: int | None
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """N numbers or names, in a column or not; or N rows with a 1 for the class."""
-    labels, count = labels.view(np.uint8) if labels.dtype == bool else labels, len(classes) or count
-    if labels.ndim == 2 and len(labels) == samples and labels.shape[1] > 1:
-        if (wrong := ((labels == 1).sum(axis=1) != 1) | ((labels != 0).sum(axis=1) != 1)).any():
-            raise InputError(f"{where}: sample {wrong.argmax()} does not mark exactly one class with a 1")
-        labels, count = labels.argmax(axis=1), count or labels.shape[1]
-    if labels.shape not in ((samples,), (samples, 1)):
-        advice = "; for masks, set `data.task: segmentation`" if labels.ndim >= 3 else ""
-        raise InputError(f"{where} has the shape {labels.shape}, not ({samples},): one class for each image{advice}")
-    if labels.dtype.kind in "US":
-        written, which = np.unique(labels.ravel(), return_inverse=True)
-        names = [
-            class_name(name.decode(errors="replace") if isinstance(name, bytes) else name) for name in written.tolist()
-        ]
-        classes = classes or tuple(sorted(set(names)))
-        numbers = {name: number for number, name in enumerate(classes)}
-        if strangers := [name for name in names if name not in numbers]:
-            raise InputError(f"{where} has the label `{strangers[0]}`, but the classes are {some(classes)}")
-        return np.array([numbers[name] for name in names], np.int32)[which], classes
-    if (whole := whole_numbers(labels.ravel())) is None:
-        raise InputError(f"{where} holds fractions or NaN; store class numbers as integers")
-    if (wrong := (whole < 0) | (whole >= (count or MAX_CLASSES))).any():
-        sample = int(wrong.argmax())
-        advice = "mend the label" + (", or raise `data.classes`" if count and whole[sample] > 0 else "")
-        raise InputError(
-            f"{where}: sample {sample} has the label {whole[sample]}, "
-            f"but classes run from 0 to {(count or MAX_CLASSES) - 1}; {advice}"
-        )
-    return whole.astype(np.int32), classes or tuple(map(str, range(count or int(whole.max()) + 1)))
 
 
 def _describe(part: Part) -> str:

@@ -4,20 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import Dataset
 
 
 def census(data: Dataset) -> dict[str, Any]:
     """As JSON. With masks, a class's counts are of pixels, at the masks' own size."""
     splits = {"train": data.train} | ({"val": data.val} if data.val else {})
-    counts = {name: _class_counts(split, len(data.classes)) for name, split in splits.items()}
+    counts = {name: data.task.counts(split, len(data.classes))[0] for name, split in splits.items()}
     own = np.concatenate([split.images.own_sizes(split.rows) for split in splits.values()])
     sizes, images = np.unique(own, axis=0, return_counts=True)
     by_area = sizes[np.argsort(sizes.prod(axis=1))]
-    totals = np.sum(list(counts.values()), axis=0)
+    pixels = sum(split.masks.counts(split.rows, len(data.classes)) for split in splits.values() if split.masks)
+    more = data.task.census(data.train, data.classes)
     return {
         "class_counts": [
-            {"name": name} | {split: int(numbers[index]) for split, numbers in counts.items()}
+            {"name": name} | {split: int(numbers[index]) for split, numbers in counts.items()} | more[index]
             for index, name in enumerate(data.classes)
         ],
         "image_sizes": {
@@ -27,8 +28,4 @@ def census(data: Dataset) -> dict[str, Any]:
             "largest": by_area[-1].tolist(),
         },
         "pixel_type": data.train.images.dtype.name,
-    } | ({"ignored": float(totals[-1] / totals.sum())} if data.legend else {})
-
-
-def _class_counts(split: Split, classes: int) -> np.ndarray:
-    return split.masks.counts(split.rows, classes) if split.masks else np.bincount(split.labels, minlength=classes)
+    } | ({"ignored": float(pixels[-1] / pixels.sum())} if isinstance(pixels, np.ndarray) else {})

@@ -1,25 +1,30 @@
 """A checked data set, whatever it was read from."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Preprocessing, SampleDigests
+from fusefleet.checkpoints.format import Calibration, Preprocessing, SampleDigests
 from fusefleet.configs.graph import Shape
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.masks.legend import Legend, Masks
 from fusefleet.trainer.data.source import Progress, Source, quietly
+from fusefleet.trainer.tasks import task_of
+from fusefleet.trainer.tasks.base import Task
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Sample i is row `rows[i]` of `images`, of class `labels[i]`. Splits can thus share their images."""
+    """Sample i is row `rows[i]` of `images`, of class `labels[i]`. Splits can thus share their images.
+
+    Where an epoch repeats a sample, it comes again as i + N, i + 2N and so on, each with random numbers of its own.
+    """
 
     images: Source
     rows: np.ndarray  # int64 [N]
-    labels: np.ndarray  # int32 [N]; all 0 where there are masks
+    labels: np.ndarray  # int32 [N], all 0 where there are masks; or floats [N, K] for a task with targets
     masks: Masks | None = None  # for segmentation: of the images' rows. Those to be scored are at their own size.
 
     def __len__(self) -> int:
@@ -27,7 +32,7 @@ class Split:
 
     def names(self, samples: np.ndarray) -> list[str]:
         """What the user calls these samples: their paths, or their places in the array."""
-        return self.images.names(self.rows[samples])
+        return self.images.names(self.rows[samples % len(self)])
 
     def select(self, samples: np.ndarray) -> "Split":
         return replace(self, rows=self.rows[samples], labels=self.labels[samples])
@@ -45,8 +50,13 @@ class Dataset:
     legend: Legend | None = None  # for masks
     digests: SampleDigests | None = None
     rule: Preprocessing  # its `mean` and `std` are empty if they are to be measured, which `preprocessing` does
+    calibration: Calibration = field(default_factory=Calibration)  # how the labels become the loss's targets
     notes: tuple[str, ...] = ()  # warnings
     progress: Progress = quietly
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.spec)
 
     @property
     def input_shape(self) -> Shape:

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from fusefleet.configs.sections.data import Augmentation
+from fusefleet.configs.sections.augment import Augmentation
 from fusefleet.trainer.data.dataset import Dataset, Split
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.sampling import share
@@ -46,7 +46,7 @@ class Feeder:
         # Loading an array that needs no more than moving costs what copying it from a spare buffer would.
         self._is_direct = (
             isinstance(split.images, ArraySource)
-            and split.images.array.shape[1:3] == data.input_shape[1:]
+            and split.images.array.shape[1:3] == targets[0].shape[1:3]
             and all(step.name in _MOVES for step in augment)
         )
         self._workers = threads_on(threads, cpus)

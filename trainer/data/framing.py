@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from fusefleet.configs.graph import Pair
-from fusefleet.configs.sections.data import Augmentation, PadCrop, RandomResizedCrop
+from fusefleet.configs.sections.augment import Augmentation, Flip, PadCrop, RandomResizedCrop
 from fusefleet.trainer.data.draws import draw, uniform
 
 _OVERLAP = 4  # neighbouring tiles share at least one part in this many
@@ -62,8 +62,13 @@ def random_moves(seed: int, epoch: int, samples: np.ndarray, augment: Sequence[A
     """int64 [N, 4]: how far the resized box is shifted (down, right), and then whether each axis is mirrored."""
     moves = np.zeros((len(samples), 4), np.int64)
     for step in augment:
-        if step.name in ("vflip", "flip"):
-            moves[:, 2 + (step.name == "flip")] = draw(seed, step.name, epoch, samples) & np.uint64(1)
+        if isinstance(step, Flip):
+            bits = (
+                draw(seed, step.name, 0, samples) + np.uint64(epoch)
+                if step.alternate
+                else draw(seed, step.name, epoch, samples)
+            )
+            moves[:, 2 + (step.name == "flip")] = bits & np.uint64(1)
         elif isinstance(step, PadCrop):
             places, bits = 2 * step.padding + 1, draw(seed, step.name, epoch, samples)
             moves[:, 0], moves[:, 1] = np.divmod(bits % np.uint64(places**2), np.uint64(places))

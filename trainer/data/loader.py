@@ -5,17 +5,21 @@ A sample's result depends on the seed, the epoch and the sample alone, never on 
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from fusefleet.checkpoints.format import Preprocessing
-from fusefleet.configs.sections.data import Augmentation, ColorJitter, Cutout, Mixup
+from fusefleet.configs.sections.augment import Augmentation, ColorJitter, CutMix, Mixup
 from fusefleet.trainer.data import pixels
+from fusefleet.trainer.data.augmenting import Chance, apply
 from fusefleet.trainer.data.dataset import Dataset, Split
-from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.framing import plain_boxes, random_boxes, random_moves
 from fusefleet.trainer.data.masks.legend import Masks
+from fusefleet.trainer.data.mixing import mix
 from fusefleet.trainer.data.source import Source
+
+RENDERED = ("flip", "vflip", "pad_crop", "random_crop", "random_resized_crop", "color_jitter")  # as pixels are read
 
 
 def fill(
@@ -32,48 +36,34 @@ def fill(
 ) -> None:
     """Write `samples` of `split` to the first rows of `images` (float32 [cap, H, W, C]) and `labels`.
 
-    `labels` is int32 [cap], or [cap, H, W] for masks, with -1 for what is ignored. `mixup` needs the other two arrays.
+    `labels` is int32 [cap], or [cap, H, W] for masks, with -1 for what is ignored; or float32 [cap, K] for targets.
+    Mixed classes need the other two arrays. The images may be smaller than the data set's, which shrinks them.
     """
-    rule, seed, count = dataset.preprocessing, dataset.seed, len(samples)
-    size, steps, rows = rule.input_shape[1:], {step.name: step for step in augment}, split.rows[samples]
+    rule, seed, count, places = dataset.preprocessing, dataset.seed, len(samples), samples % len(split)
+    size, rows, chance = rule.input_shape[1:], split.rows[places], Chance(seed, epoch, samples, augment)
     images, labels = images[:count], labels[:count]
     sizes, moves = split.images.sizes(rows), random_moves(seed, epoch, samples, augment)
+    if images.shape[1:3] != size:
+        moves[:, :2] = np.rint(moves[:, :2] * images.shape[1:3] / size)
     if (boxes := random_boxes(sizes, size, rule.resize, seed, epoch, samples, augment)) is None:
         boxes = plain_boxes(sizes, size, rule.resize, rule.crop_fraction)
     colours = None
-    if isinstance(jitter := steps.get("color_jitter"), ColorJitter):
+    if jitter := chance.step(ColorJitter):
         spread = np.array([jitter.brightness, jitter.contrast, jitter.saturation, 2 * math.pi * jitter.hue])
-        colours = (1, 1, 1, 0) + spread * (2 * uniform(seed, jitter.name, epoch, samples, 4).T - 1)
+        colours = (1, 1, 1, 0) + spread * (2 * chance.uniform(jitter, 4).T - 1)
     render(split.images, rows, boxes, rule, images, moves, colours)
     if split.masks:
         enlarged = np.tile(split.masks.source.sizes(rows) / sizes, 2)  # masks that are scored keep their own size
         render_masks(split.masks, rows, boxes * enlarged, labels, moves)
     else:
-        labels[:] = split.labels[samples]
-    if count and isinstance(cutout := steps.get("cutout"), Cutout):
-        side = cutout.size or max(min(size) // 2, 1)
-        corners = (uniform(seed, cutout.name, epoch, samples, 2).T * size).astype(np.int64) - side // 2
-        holes = np.ascontiguousarray(np.clip(np.hstack([corners, corners + side]), 0, size * 2))
-        pixels.blank(images.reshape(count, size[0], -1), holes * ((1, images.shape[3]) * 2), 0.0)
-        if split.masks:
-            pixels.blank(labels, holes, -1)
-    if count and isinstance(mixup := steps.get("mixup"), Mixup):
-        assert mixed_labels is not None and mixed_shares is not None
-        # The partner comes from the whole split: one from the batch would depend on how the fleet divides it.
-        which, *for_share = uniform(seed, mixup.name, epoch, samples, 3)
-        others, rest = np.empty_like(images), [step for step in augment if step is not mixup]
-        fill(dataset, split, (which * len(split)).astype(np.int64), others, mixed_labels, epoch=epoch, augment=rest)
-        mixed_shares[:count] = _smaller_beta(mixup.alpha, *for_share)
-        pixels.blend(images.reshape(count, -1), others.reshape(count, -1), mixed_shares)
-
-
-def _smaller_beta(alpha: float, u: np.ndarray, v: np.ndarray) -> np.ndarray:
-    """min(B, 1 − B) for B ~ Beta(alpha, alpha), from two uniform numbers and with no rejection.
-
-    Bailey's polar formula gives Student's t with 2 alpha degrees of freedom, and B = 1/2 + sin(atan(t / √ν)) / 2.
-    """
-    with np.errstate(over="ignore"):
-        return 0.5 - np.abs(np.sin(np.arctan(np.sqrt((1 - u) ** (-1 / alpha) - 1) * np.cos(2 * np.pi * v)))) / 2
+        labels[:] = dataset.task.targets(split.labels[places], dataset.calibration)
+    if count and not all(step.name in RENDERED for step in augment):
+        apply(chance, images, labels if split.masks else None, rule)
+    if count and len(rest := [step for step in augment if not isinstance(step, Mixup | CutMix)]) < len(augment):
+        load = partial(fill, dataset, split, epoch=epoch, augment=rest)
+        others, shares = mix(chance, len(split), load, images, labels)
+        if mixed_labels is not None and mixed_shares is not None:
+            mixed_labels[:count], mixed_shares[:count] = others, shares
 
 
 def render(
@@ -86,7 +76,7 @@ def render(
     colours: np.ndarray | None = None,
 ) -> None:
     """Write each row's box to `out` (float32 [N, H, W, C]), as the model takes it."""
-    channels, height, width = rule.input_shape
+    channels, (height, width) = rule.input_shape[0], out.shape[1:3]
     _check(out, (len(rows), height, width, source.channels), np.float32)
     mean, std, lines = np.array(rule.mean), np.array(rule.std), out.reshape(len(out), height, width * channels)
     is_copy = (boxes[:, 2:] == (height, width)).all() and not (boxes[:, :2] % 1).any()

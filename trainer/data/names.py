@@ -87,6 +87,10 @@ def folded(label: str) -> str:
     return label.casefold() if len(label) > 1 else label
 
 
+def is_fraction(label: str) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]*[.,][0-9]*[1-9][0-9]*", label))
+
+
 def spellings(labels: Sequence[str]) -> list[list[str]]:
     """The ways in which each class is written, the commonest first."""
     groups = defaultdict(list)

@@ -28,6 +28,7 @@ from fusefleet.trainer.data.ranges import normalisation, settle_range
 from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.synthetic import synthesize
+from fusefleet.trainer.tasks import task_of
 
 _MAX_RECORDED_CLASSES = 1000  # by name; a spec has only so much room
 
@@ -42,10 +43,13 @@ def open_dataset(
     which stand in for the others, and its spec records nothing that depends on them.
     """
     report, resumed = progress or quietly, origin if resumed_classes else None
+    spec = spec.model_copy(update={"data": with_found(spec.data, task=spec.data.kind.name)})
     contents = _read(spec, origin, progress, resumed.input_shape[0] if resumed else None)
     data, notes, legend = contents.data, contents.notes, None
     if data.per_pixel:
         data, legend = _with_mask_values(contents, resumed_classes)
+    elif data.kind.has_targets and np.isnan(contents.parts["train"].labels).all():
+        raise InputError(f"{contents.where}: every training label is missing; check `data.columns.label`")
     elif data.path and not data.classes:
         data = with_found(data, classes=_recorded(contents.classes))
     # Whether a resumed run's data has changed is for its fingerprint to say.
@@ -172,7 +176,7 @@ def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, 
             return contents.parts, None
         return {"train": train.select(~held), "val": train.select(held)}, None
     digests = train.images.digests(train.rows, progress)
-    contents.notes += _copies_in_two_classes(train, digests)
+    contents.notes += [] if data.kind.has_targets else _copies_in_two_classes(train, digests)
     if val:
         others = val.images.digests(val.rows, progress)
         if len(shared := val.rows[np.isin(others, digests)]):
@@ -198,12 +202,13 @@ def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, 
 def _held_out(contents: Contents, digests: np.ndarray | None) -> np.ndarray:
     """Without `digests`, each sample's place stands in for its content."""
     data, train = contents.data, contents.parts["train"]
+    strata = task_of(data).strata(train.labels)
     if data.split.folds:
         keys = np.arange(len(train), dtype=np.uint64) if digests is None else digests
-        return holdout.by_fold(train.labels, keys, train.groups, data.split)
+        return holdout.by_fold(strata, keys, train.groups, data.split)
     if digests is None or (data.split.by == "position" and train.groups is None):
-        return holdout.by_position(train.labels, data.val_fraction, data.split.seed)
-    return holdout.by_content(train.labels, digests, train.groups, data.val_fraction, data.split.seed)
+        return holdout.by_position(strata, data.val_fraction, data.split.seed)
+    return holdout.by_content(strata, digests, train.groups, data.val_fraction, data.split.seed)
 
 
 def _copies_in_two_classes(train: Part, digests: np.ndarray) -> list[str]:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fusefleet.configs.sections.data import DataSpec, RandomCrop
+from fusefleet.configs.sections.augment import RandomCrop
+from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.dataset import Dataset, Split
 
 MAX_PATCHES = 1 << 24  # in an epoch, since each rank holds their order in memory

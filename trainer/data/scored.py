@@ -81,6 +81,7 @@ def open_test_set(
         spec=own,
         legend=legend,
         rule=rule,
+        calibration=model.calibration,
         notes=tuple(notes),
     )
     return TestSet(data, name, trained_on)

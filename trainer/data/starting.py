@@ -5,15 +5,20 @@ from pathlib import Path
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import DataSpec
+from fusefleet.configs.tasks import TASKS as KINDS
+from fusefleet.configs.tasks import WITH_MASKS, task_kind
 from fusefleet.trainer.data.array_layout import find_arrays
 from fusefleet.trainer.data.arrays import read_arrays
 from fusefleet.trainer.data.files.layout import has_masks, tables_in
-from fusefleet.trainer.data.files.manifest import MasksInTableError, TableOrFoldersError, list_manifest
+from fusefleet.trainer.data.files.manifest import MasksInTableError, TableOrFoldersError, label_columns, list_manifest
 from fusefleet.trainer.data.files.opening import list_files
 from fusefleet.trainer.data.files.tree import Tree
 from fusefleet.trainer.data.names import split_named
 from fusefleet.trainer.data.opening import holds_image_files
 from fusefleet.trainer.data.source import quietly
+from fusefleet.trainer.tasks import TASKS
+
+_USUAL = task_kind(None).name
 
 
 def find_data(path: Path) -> tuple[Path, str]:
@@ -27,10 +32,10 @@ def find_data(path: Path) -> tuple[Path, str]:
         if not path.is_dir():
             return path, _task_of_table(path)
         if has_masks(tree := Tree(path)):
-            return path, "segmentation"
+            return path, WITH_MASKS
         if len(found := _files_of_samples(tree)) == 1 and not _has_classes(path):
             return found[0]
-    return path, "classification"
+    return path, _USUAL
 
 
 def _has_classes(path: Path) -> bool:
@@ -52,11 +57,22 @@ def _files_of_samples(tree: Tree) -> list[tuple[Path, str]]:
 
 
 def _task_of_table(path: Path) -> str:
+    """Where the table could be read as classes, another task has to claim that very column."""
+    plain, refusal = DataSpec(path=str(path)), None
     try:
-        list_manifest(path, DataSpec(path=str(path)), quietly)
+        columns = list_manifest(path, plain, quietly).data.columns
     except MasksInTableError:
-        return "segmentation"
-    return "classification"
+        return WITH_MASKS
+    except InputError as error:
+        columns, refusal = None, error
+    for name in (name for name, kind in KINDS.items() if kind.has_targets):
+        with suppress(InputError):
+            data = plain.model_copy(update={"task": name, "columns": columns})
+            if TASKS[name].claims_cells(*label_columns(path, data)):
+                return name
+    if refusal:
+        raise refusal
+    return _USUAL
 
 
 def _task_of_arrays(path: Path) -> str:
@@ -64,4 +80,5 @@ def _task_of_arrays(path: Path) -> str:
         train = find_arrays(path, present, DataSpec(path=str(path)))[0].train
         return [train.labels] if train and train.labels in present else []
 
-    return "segmentation" if any(array.ndim > 2 for array in read_arrays(path, labels).values()) else "classification"
+    arrays = read_arrays(path, labels).values()
+    return next((name for name, task in TASKS.items() if any(map(task.claims_array, arrays))), _USUAL)

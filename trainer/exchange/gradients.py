@@ -17,12 +17,13 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.link import Link, measure_link
 from fusefleet.comms.pipeline import Pipeline
 from fusefleet.comms.reduction import Reduction
-from fusefleet.configs.sections.train import Lamb, Lars
+from fusefleet.configs.sections.train import Lamb, Lars, Muon
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.solver import Squares
+from fusefleet.trainer.exchange.orthogonal import OrthogonalUpdates
 from fusefleet.trainer.exchange.rank_state import by_rank, rows_of
 from fusefleet.trainer.exchange.trust import TrustRatios
 from fusefleet.trainer.plan.buckets import Bucket, cut, sending_order
@@ -128,6 +129,10 @@ class Gradients:
         if self._model.solver.is_due and not self._update_now():
             self.check_update()
 
+    def mean_of(self, kind: str) -> np.ndarray:
+        """One of the solver's averages, as the mean over the ranks. All call it together, once they have settled."""
+        return self._model.solver.averages[kind]
+
     def read(self) -> dict[str, np.ndarray]:
         """What an exact resume needs beside the solver's own state."""
         return {}
@@ -136,9 +141,9 @@ class Gradients:
         """Takes what `read` gave, from rank 0."""
 
     def _prepare_update(self) -> None:
-        if self._trust:
+        if self._preparation:
             for bucket in range(len(self.buckets)):
-                self._trust.measure(bucket)
+                self._preparation.prepare(bucket)
 
     def _update_now(self) -> bool:
         """Whether all that it made is finite."""
@@ -151,8 +156,11 @@ class Gradients:
         return [[bucket.span] for bucket in self.buckets]
 
     @cached_property
-    def _trust(self) -> TrustRatios | None:
-        if isinstance(spec := self._model.solver.spec, Lars | Lamb):
+    def _preparation(self) -> TrustRatios | OrthogonalUpdates | None:
+        """What some solvers make of each tensor's whole gradient, before its update can be applied."""
+        if isinstance(spec := self._model.solver.spec, Muon):
+            return OrthogonalUpdates(self._model, self._pool, spec, self.buckets)
+        if isinstance(spec, Lars | Lamb):
             return TrustRatios(self._model, self._pool, spec, self._measured_together())
         return None
 
@@ -193,7 +201,7 @@ class SummedGradients(Gradients):
         self._summing = Pipeline(fleet, "gradient", self._reduction.stages, self._made.__contains__)
         self._order = list(range(len(self._spans)))
         self._made_at, self._begun, self._turns = [0.0] * len(self.buckets), 0.0, 0
-        self._unmeasured: set[int] = set()  # the buckets whose pending update still lacks its trust ratios
+        self._unmeasured: set[int] = set()  # the buckets whose pending update is not yet prepared
         self._is_accepted = False
         self._residuals: np.ndarray | None = None
         self._fault: BlowUp | None = None
@@ -277,13 +285,13 @@ class SummedGradients(Gradients):
 
     def _prepare_update(self) -> None:
         """A bucket is measured only when it is needed, since its sum may still be under way."""
-        if self._trust:
+        if self._preparation:
             self._unmeasured.update(range(len(self.buckets)))
 
     def _measure(self, bucket: int) -> None:
-        if self._trust and bucket in self._unmeasured:
+        if self._preparation and bucket in self._unmeasured:
             self._unmeasured.remove(bucket)
-            self._trust.measure(bucket)
+            self._preparation.prepare(bucket)
 
     def _update_now(self) -> bool:
         for bucket in sorted(self._unmeasured):

@@ -103,6 +103,11 @@ class LocalGradients(SummedGradients):
                 self._weights[:] = _mean(self._rows["weights"])
             self._fleet.broadcast(self._weights)
 
+    def mean_of(self, kind: str) -> np.ndarray:
+        mean = _mean(self._rows[kind]) if self._rows else self._flats[kind].copy()
+        self._fleet.broadcast(mean)
+        return mean
+
     def read(self) -> dict[str, np.ndarray]:
         """Each rank's own state; and the mean of their solvers' states in the usual place, for any other fleet."""
         learning = self._model.parameters.learning

@@ -10,6 +10,7 @@ from fusefleet.comms.pipeline import Pipeline, Stages
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.trainer.exchange.gradients import SummedGradients
+from fusefleet.trainer.exchange.trust import TrustRatios
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.safety import guard
 from fusefleet.trainer.settings import Settings
@@ -59,9 +60,9 @@ class ShardedGradients(SummedGradients):
 
     def _prepare_update(self) -> None:
         """A tensor's norms are spread over the ranks' shares, so no update can start before all sums have arrived."""
-        if self._trust:
+        if isinstance(trust := self._preparation, TrustRatios):
             self.await_all()
-            self._trust.measure(0, self._fleet)
+            trust.prepare(0, self._fleet)
 
     def _measured_together(self) -> list[list[slice]]:
         return [self._shares]

@@ -62,6 +62,18 @@ class Exchange:
             start = index
         self._compute(count, start, stop)
 
+    def measure(self, count: int, stop: int, moments: np.ndarray) -> None:
+        """Runs only the forward pass, which ends at `stop`, and leaves `moments` summed over the ranks."""
+        shared = {i: task.synchronise for i, task in enumerate(self._tasks[:stop], 1) if task.synchronise is not None}
+        for start, end in itertools.pairwise([0, *shared, stop]):
+            self._program.run(count, start, end)
+            if self._fleet and end in shared:
+                self._fleet.sum(shared[end])
+        if self._fleet:
+            for values in shared.values() if self._fleet.rank else ():  # they are sums already
+                values[:] = 0
+            self._fleet.sum(moments)
+
     def await_moments(self) -> None:
         while self._moments:
             self._moments.pop().wait()

@@ -26,7 +26,7 @@ class TrustRatios:
         self._decays = np.array([slot.row.decay_mult * spec.weight_decay for slot in slots])
         self._adapts = np.array([spec.adapt_vectors or len(slot.grid) > 1 for slot in slots], bool)
         flats = [model.parameters.weights, model.parameters.gradient]
-        flats += model.solver.averages.values() if isinstance(spec, Lamb) else ()
+        flats += [model.solver.averages[kind] for kind in ("momentum", "variance")] if isinstance(spec, Lamb) else ()
         self._blocks: list[tuple[np.ndarray, np.ndarray]] = []  # of each group: their tensors, and their sums
         kernels = []
         for spans in groups:
@@ -42,7 +42,7 @@ class TrustRatios:
             kernels.append(UpdateSquares(*map(Buffer.over, arrays)))
         self._program = Program(pool, kernels)
 
-    def measure(self, group: int, fleet: Fleet | None = None) -> None:
+    def prepare(self, group: int, fleet: Fleet | None = None) -> None:
         """Sets the rates of a group's tensors. With a `fleet`, its ranks' groups together hold every tensor."""
         self._program.run(0, group, group + 1)
         tensors, sums = self._blocks[group]

@@ -90,8 +90,10 @@ def _memory(job: Job, ranks: int, threads: int) -> int:
     network = 3 * weights  # with their gradients and the least of solvers
     if _can_be_planned(job.graph):  # else this figure will do
         capacity = settings_for(job, ranks, Placement(threads, ())).capacity
-        network = footprint(job.graph, capacity, train.precision, train.optimizer)
-    snapshot = 3 * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written
+        network = footprint(job.graph, capacity, train.precision, train.optimizer) + 2 * weights * bool(train.ema)
+    snapshot = (
+        3 + bool(train.ema)
+    ) * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written
     if ranks > 1 and (job.spec.comms.compression != "none" or job.spec.comms.local_steps > 1):
         # Each rank has state of its own, which rank 0 gathers and then copies for the checkpoint.
         own = 1 if job.spec.comms.local_steps == 1 else 3

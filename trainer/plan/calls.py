@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from fusefleet.kernels.codegen.cache import sharing_work
 from fusefleet.kernels.codegen.compiler import Progress
 from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.convolution.lowering import kernels_for
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
 from fusefleet.kernels.convolution.shape import Choice
+from fusefleet.kernels.dice import BLOCK, DiceFactors, DiceSums
 from fusefleet.kernels.elementwise import Check
-from fusefleet.kernels.loss import CrossEntropy, Learning
+from fusefleet.kernels.loss import Labels, Learning, Loss
 from fusefleet.kernels.sources import Source, Tensor
 from fusefleet.kernels.tuner import Tuner
 from fusefleet.trainer.plan.batch import Head
@@ -52,6 +54,8 @@ def plan_tasks(setup: Setup) -> Plan:
         if node.name in b.outputs:
             b.stored(node.name, dense=True)
         values[node.name] = b.values[node.name]
+        if (kept := setup.batch.watched.get(node.name)) is not None:
+            b.store(values[node.name], node.name, Tensor(Buffer.over(kept), *kept.shape[1:]))
     logits = [_plan_loss(b, head) for head in setup.batch.heads[: None if setup.training else 1]]
     b.phase = "backward"
     for node in reversed(nodes):
@@ -64,18 +68,23 @@ def plan_tasks(setup: Setup) -> Plan:
 
 def _plan_loss(b: Builder, head: Head) -> Tensor:
     """Gives the logits."""
-    batch, logits, learning = b.setup.batch, b.stored(head.node), None
+    batch, logits, learning, dice = b.setup.batch, b.stored(head.node), None, None
+    formula = head.formula if b.setup.training else replace(head.formula, objective=head.formula.objective.plain)
+    mixing = (head.mixed_labels, batch.mixed_shares) if formula.objective.mixing else ()
+    labels, factors = Labels(*map(Buffer.over, (head.labels, *mixing))), Buffer.over(formula.factors)
+    if formula.has_dice:
+        dice = Buffer(b.setup.capacity * 2 * logits.channels)
+        sums = Buffer(dice.size * ceil_div(head.pixels, BLOCK))
+        b.run(DiceSums(logits, labels, formula.softmax, formula.probability, sums), "loss")
+        scale, values = Buffer.over(head.dice_scale), Buffer.over(head.dice)
+        b.run(DiceFactors(head.pixels, logits.channels, sums, factors, scale, values, dice), "loss")
     if b.setup.training:
-        mixing = map(Buffer.over, (head.mixed_labels, batch.mixed_shares) if batch.mixup else ())
-        scale, weights, class_weights = map(Buffer.over, (head.scale, head.weights, batch.class_weights))
-        learning = Learning(b.tensor(head.node), scale, weights, class_weights, batch.smoothing, *mixing)
+        scale, weights = Buffer.over(head.scale), Buffer.over(head.weights)
+        learning = Learning(b.tensor(head.node), formula.slope, scale, formula.weight, weights, dice)
         b.seed(head.node, learning.gradient)
-    labels, losses, predictions = map(Buffer.over, (head.labels, head.losses, head.predictions))
-    b.run(
-        CrossEntropy(logits, labels, losses, predictions, learning, head.sigmoid),
-        "loss",
-        Tensor(losses, head.pixels, 1, 1),
-    )
+    losses, predictions = Buffer.over(head.losses), Buffer.over(head.predictions)
+    kernel = Loss(logits, labels, formula.softmax, formula.value, factors, losses, predictions, learning)
+    b.run(kernel, "loss", Tensor(losses, head.pixels, 1, 1))
     return logits
 
 

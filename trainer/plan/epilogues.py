@@ -123,7 +123,7 @@ def _without_waste(task: Task, users: Counter[Buffer]) -> Task:
         return task
     for target, _ in sink.stores:
         stores = dict(sink.stores)
-        if users[target.buffer] > 1 or target.others or len(stores) == 1:
+        if users[target.buffer] > 1 or target.buffer.array is not None or target.others or len(stores) == 1:
             continue
         value = stores.pop(target)
         if any(hides(later, target) for later in stores.values()):

@@ -1,5 +1,6 @@
 """Makes a rank's programs: chooses the precision and each pass's algorithm, or follows an earlier plan."""
 
+import copy
 import dataclasses
 import statistics
 from dataclasses import dataclass
@@ -63,6 +64,12 @@ class Planner:
     def evaluation(self) -> Planned:
         """Beside training, it takes the same choices and the same arena."""
         return self._plan(self.precision, False, self.main.choices, self.main) if self._settings.training else self.main
+
+    def resized(self, model: Model, batch: Batch) -> Planned:
+        """Training on smaller images, in the same arena. Its choices go by fixed rule, so none need be stored."""
+        other = copy.copy(self)
+        other._model, other._batch, other._tuner = model, batch, Tuner(self._pool, self._settings.capacity, timed=False)
+        return other._plan(self.precision, True, None, self.main)
 
     def _plan(
         self, precision: str, training: bool, choices: dict[str, Choice] | None = None, beside: Planned | None = None

@@ -52,11 +52,11 @@ class Statistics:
     def __contains__(self, name: str) -> bool:
         return name in self._rows or name in self._counters
 
-    def update(self, moments: np.ndarray) -> None:
-        """Takes in `moments`, summed over all ranks and all parts of the batch."""
-        for turn, places in self._turns:
-            self.batches[[self._counters[running.count] for _, running in turn if running.count]] += 1
-            shares = [self._share(running) for _, running in turn]
+    def update(self, moments: np.ndarray, *, anew: bool = False) -> None:
+        """Takes in `moments`, summed over all ranks and all parts of the batch. `anew`, they alone count."""
+        for number, (turn, places) in enumerate(self._turns, start=1):
+            self.batches[[self._counters[running.count] for _, running in turn if running.count]] += not anew
+            shares = [1 / number if anew else self._share(running) for _, running in turn]
             (count, total, squares), before = moments[places[:MOMENT_ROWS]], self.running[places[MOMENT_ROWS:]]
             mean = total / np.maximum(count, 1)
             variance = np.maximum(squares - total * mean, 0) / np.maximum(count - 1, 1)

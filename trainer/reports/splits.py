@@ -8,7 +8,7 @@ import numpy as np
 
 from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.spreadsheets import as_text
-from fusefleet.trainer.data import Dataset
+from fusefleet.trainer.data.dataset import Dataset
 
 
 def write_splits(path: Path, data: Dataset) -> None:

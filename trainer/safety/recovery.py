@@ -10,7 +10,6 @@ from fusefleet.checkpoints.resuming import find_rollback_point
 from fusefleet.checkpoints.run_folder import Failure
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Action, Blowup, Resumed
-from fusefleet.trainer.data.sampling import train_batches
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reports.reporter import Reporter
@@ -66,7 +65,7 @@ class Recovery:
             self._report.progress(phase, done, total)
 
         images[:] = 0
-        evaluate(self._engine, data, data.val, self._fleet, look)
+        evaluate(self._engine, self._job.outputs, data, data.val, self._fleet, look)
         self._fleet.sum(faults)
         return not faults[0]
 
@@ -135,7 +134,7 @@ class Recovery:
 
     def _samples(self, blowup: BlowUp) -> list[str]:
         data = self._job.samples
-        batch = next(train_batches(self._job.spec, len(data), blowup.step), None) if blowup.step else None
+        batch = next(self._job.batches(blowup.step), None) if blowup.step else None
         if batch is None:
             return []
         return data.names(self._stepper.samples_of(batch, blowup.rank) if blowup.skippable else batch.samples)

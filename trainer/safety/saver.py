@@ -21,6 +21,7 @@ from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.job import Job
 from fusefleet.trainer.reports.reporter import Reporter
+from fusefleet.trainer.scoring.tally import Evaluation
 
 # A new thread inherits its maker's CPUs, and the main thread will be pinned to one that is always busy.
 _ALL_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
@@ -61,25 +62,18 @@ class Saver:
         by_clock = not self._writing and time.monotonic() - self._saved_at >= 60 * self._policy.every_minutes
         return self._fleet.rank == 0 and (by_steps or by_clock)
 
-    def save(
-        self,
-        step: int,
-        course: Course,
-        metrics: Mapping[str, float],
-        details: Mapping[str, Any] | None = None,
-        *,
-        hold: bool = False,
-    ) -> None:
+    def save(self, step: int, course: Course, evaluation: Evaluation | None = None, *, hold: bool = False) -> None:
         """Collective, though all ranks hold the same state and only rank 0 saves it. The engine must have settled.
 
         With `hold`, the snapshot stays in memory until the next one is saved. That is for the best of many short
         epochs, which a better one may soon replace. A crash loses it, but the resume then takes those steps again.
         """
         checkpoint = fault = None
+        details = evaluation.details if evaluation else None
         if self._fleet.rank == 0:
             self._report.progress("saving")
             self.flush()
-            checkpoint = self._snapshot(step, course, metrics)
+            checkpoint = self._snapshot(step, course, evaluation)
             fault = _first_fault(checkpoint)
         if found := self._fleet.all_gather(fault and asdict(fault))[0]:
             raise BlowUp(**found)
@@ -91,7 +85,7 @@ class Saver:
     def save_alone(self, step: int, course: Course) -> None:
         """On rank 0, while the others are busy. `save` follows, and finds any fault."""
         self.flush()
-        if not _first_fault(checkpoint := self._snapshot(step, course, {})):
+        if not _first_fault(checkpoint := self._snapshot(step, course, None)):
             self._writing = self._writer.submit(self._write, checkpoint, None)
 
     def drop_held(self) -> None:
@@ -115,7 +109,7 @@ class Saver:
         job = self._job
         return job.graph if job.spec.model.file or can_be_stored(job.graph) else None
 
-    def _snapshot(self, step: int, course: Course, metrics: Mapping[str, float]) -> Checkpoint:
+    def _snapshot(self, step: int, course: Course, evaluation: Evaluation | None) -> Checkpoint:
         return Checkpoint(
             step=step,
             model=self._engine.state(),
@@ -126,7 +120,8 @@ class Saver:
             samples=self._job.data.digests,
             data_fingerprint=self._job.data.fingerprint,
             plan=self._plan,
-            metrics=metrics,
+            metrics=evaluation.metrics if evaluation else {},
+            calibration=(evaluation and evaluation.tuned) or self._job.data.calibration,
             course=course,
             graph=self._graph,
         )

@@ -13,6 +13,8 @@ _BAND_PIXELS = 1 << 20
 def enlarged_bands(logits: np.ndarray, classes: np.ndarray, size: Pair) -> Iterator[tuple[int, np.ndarray]]:
     """From logits [h, w, K] and their `classes` [h, w]: each band's first line, and int32 [lines, W]."""
     lines, classes = max(_BAND_PIXELS // size[1], 1), classes.reshape(logits.shape[:2])
+    if logits.shape[2] == 1 and classes.any():  # two classes that share a logit
+        logits = np.concatenate([-logits, logits], axis=2)
     for top in range(0, size[0], lines):
         band = np.empty((min(lines, size[0] - top), size[1]), np.int32)
         _enlarge(np.ascontiguousarray(logits), classes, top, size[0], band)

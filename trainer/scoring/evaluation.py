@@ -7,37 +7,47 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fusefleet.trainer.data import Dataset, Split
+from fusefleet.trainer.data.dataset import Dataset, Split
 from fusefleet.trainer.data.feeder import Feeder
 from fusefleet.trainer.data.framing import tiles
 from fusefleet.trainer.data.loader import render, render_masks
 from fusefleet.trainer.data.sampling import eval_batches, share
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.engine import Engine, Scores
+from fusefleet.trainer.engine import Scores
 from fusefleet.trainer.scoring.enlarging import enlarged_bands
-from fusefleet.trainer.scoring.tally import Evaluation, Tally, conclude
+from fusefleet.trainer.scoring.ensemble import Scorer
+from fusefleet.trainer.scoring.tally import Evaluation, Tally
+from fusefleet.trainer.tasks.base import Outputs
+from fusefleet.trainer.tasks.segmentation import MaskTally
 
 if TYPE_CHECKING:
     from fusefleet.comms.fleet import Fleet
 
 
-def evaluate(engine: Engine, data: Dataset, split: Split, fleet: Fleet | None, progress: Progress) -> Evaluation:
-    """Every rank gets the result. The engine must have settled."""
+def evaluate(
+    engine: Scorer,
+    outputs: Outputs,
+    data: Dataset,
+    split: Split,
+    fleet: Fleet | None,
+    progress: Progress,
+    *,
+    tuning: bool = False,
+) -> Evaluation:
+    """Every rank gets the result. The engine must have settled. With `tuning`, thresholds are chosen on this split."""
     rank, ranks = (fleet.rank, fleet.size) if fleet else (0, 1)
-    mine = share(np.arange(len(split)), rank, ranks)
-    tally = Tally(len(data.classes), data.legend.background if data.legend else 0)
+    mine, tally = share(np.arange(len(split)), rank, ranks), data.task.tally(data, split, outputs, tuning)
     is_tiled = (
         split.masks and data.rule.resize == "none" and (split.images.sizes(split.rows) != data.input_shape[1:]).any()
     )
     progress("evaluating", 0, len(split))
     for samples in (_score_tiles if is_tiled else _score_batches)(engine, data, split, mine, tally):
         progress("evaluating", int(samples[0] - mine[0]) * len(split) // len(mine), len(split))
-    summaries = fleet.all_gather(tally.summary()) if fleet else [tally.summary()]
-    return conclude(summaries, data.classes, split, data.legend)
+    return tally.result(fleet)
 
 
 def _score_batches(
-    engine: Engine, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
+    engine: Scorer, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
 ) -> Iterator[np.ndarray]:
     batches = [samples[places] for places in eval_batches(len(samples), len(engine.labels))]
     with Feeder(data, split, (engine.images, engine.labels), (), engine.pool.threads, engine.pool.cpus) as feeder:
@@ -47,9 +57,10 @@ def _score_batches(
                 feeder.expect(batches[number])
             scores = engine.evaluate(len(batch))
             tally.add(batch, engine.labels[: len(batch)], scores)
-            for n, sample in enumerate(batch.tolist() if split.masks else ()):
-                for labels, predictions in _at_own_size(split, sample, engine.labels[n], scores, n):
-                    tally.add_pixels(sample, labels, predictions)
+            if isinstance(tally, MaskTally):
+                for n, sample in enumerate(batch.tolist()):
+                    for labels, predictions in _at_own_size(split, sample, engine.labels[n], scores, n):
+                        tally.add_pixels(sample, labels, predictions)
             yield batch
 
 
@@ -69,10 +80,10 @@ def _at_own_size(
 
 
 def _score_tiles(
-    engine: Engine, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
+    engine: Scorer, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
 ) -> Iterator[np.ndarray]:
     """The tiles that `predict` takes. Where they overlap, only one counts."""
-    assert split.masks
+    assert split.masks and isinstance(tally, MaskTally)
     for sample, (height, width) in zip(samples.tolist(), split.images.sizes(split.rows[samples]), strict=True):
         boxes, parts = tiles(height, width, data.input_shape[1:])
         for places in eval_batches(len(boxes), len(engine.labels)):

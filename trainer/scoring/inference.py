@@ -1,20 +1,18 @@
-"""A trained model at work on image files. It sees them exactly as its evaluations did."""
+"""Trained models at work on images. They see them exactly as their evaluations did."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fusefleet.checkpoints.export import predicting_graph
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.trainer.data.feeder import threads_on
 from fusefleet.trainer.data.files.decoding import Picture, can_convert, convert, decode
 from fusefleet.trainer.data.files.form import form_of
@@ -22,137 +20,129 @@ from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.files.screening import channels_problem
 from fusefleet.trainer.data.framing import plain_boxes, tiles
 from fusefleet.trainer.data.loader import render
-from fusefleet.trainer.data.ranges import NOT_FINITE, Values, for_values
+from fusefleet.trainer.data.ranges import LARGEST, NOT_FINITE, Values, for_values
 from fusefleet.trainer.data.sampling import eval_batches
-from fusefleet.trainer.data.source import ArraySource, Progress
-from fusefleet.trainer.engine import Engine, Settings
+from fusefleet.trainer.data.source import ArraySource
 from fusefleet.trainer.scoring.enlarging import enlarged_bands
+from fusefleet.trainer.scoring.models import Models
 
-_TUNE_FROM_PIXELS = 1 << 28  # for fewer, timing the kernels takes longer than it saves
-_PROBES = 16  # files that are decoded to find the range of a type's values
+Image = Path | np.ndarray  # a file, or [H, W, C] in C order
+
+_PROBES = 16  # images that are looked at to find the range of a type's values
 
 
-def inference_engine(checkpoint: Checkpoint, images: int, progress: Progress | None = None) -> Engine:
-    """An engine in float32 on all of this process's cores, for about that many `images`."""
-    topology, (_, height, width) = read_topology(), checkpoint.preprocessing.input_shape
-    place = place_rank(topology, [topology.cpus], 0, "auto")
-    settings = Settings(
-        capacity=max(min((4 if checkpoint.spec.data.per_pixel else 32), (1 << 21) // (height * width)), 1),
-        threads=place.threads,
-        cpus=place.cpus,
-        training=False,
-        reproducible=images * height * width < _TUNE_FROM_PIXELS,
-    )
-    engine = Engine(predicting_graph(checkpoint), settings, None, progress)
-    engine.load(checkpoint.model)
-    return engine
+@dataclass(frozen=True)
+class Prediction:
+    """`input` and `watched` are valid until the next one is asked for."""
+
+    result: np.ndarray  # float64 logits; or an int32 mask, at the image's own size
+    input: np.ndarray  # as the model took it
+    watched: Mapping[str, np.ndarray]  # [H, W, C] by layer. Of tiles, the mean.
 
 
 class Predictor:
-    """Each method yields, for each path in turn, its result or else why the file cannot be read."""
-
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, stated: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, models: Models, stated: Mapping[str, Any] | None = None) -> None:
         """`stated` has keys of `data` that say how these images are read."""
-        self._engine, self._rule = engine, checkpoint.preprocessing
-        data = checkpoint.spec.data.model_copy(update={"pixel_range": None, **(stated or {})})
-        self._form = form_of(self._rule, data, grey=self._rule.input_shape[0] == 1)
+        self._engine, self._rule = models.scorer, models.first.preprocessing
+        data = models.first.spec.data.model_copy(update={"pixel_range": None, **(stated or {})})
+        self._form, self._gives_masks = form_of(self._rule, data, grey=self._rule.input_shape[0] == 1), data.per_pixel
         self._range = data.pixel_range if isinstance(data.pixel_range, tuple) else None
         self._values: dict[np.dtype, Values] = {}
         self.remarks: dict[np.dtype, str] = {}  # on ranges that had to be guessed
-        engine.labels[:] = -1
+        self._engine.labels[:] = -1
 
-    def classify(self, paths: Sequence[Path]) -> Iterator[np.ndarray | UnreadableError]:
-        """float64 [classes]: probabilities."""
-        rule, engine, pictures = self._rule, self._engine, self._pictures(paths)
-        for places in eval_batches(len(paths), len(engine.labels)):
-            results: list[int | UnreadableError] = []
-            count = 0
-            for found in islice(pictures, len(places)):
-                if isinstance(found, UnreadableError):
-                    results.append(found)
-                    continue
+    def predict(self, images: Sequence[Image]) -> Iterator[Prediction | UnreadableError]:
+        """For each image in turn, its prediction, or else why there is none."""
+        pictures = self._pictures(images)
+        if not self._gives_masks:
+            for places in eval_batches(len(images), len(self._engine.labels)):
+                yield from self._batch(islice(pictures, len(places)))
+            return
+        for found in pictures:
+            yield found if isinstance(found, UnreadableError) else self._mask(*found)
+
+    def _batch(
+        self, pictures: Iterator[tuple[Picture, Preprocessing] | UnreadableError]
+    ) -> Iterator[Prediction | UnreadableError]:
+        rule, engine, count = self._rule, self._engine, 0
+        places: list[int | UnreadableError] = []
+        for found in pictures:
+            places.append(found if isinstance(found, UnreadableError) else count)
+            if not isinstance(found, UnreadableError):
                 sizes = np.array([found[0].pixels.shape[:2]])
                 self._render(*found, plain_boxes(sizes, rule.input_shape[1:], rule.resize, rule.crop_fraction), count)
-                results.append(count)
                 count += 1
-            logits = engine.evaluate(count).logits[:, 0, 0].astype(np.float64) if count else np.empty((0, 1))
-            if engine.model.graph.outputs[0].sigmoid:
-                scores = np.exp(-np.logaddexp(0, -logits))
+        scores = engine.evaluate(count)
+        logits = scores.logits[:, 0, 0].astype(np.float64)
+        for at in places:
+            if isinstance(at, UnreadableError) or not np.isfinite(logits[at]).all():
+                yield at if isinstance(at, UnreadableError) else UnreadableError("its scores are not finite")
             else:
-                scores = (odds := np.exp(logits - logits.max(axis=1, keepdims=True))) / odds.sum(axis=1, keepdims=True)
-            yield from (scores[at] if isinstance(at, int) else at for at in results)
+                yield Prediction(logits[at], engine.images[at], {name: own[at] for name, own in scores.watched.items()})
 
-    def segment(self, paths: Sequence[Path]) -> Iterator[np.ndarray | UnreadableError]:
-        """int32 [H, W]: each pixel's class, at the image's own size."""
-        for found in self._pictures(paths):
-            if isinstance(found, UnreadableError):
-                yield found
-            else:
-                yield (self._tiled if found[0].pixels.shape[:2] == found[0].own_size else self._whole)(*found)
-
-    def segment_array(self, pixels: np.ndarray) -> np.ndarray:
-        """The same, for one sample of the arrays that the model was trained on."""
-        picture = Picture(pixels=pixels, own_size=pixels.shape[:2])
-        return (self._tiled if self._rule.resize == "none" else self._whole)(picture, self._rule)
-
-    def _tiled(self, picture: Picture, rule: Preprocessing) -> np.ndarray:
-        mask, (boxes, parts) = (
-            np.empty(picture.own_size, np.int32),
-            tiles(*picture.own_size, self._rule.input_shape[1:]),
-        )
-        for places in eval_batches(len(boxes), len(self._engine.labels)):
+    def _mask(self, picture: Picture, rule: Preprocessing) -> Prediction:
+        mask, engine = np.empty(picture.own_size, np.int32), self._engine
+        if self._rule.resize != "none":
+            self._render(picture, rule, np.array([[0, 0, *picture.pixels.shape[:2]]], np.float64))
+            scores = engine.evaluate(1)
+            for top, band in enlarged_bands(scores.logits[0], scores.predictions[0], picture.own_size):
+                mask[top : top + len(band)] = band
+            return Prediction(mask, engine.images[0], {name: own[0] for name, own in scores.watched.items()})
+        (boxes, parts), watched = tiles(*picture.own_size, self._rule.input_shape[1:]), dict[str, np.ndarray]()
+        for places in eval_batches(len(boxes), len(engine.labels)):
             self._render(picture, rule, boxes[places])
-            for tile, place in zip(self._engine.evaluate(len(places)).predictions, places, strict=True):
+            scores = engine.evaluate(len(places))
+            watched = {name: watched.get(name, 0) + own.sum(0) / len(boxes) for name, own in scores.watched.items()}
+            for tile, place in zip(scores.predictions, places, strict=True):
                 (y, x), (top, left, bottom, right) = boxes[place, :2].astype(int), parts[place]
                 mask[top:bottom, left:right] = tile[top - y : bottom - y, left - x : right - x]
-        return mask
-
-    def _whole(self, picture: Picture, rule: Preprocessing) -> np.ndarray:
-        self._render(picture, rule, np.array([[0, 0, *picture.pixels.shape[:2]]], np.float64))
-        scores, mask = self._engine.evaluate(1), np.empty(picture.own_size, np.int32)
-        for top, band in enlarged_bands(scores.logits[0], scores.predictions[0], picture.own_size):
-            mask[top : top + len(band)] = band
-        return mask
+        return Prediction(mask, engine.images[0], watched)
 
     def _render(self, picture: Picture, rule: Preprocessing, boxes: np.ndarray, first: int = 0) -> None:
         source, rows = ArraySource(picture.pixels[None]), np.zeros(len(boxes), np.int64)
         render(source, rows, boxes, rule, self._engine.images[first : first + len(boxes)])
 
-    def _pictures(self, paths: Sequence[Path]) -> Iterator[tuple[Picture, Preprocessing] | UnreadableError]:
+    def _pictures(self, images: Sequence[Image]) -> Iterator[tuple[Picture, Preprocessing] | UnreadableError]:
         """Decoded a little ahead, on all cores, and each with the rule that brings it to the model's range."""
-        pool = self._engine.pool
+        pool, self._values = self._engine.pool, {}
 
-        def finished(picture: Future[Picture]) -> tuple[Picture, Preprocessing] | UnreadableError:
+        def finished(coming: Future[Picture] | np.ndarray) -> tuple[Picture, Preprocessing] | UnreadableError:
             try:
-                return picture.result(), self._rule_for(picture.result(), paths)
+                picture = self._decode(coming) if isinstance(coming, np.ndarray) else coming.result()
+                return picture, self._rule_for(picture, images)
             except (UnreadableError, InputError) as error:
                 return UnreadableError(error)
 
         threads = min(pool.threads, 8)
         with threads_on(threads, pool.cpus) as workers:
-            ahead: deque[Future[Picture]] = deque()
-            for path in paths:
-                ahead.append(workers.submit(self._decode, path))
+            ahead: deque[Future[Picture] | np.ndarray] = deque()
+            for image in images:
+                ahead.append(image if isinstance(image, np.ndarray) else workers.submit(self._decode, image))
                 if len(ahead) > threads:
                     yield finished(ahead.popleft())
             while ahead:
                 yield finished(ahead.popleft())
 
-    def _decode(self, path: Path) -> Picture:
-        picture, channels = decode(path, self._form), self._rule.input_shape[0]
-        if not can_convert(picture.pixels.shape[2], channels):
-            raise UnreadableError(channels_problem(picture.pixels.shape[2], channels))
+    def _decode(self, image: Image) -> Picture:
+        picture = _of_array(image) if isinstance(image, np.ndarray) else decode(image, self._form)
+        own, channels = picture.pixels.shape[2], self._rule.input_shape[0]
+        if not can_convert(own, channels):
+            raise UnreadableError(channels_problem(own, channels))
         if np.isnan(picture.extremes[0]):
             raise UnreadableError(f"it holds {NOT_FINITE}")
-        return replace(picture, pixels=convert(picture.pixels, channels, picture.pixels.dtype))
+        return (
+            picture
+            if own == channels
+            else replace(picture, pixels=convert(picture.pixels, channels, picture.pixels.dtype))
+        )
 
-    def _rule_for(self, picture: Picture, paths: Sequence[Path]) -> Preprocessing:
+    def _rule_for(self, picture: Picture, images: Sequence[Image]) -> Preprocessing:
         """One dark image does not show its type's range, so a few others of that type are looked at too."""
         if (dtype := picture.pixels.dtype) not in self._values:
             alike = [picture]
-            for path in () if dtype == np.uint8 else paths[:: len(paths) // _PROBES + 1]:
+            for image in () if dtype == np.uint8 else images[:: len(images) // _PROBES + 1]:
                 with suppress(UnreadableError):
-                    alike.append(_thinned(self._decode(path)))
+                    alike.append(_thinned(self._decode(image)))
             alike = [_thinned(one) for one in alike if one.pixels.dtype == dtype]
             (lows, highs), means = np.transpose([one.extremes for one in alike]), [one.pixels.mean() for one in alike]
             self._values[dtype] = Values(dtype, float(lows.min()), float(highs.max()), float(np.mean(means)), 0)
@@ -162,6 +152,13 @@ class Predictor:
         if remark:
             self.remarks.setdefault(dtype, remark)
         return rule
+
+
+def _of_array(pixels: np.ndarray) -> Picture:
+    low, high = (0.0, 255.0) if pixels.dtype == np.uint8 else (float(pixels.min()), float(pixels.max()))
+    return Picture(
+        pixels=pixels, own_size=pixels.shape[:2], extremes=(low if -LARGEST < low <= high < LARGEST else np.nan, high)
+    )
 
 
 def _thinned(picture: Picture) -> Picture:

@@ -1,162 +1,95 @@
-"""What an evaluation keeps, and the metrics that follow from it. Nothing here grows as the square of the classes."""
+"""What an evaluation keeps as it goes, and what it ends with. Each task has a tally of its own."""
+
+from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from fusefleet.trainer.data import Split
-from fusefleet.trainer.data.masks.legend import Legend
-from fusefleet.trainer.engine import Scores
+from fusefleet.checkpoints.format import Calibration
+from fusefleet.configs.errors import some
 
-MAX_MATRIX_CLASSES = 256
-MAX_CONFUSIONS = 100
+if TYPE_CHECKING:
+    from fusefleet.comms.fleet import Fleet
+    from fusefleet.trainer.data.dataset import Split
+    from fusefleet.trainer.engine import Scores
+
 MAX_MISTAKES = 25
+_NEED_SAMPLES = ("map", "auc", "balanced_accuracy", "mae", "rmse", "r2")
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    metrics: dict[
-        str, float
-    ]  # `loss` and `accuracy`, with `top5`, or for masks `mean_iou`, three kinds of Dice and `ignored`
-    details: dict[str, Any]  # as JSON: `classes`, `confusion_matrix`, `confusions`, `worst`, and for masks `cases`
+    metrics: dict[str, float]  # `loss`, and the task's among `configs.tasks.METRICS`
+    details: dict[str, Any]  # as JSON; `api/routes/evaluations.py` describes them
+    tuned: Calibration | None = None  # what was chosen on these samples
+
+    @property
+    def remark(self) -> str | None:
+        """On the classes that some scores have to leave out."""
+        names, scores = self.details.get("left_out"), [key for key in _NEED_SAMPLES if key in self.metrics]
+        if not names:
+            return None
+        return (
+            f"no sample that was scored has {some(names)}, so that is left out of {', '.join(scores) or 'the scores'}"
+        )
 
 
-class Tally:
-    """One rank's counts. With masks, they are of pixels, and `background` is the class that some scores leave out."""
+class Tally(Protocol):
+    def add(self, samples: np.ndarray, labels: np.ndarray, scores: Scores) -> None: ...
 
-    def __init__(self, classes: int, background: int = 0) -> None:
-        self._classes, self._background = classes, background
-        self._loss, self._losses, self._top5, self._ignored = 0.0, 0, 0, 0
-        self._cells: Counter[int] = Counter()  # by label × classes + prediction
-        self._mistakes: list[dict[str, Any]] = []
-        self._mask_losses: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(2))  # the sum, and its pixels
-        self._mask_cells: dict[int, Counter[int]] = defaultdict(Counter)
+    def result(self, fleet: Fleet | None) -> Evaluation:
+        """Collective. Every rank gets the same."""
+
+
+class SampleTally:
+    """Keeps a row of numbers for each sample, so that scores are taken on all the ranks' samples at once."""
+
+    def __init__(self, split: Split, width: int) -> None:
+        self.split, self._table = split, np.zeros((len(split), 1 + width))
+
+    def rows(self, labels: np.ndarray, scores: Scores) -> np.ndarray:
+        raise NotImplementedError
+
+    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> Evaluation:
+        raise NotImplementedError
 
     def add(self, samples: np.ndarray, labels: np.ndarray, scores: Scores) -> None:
-        """Takes all of a classification, and of masks the loss. A sample that is cut into tiles comes once for each."""
-        counted = (labels >= 0).reshape(len(samples), -1).sum(axis=1)
-        self._loss, self._losses = self._loss + float(scores.losses.sum()), self._losses + int(counted.sum())
-        if labels.ndim > 1:
-            for sample, row in zip(samples.tolist(), np.stack([scores.losses, counted], axis=1), strict=True):
-                self._mask_losses[sample] += row
-            return
-        self._cells.update((labels.astype(np.int64) * self._classes + scores.predictions).tolist())
-        logits = scores.logits.reshape(len(samples), -1)
-        own = np.take_along_axis(logits, labels[:, None], axis=1)
-        ahead = (logits > own) | ((logits == own) & (np.arange(self._classes) < labels[:, None]))  # as argmax ties
-        self._top5 += int(np.count_nonzero((ahead.sum(axis=1) < 5) & ~np.isnan(own[:, 0])))
-        for n in np.flatnonzero(labels != scores.predictions):
-            with np.errstate(all="ignore"):
-                probability = float(1 / np.exp(logits[n] - logits[n].max()).sum())
-            facts = {"label": int(labels[n]), "predicted": int(scores.predictions[n]), "probability": probability}
-            self._mistakes.append({"sample": int(samples[n]), "loss": float(scores.losses[n]), **facts})
-        self._mistakes = _worst(self._mistakes)
+        self._table[samples, 0], self._table[samples, 1:] = scores.losses, self.rows(labels, scores)
 
-    def add_pixels(self, sample: int, labels: np.ndarray, predictions: np.ndarray) -> None:
-        """Any part of a sample's mask, and its prediction. Pixels are counted by runs, of which masks have few."""
-        labels, predictions = labels.ravel(), predictions.ravel()
-        starts = np.flatnonzero(np.r_[True, (labels[1:] != labels[:-1]) | (predictions[1:] != predictions[:-1])])
-        lengths, is_counted = np.diff(starts, append=len(labels)), labels[starts] >= 0
-        cells = labels[starts].astype(np.int64) * self._classes + predictions[starts]
-        keys, which = np.unique(cells[is_counted], return_inverse=True)
-        counts = dict(zip(keys.tolist(), np.bincount(which, lengths[is_counted]).astype(int).tolist(), strict=True))
-        self._ignored += int(lengths[~is_counted].sum())
-        self._cells.update(counts)
-        self._mask_cells[sample].update(counts)
+    def result(self, fleet: Fleet | None) -> Evaluation:
+        if fleet:
+            fleet.sum(self._table)
+        with np.errstate(all="ignore"):  # a model that has blown up gives NaN
+            return self.conclude(self._table[:, 0], self._table[:, 1:])
 
-    def summary(self) -> dict[str, Any]:
-        cases = [self._case(sample, cells) for sample, cells in self._mask_cells.items()]
-        worst = _worst(self._mistakes + [case for case, _ in cases if case["accuracy"] < 1])
-        return {
-            "loss": self._loss,
-            "losses": self._losses,
-            "top5": self._top5,
-            "ignored": self._ignored,
-            "cells": list(self._cells.items()),
-            "worst": worst,
-            "cases": [(case["sample"], dice) for case, dice in cases],
-        }
-
-    def _case(self, sample: int, cells: Counter[int]) -> tuple[dict[str, Any], list[float]]:
-        """A mask's scores, and its Dice for each class but the background that it or its prediction has."""
-        sizes: Counter[int] = Counter()
-        for cell, count in cells.items():
-            for side in divmod(cell, self._classes):
-                sizes[side] += count
-        right = {side: cells[side * self._classes + side] for side in sizes}
-        dice = [2 * right[side] / size for side, size in sorted(sizes.items()) if side != self._background]
-        loss, pixels = self._mask_losses[sample]
-        accuracy = sum(right.values()) / cells.total() if cells else 1.0
-        return {"sample": sample, "loss": float(loss / max(pixels, 1)), "accuracy": accuracy, "dice": _mean(dice)}, dice
+    def worst(
+        self, losses: np.ndarray, is_wrong: np.ndarray, facts: Callable[[int], dict[str, Any]]
+    ) -> list[dict[str, Any]]:
+        wrong = np.flatnonzero(is_wrong)
+        chosen = wrong[np.argsort(-np.nan_to_num(losses[wrong], nan=np.inf), kind="stable")[:MAX_MISTAKES]].tolist()
+        return named([{"sample": n, "loss": float(losses[n]), **facts(n)} for n in chosen], self.split)
 
 
-def conclude(
-    summaries: Sequence[dict[str, Any]], classes: Sequence[str], split: Split, legend: Legend | None = None
-) -> Evaluation:
-    cells: Counter[int] = Counter()
-    for summary in summaries:
-        cells.update(dict(summary["cells"]))
-    keys, counts = np.array(sorted(cells.items()), np.int64).reshape(-1, 2).T
-    labels, predictions = np.divmod(keys, len(classes))
-    labelled, predicted, right = (
-        np.bincount(values, weights, len(classes))
-        for values, weights in ((labels, counts), (predictions, counts), (labels, counts * (labels == predictions)))
-    )
-    seen, total = np.flatnonzero(labelled + predicted), max(int(counts.sum()), 1)
-    if legend:  # the number of the ignored label may be predicted, but is no class
-        seen = seen[np.isin(seen, [*legend.classes.values(), legend.other]) | ~np.isin(seen, list(legend.classes))]
-    ratios = {"precision": (right, predicted), "recall": (right, labelled)}
-    loss, losses, ignored = (sum(summary[key] for summary in summaries) for key in ("loss", "losses", "ignored"))
-    metrics, more = {"loss": loss / max(losses, 1), "accuracy": float(right.sum()) / total}, {}
-    if legend:
-        ratios |= {"iou": (right, labelled + predicted - right), "dice": (2 * right, labelled + predicted)}
-        for name, (above, below) in {"mean_iou": ratios["iou"], "dice": ratios["dice"]}.items():
-            metrics[name] = float((above[seen] / below[seen]).sum()) / max(len(seen), 1)
-        objects, cases = seen[seen != legend.background], sorted(case for one in summaries for case in one["cases"])
-        metrics["foreground_dice"] = _mean((2 * right[objects] / (labelled + predicted)[objects]).tolist()) or 0.0
-        metrics["case_dice"] = _mean([value for _, dice in cases for value in dice]) or 0.0
-        metrics["ignored"] = ignored / max(ignored + int(counts.sum()), 1)
-        names = split.names(np.array([sample for sample, _ in cases], np.int64))
-        more["cases"] = [{"sample": name, "dice": _mean(dice)} for name, (_, dice) in zip(names, cases, strict=True)]
-    else:
-        metrics["top5"] = sum(summary["top5"] for summary in summaries) / total
-
-    matrix = None
-    if len(classes) <= MAX_MATRIX_CLASSES:
-        matrix = np.bincount(keys, counts, len(classes) ** 2).astype(np.int64).reshape(len(classes), -1).tolist()
-    wrong = np.flatnonzero(labels != predictions)
-    details = {
-        "classes": [
-            {"name": classes[c], "index": c, "count": int(labelled[c])}
-            | {name: float(above[c] / below[c]) if below[c] else None for name, (above, below) in ratios.items()}
-            for c in seen.tolist()
-        ],
-        "confusion_matrix": matrix,
-        "confusions": [
-            {"label": classes[labels[at]], "predicted": classes[predictions[at]], "count": int(counts[at])}
-            for at in wrong[np.argsort(-counts[wrong], kind="stable")[:MAX_CONFUSIONS]]
-        ],
-        "worst": [_named(one, classes, split) for one in _worst([one for s in summaries for one in s["worst"]])],
-    }
-    return Evaluation(metrics, details | more)
+def mean_of(values: Sequence[float | None]) -> float | None:
+    """Of those that there are."""
+    given = [value for value in values if value is not None]
+    return sum(given) / len(given) if given else None
 
 
-def _mean(values: list[float]) -> float | None:
-    return sum(values) / len(values) if values else None
+def worst_first(mistakes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The highest losses, and NaN before all."""
+    return sorted(mistakes, key=lambda one: -math.inf if math.isnan(one["loss"]) else -one["loss"])[:MAX_MISTAKES]
 
 
-def _worst(mistakes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The highest losses first, and NaN before all."""
-    return sorted(mistakes, key=lambda one: (-math.inf if math.isnan(one["loss"]) else -one["loss"], one["sample"]))[
-        :MAX_MISTAKES
+def named(samples: list[dict[str, Any]], split: Split) -> list[dict[str, Any]]:
+    """With each `sample` as the user calls it, and None for what is not finite."""
+    names = split.names(np.array([one["sample"] for one in samples], np.int64))
+    return [
+        {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in one.items()}
+        | {"sample": name}
+        for one, name in zip(samples, names, strict=True)
     ]
-
-
-def _named(mistake: dict[str, Any], classes: Sequence[str], split: Split) -> dict[str, Any]:
-    named = {key: classes[mistake[key]] for key in ("label", "predicted") if key in mistake}
-    finite = {key: value if value is not None and math.isfinite(value) else None for key, value in mistake.items()}
-    return finite | named | {"sample": split.names(np.array([mistake["sample"]]))[0]}

@@ -10,10 +10,13 @@ The arguments are a task and a folder with its inputs, and it prints JSON:
 import base64
 import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fusefleet.checkpoints.format import read_checkpoint
+import numpy as np
+
+from fusefleet.checkpoints.format import Checkpoint, read_checkpoint
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import parse_spec
 from fusefleet.trainer.data.files.decoding import decode
@@ -33,26 +36,28 @@ def samples(folder: Path) -> list[str | None]:
 
 
 def overlays(folder: Path) -> list[dict[str, Any] | None]:
-    from fusefleet.trainer.scoring.inference import Predictor, inference_engine  # the compiler is slow to load
-
     model = read_checkpoint(folder / "model.h5")
     found = _read(folder, SIDE, legend := Legend.of_model(model))
-    with inference_engine(model, 1) as engine:
-        predictor = Predictor(model, engine)
+    masks = _masks(model, [sample.path or sample.pixels for sample in found if sample])
 
-        def draw(sample: Sample) -> dict[str, Any] | None:
-            mask = next(predictor.segment([sample.path])) if sample.path else predictor.segment_array(sample.pixels)
-            return None if isinstance(mask, UnreadableError) else overlay(sample.pixels, legend, mask, sample.labels)
+    def draw(sample: Sample, mask: np.ndarray | UnreadableError) -> dict[str, Any] | None:
+        return None if isinstance(mask, UnreadableError) else overlay(sample.pixels, legend, mask, sample.labels)
 
-        return [sample and draw(sample) for sample in found]
+    return [sample and draw(sample, next(masks)) for sample in found]
+
+
+def _masks(model: Checkpoint, images: list[Path | np.ndarray]) -> Iterator[np.ndarray | UnreadableError]:
+    from fusefleet.trainer.scoring.inference import Predictor  # the compiler is slow to load
+    from fusefleet.trainer.scoring.models import Models
+
+    with Models([model], 1) as models:
+        for found in Predictor(models).predict(images):
+            yield found if isinstance(found, UnreadableError) else found.result
 
 
 def one_overlay(folder: Path) -> dict[str, Any]:
-    from fusefleet.trainer.scoring.inference import Predictor, inference_engine
-
     model, image = read_checkpoint(folder / "model.h5"), folder / "image"
-    with inference_engine(model, 1) as engine:
-        (mask,) = Predictor(model, engine).segment([image])
+    (mask,) = _masks(model, [image])
     if isinstance(mask, UnreadableError):
         raise InputError(str(mask))
     write_mask(folder / "mask.png", mask, legend := Legend.of_model(model))

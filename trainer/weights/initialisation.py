@@ -6,22 +6,29 @@ from collections import Counter
 import numpy as np
 
 from fusefleet.configs.graph import Convolving, ConvTranspose, Frame, Graph, Linear, Node, Norm, Pointwise
+from fusefleet.configs.models import builtin_layers
 from fusefleet.configs.ops import ConvBnLayer, Init
 from fusefleet.configs.spec import JobSpec
+from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.weights.whitening import whiten
 
 State = dict[str, np.ndarray]  # a PyTorch state dict
 COUNTER = ".num_batches_tracked"
 
 _TORCHVISION = Init(name="he", fan="out")
 _PYTORCH = Init(name="uniform")
+_SHAPED = ("identity", "whiten")  # they leave some filters as PyTorch draws them
 
 
-def random_state(graph: Graph, spec: JobSpec) -> State:
-    """By default as torchvision's ResNets start: He's normal by fan-out for convs, PyTorch's defaults for the rest."""
+def random_state(graph: Graph, spec: JobSpec, data: Dataset | None = None) -> State:
+    """By default as torchvision's ResNets start: He's normal by fan-out for convs, PyTorch's defaults for the rest.
+
+    A whitening conv is measured on the `data`, and is random without that.
+    """
     state = {row.name: np.zeros(row.shape, row.dtype) for row in graph.parameters}
     own = {
         f"{layer.name}.conv" if isinstance(layer, ConvBnLayer) else layer.name: layer.init
-        for layer in spec.model.layers or ()
+        for layer in spec.model.layers or (builtin_layers(spec.model.arch) if spec.model.arch else ())
         if layer.init is not None
     }
     silent = _branch_ends(graph) if spec.model.zero_gamma else set()
@@ -40,11 +47,24 @@ def random_state(graph: Graph, spec: JobSpec) -> State:
         # By fan-out, the few filters of a conv that gives the logits would make them huge.
         default = _PYTORCH if isinstance(node, Linear) or node is learning[-1] else _TORCHVISION
         fan_in, fan_out = _fans(node, weight)
-        _draw(weight, chosen or default, fan_in, fan_out, random)
+        _draw(weight, _PYTORCH if chosen and chosen.name in _SHAPED else chosen or default, fan_in, fan_out, random)
+        if chosen and chosen.name == "identity":
+            _pass_on(weight, getattr(node, "groups", 1))
+        elif chosen and chosen.name == "whiten" and data:
+            whiten(weight, data)
         if node.bias and chosen is None:
             bound = 1 / math.sqrt(fan_in)
             state[f"{node.name}.bias"][:] = random.uniform(-bound, bound, node.shape[0])
     return state
+
+
+def _pass_on(weight: np.ndarray, groups: int) -> None:
+    """As many filters of each group as it has channels give one of those unchanged, as PyTorch's `dirac_` does."""
+    middle = tuple(side // 2 for side in weight.shape[2:])
+    for own in np.split(weight, groups):
+        count = min(own.shape[:2])
+        own[:count] = 0
+        own[(range(count), range(count), *middle)] = 1
 
 
 def _fans(node: Convolving | Linear, weight: np.ndarray) -> tuple[float, float]:

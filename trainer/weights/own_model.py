@@ -7,11 +7,12 @@ from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.checkpoints.model_file import ModelFile, read_model_file
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph, Pair, Shape
+from fusefleet.configs.layers import scores_classes
 from fusefleet.configs.learning import refuse_if_nothing_learns, with_output_weights, with_solver_keys
 from fusefleet.configs.lowering import show
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data import Dataset, open_dataset
-from fusefleet.trainer.data.opening import holds_image_files
+from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.opening import holds_image_files, open_dataset
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.weights.pretrained import Pretrained, refuse_other_architecture
 
@@ -47,7 +48,7 @@ def sized_for(spec: JobSpec, graph: Graph) -> JobSpec:
     if data.channels is None and (is_synthetic or can_convert):
         found["channels"] = channels
     if data.classes is None and is_synthetic:
-        found["classes"] = graph.logits.shape[0]
+        found["classes"] = max(graph.logits.shape[0], 2)
     return spec.model_copy(update={"data": data.model_copy(update=found)})
 
 
@@ -61,7 +62,7 @@ def refuse_misfit(graph: Graph, data: Dataset, per_pixel: bool) -> None:
         )
     elif not per_pixel and size != [1, 1]:
         problem = f"gives maps of {show(tuple(size))}; for a label on each pixel, set `data.task: segmentation`"
-    elif classes != len(data.classes):
+    elif not scores_classes(classes, len(data.classes)):
         problem = f"tells {classes} classes apart, but the data has {len(data.classes)}; convert it for that many"
     else:
         return

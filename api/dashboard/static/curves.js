@@ -12,12 +12,12 @@ const FEWEST_STEPS = 4;
 /** `refresh` must lead to a call of `load`. `marksOf` makes the loss chart's marks from the first job's curves. */
 export function createCurves(signal, first, { refresh, marksOf = () => [], tools = [] }) {
   let [jobs, replies, zoom, end, log, smoothing] = [[], [], null, 1, false, 1];
-  const [score, scoreName] = scoreOf(first);
+  const [score, scoreName, format] = scoreOf(first);
   const share = (value) => `${Number((100 * value).toFixed(2))}%`;
   const chart = (options) => createChart(signal, { onZoom: zoomTo, onMove: move, ...options });
   const charts = {
     loss: chart({ title: "Loss" }),
-    score: chart({ title: scoreName, format: percent, tick: share, most: 1 }),
+    score: chart({ title: scoreName, format, ...(format === percent && { tick: share, most: 1 }) }),
     lr: chart({ title: "Learning rate", fromZero: true }),
     pace: chart({ title: "Images a second", fromZero: true, format: count, tick: compact }),
   };

@@ -1,7 +1,8 @@
 // What every view says of a job.
 
 import { h } from "./dom.js";
-import { count, duration, percent } from "./format.js";
+import { count, duration, number, percent } from "./format.js";
+import { METRICS, TASKS } from "./tasks.js";
 import { bar } from "./widgets.js";
 
 const WAITS = {
@@ -20,9 +21,17 @@ export const tagOf = (job, others) =>
 export const modelOf = (job) => job.spec.model.arch ?? job.spec.model.file?.split("/").pop() ?? "own layers";
 export const dataOf = (job) => job.spec.data.builtin ?? job.spec.data.path.split("/").at(-1);
 
-/** The evaluation's main figure: its field, and its name. */
-export const scoreOf = (job) =>
-  job.spec.data.task === "segmentation" ? ["mean_iou", "Mean IoU"] : ["accuracy", "Accuracy"];
+/** A row of `configs/tasks.py`, which the coordinator serves as `tasks.js`. The first is the default. */
+export const taskOf = (job) => TASKS[job.spec.data.task] ?? Object.values(TASKS)[0];
+
+/** A field of an evaluation, its name, and the function that writes its value. */
+export function metric(key) {
+  const { title = "validation loss", is_fraction } = METRICS[key] ?? {};
+  return [key, title.replace(/^[a-z](?![A-Z])/, (first) => first.toUpperCase()), is_fraction ? percent : number];
+}
+
+/** The evaluation's main figure. */
+export const scoreOf = (job) => metric(taskOf(job).shown[0]);
 
 export function badge(job) {
   return h("span.badge", { class: job.state }, { pause: "pausing", cancel: "cancelling" }[job.stopping] ?? job.state);

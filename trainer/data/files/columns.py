@@ -14,6 +14,8 @@ from fusefleet.configs.sections.reading import Columns
 from fusefleet.trainer.data.files.lookup import Lookup, is_image_name
 from fusefleet.trainer.data.files.table import Row
 from fusefleet.trainer.data.names import folded, role_named, split_named, words
+from fusefleet.trainer.tasks import task_of
+from fusefleet.trainer.tasks.base import Task
 
 _TITLE_ROWS = 20  # the header may come after this many others
 _PROBES = 40
@@ -22,6 +24,7 @@ _LABEL_WORDS = {"label", "class", "category", "target", "diagnosis", "dx", "spec
 _SPLIT_WORDS = {"split", "set", "subset", "partition", "usage", "phase"}
 PEOPLE = {"patient", "patientid", "subject", "lesion", "participant"}
 GROUP_WORDS = PEOPLE | {"animal", "site", "slide", "group"}
+_NO_TARGETS = {"fold", "index", "unnamed"} | GROUP_WORDS
 _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -140,6 +143,8 @@ def find_columns(table: Table, data: DataSpec, images: Lookup, masks: Lookup) ->
         chosen["label"] = chosen["path"]  # one id serves for the image and its mask
     elif "label" not in chosen and data.per_pixel:
         chosen["label"] = [_file_column(table, "label", free(), masks, chosen)]
+    elif "label" not in chosen and data.kind.has_targets:
+        chosen["label"] = _targets(table, free(), chosen, task_of(data))
     elif "label" not in chosen:
         chosen["label"] = _labels(table, free(), chosen)
     return _columns(table, chosen)
@@ -211,11 +216,7 @@ def _labels(table: Table, free: list[int], chosen: dict[str, list[int]]) -> list
         marks = zip(*map(table.column, flags), strict=True)
         if all(sum(_FLAGS.get(folded(cell), False) for cell in row) == 1 for row in marks):
             return flags
-    # Row numbers, patients and a column with one value in all rows are no classes. Any other column may be.
-    is_counter = {
-        index: values[index] in ({*map(str, range(n, n + len(table.rows)))} for n in (0, 1)) for index in free
-    }
-    others = [n for n in free if len(values[n]) > 1 and not is_counter[n] and not table.words(n) & {*PEOPLE, "id"}]
+    others = [index for index in free if len(values[index]) > 1 and not _is_identifier(table, index)]
     if not (likely := named or others or free):
         raise InputError(f"{table.path} has no column of labels")
 
@@ -231,6 +232,24 @@ def _labels(table: Table, free: list[int], chosen: dict[str, list[int]]) -> list
     return [_one(table, "label", likely, chosen)]
 
 
+def _is_identifier(table: Table, index: int) -> bool:
+    """Row numbers and patients are no labels."""
+    is_counter = set(table.column(index)) - {""} in ({*map(str, range(n, n + len(table.rows)))} for n in (0, 1))
+    return is_counter or bool(table.words(index) & {*PEOPLE, "id"})
+
+
+def _targets(table: Table, free: list[int], chosen: dict[str, list[int]], task: Task) -> list[int]:
+    """All that fit the task. One that is named as labels are comes first, and with none that fits, any may do."""
+    usable = [index for index in free if not _is_identifier(table, index) and not table.words(index) & _NO_TARGETS]
+    named = [
+        index
+        for index in usable
+        if table.is_label(index) or "labels" in table.words(index) or "tags" in table.words(index)
+    ]
+    fitting = [index for index in usable if task.fits_column(table.column(index))]
+    return (named if len(named) == 1 and len(fitting) < 3 else fitting) or _labels(table, free, chosen)
+
+
 def _one(table: Table, key: str, indices: list[int], chosen: dict[str, list[int]]) -> int:
     if len(indices) > 1:
         guess = _columns(table, chosen | {key: indices[:1]}).model_dump(exclude_none=True)
@@ -239,5 +258,7 @@ def _one(table: Table, key: str, indices: list[int], chosen: dict[str, list[int]
         raise InputError(
             f"{table.path}: the {key} may be in the column {some(samples, 8)}; "
             f"say which, as in `data.columns: {{{keys}}}`"
+            + ". To predict several of them, set `data.task: multilabel` or `regression`"
+            * (key == "label")
         )
     return indices[0]

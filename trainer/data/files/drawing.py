@@ -3,19 +3,20 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from fusefleet.checkpoints.atomic import replacing
+from fusefleet.checkpoints.format import Calibration
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.sections.data import Augmentation
+from fusefleet.configs.sections.augment import Augmentation
 from fusefleet.trainer.data.dataset import Dataset
 from fusefleet.trainer.data.draws import permutation
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.masks.legend import Legend
-from fusefleet.trainer.data.masks.values import COLOUR, TRANSPARENT, colours_of
 
 _SOFTWARE = "fusefleet"
 _SAMPLES, _COLUMNS, _CELL, _CAPTION, _GAP = 32, 8, 160, 16, 4
@@ -29,19 +30,14 @@ def _palette() -> np.ndarray:
 
 def write_mask(path: Path, mask: np.ndarray, legend: Legend) -> None:
     """A PNG with the values or colours that the training masks had. Class numbers get a palette to show them."""
-    values, form = legend.predicted_values(), legend.format
-    if values.max() >= COLOUR or form.channel == "alpha":
-        alpha = values if form.channel == "alpha" else 255 * (values != TRANSPARENT)
-        colours = np.column_stack([colours_of(values * (form.channel != "alpha")), alpha]).astype(np.uint8)
-        image = Image.fromarray(colours[:, : 3 if (alpha == 255).all() else 4][mask])
-    elif values.min() < 0 or values.max() >= 2**16:
+    values, form, pixels = legend.predicted_values(), legend.format, legend.pixels(mask)
+    if pixels.dtype not in (np.uint8, np.uint16):
         raise InputError(f"a PNG cannot hold values from {values.min()} to {values.max()}; export the model and run it")
-    else:
-        image = Image.fromarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[mask])
-        if values.max() < 256 and (form.palette or (values == np.arange(len(values))).all()):
-            own = bytes.fromhex("".join(form.palette or ()).replace("#", ""))
-            image.putpalette(own + _palette().tobytes()[len(own) :])
-    _save(image, path)
+    image = Image.fromarray(pixels)
+    if image.mode == "L" and (form.palette or (values == np.arange(len(values))).all()):
+        own = bytes.fromhex("".join(form.palette or ()).replace("#", ""))
+        image.putpalette(own + _palette().tobytes()[len(own) :])
+    save_png(image, path)
 
 
 def require_replaceable(path: Path) -> None:
@@ -60,8 +56,19 @@ def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> N
     rule, split, (channels, height, width) = data.preprocessing, data.train, data.input_shape
     samples = permutation(data.seed, "order", 1, len(split))[: _SAMPLES // (2 if split.masks else 1)]
     images, shares = np.empty((len(samples), height, width, channels), np.float32), np.zeros(len(samples), np.float32)
-    labels, others = np.zeros((2, len(samples), *((height, width) if split.masks else ())), np.int32)
-    fill(data, split, samples, images, labels, others, shares, epoch=1, augment=augment)
+    shape, kind = (height, width) if split.masks else split.labels.shape[1:], split.labels.dtype
+    labels, others = np.zeros((2, len(samples), *shape), kind)
+    fill(
+        replace(data, rule=rule, calibration=Calibration()),
+        split,
+        samples,
+        images,
+        labels,
+        others,
+        shares,
+        epoch=1,
+        augment=augment,
+    )
     images = np.nan_to_num(images * rule.std + rule.mean, posinf=0, neginf=0)[..., : 3 if channels >= 3 else 1]
     if split.images.dtype != np.uint8:  # 12 bits of 16 would look black
         images = (images - images.min()) / (np.ptp(images) or 1)
@@ -73,9 +80,8 @@ def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> N
             colours = np.where(label[..., None] < 0, np.uint8(255), _palette()[label % 256])
             cells += [(image, name.rpartition("/")[2]), (colours, "mask; white is ignored")]
         else:
-            cells.append(
-                (image, data.classes[label] + (f" + {share:.0%} {data.classes[other]}" if share >= 0.005 else ""))
-            )
+            own, second = (data.task.caption(one, data.classes) for one in (label, other))
+            cells.append((image, own + (f" + {share:.0%} {second}" if share >= 0.005 and not shape else "")))
     size = [max(round(side * _CELL / max(height, width)), 1) for side in (width, height)]
     across, down = _CELL + _GAP, size[1] + _CAPTION + _GAP
     sheet = Image.new("RGB", (_COLUMNS * across, math.ceil(len(cells) / _COLUMNS) * down), (224, 224, 224))
@@ -87,10 +93,10 @@ def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> N
         cell.paste(Image.fromarray(np.ascontiguousarray(pixels)).resize((size[0], size[1]), Image.Resampling.BOX))
         ImageDraw.Draw(cell).text((1, size[1] + 1), " ".join(caption.split()), "black", font)
         sheet.paste(cell, (number % _COLUMNS * across + _GAP // 2, number // _COLUMNS * down + _GAP // 2))
-    _save(sheet, path)
+    save_png(sheet, path)
 
 
-def _save(image: Image.Image, path: Path) -> None:
+def save_png(image: Image.Image, path: Path) -> None:
     text = PngImagePlugin.PngInfo()
     text.add_text("Software", _SOFTWARE)
     try:

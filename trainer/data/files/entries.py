@@ -15,6 +15,11 @@ class Entry(NamedTuple):
     label: str  # a class's name, or a mask's path
     group: str | None = None  # from a table's column
     line: int = 0  # in a table
+    cells: tuple[str, ...] = ()  # in place of the label, for a task with targets: those of a table's columns
+
+    @property
+    def values(self) -> tuple[str, ...]:
+        return self.cells or (self.label,)
 
 
 @dataclass
@@ -23,6 +28,15 @@ class Listing:
     data: DataSpec  # with what was found on the way
     splits: dict[str, list[Entry]] = field(default_factory=dict)  # data with no splits is all `train`
     notes: list[str] = field(default_factory=list)
+    table: Path | None = None
+
+    @property
+    def where(self) -> Path:
+        return self.table or self.folder
+
+    def place(self, entry: Entry) -> str:
+        """Of a sample's label, for a message."""
+        return f"{self.table}, line {entry.line}" if self.table else str(self.folder / entry.path)
 
 
 def keep_inner_splits(listing: Listing, folders_of: Callable[[Entry], list[str]]) -> None:

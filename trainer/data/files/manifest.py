@@ -20,6 +20,7 @@ from fusefleet.trainer.data.names import are_numbered, class_name, folded, split
 from fusefleet.trainer.data.source import Progress, quietly
 
 _FILE_FACTS = {"width", "height", "size", "channels", "format", "license", "licence"}  # columns that are no labels
+_SEVERAL = "for several labels, set `data.task: multilabel`"
 
 
 class TableOrFoldersError(InputError):
@@ -32,6 +33,14 @@ class MasksInTableError(InputError):
 
 def list_manifest(path: Path, data: DataSpec, progress: Progress) -> Listing:
     return _list(path, data, progress)[0]
+
+
+def label_columns(path: Path, data: DataSpec) -> tuple[list[list[str]], bool]:
+    """The cells of the columns that would be read as labels, and whether the first is named as classes are."""
+    table, columns, _ = _sheet(path, data, *_lookups(path, data))
+    chosen = columns.label if isinstance(columns.label, tuple) else (columns.label or 1,)
+    indices = [table.index(column, "columns") for column in chosen]
+    return list(map(table.column, indices)), table.is_label(indices[0]) or not table.header
 
 
 def portable_table(path: Path, data: DataSpec) -> tuple[list[list[str]], dict[str, Path]]:
@@ -101,22 +110,31 @@ def refuse_other_labels(path: Path, listing: Listing) -> None:
         )
 
 
-def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Table]:
+def _lookups(path: Path, data: DataSpec) -> tuple[Lookup, Lookup]:
     images, masks = (
         Lookup(path.parent, locate(path.parent, folder or "."), is_mask=is_mask, is_literal=data.is_literal)
         for folder, is_mask in ((data.images, False), (data.masks, True))
     )
+    return images, masks
+
+
+def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Table]:
+    images, masks = _lookups(path, data)
     table, columns, unread = _sheet(path, data, images, masks)
-    listing = Listing(path.parent, with_found(data, columns=columns), notes=unread)
+    listing = Listing(path.parent, with_found(data, columns=columns), notes=unread, table=path)
     unlabelled, own_split = 0, None if columns.split else split_named(path.stem)
-    for number, (line, split, entry) in enumerate(_rows(table, columns)):
+    for number, (line, split, entry) in enumerate(_rows(table, columns, data.kind.has_targets)):
         if number % 1000 == 0:  # following links is slow on a network's disk
             progress("loading", number, len(table.rows))
         where = f"{path}, line {line}"
-        if split == "test" and not entry.label:
+        if split == "test" and not any(entry.values):
             unlabelled += 1
             continue
-        for key, cell in (("path", entry.path), ("label", entry.label), ("group", entry.group)):
+        for key, cell in (
+            ("path", entry.path),
+            ("label", None if entry.cells else entry.label),
+            ("group", entry.group),
+        ):
             if cell == "" or "\0" in (cell or ""):
                 raise InputError(
                     f"{where}: `{getattr(columns, key)}` is empty or is not text; fill it in, or delete the row"
@@ -124,7 +142,7 @@ def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Tabl
         hint = own_split or split
         label = masks.find(entry.label, where, hint) if data.per_pixel else class_name(entry.label)
         listing.splits.setdefault(split, []).append(
-            Entry(images.find(entry.path, where, hint, label), label, entry.group, line)
+            entry._replace(path=images.find(entry.path, where, hint, label), label=label, line=line)
         )
     for split, entries in listing.splits.items():
         for entry in entries:
@@ -134,7 +152,8 @@ def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Tabl
     if unlabelled:
         listing.notes.append(f"{path}: {unlabelled:,} rows of the test split have no label, and are left out")
     if not data.is_literal:
-        _check_rows(path, listing)
+        if not data.kind.has_targets:
+            _check_rows(path, listing)
         if not columns.split and len({split_named(name) for name in _folder_names(listing)} - {None}) > 1:
             keep_inner_splits(listing, lambda entry: entry.path.split("/")[:-1])
         _note_the_rest(table, columns, listing, images)
@@ -161,7 +180,7 @@ def _sheet(path: Path, data: DataSpec, images: Lookup, masks: Lookup) -> tuple[T
     return *found[0], more
 
 
-def _rows(table: Table, columns: Columns) -> Iterator[tuple[int, str, Entry]]:
+def _rows(table: Table, columns: Columns, has_targets: bool) -> Iterator[tuple[int, str, Entry]]:
     """Each row's line, split and cells."""
     assert columns.path and columns.label
 
@@ -173,7 +192,10 @@ def _rows(table: Table, columns: Columns) -> Iterator[tuple[int, str, Entry]]:
             raise InputError(
                 f"{table.path}, line {line} has more cells than the header; put quotes around a cell with a separator"
             )
-    labels = _marked(table, columns.label) if isinstance(columns.label, tuple) else cells(columns.label)
+    chosen = columns.label if isinstance(columns.label, tuple) else (columns.label,)
+    labels = list(zip(*map(cells, chosen), strict=True))
+    if isinstance(columns.label, tuple) and not has_targets:
+        labels = list(zip(_marked(table, columns.label)))
     groups = cells(columns.group) if columns.group else [None] * len(labels)
     written, splits = ["train"] * len(labels), {"train": "train"}
     if columns.split:
@@ -184,7 +206,7 @@ def _rows(table: Table, columns: Columns) -> Iterator[tuple[int, str, Entry]]:
     ):
         if not splits[split]:
             raise InputError(f"{table.path}, line {line}: the split is `{split[:80]}`; write train, val or test")
-        yield line, splits[split], Entry(path, label, group)
+        yield line, splits[split], Entry(path, "", group, cells=label) if has_targets else Entry(path, label[0], group)
 
 
 def _marked(table: Table, columns: tuple[int | str, ...]) -> list[str]:
@@ -195,7 +217,9 @@ def _marked(table: Table, columns: tuple[int | str, ...]) -> list[str]:
             if folded(cell) not in ("", "0", "false", "no"):
                 if labels[row]:
                     line = table.rows[row].line
-                    raise InputError(f"{table.path}, line {line} marks two classes, and an image can have only one")
+                    raise InputError(
+                        f"{table.path}, line {line} marks two classes, and an image can have only one; {_SEVERAL}"
+                    )
                 labels[row] = str(column)
     return labels
 
@@ -211,17 +235,10 @@ def _check_rows(path: Path, listing: Listing) -> None:
     if torn := [shown(file) for file, own in labels.items() if len(own) > 1]:
         problem = f"{path}: {len(torn):,} files are listed twice or more, with different labels: {some(torn)}"
         if 10 * len(torn) > len(labels):  # a few may be the doubts of two people
-            raise InputError(f"{problem}. An image can have only one; keep one row for each")
+            raise InputError(f"{problem}. An image can have only one; keep one row for each, or {_SEVERAL}")
         listing.notes.append(problem)
     elif repeats := len(entries) - len(labels):
         listing.notes.append(f"{path}: {repeats:,} rows repeat an earlier one, so those images count more than once")
-    if not listing.data.per_pixel and (fractions := set(filter(_is_fraction, written))):
-        listing.notes.append(f"{path}: labels such as {min(fractions)} are read as names of classes, not as amounts")
-
-
-def _is_fraction(label: str) -> bool:
-    whole, point, rest = folded(label).partition(".")
-    return bool(point) and whole.lstrip("-").isdigit() and rest.isdigit()
 
 
 def _note_the_rest(table: Table, columns: Columns, listing: Listing, images: Lookup) -> None:

@@ -1,17 +1,17 @@
 """A data set from a folder of image files, or from a table."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fusefleet.checkpoints.format import Preprocessing
-from fusefleet.configs.errors import InputError, some
+from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Pair
 from fusefleet.configs.models import IMAGE_SIZES
-from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
+from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.contents import Contents, Part, stand_ins
 from fusefleet.trainer.data.files.decoding import Picture, decode
@@ -25,9 +25,10 @@ from fusefleet.trainer.data.files.pictures import Pictures
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.files.screening import pictures, refuse_unreadable, screen
 from fusefleet.trainer.data.files.tree import Tree
-from fusefleet.trainer.data.names import folded, spellings
+from fusefleet.trainer.data.names import folded
 from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
+from fusefleet.trainer.tasks import task_of
 
 _PROBES = 12  # files whose sizes are looked at before any other is decoded
 _QUICK_FILES, _QUICK_PIXELS = 20_000, 10**9  # a quick look decodes all of a data set within these
@@ -37,7 +38,9 @@ _ZOOM = 1.5  # for `random_resized_crop`, images are kept this much larger than 
 
 def list_files(path: Path, data: DataSpec, progress: Progress, classes: Collection[str] = ()) -> Listing:
     if not path.is_dir():
-        return list_manifest(path, data, progress)
+        listing = list_manifest(path, data, progress)
+        listing.splits = {name: task_of(data).merged(entries) for name, entries in listing.splits.items()}
+        return listing
     if data.columns:
         raise InputError(f"data.columns: {path} is a folder; set `data.path` to the table")
     listing = list_folder(path, data, progress, classes)
@@ -57,7 +60,7 @@ def read_training_files(
     if "train" not in listing.splits:
         raise InputError(f"{path} has no training split; name it `train`")
     splits = {name: listing.splits[name] for name in ("train", "val") if name in listing.splits}
-    classes, groups = () if data.per_pixel else _class_names(splits["train"], listing, path), groups_by_split(listing)
+    classes, groups = task_of(data).names_in(splits["train"], listing), groups_by_split(listing)
 
     size, is_complete = data.image_size or (origin.input_shape[1:] if origin else None), progress is not None
     if size is None or not is_complete:
@@ -86,7 +89,12 @@ def read_training_files(
     parts = [seen.settle(part).with_entries(report) for part in seen.parts]
     if is_complete:
         notes += copies_in_test_split(listing, parts[0])
-        if empty := sorted(set(range(len(classes))).difference(*(part.labels.tolist() for part in parts))):
+        empty = (
+            ()
+            if data.kind.has_targets
+            else sorted(set(range(len(classes))).difference(*(one.labels.tolist() for one in parts)))
+        )
+        if empty:
             if any(folded(entry.label) == folded(classes[empty[0]]) for entry in splits["train"]):
                 raise InputError(
                     f"{path}: no image of the class `{classes[empty[0]]}` can be read; mend it or remove it"
@@ -139,33 +147,10 @@ def read_test_files(
     )
 
 
-def _class_names(entries: list[Entry], listing: Listing, path: Path) -> tuple[str, ...]:
-    data, labels = listing.data, [entry.label for entry in entries]
-    if data.class_names:
-        return data.class_names
-    written = [[label] for label in set(labels)] if data.is_literal else spellings(labels)
-    if merged := [" and ".join(f"`{label}`" for label in ways) for ways in written if ways[1:]]:
-        listing.notes.append(
-            f"{path}: {some(merged)} look like one class, and are read as one; to keep them apart, list `data.classes`"
-        )
-    names = sorted(ways[0] for ways in written)
-    if not 2 <= len(names) <= MAX_CLASSES:
-        raise InputError(
-            f"{path} needs from 2 to {MAX_CLASSES:,} classes to train on, not {len(names):,}: {some(names)}"
-        )
-    if data.classes not in (None, len(names)):
-        raise InputError(
-            f"data.classes: {path} has {len(names)}, not {data.classes} ({some(names)}); leave the key out"
-        )
-    if len(names) > max(20, len(entries) // 2):
-        listing.notes.append(f"{path}: {len(entries):,} images have {len(names):,} different labels; are they classes?")
-    return tuple(names)
-
-
 def _part(
     listing: Listing,
     entries: list[Entry],
-    classes: Sequence[str],
+    classes: tuple[str, ...],
     form: Form,
     mask_form: Form,
     progress: Progress,
@@ -174,19 +159,10 @@ def _part(
 ) -> Part:
     probes, rows = (np.arange(len(entries)),) * 2 if is_complete else stand_ins(len(entries))
     images = Pictures(listing.folder, [entries[n].path for n in probes], form, progress)
+    labels, masks = task_of(listing.data).from_entries(entries, listing, classes), None
     if listing.data.per_pixel:
         masks = Pictures(listing.folder, [entries[n].label for n in probes], mask_form, progress)
-        return Part(images, rows, np.zeros(len(rows), np.int32), masks)
-    alike = {folded(name): number for number, name in enumerate(classes)}
-    exact = {name: number for number, name in enumerate(classes)}
-    numbers = {label: exact.get(label, alike.get(folded(label))) for label in {entry.label for entry in entries}}
-    if stranger := next((entry for entry in entries if numbers[entry.label] is None), None):
-        raise InputError(
-            f"{listing.folder / stranger.path} is of the class `{stranger.label}`, which "
-            f"{'`data.classes` lacks' if listing.data.class_names else 'no training image has'}; "
-            f"the classes are {some(classes)}"
-        )
-    return Part(images, rows, np.array([numbers[entry.label] for entry in entries], np.int32))
+    return Part(images, rows, labels, masks)
 
 
 def _probe(listing: Listing) -> list[Picture]:

@@ -10,7 +10,15 @@ from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.configs.sections.reading import IGNORE, MaskFormat
-from fusefleet.trainer.data.masks.values import TRANSPARENT, distances, key_of, read_values, value_of
+from fusefleet.trainer.data.masks.values import (
+    COLOUR,
+    TRANSPARENT,
+    colours_of,
+    distances,
+    key_of,
+    read_values,
+    value_of,
+)
 from fusefleet.trainer.data.source import Source
 
 IGNORED, UNKNOWN = -1, -2  # in place of a class's number
@@ -85,6 +93,15 @@ class Legend:
             nearest = np.argmin([distances(values, listed) for listed in self.classes], axis=0)
             return np.array(list(self.classes.values()), np.int32)[nearest][which]
         return np.array([self.classes.get(value, self.other) for value in values.tolist()], np.int32)[which]
+
+    def pixels(self, mask: np.ndarray) -> np.ndarray:
+        """A mask of classes as the training masks would have it: [H, W] values, or uint8 [H, W, 3 or 4] colours."""
+        values, by_alpha = self.predicted_values(), self.format.channel == "alpha"
+        if values.max() < COLOUR and not by_alpha:
+            return values.astype(np.result_type(*map(np.min_scalar_type, (values.min(), values.max()))))[mask]
+        alpha = values if by_alpha else 255 * (values != TRANSPARENT)
+        colours = np.column_stack([colours_of(values * (not by_alpha)), alpha]).astype(np.uint8)
+        return colours[:, : 3 if (alpha == 255).all() else 4][mask]
 
     def predicted_values(self) -> np.ndarray:
         """int64 [classes]: the value that stands for each class."""

@@ -2,7 +2,9 @@
 
 import { download, get } from "../api.js";
 import { h, render } from "../dom.js";
-import { bytes, count, number, percent } from "../format.js";
+import { bytes, count } from "../format.js";
+import { metric } from "../jobs.js";
+import { METRICS } from "../tasks.js";
 import { action, button, empty, keyed, prose, table } from "../widgets.js";
 
 const FORMATS = {
@@ -12,7 +14,6 @@ const FORMATS = {
   safetensors: "safetensors",
   text: "Text",
 };
-const SCORES = { accuracy: "Accuracy", mean_iou: "Mean IoU", loss: "Validation loss" };
 
 export function checkpointsTab(root, signal, { id }, watch) {
   const content = h("div.stack");
@@ -20,7 +21,7 @@ export function checkpointsTab(root, signal, { id }, watch) {
   watch(async (job) => {
     const shelf = await get(`/v1/dashboard/jobs/${id}/shelf`, signal);
     if (!shelf.length) return render(content, empty("No checkpoints yet", "The first is saved just before step 1."));
-    const score = SCORES[job.spec.checkpoint.best_by];
+    const score = metric(job.spec.checkpoint.best_by)[1];
     const columns = [
       "Checkpoint",
       ["Epoch", "number minor"],
@@ -55,7 +56,7 @@ export function checkpointsTab(root, signal, { id }, watch) {
         place === 0 && h("span.badge", "latest"),
       ),
       count(epoch),
-      best_by === "loss" ? number(score && -score) : percent(score), // a higher score is better, so a loss is negated
+      metric(best_by)[2](METRICS[best_by]?.is_error === false ? score : score && -score), // an error is stored negated
       bytes(size),
       h("code", { title: sha256 }, sha256.slice(0, 12)),
       h("div.row.end", buttons),

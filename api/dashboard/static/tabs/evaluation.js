@@ -1,24 +1,16 @@
-// A checkpoint's evaluation: the confusion matrix, the scores by class, and the worst mistakes as pictures.
+// A checkpoint's evaluation: the confusion matrix or the plots, the scores by class, and the worst mistakes as pictures.
 
 import { get, request } from "../api.js";
 import { h, render } from "../dom.js";
-import { count, number, percent } from "../format.js";
-import { isActive } from "../jobs.js";
+import { count, percent } from "../format.js";
+import { isActive, metric, taskOf } from "../jobs.js";
+import { METRICS } from "../tasks.js";
 import { busy, card, empty, facts, problem, select, table } from "../widgets.js";
 import { confusionMatrix } from "./matrix.js";
 import { gallery } from "./mistakes.js";
+import { targetCards } from "./targets.js";
 
 const MOST_ROWS = 300; // of a table
-const SCORES = {
-  loss: "Validation loss",
-  accuracy: "Accuracy",
-  top5: "Top 5",
-  mean_iou: "Mean IoU",
-  dice: "Mean Dice",
-  foreground_dice: "Foreground Dice",
-  case_dice: "Dice by image",
-  ignored: "Pixels ignored",
-};
 
 export function evaluationTab(root, signal, job, watch) {
   const [chooser, figures, mistakes] = [h("div.row"), h("div.stack"), h("div")];
@@ -55,7 +47,9 @@ export function evaluationTab(root, signal, job, watch) {
     const { classes, cases } = evaluation;
     figures.replaceChildren(
       scoresAt(checkpoint.step, curves.eval),
-      h("div.columns", confusions(evaluation), classScores(classes), cases?.length > 0 && caseScores(cases)),
+      taskOf(job).has_targets
+        ? targetCards(evaluation)
+        : h("div.columns", confusions(evaluation), classScores(classes), cases?.length > 0 && caseScores(cases)),
     );
     render(mistakes, gallery(evaluation.worst, [], busy("Drawing the samples")));
     drawing = drawing.then(() => drawMistakes(checkpoint, evaluation.worst)); // in turn, since each starts a process
@@ -74,8 +68,8 @@ export function evaluationTab(root, signal, job, watch) {
 
 function scoresAt(step, curve) {
   const place = curve.step.indexOf(step);
-  const present = Object.entries(SCORES).filter(([key]) => key in curve);
-  const pairs = present.map(([key, name]) => [name, (key === "loss" ? number : percent)(curve[key].mean[place])]);
+  const present = ["loss", ...Object.keys(METRICS)].filter((key) => key in curve).map(metric);
+  const pairs = present.map(([key, name, write]) => [name, write(curve[key].mean[place])]);
   return card("Scores", facts(pairs));
 }
 

@@ -42,7 +42,7 @@ function caption({ sample, label, predicted, probability, accuracy, dice, loss }
       : [
           h("div", h("strong", label)),
           h("div", "taken for ", h("span.error", predicted)),
-          h("div.muted", `${percent(probability)} sure`),
+          probability != null && h("div.muted", `${percent(probability)} sure`),
         ],
     h("div.muted", `loss ${number(loss)}`, dice != null && ` · Dice ${percent(dice)}`),
     h("div.muted", name),

@@ -2,8 +2,9 @@
 
 import { get, request } from "../api.js";
 import { h, render } from "../dom.js";
-import { percent } from "../format.js";
-import { bar, busy, button, card, dropZone, empty, problem, select } from "../widgets.js";
+import { number, percent } from "../format.js";
+import { taskOf } from "../jobs.js";
+import { bar, busy, button, card, dropZone, empty, facts, problem, select } from "../widgets.js";
 import { maskViewer, saveFile, stemOf } from "./masks.js";
 
 const TOP = 8;
@@ -48,9 +49,9 @@ export function predictTab(root, signal, job, watch) {
     const query = `checkpoint=${checkpoint}`;
     show(beside(file, busy("Loading the model")));
     try {
-      if (job.spec.data.task === "segmentation")
+      if (taskOf(job).per_pixel)
         show(masked(file, await send(`/v1/dashboard/jobs/${job.id}/overlay?${query}`)));
-      else show(beside(file, scores(file, await send(`/v1/jobs/${job.id}/predict?${query}&top=${TOP}`))));
+      else show(explained(file, await send(`/v1/jobs/${job.id}/predict?${query}&top=${TOP}&explain=true`)));
     } catch (error) {
       show(beside(file, problem({ message: `${file.name}: ${error.message}` })));
     }
@@ -66,11 +67,19 @@ function beside(file, content) {
   return h("div.prediction", own, h("div.stack.tight.grow", content));
 }
 
+function explained(file, found) {
+  const map = h("img", { src: `data:image/png;base64,${found.explanation}`, alt: "Where the model looks" });
+  const caption = h("figcaption.muted.small", "Where the model looks. Red counts the most.");
+  return h("div.stack", beside(file, scores(file, found)), h("figure.activation", map, caption));
+}
+
 function scores(file, found) {
+  const name = h("p.muted.small.breaks", file.name);
+  if (found.values) return [facts(Object.entries(found.values).map(([key, value]) => [key, number(value)])), name];
   const rows = Object.entries(found.scores)
     .sort((a, b) => b[1] - a[1]) // an object puts keys like `7` in their own order
     .map(([name, score]) => h("div.progress", h("div.spread", h("span", name), percent(score)), bar(score, name)));
-  return [h("p.verdict", found.label), h("p.muted.small.breaks", file.name), rows];
+  return [h("p.verdict", found.label ?? (found.labels.join(", ") || "No label")), name, rows];
 }
 
 function masked({ name }, drawing) {

@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { COLOURS } from "../chart.js";
 import { createCurves } from "../curves.js";
 import { h, render } from "../dom.js";
-import { count, number, percent } from "../format.js";
+import { count, number } from "../format.js";
 import { badge, isActive, jobLink, scoreOf, tagOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { card, heading, table } from "../widgets.js";
@@ -42,13 +42,13 @@ function sideBySide(title, first, jobs, rows) {
 }
 
 function results(jobs) {
-  const [score, scoreName] = scoreOf(jobs[0]);
+  const [score, scoreName, write] = scoreOf(jobs[0]);
   const rows = Object.entries({
     State: badge,
     Step: (job) => count(job.step),
     "Training loss": (job) => number(job.metrics.loss),
     "Validation loss": (job) => number(job.metrics.val_loss),
-    [scoreName]: (job) => percent(job.metrics[score]),
+    [scoreName]: (job) => write(job.metrics[score]),
     "Images a second": (job) => count(job.metrics.images_per_s),
   }).map(([name, cell]) => [name, ...jobs.map((job) => cell(job))]);
   return card("Latest results", sideBySide("Latest results", "Figure", jobs, rows));

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h, render } from "../dom.js";
-import { ago, count, moment, number, percent, plural, sentence } from "../format.js";
+import { ago, count, moment, number, plural, sentence } from "../format.js";
 import { badge, dataOf, isActive, modelOf, progress, scoreOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { checkpointsTab } from "../tabs/checkpoints.js";
@@ -82,7 +82,7 @@ export function jobView(root, signal, id) {
 }
 
 function summary(job, refresh) {
-  const [{ metrics }, [score, scoreName]] = [job, scoreOf(job)];
+  const [{ metrics }, [score, scoreName, write]] = [job, scoreOf(job)];
   const about = h(
     "p.muted.small",
     h("code", job.id),
@@ -93,7 +93,7 @@ function summary(job, refresh) {
   const figures = facts([
     ["Epoch", count(metrics.epoch) + (job.spec.train.epochs ? ` of ${count(job.spec.train.epochs)}` : "")],
     ["Loss", number(metrics.loss)],
-    [scoreName, percent(metrics[score])],
+    [scoreName, write(metrics[score])],
     ["Images a second", count(metrics.images_per_s)],
   ]);
   return [

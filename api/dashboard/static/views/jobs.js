@@ -3,7 +3,7 @@
 import { get } from "../api.js";
 import { COLOURS } from "../chart.js";
 import { h, render } from "../dom.js";
-import { ago, count, moment, number, percent } from "../format.js";
+import { ago, count, moment, number } from "../format.js";
 import { badge, dataOf, jobLink, modelOf, progress, scoreOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { button, empty, heading, keyed, table } from "../widgets.js";
@@ -104,7 +104,7 @@ export function jobsView(root, signal) {
       if (!chosen.delete(job.id)) chosen.add(job.id);
       draw();
     };
-    const [checked, [score, scoreName]] = [chosen.has(job.id), scoreOf(job)];
+    const [checked, [score, scoreName, write]] = [chosen.has(job.id), scoreOf(job)];
     const disabled = !checked && chosen.size >= COLOURS.length;
     return keyed(job.id, [
       h("input", { type: "checkbox", "aria-label": `Compare ${job.name}`, checked, disabled, onchange }),
@@ -112,7 +112,7 @@ export function jobsView(root, signal) {
       badge(job),
       [progress(job), job.error && h("div.small.error.clipped", { title: job.error.message }, job.error.message)],
       number(job.metrics.loss),
-      h("span", { title: scoreName }, percent(job.metrics[score])),
+      h("span", { title: scoreName }, write(job.metrics[score])),
       count(job.metrics.images_per_s),
       h("span.muted", { title: moment(job.created_at) }, ago(job.created_at)),
     ]);

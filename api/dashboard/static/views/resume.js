@@ -15,21 +15,23 @@ const field = (label, attributes, hint) =>
 export async function askToResume(job, refresh) {
   const course = await get(`/v1/dashboard/jobs/${job.id}/course`);
   const { train } = job.spec;
-  const unit = train.steps ? "steps" : "epochs";
+  const unit = ["time_budget", "steps", "epochs"].find((key) => train[key]);
   const isOver = job.state === "succeeded" && !course.stopped_early;
   const rate = Number((train.optimizer.lr * course.lr_factor).toPrecision(12));
   const patience = train.early_stopping?.patience;
+  const period = train.eval_every ? "evaluation" : "epoch";
   const fields = [
-    field(`Total ${unit}`, {
+    field(`Total ${unit === "time_budget" ? "seconds" : unit}`, {
       name: "length",
+      step: unit === "time_budget" ? "any" : 1,
       ...(isOver ? { min: train[unit] + 1, value: 2 * train[unit] } : { value: train[unit] }),
     }),
     field("Learning rate", { name: "lr", min: 0, step: "any", value: rate }, aboutTheRate(job, course.rollbacks, rate)),
     course.stopped_early &&
       field(
-        "Patience, in epochs",
+        `Patience, in ${period}s`,
         { name: "patience", min: patience + 1, value: 2 * patience, required: false },
-        `It stopped early, after ${plural(patience, "epoch")} with no improvement. Leave this empty to train to the end.`,
+        `It stopped early, after ${plural(patience, period)} with no improvement. Leave this empty to train to the end.`,
       ),
   ];
   const question = {

@@ -1,0 +1,72 @@
+"""`train.resolution`: the sizes that a run goes through, and a converted model's graph at another size."""
+
+from dataclasses import replace
+
+from fusefleet.configs import graph as g
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import Graph, Pair
+from fusefleet.configs.sections.train import Resolution
+
+STAGES = 3  # before the whole size; each has kernels of its own to compile
+
+
+def sizes_for(resolution: Resolution, size: Pair) -> list[Pair]:
+    """Each side shrinks by a multiple of about an eighth of it, so that strides divide it as they do the whole."""
+
+    def side(whole: int, share: float) -> int:
+        unit = 1 << max((whole // 6).bit_length() - 1, 0)
+        return whole - min(round(whole * (1 - share) / unit), (whole - 1) // unit) * unit
+
+    shares = (resolution.start + (1 - resolution.start) * stage / STAGES for stage in range(STAGES))
+    return [(side(size[0], share), side(size[1], share)) for share in shares]
+
+
+def stage_at(resolution: Resolution, progress: float) -> int:
+    """`STAGES` or more is the whole size."""
+    return int(progress / resolution.until * STAGES)
+
+
+def resized(graph: Graph, size: Pair) -> Graph:
+    """A pool over a whole map stays one, and a resize keeps its target: a layer of that size, or else its ratio."""
+    sizes: dict[str, Pair] = {}
+    became: dict[tuple[int, ...], Pair] = {(1, 1): (1, 1)}  # by the old size
+    nodes: list[g.AnyNode] = []
+    for node in graph.nodes:
+        old, new = (graph[node.inputs[0]].shape[1:], sizes[node.inputs[0]]) if node.inputs else (size, size)
+        if isinstance(node, g.Pool) and node.shape[1:] == (1, 1) and node.kernel == old:
+            node = replace(node, kernel=new, stride=new)
+        own = _size(node, old, new, became)
+        given = {sizes[name] for name in node.inputs if isinstance(node, g.Concat) or graph[name].shape[1:] != (1, 1)}
+        if isinstance(node, g.Pointwise):
+            own = max(given, default=(1, 1))
+        if len(given) > 1 or min(own) < 1 or (isinstance(node, g.Linear | g.Rearrange) and old != new):
+            raise InputError(f"`{node.name}` needs images of the size that the model was converted for")
+        sizes[node.name] = own
+        became.setdefault(node.shape[1:], own)
+        nodes.append(replace(node, shape=(node.shape[0], *own)))
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _size(node: g.AnyNode, old: Pair, new: Pair, became: dict[tuple[int, ...], Pair]) -> Pair:
+    if isinstance(node, g.Linear | g.Rearrange | g.AdaptiveMaxPool) or (
+        isinstance(node, g.Resize) and node.mode == "area"
+    ):
+        return node.shape[1:]
+    if isinstance(node, g.Resize) and node.scale is None and node.shape[1:] in became:
+        return became[node.shape[1:]]
+
+    def side(axis: int) -> int:
+        was, grown = node.shape[1 + axis], new[axis] - old[axis]
+        match node:
+            case g.Conv():
+                reach = node.dilation[axis] * (node.kernel[axis] - 1) + 1
+                return (new[axis] + sum(node.padding[axis]) - reach) // node.stride[axis] + 1
+            case g.ConvTranspose():
+                return was + grown * node.stride[axis]
+            case g.Pool() | g.Frame():
+                return was + grown // node.stride[axis]
+            case g.Resize():
+                return was * new[axis] // old[axis]
+        return new[axis]
+
+    return side(0), side(1)

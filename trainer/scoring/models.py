@@ -1,0 +1,97 @@
+"""Checkpoints as something to run: one, or several as an ensemble, on all of this process's cores."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from fusefleet.checkpoints.export import predicting_graph
+from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.configs.errors import InputError
+from fusefleet.configs.graph import Graph
+from fusefleet.configs.topology import place_rank, read_topology
+from fusefleet.trainer.data.source import Progress
+from fusefleet.trainer.engine import Engine, Settings
+from fusefleet.trainer.plan.losses import Objective
+from fusefleet.trainer.scoring.ensemble import Ensemble, Member, Scorer, flips_for
+from fusefleet.trainer.tasks import task_of
+from fusefleet.trainer.tasks.base import Outputs
+
+_TUNE_FROM_PIXELS = 1 << 28  # for fewer, timing the kernels takes longer than it saves
+
+
+class Models:
+    """In float32. The first checkpoint says how images are read."""
+
+    def __init__(
+        self,
+        checkpoints: Sequence[Checkpoint],
+        images: int,
+        progress: Progress | None = None,
+        *,
+        tta: bool | None = None,
+        watched: Sequence[str] = (),
+        pinned: bool = True,
+    ) -> None:
+        """For about that many `images`. By default, `tta` is as the first was trained."""
+        self.first, graphs = checkpoints[0], list(map(predicting_graph, checkpoints))
+        spec, topology, (_, height, width) = self.first.spec, read_topology(), self.first.preprocessing.input_shape
+        self.task, self.graph, place = task_of(spec.data), graphs[0], place_rank(topology, [topology.cpus], 0, "auto")
+        _refuse_unlike(checkpoints, graphs)
+        self.settings = Settings(
+            capacity=max(min((4 if spec.data.per_pixel else 32), (1 << 21) // (height * width)), 1),
+            threads=place.threads,
+            cpus=place.cpus if pinned else (),
+            training=False,
+            reproducible=images * height * width < _TUNE_FROM_PIXELS,
+            objective=Objective(spec.loss, spec.data.kind.has_targets),
+        )
+        members: list[Member] = []
+        with ExitStack() as stack:
+            for checkpoint, graph in zip(checkpoints, graphs, strict=True):
+                settings = self.settings if members else replace(self.settings, watched=tuple(watched))
+                (engine := stack.enter_context(Engine(graph, settings, None, progress))).load(checkpoint.model)
+                outputs = Outputs(checkpoint.classes, graph.outputs[0].sigmoid, checkpoint.calibration)
+                members.append(Member(engine, checkpoint.preprocessing, outputs))
+            self.outputs = members[0].outputs
+            self.scorer: Scorer = members[0].engine
+            flips = flips_for(spec.data) if (spec.train.tta if tta is None else tta) else [()]
+            if len(members) * len(flips) > 1:
+                self.scorer = ensemble = Ensemble(members, flips, self.task, self.settings.objective)
+                stack.callback(ensemble.close)
+            self._stack = stack.pop_all()
+        if members[1:] and (tuned := [one.calibration.thresholds for one in checkpoints if one.calibration.thresholds]):
+            calibration = replace(self.outputs.calibration, thresholds=tuple(np.mean(tuned, axis=0).tolist()))
+            self.outputs = replace(self.outputs, calibration=calibration)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _refuse_unlike(checkpoints: Sequence[Checkpoint], graphs: Sequence[Graph]) -> None:
+    def facts(checkpoint: Checkpoint, graph: Graph) -> dict[str, object]:
+        rule = checkpoint.preprocessing
+        return {
+            "task": checkpoint.spec.data.kind.name,
+            "classes": checkpoint.classes,
+            "input": rule.input_shape,
+            "way of resizing": (rule.resize, rule.crop_fraction),
+            "type of pixel": rule.pixel_type,
+            "kind of output": (graph.logits.shape, "sigmoid" if graph.outputs[0].sigmoid else "plain"),
+        }
+
+    first, *others = map(facts, checkpoints, graphs)
+    for number, other in enumerate(others, start=2):
+        for key in (key for key in first if first[key] != other[key]):
+            raise InputError(
+                f"the models of an ensemble need the same {key}, but the first has {str(first[key])[:200]} and number "
+                f"{number} has {str(other[key])[:200]}"
+            )
