@@ -38,13 +38,13 @@ IMAGE_SIZES = {
     "airnet_m": 32,
     "airnet_l": 32,
 }
-_AIRNETS = {"airnet_s": (32, 64, 128), "airnet_m": (48, 128, 192), "airnet_l": (64, 256, 256)}  # the blocks' widths
+AIRNETS = {"airnet_s": (32, 64, 128), "airnet_m": (48, 128, 192), "airnet_l": (64, 256, 256)}  # the blocks' widths
 
 
 def builtin_layers(arch: str, channels: int = 3) -> tuple[Layer, ...]:
     """`channels` are the images'."""
-    if arch in _AIRNETS:
-        return tuple(_airnet(_AIRNETS[arch], channels))
+    if arch in AIRNETS:
+        return tuple(_airnet(AIRNETS[arch], channels))
     match arch:
         case "resnet20":
             return _resnet(_small_stem(), 16, (3, 3, 3))

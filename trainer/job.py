@@ -1,5 +1,6 @@
 """A spec together with what follows from its data."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -104,11 +105,15 @@ def open_job(
     )
 
 
+def flops_of(graph: Graph) -> float:
+    """Of training on one sample, roughly."""
+    convs = (node for node in graph.nodes if isinstance(node, Convolving))
+    return sum(6.0 * math.prod([*graph.table[node.weight].shape, *node.shape[1:]]) for node in convs)
+
+
 def _steps_in_budget(spec: JobSpec, graph: Graph, samples: int) -> int:
     """It is the same on every host, whatever that host's speed."""
-    convs = (node for node in graph.nodes if isinstance(node, Convolving))
-    flops = sum(6 * np.prod([*graph.table[node.weight].shape, *node.shape[1:]], dtype=float) for node in convs)
-    seconds = 1e-3 + min(spec.train.batch_size, samples) * float(flops) / _USUAL_FLOPS
+    seconds = 1e-3 + min(spec.train.batch_size, samples) * flops_of(graph) / _USUAL_FLOPS
     return min(int((spec.train.time_budget or 0) / seconds) + 1, 2**30)
 
 

@@ -24,7 +24,8 @@ def train(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="With --data: a built-in model, a model file, timm:NAME, torchvision:NAME or smp:ARCH/ENCODER.",
+            help="With --data: a built-in model, a model file, timm:NAME, torchvision:NAME or smp:ARCH/ENCODER. "
+            "By default it is chosen.",
         ),
     ] = None,
     pretrained: Annotated[
@@ -51,6 +52,7 @@ def train(
     --resume goes on with it, with a longer run or another learning rate if SPEC now says so.
 
     Examples:
+      fusefleet train --data photos/ --set train.time_budget=10m
       fusefleet train --data photos/ --arch resnet18 --weights hf:timm/resnet18.a1_in1k
       fusefleet train --data photos/ --arch timm:convnext_atto --pretrained
       fusefleet train spec.yaml --out runs/first --set train.epochs=3

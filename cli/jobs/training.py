@@ -15,7 +15,8 @@ from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import length, score
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
-from fusefleet.cli.specs.overrides import Document, checked, overridden, patch, read, value_at
+from fusefleet.cli.specs.overrides import Document, checked, overridden, read
+from fusefleet.cli.specs.starting import find_data_as_said, first_document
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import Meter
 from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
@@ -23,7 +24,7 @@ from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.inheriting import inherit
-from fusefleet.configs.recipes.starter import job_name, network_named, starter_spec
+from fusefleet.configs.recipes.starter import network_named
 from fusefleet.configs.spec import JobSpec, validate_spec
 from fusefleet.configs.topology import read_topology
 
@@ -52,36 +53,20 @@ def choose_spec(
     if data is None:
         raise InputError("give a SPEC, or --data with a folder of images")
     if stored is None:
-        found, task = _find_data(data, overrides)
-        said = patch(overrides)  # which get the settings that the flags would
-        arch, weights = (flag or _text_at(said, f"model.{key}") for key, flag in (("arch", arch), ("weights", weights)))
-        document = starter_spec(found, arch, weights, task)
-        document["name"] = job_name(data)
+        document, reasons = first_document(data, arch, weights, overrides, remote=remote)
+        for reason in reasons:
+            complain(reason)
         document["model"] |= {"file": str(conversion.path)} if conversion else {}
     else:  # a new job might get other settings today
         if stored.data.columns or os.path.isfile(stored.data.path or ""):  # which the folder may stand for
-            data = _find_data(data, overrides)[0]
+            data = find_data_as_said(data, overrides)[0]
         if conversion:
             conversion.refuse_another(stored)
         model = {"weights": weights} | ({} if conversion else network_named(arch))
-        said = {"name": stored.name, "model": model, "data": {"path": str(data)}}
+        train = stored.train.model_dump(mode="json", exclude_none=True)  # all of it may have been chosen for the user
+        said = {"name": stored.name, "model": model, "data": {"path": str(data)}, "train": train}
         document = inherit(said, stored)
     return checked(overridden(document, overrides, Path.cwd(), remote=remote, stored=stored), None, remote=remote)
-
-
-def _text_at(document: Document, key: str) -> str | None:
-    return value if isinstance(value := value_at(document, key), str) else None
-
-
-def _find_data(path: Path, overrides: list[str] | None) -> tuple[Path, str]:
-    """The path and the task: as `--set` says, or else as the data looks."""
-    from fusefleet.trainer.data.starting import find_data
-
-    said = patch(overrides).get("data")
-    said = said if isinstance(said, dict) else {}
-    found, task = find_data(path)
-    task = "segmentation" if said.keys() & {"masks", "mask_values"} else task
-    return path if said.keys() & {"layout", "masks"} else found, said.get("task") or task
 
 
 def run(

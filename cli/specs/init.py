@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -21,17 +22,22 @@ def init(
         str, typer.Argument(metavar="[RECIPE]", help=f"One of {', '.join(NAMES)}.", autocompletion=lambda: NAMES)
     ] = "demo",
     to: Annotated[Path, typer.Option(metavar="FILE", help="Where to write it; - prints it.")] = Path("spec.yaml"),
+    data: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="In place of RECIPE: choose all settings to suit this data.")
+    ] = None,
+    arch: Annotated[str | None, typer.Option(metavar="NAME", help="With --data: a built-in model, or a file.")] = None,
     overrides: Overrides = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     listing: Annotated[bool, typer.Option("--list", help="Only list the recipes.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write a commented spec from a recipe.
+    """Write a commented spec from a recipe, or for your data.
 
     Beside it goes fusefleet.schema.json, with which an editor completes and checks its keys.
 
     Examples:
       fusefleet init --list
+      fusefleet init --data insects --set train.time_budget=10m
       fusefleet init photos --set data.path=insects --set train.epochs=3
     """
     if listing:
@@ -43,7 +49,9 @@ def init(
 
     if recipe.endswith((".yaml", ".yml")):
         raise InputError(f"the argument is a recipe's name; for a file, write --to {recipe}")
-    text = read_recipe(recipe).text
+    if arch and not data:
+        raise InputError("--arch goes with --data; with a recipe, write --set model.arch=NAME")
+    text = _chosen(data, arch, overrides) if data else read_recipe(recipe).text
     text = _edited(text, overrides) if overrides else text
     if str(to) == "-":
         print(text, end="")
@@ -57,11 +65,26 @@ def init(
     except OSError as error:
         raise InputError(f"cannot write {error.filename or to}: {error.strerror}") from None
     if as_json:
-        print(json.dumps({"path": str(to), "recipe": recipe}))
+        print(json.dumps({"path": str(to), "recipe": None if data else recipe}))
     else:
         path = printable(shlex.quote(str(to)))
-        print(f"Wrote {path} from the recipe `{recipe}`; `fusefleet init --list` has others.")
+        source = "for your data." if data else f"from the recipe `{recipe}`; `fusefleet init --list` has others."
+        print(f"Wrote {path} {source}")
         print(f"Edit it, and then: fusefleet check {path} && fusefleet train {path}")
+
+
+def _chosen(data: Path, arch: str | None, overrides: list[str] | None) -> str:
+    """Led by the reasons for its settings."""
+    from fusefleet.cli.specs.starting import first_document
+    from fusefleet.configs.document import to_yaml
+
+    if not data.exists():
+        raise InputError(f"--data: {data} does not exist")
+    document, reasons = first_document(
+        data.absolute(), os.path.abspath(arch) if arch and "." in arch else arch, None, overrides, remote=False
+    )
+    document["model"] = {key: value for key, value in document["model"].items() if value is not None}
+    return "".join(f"# {printable(line)}\n" for line in reasons) + to_yaml(document)
 
 
 def _edited(text: str, overrides: list[str]) -> str:

@@ -1,10 +1,11 @@
-"""The spec that `fusefleet train --data` makes."""
+"""The spec that `fusefleet train --data` makes for a model that the user has named."""
 
 from pathlib import Path
 from typing import Any
 
 from fusefleet.configs.models import IMAGE_SIZES
 from fusefleet.configs.sections.model import LIBRARIES
+from fusefleet.configs.tasks import WITH_MASKS, task_kind
 
 _HEADS = {"mobilenet_v2": "classifier", "unet": "head"}
 
@@ -20,9 +21,10 @@ def job_name(data: Path) -> str:
     return "".join(filter(str.isprintable, data.absolute().stem))[:200] or "job"
 
 
-def starter_spec(data: Path, arch: str | None, weights: str | None, task: str = "classification") -> dict[str, Any]:
+def starter_spec(data: Path, arch: str | None, weights: str | None, task: str | None = None) -> dict[str, Any]:
     """Settings that suit a few hundred or thousand of a user's own images."""
-    has_masks = task == "segmentation"
+    kind = task_kind(task)
+    has_masks = kind.per_pixel
     if arch is None:
         named = (weights or "").rpartition("/")[2].partition(".")[0]  # hf:timm/resnet50.a1_in1k
         arch = "unet" if has_masks else named if named in IMAGE_SIZES else "resnet18"
@@ -30,7 +32,9 @@ def starter_spec(data: Path, arch: str | None, weights: str | None, task: str = 
     model = network_named(arch) | {"weights": weights}
     per_pixel = arch == "unet" or arch.startswith("smp:") or (has_masks and "arch" not in model)
     if per_pixel:
-        section |= {"task": "segmentation", "augment": ["flip"]}
+        section |= {"task": WITH_MASKS, "augment": ["flip"]}
+    elif kind.has_targets:  # a crop may cut a label's cause away, and a mirror may change an amount
+        section |= {"task": kind.name, "augment": [] if kind.is_numeric else ["flip"]}
     elif data.suffix.lower() not in (".h5", ".hdf5", ".npz") and not any(data.glob("*-images*idx*")):
         section["augment"] = [{"name": "random_resized_crop", "scale": [0.5, 1.0]}, "flip"]
     if weights and "arch" in model:  # at the others' rate, a new head learns little in a small data set's few steps

@@ -11,28 +11,24 @@ from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.recipes.starter import starter_spec
 from fusefleet.configs.spec import validate_spec
-from fusefleet.trainer.data.opening import holds_image_files, open_dataset
+from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.starting import find_data
+from fusefleet.trainer.inspection.choosing import choose
 from fusefleet.trainer.weights.pretrained import read_pretrained
 
-_ADVICE = {
-    "segmentation": "# This upload has masks, so the job labels every pixel.\n",
-    "classification": "# With few images, start from ImageNet: in `model`, add `weights: hf:timm/resnet18.a1_in1k`.\n",
-    "weights": "# This upload holds weights. Set `model.arch` to their model, and `data.path` to your images.\n",
-}
+_WEIGHTS = "This upload holds weights. Set `model.arch` to their model, and `data.path` to your images."
 
 
 def first_spec(upload: Path, name: str) -> str:
-    found, task = find_data(upload)
-    spec = starter_spec(found, None, None, task)
     if _holds_weights(upload):
-        task, spec = "weights", starter_spec(Path("photos"), None, name)
+        spec, lines = starter_spec(Path("photos"), None, name), [_WEIGHTS]
     else:
+        found, task = find_data(upload)
+        choice = choose(found, task, {}, local=False)
+        spec, lines = choice.spec, choice.lines
         spec["data"]["path"] = str(name / found.relative_to(upload))
-        del spec["model"]["weights"]
-        if task == "classification" and not holds_image_files(found):  # an upload's name has no ending to show it
-            spec["data"].pop("augment", None)
-    return _ADVICE[task] + to_yaml(spec | {"name": name})
+        spec["model"].pop("weights", None)
+    return "".join(f"# {line}\n" for line in lines) + to_yaml(spec | {"name": name})
 
 
 def _holds_weights(upload: Path) -> bool:
