@@ -67,6 +67,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "lr_mult": _LR_MULT,
         "decay_mult": _DECAY_MULT,
         "stop_gradient": "It learns, but its inputs get no gradient from it.",
+        "output": "It is output 1, 2, ... of the model, for deep supervision by `train.output_weights`.",
     },
     ops.ConvKeys: {
         "filters": "Output channels: a number, or `classes`.",

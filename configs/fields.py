@@ -143,9 +143,20 @@ Size = Annotated[
     expect("a whole number from 1 to 65536, or [height, width]"),
 ]
 Margins = Annotated[
-    tuple[Margin, Margin],
-    BeforeValidator(_for_both_axes, json_schema_input_type=Margin | tuple[Margin, Margin]),
-    expect("a whole number from 0 to 65536, or [height, width]"),
+    tuple[Margin, Margin], BeforeValidator(_for_both_axes, json_schema_input_type=Margin | tuple[Margin, Margin])
+]
+# For images or volumes. One number becomes a pair, and for a volume a pair of equal numbers stands for all three axes.
+_Sides = tuple[Pixels, Pixels] | tuple[Pixels, Pixels, Pixels]
+_Borders = tuple[Margin, Margin] | tuple[Margin, Margin, Margin]
+Sides = Annotated[
+    _Sides,
+    BeforeValidator(_for_both_axes, json_schema_input_type=Pixels | _Sides),
+    expect("a whole number from 1 to 65536, [height, width] or [depth, height, width]"),
+]
+Borders = Annotated[
+    _Borders,
+    BeforeValidator(_for_both_axes, json_schema_input_type=Margin | _Borders),
+    expect("a whole number from 0 to 65536, [height, width] or [depth, height, width]"),
 ]
 
 

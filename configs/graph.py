@@ -13,7 +13,8 @@ from pydantic import Field
 from fusefleet.configs.expressions import Expression
 
 Pair = tuple[int, int]  # (height, width)
-Shape = tuple[int, int, int]  # (channels, height, width) of one sample
+PerAxis = tuple[int, ...]  # (height, width), or in a graph of volumes (depth, height, width)
+Shape = tuple[int, ...]  # of one sample: its channels, then its size. All of a graph's nodes have the same axes.
 
 CONSTANT = "fusefleet.constant."  # begins the name of a row that a converted module does not have in its state dict
 
@@ -70,10 +71,10 @@ class Weighted(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Convolving(Weighted):
-    kernel: Pair
-    stride: Pair = (1, 1)
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))  # zeros, (low, high) for each axis; a `Frame` pads in other ways
-    dilation: Pair = (1, 1)
+    kernel: PerAxis
+    stride: PerAxis = (1, 1)
+    padding: tuple[Pair, ...] = ((0, 0), (0, 0))  # zeros, (low, high) for each axis; a `Frame` pads in other ways
+    dilation: PerAxis = (1, 1)
     groups: int = 1
     algorithm: Literal["auto", "direct", "winograd"] = "auto"
 
@@ -94,7 +95,7 @@ class ConvTranspose(Convolving):
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Weighted):
-    """It flattens its input in the order of channels, rows and columns, and gives one pixel."""
+    """It flattens its input in the order of channels, planes, rows and columns, and gives one pixel."""
 
     op: Literal["linear"] = "linear"
 
@@ -182,12 +183,15 @@ class Rearrange(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Resize(Node):
-    """PyTorch's `interpolate`, to the size in its shape. The mode `area` is adaptive average pooling."""
+    """PyTorch's `interpolate`, to the size in its shape. The mode `area` is adaptive average pooling.
+
+    Of a volume, `bilinear` is trilinear, and there is no `bicubic`.
+    """
 
     op: Literal["resize"] = "resize"
     mode: Literal["nearest", "nearest-exact", "bilinear", "bicubic", "area"]
     align_corners: bool = False
-    scale: tuple[float, float] | None = None  # a `scale_factor`, which PyTorch uses in place of the sizes' ratio
+    scale: tuple[float, ...] | None = None  # a `scale_factor`, which PyTorch uses in place of the sizes' ratio
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,8 +199,8 @@ class Frame(Node):
     """Along each axis, pixel i is the input's i × stride + start: a pad, a crop, or a stride."""
 
     op: Literal["frame"] = "frame"
-    stride: Pair = (1, 1)
-    start: Pair = (0, 0)  # negative to pad
+    stride: PerAxis = (1, 1)
+    start: PerAxis = (0, 0)  # negative to pad
     outside: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"  # what lies past the input's edges
 
     def picks(self, axis: int, size: int) -> list[int]:
@@ -219,9 +223,9 @@ class Pool(Node):
 
     op: Literal["pool"] = "pool"
     kind: Literal["max", "avg"]
-    kernel: Pair
-    stride: Pair
-    padding: tuple[Pair, Pair] = ((0, 0), (0, 0))  # (low, high) for each axis
+    kernel: PerAxis
+    stride: PerAxis
+    padding: tuple[Pair, ...] = ((0, 0), (0, 0))  # (low, high) for each axis
     count_padding: bool = True
 
 
@@ -286,6 +290,11 @@ class Graph:
     @cached_property
     def _by_name(self) -> dict[str, AnyNode]:
         return {node.name: node for node in self.nodes}
+
+
+def single_pixel(shape: Shape) -> PerAxis:
+    """A size of 1 along each of this shape's spatial axes."""
+    return (1,) * (len(shape) - 1)
 
 
 def pruned(graph: Graph) -> Graph:

@@ -63,11 +63,13 @@ def check_graph(graph: Graph) -> None:
     nodes = graph.nodes
     _need(2 <= len(nodes) <= MAX_NODES, f"it has {len(nodes):,} nodes, and may have from 2 to {MAX_NODES:,}")
     _need(nodes[0] == ours.Input(name="input", inputs=(), shape=nodes[0].shape), "its first node is not the input")
+    _need(len(nodes[0].shape) in (3, 4), "its input is neither an image nor a volume")
     _check_table(graph)
     _check_names([node.name for node in nodes], "node")
     shapes: dict[str, Shape] = {}
     for node in nodes:
         try:
+            _check_axes(node, len(nodes[0].shape) - 1)
             _need(min(node.shape) > 0 and max(node.shape[1:]) <= _MAX_SIDE, f"its shape is {node.shape}")
             _need(
                 math.prod(node.shape) <= _MAX_ACTIVATION, f"its output is over the limit of {_MAX_ACTIVATION:,} values"
@@ -97,6 +99,12 @@ def _check_names(names: Sequence[str], kind: str) -> None:
         is_plain = 0 < len(name) <= _MAX_NAME and name.isprintable() and "/" not in name and name != "."
         _need(is_plain, f"a {kind}'s name must be short, printable and without a slash, unlike {name[:50]!r}")
         _need(count == 1, f"more than one {kind} is called `{name}`")
+
+
+def _check_axes(node: ours.Node, axes: int) -> None:
+    settings = (getattr(node, key, None) for key in ("kernel", "stride", "padding", "dilation", "start", "scale"))
+    counts = {len(node.shape) - 1, *(len(setting) for setting in settings if setting is not None)}
+    _need(counts == {axes}, f"its shape and its settings must have the input's {axes} spatial axes")
 
 
 def _check_table(graph: Graph) -> None:
@@ -139,10 +147,10 @@ def _check_node(node: ours.AnyNode, inputs: list[Shape], graph: Graph) -> None:
             )
             fits = _convolves(node, *((source, node.shape) if isinstance(node, ours.Conv) else (node.shape, source)))
         case ours.Linear():
-            fits = size == [1, 1]
+            fits = max(size) == 1
         case ours.Pointwise():
             _check_expression(node, len(inputs), graph)
-            fits = all(one[0] in (1, channels) and list(one[1:]) in ([1, 1], size) for one in inputs)
+            fits = all(one[0] in (1, channels) and (max(one[1:]) == 1 or list(one[1:]) == size) for one in inputs)
             fits &= any(one[0] == channels for one in inputs) and any(list(one[1:]) == size for one in inputs)
         case ours.Norm():
             _check_norm(node)
@@ -161,7 +169,8 @@ def _check_node(node: ours.AnyNode, inputs: list[Shape], graph: Graph) -> None:
         case ours.Frame():
             fits = keeps_channels and _frames(node, source)
         case ours.Pool():
-            fits = keeps_channels and all(_pools(node, axis, source[1 + axis]) for axis in (0, 1))
+            fits = keeps_channels and all(_pools(node, axis, side) for axis, side in enumerate(source[1:]))
+            fits &= math.prod(node.kernel) <= MAX_ELEMENTS
         case ours.AdaptiveMaxPool():
             fits = keeps_channels
         case ours.ChannelPool():
@@ -181,15 +190,20 @@ def _within(low: int, *values: int) -> bool:
     return all(low <= value <= _MAX_SIDE for value in values)
 
 
+def suits_winograd(node: ours.Convolving) -> bool:
+    """Only the last two axes count."""
+    is_plain = node.kernel[-2:] == (3, 3) and node.stride[-2:] == node.dilation[-2:] == (1, 1)
+    return is_plain and max(map(max, node.padding[-2:])) <= 2
+
+
 def _convolves(node: ours.Convolving, large: Shape, small: Shape) -> bool:
     """Whether its conv makes `small` of `large`."""
-    if not (_within(1, *node.kernel, *node.stride, *node.dilation) and _within(0, *node.padding[0], *node.padding[1])):
+    if not (_within(1, *node.kernel, *node.stride, *node.dilation) and _within(0, *sum(node.padding, ()))):
         return False
     padded = [size + sum(margins) for size, margins in zip(large[1:], node.padding, strict=True)]
-    is_plain = node.kernel == (3, 3) and node.stride == node.dilation == (1, 1) and max(map(max, node.padding)) <= 2
     axes = zip(padded, node.kernel, node.dilation, node.stride, small[1:], strict=True)
     return (
-        (is_plain or node.algorithm != "winograd")
+        (node.algorithm != "winograd" or suits_winograd(node))
         and large[0] * math.prod(padded) <= MAX_ELEMENTS
         and all((size - (taps - 1) * gap - 1) // step + 1 == count for size, taps, gap, step, count in axes)
     )
@@ -205,6 +219,8 @@ def _pools(node: ours.Pool, axis: int, size: int) -> bool:
 
 def _resizes(node: ours.Resize, source: Shape) -> bool:
     if node.align_corners and node.mode not in ("bilinear", "bicubic"):
+        return False
+    if node.mode == "bicubic" and len(source) > 3:
         return False
     if node.scale is None:
         return True

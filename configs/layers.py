@@ -7,7 +7,19 @@ from dataclasses import replace
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import suggest
-from fusefleet.configs.graph import AnyNode, Conv, Graph, Input, Node, Output, Parameter, Shape, rows_for, tensor_shapes
+from fusefleet.configs.graph import (
+    AnyNode,
+    Conv,
+    Graph,
+    Input,
+    Node,
+    Output,
+    Parameter,
+    Shape,
+    rows_for,
+    single_pixel,
+    tensor_shapes,
+)
 from fusefleet.configs.graph_check import MAX_ELEMENTS
 from fusefleet.configs.learning import refuse_if_nothing_learns, with_solver_keys
 from fusefleet.configs.lowering import lower, show
@@ -17,7 +29,7 @@ from fusefleet.configs.spec import JobSpec
 
 
 def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel: bool = False) -> Graph:
-    """`input_shape` is one image's (channels, height, width). With `per_pixel`, each pixel gets its own logits."""
+    """`input_shape` is one sample's (C, H, W) or (C, D, H, W). With `per_pixel`, each pixel gets its own logits."""
     layers = model.layers or builtin_layers(str(model.arch), input_shape[0])
     image = Input(name="input", inputs=(), shape=input_shape)
     nodes: dict[str, AnyNode] = {"input": image}
@@ -48,13 +60,20 @@ def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel
         read.update(inputs, [layer.residual] if isinstance(layer, ops.ConvBnLayer) else [])
         above = layer.name
     _check_logits(above, outputs[above].shape, input_shape, classes, per_pixel)
+    extras = [layer.name for layer in layers[:-1] if layer.output]
+    for name in extras:
+        _check_extra_output(name, outputs[name], outputs[above])
     for name in outputs:
-        if name not in read and name != above:
+        if name not in read and name not in (above, *extras):
             raise InputError(f"layer `{name}` feeds no later layer; remove it, or name it in another's `inputs`")
     if layers[-1].op == "sigmoid":
         raise InputError(f"the last layer, `{above}`, must give logits, since the loss squashes them itself; remove it")
     rows = (row for name, layer in owners.items() for row in _rows(nodes[name], nodes, layer))
-    graph = Graph(tuple(nodes.values()), tuple(rows), (Output(name="0", node=outputs[above].name),))
+    named = (
+        Output(name=str(number), node=outputs[name].name, loss_weight=0 if number else 1)
+        for number, name in enumerate([above, *extras])
+    )
+    graph = Graph(tuple(nodes.values()), tuple(rows), tuple(named))
     graph = with_solver_keys(graph, model, owners)
     _check_tensors(graph)
     refuse_if_nothing_learns(graph)
@@ -86,7 +105,7 @@ def scores_classes(logits: int, classes: int) -> bool:
 
 
 def _check_logits(last: str, shape: Shape, input_shape: Shape, classes: int, per_pixel: bool) -> None:
-    maps, vector = (classes, *input_shape[1:]), (classes, 1, 1)
+    maps, vector = (classes, *input_shape[1:]), (classes, *single_pixel(input_shape))
     if shape[1:] == (maps if per_pixel else vector)[1:] and scores_classes(shape[0], classes):
         return
     if per_pixel:
@@ -97,6 +116,14 @@ def _check_logits(last: str, shape: Shape, input_shape: Shape, classes: int, per
         advice = "end with `{name: fc, op: linear, features: classes}`"
     need = f"for each pixel need {show(maps)}" if per_pixel else f"need {show(vector)}"
     raise InputError(f"the last layer, `{last}`, gives {show(shape)}, but {classes} classes {need}; {advice}")
+
+
+def _check_extra_output(name: str, node: Node, logits: Node) -> None:
+    if isinstance(node, Input) or node.shape[0] != logits.shape[0]:
+        raise InputError(
+            f"layer `{name}` has `output: true`, so it must give {logits.shape[0]} logits as the last layer does; "
+            "make it a conv of `filters: classes`"
+        )
 
 
 def _check_tensors(graph: Graph) -> None:

@@ -67,7 +67,7 @@ def with_output_weights(graph: Graph, weights: Sequence[float] | None) -> Graph:
     outputs = (outputs[0], *(output for output in outputs[1:] if output.loss_weight))
     classes, *size = graph.logits.shape
     for output in outputs:
-        if (shape := graph[output.node].shape)[0] != classes or (size == [1, 1] and shape[1:] != (1, 1)):
+        if (shape := graph[output.node].shape)[0] != classes or max(size) == 1 < max(shape[1:]):
             raise InputError(
                 f"train.output_weights: output `{output.name}` is {'×'.join(map(str, shape))}, which does not score "
                 f"the first one's {classes} classes; give it the weight 0"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
-from operator import mul
+from operator import floordiv, gt, mul
 
 from fusefleet.configs import ops
 from fusefleet.configs.errors import InputError
@@ -20,13 +20,18 @@ from fusefleet.configs.graph import (
     Node,
     Norm,
     Pair,
+    PerAxis,
     Pointwise,
     Pool,
     Resize,
     Running,
     Slice,
+    single_pixel,
 )
+from fusefleet.configs.graph_check import suits_winograd
 from fusefleet.configs.sections.model import BatchNormSpec
+
+_PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding", "bn_stride", "size", "scale", "multiple")
 
 
 def lower(
@@ -40,7 +45,7 @@ def lower(
     elif isinstance(layer, ops.ConcatLayer):
         nodes = [_concat(layer.name, sources)]
     elif len(sources) == 1:
-        nodes = list(_from_one(layer, sources[0], find, defaults, classes))
+        nodes = list(_from_one(_with_axes(layer, len(sources[0].shape) - 1), sources[0], find, defaults, classes))
     else:
         raise InputError(f"it takes one input, not {len(sources)}")
     is_conv = isinstance(layer, ops.ConvLayer | ops.ConvBnLayer)
@@ -51,15 +56,30 @@ def lower(
     return nodes
 
 
+def _with_axes(layer: ops.Layer, axes: int) -> ops.Layer:
+    """With each of its sizes given for so many axes. A spec holds a single number as a pair."""
+    spread = {}
+    for key in _PER_AXIS:
+        given = getattr(layer, key, None)
+        if not isinstance(given, tuple) or len(given) == axes:
+            continue
+        if len(given) > axes:
+            raise InputError(f"its `{key}` has three axes, but its input is an image; give one number or two")
+        if given[0] != given[1]:
+            raise InputError(f"its `{key}` has two axes, but its input is a volume; give one number or three")
+        spread[key] = given[:1] * axes
+    return layer.model_copy(update=spread)
+
+
 def _reads_the_images(nodes: list[AnyNode]) -> bool:
     conv = next(node for node in nodes if isinstance(node, Conv))
-    return (conv.inputs, conv.groups, conv.dilation) == (("input",), 1, (1, 1))
+    return (conv.inputs, conv.groups, max(conv.dilation)) == (("input",), 1, 1)
 
 
 def _from_one(
     layer: ops.Layer, x: Node, find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
 ) -> Iterator[AnyNode]:
-    name, inputs, (channels, height, width) = layer.name, (x.name,), x.shape
+    name, inputs, channels, size, pixel = layer.name, (x.name,), x.shape[0], x.shape[1:], single_pixel(x.shape)
     match layer:
         case ops.ConvLayer() | ops.ConvTransposeLayer():
             yield _conv(name, layer, x, classes, bias=layer.bias)
@@ -82,28 +102,26 @@ def _from_one(
         case ops.SliceLayer():
             if not layer.start < (stop := layer.stop or channels) <= channels:
                 raise InputError(f"its input has {channels} channels, so it cannot keep {layer.start} up to {stop}")
-            yield Slice(name=name, inputs=inputs, shape=(stop - layer.start, height, width), first=layer.start)
+            yield Slice(name=name, inputs=inputs, shape=(stop - layer.start, *size), first=layer.start)
         case ops.PoolLayer():
             yield _pool(layer, x)
         case ops.GlobalAvgPoolLayer():
-            yield _average(name, x, (1, 1))
+            yield _average(name, x, pixel)
         case ops.GlobalMaxPoolLayer():
-            yield AdaptiveMaxPool(name=name, inputs=inputs, shape=(channels, 1, 1))
+            yield AdaptiveMaxPool(name=name, inputs=inputs, shape=(channels, *pixel))
         case ops.AdaptiveAvgPoolLayer():
             yield _average(name, x, layer.size)
         case ops.ResizeLayer():
-            shape = (channels, *(layer.size or find(str(layer.like)).shape[1:]))
-            yield Resize(name=name, inputs=inputs, shape=shape, mode=layer.mode, align_corners=layer.align_corners)
+            yield _resize(layer, x, layer.size or find(str(layer.like)).shape[1:], layer.align_corners)
         case ops.UpsampleLayer():
-            shape = (channels, height * layer.scale[0], width * layer.scale[1])
-            yield Resize(name=name, inputs=inputs, shape=shape, mode=layer.mode)
+            yield _resize(layer, x, tuple(map(mul, size, layer.scale)), align_corners=False)
         case ops.PadLayer():
-            yield from _frame(layer, x, (height + -height % layer.multiple[0], width + -width % layer.multiple[1]))
+            yield from _frame(layer, x, tuple(n + -n % unit for n, unit in zip(size, layer.multiple, strict=True)))
         case ops.CropLayer():
-            size = find(layer.like).shape[1:]
-            if size[0] > height or size[1] > width:
-                raise InputError(f"its input of {height}×{width} is smaller than `{layer.like}`, which is {show(size)}")
-            yield from _frame(layer, x, size)
+            kept = find(layer.like).shape[1:]
+            if any(map(gt, kept, size)):
+                raise InputError(f"its input of {show(size)} is smaller than `{layer.like}`, which is {show(kept)}")
+            yield from _frame(layer, x, kept)
         case ops.DropoutLayer():
             yield _pointwise(name, x, "dropout", drop(X, layer.rate))
         case ops.DropPathLayer():
@@ -111,7 +129,7 @@ def _from_one(
         case ops.LinearLayer():
             features = classes if layer.features == "classes" else layer.features
             bias = f"{name}.bias" if layer.bias else None
-            yield Linear(name=name, inputs=inputs, shape=(features, 1, 1), weight=f"{name}.weight", bias=bias)
+            yield Linear(name=name, inputs=inputs, shape=(features, *pixel), weight=f"{name}.weight", bias=bias)
 
 
 def _pointwise(name: str, x: Node, function: str, expression: Expression) -> Pointwise:
@@ -134,12 +152,19 @@ def _norm(layer: ops.NormKeys, x: Node) -> Norm:
     )
 
 
-def _average(name: str, x: Node, size: Pair) -> AnyNode:
-    (height, odd_rows), (width, odd_columns) = map(divmod, x.shape[1:], size)
-    shape, window = (x.shape[0], *size), (height, width)
-    if odd_rows or odd_columns:
+def _resize(layer: ops.ResizeLayer | ops.UpsampleLayer, x: Node, size: PerAxis, align_corners: bool) -> Resize:
+    if layer.mode == "bicubic" and len(size) > 2:
+        raise InputError("`bicubic` is for images; for a volume use `trilinear`")
+    mode = "bilinear" if layer.mode == "trilinear" else layer.mode
+    return Resize(name=layer.name, inputs=(x.name,), shape=(x.shape[0], *size), mode=mode, align_corners=align_corners)
+
+
+def _average(name: str, x: Node, size: PerAxis) -> AnyNode:
+    shape, window = (x.shape[0], *size), tuple(map(floordiv, x.shape[1:], size))
+    if tuple(map(mul, window, size)) != x.shape[1:]:
         return Resize(name=name, inputs=(x.name,), shape=shape, mode="area")
-    return Pool(name=name, inputs=(x.name,), shape=shape, kind="avg", kernel=window, stride=window)
+    padding = ((0, 0),) * len(size)
+    return Pool(name=name, inputs=(x.name,), shape=shape, kind="avg", kernel=window, stride=window, padding=padding)
 
 
 def _conv_bn(
@@ -152,7 +177,7 @@ def _conv_bn(
         add = _add(f"{layer.name}.add", [nodes[-1], residual])
         if layer.stop_gradient:  # The add itself must still pass its gradient to the BN.
             stop = f"{layer.name}.residual"
-            nodes.insert(0, Frame(name=stop, inputs=(residual.name,), shape=residual.shape, stop_gradient=True))
+            nodes.insert(0, replace(_corner(stop, residual, residual.shape[1:]), stop_gradient=True))
             nodes[1] = replace(nodes[1], stop_gradient=True)
             add = replace(add, inputs=(add.inputs[0], stop))
         nodes.append(add)
@@ -165,28 +190,29 @@ def _conv(name: str, layer: ops.ConvKeys, x: Node, classes: int, *, bias: bool) 
     filters = classes if layer.filters == "classes" else layer.filters
     if x.shape[0] % layer.groups or filters % layer.groups:
         raise InputError(f"{layer.groups} groups must divide both its {x.shape[0]} channels and its {filters} filters")
-    reach = (layer.dilation[0] * (layer.kernel[0] - 1) + 1, layer.dilation[1] * (layer.kernel[1] - 1) + 1)
+    reach = tuple(gap * (taps - 1) + 1 for gap, taps in zip(layer.dilation, layer.kernel, strict=True))
+    axes = list(enumerate(x.shape[1:]))
     if isinstance(layer, ops.ConvTransposeLayer):
-        (height, rows), (width, columns) = (_spread(layer, axis, x.shape[1 + axis], reach[axis]) for axis in (0, 1))
+        size, padding = zip(*(_spread(layer, axis, side, reach[axis]) for axis, side in axes), strict=True)
     else:
-        rows, columns = (_margins(layer, axis, x.shape[1 + axis], reach[axis]) for axis in (0, 1))
-        height, width = _slide(x, reach, layer.stride, (rows, columns))
-    plain = layer.stride == layer.dilation == (1, 1)
-    if layer.algorithm == "winograd" and not (plain and layer.kernel == (3, 3) and max(*rows, *columns) <= 2):
-        raise InputError("winograd needs a 3×3 kernel, stride 1, dilation 1 and padding of at most 2; use `auto`")
-    return (ConvTranspose if isinstance(layer, ops.ConvTransposeLayer) else Conv)(
+        padding = tuple(_margins(layer, axis, side, reach[axis]) for axis, side in axes)
+        size = _slide(x, reach, layer.stride, padding)
+    node = (ConvTranspose if isinstance(layer, ops.ConvTransposeLayer) else Conv)(
         name=name,
         inputs=(x.name,),
-        shape=(filters, height, width),
+        shape=(filters, *size),
         kernel=layer.kernel,
         stride=layer.stride,
-        padding=(rows, columns),
+        padding=padding,
         dilation=layer.dilation,
         weight=f"{name}.weight",
         bias=f"{name}.bias" if bias else None,
         groups=layer.groups,
         algorithm=layer.algorithm,
     )
+    if layer.algorithm == "winograd" and not suits_winograd(node):
+        raise InputError("winograd needs a 3×3 kernel, stride 1, dilation 1 and padding of at most 2; use `auto`")
+    return node
 
 
 def _margins(layer: ops.ConvKeys, axis: int, size: int, reach: int) -> Pair:
@@ -216,31 +242,31 @@ def _spread(layer: ops.ConvTransposeLayer, axis: int, size: int, reach: int) -> 
 
 
 def _pool(layer: ops.PoolLayer, x: Node) -> Pool:
-    rows, columns = layer.padding
+    padding = tuple((margin, margin) for margin in layer.padding)
     return Pool(
         name=layer.name,
         inputs=(x.name,),
-        shape=(x.shape[0], *_slide(x, layer.kernel, layer.stride, ((rows, rows), (columns, columns)))),
+        shape=(x.shape[0], *_slide(x, layer.kernel, layer.stride, padding)),
         kind="max" if layer.op == "max_pool" else "avg",
         kernel=layer.kernel,
         stride=layer.stride,
-        padding=((rows, rows), (columns, columns)),
+        padding=padding,
     )
 
 
-def _slide(x: Node, window: Pair, stride: Pair, padding: tuple[Pair, Pair]) -> Pair:
+def _slide(x: Node, window: PerAxis, stride: PerAxis, padding: tuple[Pair, ...]) -> PerAxis:
     """The number of places that a window takes along each axis of `x`."""
-    height, width = x.shape[1] + sum(padding[0]), x.shape[2] + sum(padding[1])
-    if window[0] > height or window[1] > width:
+    padded = tuple(side + sum(margins) for side, margins in zip(x.shape[1:], padding, strict=True))
+    if any(map(gt, window, padded)):
         raise InputError(
-            f"its {show(window)} window is larger than its input, which is {height}×{width} with padding; "
+            f"its {show(window)} window is larger than its input, which is {show(padded)} with padding; "
             "use a smaller kernel, more padding or larger images"
         )
-    return (height - window[0]) // stride[0] + 1, (width - window[1]) // stride[1] + 1
+    return tuple((side - taps) // step + 1 for side, taps, step in zip(padded, window, stride, strict=True))
 
 
 def _batch_norm(
-    name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: Pair
+    name: str, layer: ops.BatchNormKeys, x: Node, defaults: BatchNormSpec, stride: PerAxis
 ) -> Iterator[AnyNode]:
     yield Norm(
         name=name,
@@ -260,16 +286,22 @@ def _batch_norm(
         fix_gamma=layer.fix_gamma,
         use_global_stats=layer.use_global_stats,
     )
-    if stride != (1, 1):
-        shape = (x.shape[0], x.shape[1] // stride[0], x.shape[2] // stride[1])
+    if max(stride) > 1:
+        shape = (x.shape[0], *map(floordiv, x.shape[1:], stride))
         if 0 in shape:
             raise InputError(f"a BN stride of {show(stride)} keeps no pixel of a {show(x.shape[1:])} map")
-        yield Frame(name=f"{layer.name}.stride", inputs=(name,), shape=shape, stride=stride)
+        yield Frame(name=f"{layer.name}.stride", inputs=(name,), shape=shape, stride=stride, start=(0,) * len(stride))
 
 
-def _frame(layer: ops.Layer, x: Node, size: Pair) -> Iterator[AnyNode]:
+def _frame(layer: ops.Layer, x: Node, size: PerAxis) -> Iterator[AnyNode]:
     if size != x.shape[1:] or layer.stop_gradient:
-        yield Frame(name=layer.name, inputs=(x.name,), shape=(x.shape[0], *size))
+        yield _corner(layer.name, x, size)
+
+
+def _corner(name: str, x: Node, size: PerAxis) -> Frame:
+    """Pads or crops the far end of each axis."""
+    stride, start = single_pixel(x.shape), (0,) * len(size)
+    return Frame(name=name, inputs=(x.name,), shape=(x.shape[0], *size), stride=stride, start=start)
 
 
 def _add(name: str, terms: list[Node]) -> Pointwise:
@@ -281,7 +313,7 @@ def _add(name: str, terms: list[Node]) -> Pointwise:
 def _multiply(name: str, factors: list[Node]) -> Pointwise:
     channels, size = max(one.shape[0] for one in factors), max(one.shape[1:] for one in factors)
     shapes = {
-        (channels if own == 1 else own, *(size if rest == [1, 1] else rest))
+        (channels if own == 1 else own, *(size if max(rest) == 1 else rest))
         for own, *rest in (one.shape for one in factors)
     }
     _check_alike(factors, shapes, "factors must have one shape, apart from a single channel or a single pixel")

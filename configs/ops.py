@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fusefleet.configs.expressions import PLAIN_ACTIVATIONS
 from fusefleet.configs.fields import (
     BelowOne,
+    Borders,
     Count,
     Flag,
     Fraction,
@@ -18,7 +19,7 @@ from fusefleet.configs.fields import (
     OneOrMore,
     Positive,
     Section,
-    Size,
+    Sides,
     expect,
 )
 
@@ -31,8 +32,8 @@ LayerName = Annotated[
 ]
 Width = Annotated[Count | Literal["classes"], expect("a whole number from 1, or `classes`")]
 Padding = Annotated[
-    Margins | tuple[Margins, Margins] | Literal["same"],
-    expect("a whole number from 0, [height, width], [[top, bottom], [left, right]] or `same`"),
+    Borders | tuple[Margins, Margins] | tuple[Margins, Margins, Margins] | Literal["same"],
+    expect("a whole number from 0, one for each axis, pairs such as [[top, bottom], [left, right]], or `same`"),
 ]
 Sync = Annotated[Flag | Literal["auto"], expect("true, false or `auto`")]
 Multiples = Annotated[
@@ -72,6 +73,7 @@ class LayerKeys(Section):
     lr_mult: Multiples | None = None  # None: as in `model.multipliers`
     decay_mult: Multiples | None = None
     stop_gradient: Flag = False
+    output: Flag = False
 
 
 AnyLayer = TypeVar("AnyLayer", bound=LayerKeys)
@@ -85,10 +87,10 @@ def _without_fan(layer: AnyLayer, tensor: str) -> AnyLayer:
 
 class ConvKeys(LayerKeys):
     filters: Width
-    kernel: Size
-    stride: Size = (1, 1)
+    kernel: Sides
+    stride: Sides = (1, 1)
     padding: Padding = (0, 0)
-    dilation: Size = (1, 1)
+    dilation: Sides = (1, 1)
     groups: Count = 1
     algorithm: Literal["auto", "direct", "winograd"] = "auto"
 
@@ -110,12 +112,12 @@ class ConvLayer(ConvKeys):
 class ConvTransposeLayer(ConvKeys):
     op: Literal["conv_transpose"] = "conv_transpose"
     bias: Flag = True
-    output_padding: Margins = (0, 0)
+    output_padding: Borders = (0, 0)
 
 
 class BatchNormLayer(BatchNormKeys):
     op: Literal["batch_norm"] = "batch_norm"
-    stride: Size = (1, 1)
+    stride: Sides = (1, 1)
 
     @model_validator(mode="after")
     def _gamma_can_start_so(self) -> Self:
@@ -126,7 +128,7 @@ class BatchNormLayer(BatchNormKeys):
 
 class ConvBnLayer(BatchNormKeys, ConvKeys):
     op: Literal["conv_bn"] = "conv_bn"
-    bn_stride: Size = (1, 1)
+    bn_stride: Sides = (1, 1)
     residual: LayerName | None = None
     relu: Flag = False
 
@@ -208,9 +210,9 @@ class ConcatLayer(LayerKeys):
 
 class PoolLayer(LayerKeys):
     op: Literal["max_pool", "avg_pool"]
-    kernel: Size
-    stride: Size
-    padding: Margins = (0, 0)
+    kernel: Sides
+    stride: Sides
+    padding: Borders = (0, 0)
 
     @model_validator(mode="before")
     @classmethod
@@ -219,7 +221,9 @@ class PoolLayer(LayerKeys):
 
     @model_validator(mode="after")
     def _every_window_sees_a_pixel(self) -> Self:
-        if any(2 * padding > kernel for padding, kernel in zip(self.padding, self.kernel, strict=True)):
+        if any(
+            2 * self.padding[-axis % len(self.padding)] > self.kernel[-axis % len(self.kernel)] for axis in (1, 2, 3)
+        ):
             raise ValueError(f"the padding of `{self.name}` may be at most half its kernel")
         return self
 
@@ -234,14 +238,14 @@ class GlobalMaxPoolLayer(LayerKeys):
 
 class AdaptiveAvgPoolLayer(LayerKeys):
     op: Literal["adaptive_avg_pool"] = "adaptive_avg_pool"
-    size: Size = (1, 1)
+    size: Sides = (1, 1)
 
 
 class ResizeLayer(LayerKeys):
     op: Literal["resize"] = "resize"
-    size: Size | None = None
+    size: Sides | None = None
     like: LayerName | None = None
-    mode: Literal["nearest", "nearest-exact", "bilinear", "bicubic"] = "nearest"
+    mode: Literal["nearest", "nearest-exact", "bilinear", "trilinear", "bicubic"] = "nearest"
     align_corners: Flag = False
 
     @model_validator(mode="after")
@@ -249,19 +253,19 @@ class ResizeLayer(LayerKeys):
         if (self.size is None) == (self.like is None):
             raise ValueError(f"give `{self.name}` either a `size`, or the layer that it is to be `like`")
         if self.align_corners and self.mode.startswith("nearest"):
-            raise ValueError("`align_corners` needs the `mode` bilinear or bicubic")
+            raise ValueError("`align_corners` needs the `mode` bilinear, trilinear or bicubic")
         return self
 
 
 class UpsampleLayer(LayerKeys):
     op: Literal["upsample"] = "upsample"
-    scale: Size = (2, 2)
-    mode: Literal["nearest", "bilinear"] = "nearest"
+    scale: Sides = (2, 2)
+    mode: Literal["nearest", "bilinear", "trilinear"] = "nearest"
 
 
 class PadLayer(LayerKeys):
     op: Literal["pad"] = "pad"
-    multiple: Size
+    multiple: Sides
 
 
 class CropLayer(LayerKeys):

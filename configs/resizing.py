@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from fusefleet.configs import graph as g
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import Graph, Pair
+from fusefleet.configs.graph import Graph, PerAxis
 from fusefleet.configs.sections.train import Resolution
 
 STAGES = 3  # before the whole size; each has kernels of its own to compile
 
 
-def sizes_for(resolution: Resolution, size: Pair) -> list[Pair]:
+def sizes_for(resolution: Resolution, size: PerAxis) -> list[PerAxis]:
     """Each side shrinks by a multiple of about an eighth of it, so that strides divide it as they do the whole."""
 
     def side(whole: int, share: float) -> int:
@@ -18,7 +18,7 @@ def sizes_for(resolution: Resolution, size: Pair) -> list[Pair]:
         return whole - min(round(whole * (1 - share) / unit), (whole - 1) // unit) * unit
 
     shares = (resolution.start + (1 - resolution.start) * stage / STAGES for stage in range(STAGES))
-    return [(side(size[0], share), side(size[1], share)) for share in shares]
+    return [tuple(side(whole, share) for whole in size) for share in shares]
 
 
 def stage_at(resolution: Resolution, progress: float) -> int:
@@ -26,19 +26,20 @@ def stage_at(resolution: Resolution, progress: float) -> int:
     return int(progress / resolution.until * STAGES)
 
 
-def resized(graph: Graph, size: Pair) -> Graph:
+def resized(graph: Graph, size: PerAxis) -> Graph:
     """A pool over a whole map stays one, and a resize keeps its target: a layer of that size, or else its ratio."""
-    sizes: dict[str, Pair] = {}
-    became: dict[tuple[int, ...], Pair] = {(1, 1): (1, 1)}  # by the old size
+    sizes: dict[str, PerAxis] = {}
+    pixel = (1,) * len(size)
+    became = {pixel: pixel}  # by the old size
     nodes: list[g.AnyNode] = []
     for node in graph.nodes:
         old, new = (graph[node.inputs[0]].shape[1:], sizes[node.inputs[0]]) if node.inputs else (size, size)
-        if isinstance(node, g.Pool) and node.shape[1:] == (1, 1) and node.kernel == old:
+        if isinstance(node, g.Pool) and node.shape[1:] == pixel and node.kernel == old:
             node = replace(node, kernel=new, stride=new)
         own = _size(node, old, new, became)
-        given = {sizes[name] for name in node.inputs if isinstance(node, g.Concat) or graph[name].shape[1:] != (1, 1)}
+        given = {sizes[name] for name in node.inputs if isinstance(node, g.Concat) or graph[name].shape[1:] != pixel}
         if isinstance(node, g.Pointwise):
-            own = max(given, default=(1, 1))
+            own = max(given, default=pixel)
         if len(given) > 1 or min(own) < 1 or (isinstance(node, g.Linear | g.Rearrange) and old != new):
             raise InputError(f"`{node.name}` needs images of the size that the model was converted for")
         sizes[node.name] = own
@@ -47,7 +48,7 @@ def resized(graph: Graph, size: Pair) -> Graph:
     return replace(graph, nodes=tuple(nodes))
 
 
-def _size(node: g.AnyNode, old: Pair, new: Pair, became: dict[tuple[int, ...], Pair]) -> Pair:
+def _size(node: g.AnyNode, old: PerAxis, new: PerAxis, became: dict[tuple[int, ...], PerAxis]) -> PerAxis:
     if isinstance(node, g.Linear | g.Rearrange | g.AdaptiveMaxPool) or (
         isinstance(node, g.Resize) and node.mode == "area"
     ):
@@ -69,4 +70,4 @@ def _size(node: g.AnyNode, old: Pair, new: Pair, became: dict[tuple[int, ...], P
                 return was * new[axis] // old[axis]
         return new[axis]
 
-    return side(0), side(1)
+    return tuple(map(side, range(len(new))))

@@ -1,25 +1,26 @@
 """Max and average pooling. Padding counts in an average and never wins a max."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.values import I32, Value, ceil_div, maximum, minimum
 from fusefleet.kernels.elementwise import sweep
+from fusefleet.kernels.grid import Grid
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Source, Tensor
 
 
 @dataclass(frozen=True)
 class Window:
-    kernel: tuple[int, int]
-    stride: tuple[int, int]
-    padding: tuple[int, int]  # before the first row and column; the number of outputs says how far the windows go
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]  # at the start of each axis; the number of outputs says how far the windows go
 
     @property
     def area(self) -> int:
-        return self.kernel[0] * self.kernel[1]
+        return math.prod(self.kernel)
 
     @property
     def winner_dtype(self) -> str:
@@ -39,10 +40,10 @@ class Window:
         first = ceil_div(maximum(position - (self.kernel[axis] - 1), 0), self.stride[axis])
         return first, minimum(position // self.stride[axis] + 1, size)
 
-    def tap(self, inside: tuple[Value, Value], output: tuple[Value, Value]) -> Value:
+    def tap(self, inside: Sequence[Value], output: Sequence[Value]) -> Value:
         """Which place of the output's window an input is."""
-        row, column = (inside[axis] - self.corner(axis, output[axis]) for axis in (0, 1))
-        return (row * self.kernel[1] + column).to(I32)
+        first, *others = (at - self.corner(axis, output[axis]) for axis, at in enumerate(inside))
+        return Grid(self.kernel[1:]).pixel(first, others).to(I32)
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,9 @@ class AdaptiveWindow(Window):
     sizes: tuple[tuple[int, int], ...]  # (inputs, outputs) for each axis
 
     @classmethod
-    def between(cls, inputs: tuple[int, int], outputs: tuple[int, int]) -> "AdaptiveWindow":
-        height, width = (min(n, ceil_div(n, m) + 1) for n, m in zip(inputs, outputs, strict=True))
-        return cls((height, width), (1, 1), (0, 0), tuple(zip(inputs, outputs, strict=True)))
+    def between(cls, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> "AdaptiveWindow":
+        kernel = tuple(min(n, ceil_div(n, m) + 1) for n, m in zip(inputs, outputs, strict=True))
+        return cls(kernel, (1,) * len(kernel), (0,) * len(kernel), tuple(zip(inputs, outputs, strict=True)))
 
     def corner(self, axis: int, output: Value) -> Value:
         return output * self.sizes[axis][0] // self.sizes[axis][1]
@@ -66,35 +67,47 @@ class AdaptiveWindow(Window):
         return position * size // self.sizes[axis][0], ceil_div((position + 1) * size, self.sizes[axis][0])
 
 
+def _places(
+    k: Emitter, span: Callable[[int, Value, int], tuple[Value, Value]], place: Sequence[Value], grid: Grid
+) -> Iterator[tuple[Value, ...]]:
+    """Loops over the box of `grid` that `span` gives for a place on the other side of the pooling."""
+
+    def from_axis(axis: int, outer: tuple[Value, ...]) -> Iterator[tuple[Value, ...]]:
+        for at in k.range(*span(axis, place[axis], grid.size[axis])):
+            yield from from_axis(axis + 1, (*outer, at)) if axis + 1 < len(place) else [(*outer, at)]
+
+    return from_axis(0, ())
+
+
 @dataclass(frozen=True)
 class PoolForward:
     window: Window
     x: Source
     sink: Sink
     winners: Tensor | None  # for a max, the place in each window of its first largest value; else an average
+    depths: tuple[int, ...] = ()  # for a volume: of the source, and of the sink
 
     def emit(self, k: Emitter) -> None:
         window, winners = self.window, self.winners
-        height, width, _ = self.x.shape
+        inputs, outputs = Grid.both(self.x, self.sink.target, self.depths)
 
         def maker(group: Sequence[Lanes]) -> Callable[[Value], Sequence[Value]]:
             readers = [self.x.reader(k, lanes) for lanes in group]
 
             def make(pixel: Value) -> Sequence[Value]:
-                image, row, column = self.sink.target.locate(pixel)
+                image, output = outputs.locate(pixel)
                 results = [k.variable(k.vector(-math.inf if winners else 0)) for _ in group]
                 places = [k.variable(k.vector(0, I32)) for _ in group]
-                for h in k.range(*window.inputs(0, row, height)):
-                    for w in k.range(*window.inputs(1, column, width)):
-                        source = (image * height + h) * width + w
-                        for read, result, place in zip(readers, results, places, strict=True):
-                            value = read(source)
-                            if winners:
-                                wins = value > result.value
-                                place.value = wins.choose(window.tap((h, w), (row, column)), place.value)
-                                result.value = wins.choose(value, result.value)
-                            else:
-                                result.value += value
+                for inside in _places(k, window.inputs, output, inputs):
+                    source = inputs.pixel(image, inside)
+                    for read, result, place in zip(readers, results, places, strict=True):
+                        value = read(source)
+                        if winners:
+                            wins = value > result.value
+                            place.value = wins.choose(window.tap(inside, output), place.value)
+                            result.value = wins.choose(value, result.value)
+                        else:
+                            result.value += value
                 if not winners:
                     return [result.value * (1 / window.area) for result in results]
                 for lanes, place in zip(group, places, strict=True):
@@ -114,26 +127,26 @@ class PoolBackward:
     dy: Source
     sink: Sink
     winners: Tensor | None
+    depths: tuple[int, ...] = ()
 
     def emit(self, k: Emitter) -> None:
         window, winners = self.window, self.winners
-        height, width, _ = self.dy.shape
+        outputs, inputs = Grid.both(self.dy, self.sink.target, self.depths)
 
         def maker(group: Sequence[Lanes]) -> Callable[[Value], Sequence[Value]]:
             readers = [self.dy.reader(k, lanes) for lanes in group]
 
             def make(pixel: Value) -> Sequence[Value]:
-                image, row, column = self.sink.target.locate(pixel)
+                image, inside = inputs.locate(pixel)
                 totals = [k.variable(k.vector()) for _ in group]
-                for h in k.range(*window.outputs(0, row, height)):
-                    for w in k.range(*window.outputs(1, column, width)):
-                        source = (image * height + h) * width + w
-                        for lanes, read, total in zip(group, readers, totals, strict=True):
-                            value = read(source)
-                            if winners:
-                                winner = winners.reader(k, lanes)(source).to(I32)
-                                value = winner.equals(window.tap((row, column), (h, w))).choose(value, 0)
-                            total.value += value
+                for output in _places(k, window.outputs, inside, outputs):
+                    source = outputs.pixel(image, output)
+                    for lanes, read, total in zip(group, readers, totals, strict=True):
+                        value = read(source)
+                        if winners:
+                            winner = winners.reader(k, lanes)(source).to(I32)
+                            value = winner.equals(window.tap(inside, output)).choose(value, 0)
+                        total.value += value
                 return [total.value * (1 if winners else 1 / window.area) for total in totals]
 
             return make

@@ -1,32 +1,39 @@
-"""Each kernel's arithmetic in plain float64 numpy. Only tests use it. Tensors are [N, H, W, C]."""
+"""Each kernel's arithmetic in plain float64 numpy. Only tests use it. Tensors are [N, *size, C]."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from fusefleet.kernels.convolution.shape import ConvShape
+from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from fusefleet.kernels.pooling import Window
 
 Array = np.ndarray
 
 
-def _taps(shape: ConvShape) -> Iterator[tuple[tuple[int, int], tuple[slice, ...]]]:
+def _taps(shape: ConvShape) -> Iterator[tuple[int, tuple[slice, ...]]]:
     """Each tap, with the pixels of the padded input that it meets."""
-    for tap in np.ndindex(*shape.kernel):
-        starts = (tap[a] * shape.dilation[a] for a in (0, 1))
-        spans = (
-            slice(s, s + (shape.output[a] - 1) * shape.stride[a] + 1, shape.stride[a]) for a, s in enumerate(starts)
-        )
-        yield (tap[0], tap[1]), (slice(None), *spans)
+    for number, tap in enumerate(np.ndindex(*(axis.kernel for axis in shape.axes))):
+        starts = ((at * axis.dilation, axis) for at, axis in zip(tap, shape.axes, strict=True))
+        yield number, (slice(None), *(slice(s, s + (a.output - 1) * a.stride + 1, a.stride) for s, a in starts))
 
 
 def _pad(shape: ConvShape, x: Array, value: float = 0) -> Array:
-    return np.pad(x.astype(np.float64), ((0, 0), *shape.padding, (0, 0)), constant_values=value)
+    """As [N, D, H, W, C]."""
+    volumes = x.astype(np.float64).reshape(len(x), *(axis.size for axis in shape.axes), shape.channels)
+    return np.pad(volumes, ((0, 0), *(axis.padding for axis in shape.axes), (0, 0)), constant_values=value)
 
 
 def _crop(shape: ConvShape, padded: Array) -> Array:
-    (top, _), (left, _) = shape.padding
-    return padded[:, top : top + shape.size[0], left : left + shape.size[1]]
+    return padded[(slice(None), *(slice(axis.padding[0], axis.padding[0] + axis.size) for axis in shape.axes))]
+
+
+def _as_volumes(shape: ConvShape, y: Array) -> Array:
+    return y.astype(np.float64).reshape(len(y), *(axis.output for axis in shape.axes), shape.filters)
+
+
+def _like(x: Array, y: Array) -> Array:
+    """With the depth as `x` has it: as an axis, or among the rows."""
+    return y.reshape(len(y), *(y.shape[1:3] if x.ndim == 5 else [y.shape[1] * y.shape[2]]), *y.shape[3:])
 
 
 def _in_groups(shape: ConvShape, values: Array) -> Array:
@@ -34,19 +41,23 @@ def _in_groups(shape: ConvShape, values: Array) -> Array:
 
 
 def conv(shape: ConvShape, x: Array, weights: Array) -> Array:
-    """weights: [kernel height, kernel width, C / groups, filters]"""
-    padded, weights = _in_groups(shape, _pad(shape, x)), _in_groups(shape, weights)
-    terms = (np.einsum("nhwgc,cgf->nhwgf", padded[at], weights[tap], optimize=True) for tap, at in _taps(shape))
-    return np.reshape(sum(terms), (len(x), *shape.output, shape.filters))
+    """weights: [*kernel, C / groups, filters]"""
+    padded, grouped = (
+        _in_groups(shape, _pad(shape, x)),
+        _in_groups(shape, weights.reshape(shape.taps, -1, shape.filters)),
+    )
+    terms = (np.einsum("ndhwgc,cgf->ndhwgf", padded[at], grouped[tap], optimize=True) for tap, at in _taps(shape))
+    return _like(x, _as_volumes(shape, np.asarray(sum(terms))))
 
 
 def conv_backward(shape: ConvShape, x: Array, weights: Array, dy: Array) -> tuple[Array, Array]:
     """(dx, dweights)"""
-    padded, dy, grouped = (_in_groups(shape, values) for values in (_pad(shape, x), dy.astype(np.float64), weights))
+    operands = _pad(shape, x), _as_volumes(shape, dy), weights.reshape(shape.taps, -1, shape.filters)
+    padded, dy, grouped = (_in_groups(shape, values) for values in operands)
     dx, dweights = np.zeros_like(padded), np.zeros(grouped.shape)
     for tap, at in _taps(shape):
-        dx[at] += np.einsum("nhwgf,cgf->nhwgc", dy, grouped[tap], optimize=True)
-        dweights[tap] = np.einsum("nhwgc,nhwgf->cgf", padded[at], dy, optimize=True)
+        dx[at] += np.einsum("ndhwgf,cgf->ndhwgc", dy, grouped[tap], optimize=True)
+        dweights[tap] = np.einsum("ndhwgc,ndhwgf->cgf", padded[at], dy, optimize=True)
     return _crop(shape, dx).reshape(x.shape), dweights.reshape(weights.shape)
 
 
@@ -75,9 +86,8 @@ def batch_norm_backward(y: Array, gamma: Array, eps: float, g: Array) -> tuple[A
 
 
 def _pool_shape(window: Window, x: Array) -> ConvShape:
-    (down, across), channels = window.padding, x.shape[3]
-    padding = ((down, down), (across, across))
-    return ConvShape((x.shape[1], x.shape[2]), channels, channels, window.kernel, window.stride, padding)
+    padding = [(margin, margin) for margin in window.padding]
+    return ConvShape.over(list(map(Extent, x.shape[1:-1], window.kernel, window.stride, padding)), *[x.shape[-1]] * 2)
 
 
 def _windows(window: Window, kind: str, x: Array) -> Array:
@@ -87,15 +97,15 @@ def _windows(window: Window, kind: str, x: Array) -> Array:
 
 
 def pool(window: Window, kind: str, x: Array) -> Array:
-    return _windows(window, kind, x).max(0) if kind == "max" else _windows(window, kind, x).mean(0)
+    return _like(x, _windows(window, kind, x).max(0) if kind == "max" else _windows(window, kind, x).mean(0))
 
 
 def pool_backward(window: Window, kind: str, x: Array, dy: Array) -> Array:
     shape, winners = _pool_shape(window, x), _windows(window, kind, x).argmax(0)
     dx = np.zeros_like(_pad(shape, x))
     for index, (_, pixels) in enumerate(_taps(shape)):
-        dx[pixels] += dy * (winners == index if kind == "max" else 1 / window.area)
-    return _crop(shape, dx)
+        dx[pixels] += _as_volumes(shape, dy) * (winners == index if kind == "max" else 1 / window.area)
+    return _crop(shape, dx).reshape(x.shape)
 
 
 def cross_entropy(

@@ -11,6 +11,7 @@ from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, I32, I64, Value
 from fusefleet.kernels.elementwise import sweep
+from fusefleet.kernels.grid import Grid
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Source, Tensor
 
@@ -50,26 +51,32 @@ class Taps:
 
 @dataclass(frozen=True)
 class Resample:
-    """With the two matrices transposed, it takes the outputs' gradient to the inputs'."""
+    """With each axis's matrix transposed, it takes the outputs' gradient to the inputs'."""
 
-    down: Taps
-    across: Taps
+    axes: tuple[Taps, ...]
     source: Source
     sink: Sink
+    depths: tuple[int, ...] = ()  # for a volume: of the source, and of the sink
 
     def emit(self, k: Emitter) -> None:
-        height, width, _ = self.source.shape
+        sources, targets = Grid.both(self.source, self.sink.target, self.depths)
+
+        def entries(place: list[Value], axis: int, outer: Value) -> Iterator[tuple[Value, Value | float]]:
+            """Loops over (pixel, weight), along this axis and those after it."""
+            for at, weight in self.axes[axis].entries(k, place[axis]):
+                line = outer * sources.size[axis] + at
+                for pixel, inner in entries(place, axis + 1, line) if axis + 1 < len(place) else [(line, 1)]:
+                    yield pixel, weight * inner
 
         def maker(group: Sequence[Lanes]) -> Callable[[Value], Sequence[Value]]:
             readers = [self.source.reader(k, lanes) for lanes in group]
 
             def make(pixel: Value) -> Sequence[Value]:
-                image, row, column = self.sink.target.locate(pixel)
+                image, place = targets.locate(pixel)
                 totals = [k.variable(k.vector()) for _ in group]
-                for h, down in self.down.entries(k, row):
-                    for w, across in self.across.entries(k, column):
-                        for read, total in zip(readers, totals, strict=True):
-                            total.value = k.fma(down * across, read((image * height + h) * width + w), total.value)
+                for source, weight in entries(place, 0, image):
+                    for read, total in zip(readers, totals, strict=True):
+                        total.value = k.fma(weight, read(source), total.value)
                 return [total.value for total in totals]
 
             return make

@@ -72,7 +72,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Tensor(Source):
-    """[batch, height, width, channels]: dense, or else a `slice` of a dense one's channels."""
+    """[batch, height, width, channels]: dense, or else a `slice` of a dense one's channels.
+
+    A volume's planes lie one below the other, so its `height` counts the rows of them all.
+    """
 
     buffer: Buffer
     height: int
@@ -96,10 +99,6 @@ class Tensor(Source):
     def overlaps(self, other: Tensor) -> bool:
         apart = self.first >= other.first + other.channels or other.first >= self.first + self.channels
         return self.buffer is other.buffer and not apart
-
-    def locate(self, pixel: Value) -> tuple[Value, Value, Value]:
-        """(image, row, column)"""
-        return pixel // (self.height * self.width), pixel // self.width % self.height, pixel % self.width
 
     def at(self, k: Emitter, pixel: Index, channel: Index = 0) -> Pointer:
         start = k[self.buffer] + self.first + (k.bundle * self.step if self.step else 0)

@@ -45,7 +45,7 @@ class Scores:
 
     losses: np.ndarray  # for each sample: the loss without weights or smoothing, summed over its counted pixels
     predictions: np.ndarray  # shaped as the labels
-    logits: np.ndarray  # [samples, height, width, classes]
+    logits: np.ndarray  # [samples, height, width, classes], with a volume's depth before its height
     watched: Mapping[str, np.ndarray]  # by layer, shaped alike
 
 
@@ -248,7 +248,7 @@ class Engine:
         losses = head.losses[:count].reshape(count, head.pixels).sum(1, dtype=np.float64)
         if head.formula.has_dice:
             losses += head.dice[:count] * np.count_nonzero(head.labels[:count].reshape(count, head.pixels) >= 0, axis=1)
-        values = planned.program.memory(logits.buffer).view(np.float32).reshape(-1, *logits.shape)
+        values = planned.program.memory(logits.buffer).view(np.float32).reshape(-1, *head.size, logits.channels)
         watched = {name: kept[:count] for name, kept in self._batch.watched.items()}
         return Scores(losses, head.predictions[:count], values[:count], watched)
 

@@ -21,7 +21,7 @@ def bundle_sizes(shape: ConvShape, lanes: int) -> list[int]:
     def cycles(groups: int) -> float:
         dense = one_bundle(shape, groups)
         channels, filters = ceil_div(dense.channels, lanes), ceil_div(dense.filters, lanes)
-        taps = 9 / 4 if shape.suits_winograd else shape.taps
+        taps = shape.taps / 4 if shape.suits_winograd else shape.taps
         products = taps * (dense.channels * filters + dense.filters * channels) / 4
         return (products + _MOVING * (channels + filters + 2)) / groups
 

@@ -52,10 +52,11 @@ def shares_of(count: int) -> list[int]:
     return list(dict.fromkeys(ceil_div(count, ways) for ways in _COUNTS))
 
 
-def blocks_of(height: int, batch: int) -> Iterator[tuple[int, int]]:
+def blocks_of(gather: Gather, batch: int) -> Iterator[tuple[int, int]]:
     """(images, band), from the smallest up."""
+    height, most = gather.down.points, gather.most_images(batch)
     yield from ((1, band) for band in sorted({ceil_div(height, bands) for bands in range(1, height + 1)}))
-    yield from ((images, height) for images in (2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if images <= batch)
+    yield from ((images, height) for images in (2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if images <= most)
 
 
 def direct_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
@@ -67,34 +68,35 @@ def direct_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice
 
 
 def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, effort: int, deepest: int = 1 << 30) -> Choice:
-    lanes, down, across = machine.isa.lanes, gather.down, gather.across
+    lanes, across = machine.isa.lanes, gather.across
     width = vectors * lanes
     panels = ceil_div(gather.width, width)
-    taps = max(len(a.taps) * len(b.taps) for a, b in gather.phases)
+    taps = max(phases.taps for phases in gather.phases)
     most = min(deepest, max(16, machine.l2_bytes // 6 // (4 * width * max(1, taps)) // 16 * 16))
     chunk = gather.depth if gather.depth <= most else round_up(even_share(gather.depth, most), 16)
     depth = round_up(gather.depth, chunk) * gather.taps
 
     def cost(images: int, band: int, part: int) -> tuple[tuple[float, float], Choice]:
-        points, staged = images * band * across.points, images * down.staged(band) * across.staged(across.points)
+        points, staged = images * band * across.points, gather.staged(images, band)
         rows = _best_rows(points, vectors, machine.isa)
         footprint = 8 * staged * chunk + (4 * points * len(gather.phases) * part * width if chunk < gather.depth else 0)
         streamed = depth * part * vectors if depth * part * width * 4 > machine.l2_bytes // 3 else 0
         cycles = ceil_div(points, rows) * part * depth * _step(rows, vectors) + streamed * _STREAM
         cycles += staged * ceil_div(gather.depth, lanes) * (_STAGE + effort) + 20 * ceil_div(gather.width, lanes) + 300
-        items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(panels, part)
+        items = gather.blocks(machine.batch, images, band) * ceil_div(panels, part)
         over = max(footprint / budget, points / 1024, 1)  # float32 sums stay short
         choice = Choice(0, rows, vectors, chunk, part, images, band)
         return (over, ceil_div(items, machine.threads) * cycles), choice
 
-    options = itertools.product(blocks_of(down.points, machine.batch), shares_of(panels))
+    options = itertools.product(blocks_of(gather, machine.batch), shares_of(panels))
     return min((cost(*block, part) for block, part in options), key=lambda option: option[0])[1]
 
 
 def pointwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
     """Both gradients of a 1×1 conv in one kernel, where the weights and a thread's sums of them stay in L2."""
     down, across, isa = gather.down, gather.across, machine.isa
-    weights, each = gather.depth * gather.width, machine.batch * down.points * across.points / machine.threads
+    weights = gather.depth * gather.width
+    each = machine.batch * gather.deep.points * down.points * across.points / machine.threads
     # A thread's own sums must be small beside the tensors that it need not read again.
     if weights * 4 > machine.l2_bytes // 4 or 4 * weights > each * (gather.depth + gather.width):
         return []
@@ -106,34 +108,34 @@ def pointwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Cho
         rows = _best_rows(points, vectors, isa)
         cycles = (ceil_div(points, rows) + points / rows) * panels * gather.depth * _step(rows, vectors)
         cycles += (points * ((gather.depth + gather.width) * _STAGE + gather.width * effort) + 3 * weights) / isa.lanes
-        items = ceil_div(machine.batch, images) * ceil_div(down.points, band)
+        items = gather.blocks(machine.batch, images, band)
         footprint = 12 * points * (gather.depth + gather.width) + 8 * weights
         over = max(footprint / (machine.l2_bytes * 3 // 4), points / 512, 1)
         return over, ceil_div(items, machine.threads) * (cycles + 300)
 
-    images, band = min(blocks_of(down.points, machine.batch), key=lambda block: cost(*block))
+    images, band = min(blocks_of(gather, machine.batch), key=lambda block: cost(*block))
     rows = _best_rows(images * band * across.points, vectors, isa)
     return [Choice(0, rows, vectors, gather.depth, panels, images, band)]
 
 
 def depthwise_choices(gather: Gather, machine: Machine, effort: int, backward: bool) -> list[Choice]:
     """Blocks that fit a share of L2. Tall ones stage less halo, and wide ones fetch longer runs of memory."""
-    down, across = gather.down, gather.across
+    across = gather.across
     budget = machine.l2_bytes // (8 if backward else 4)  # a backward pass goes through twice as many tensors
     chunks = sorted({min(gather.depth, 16 * lines) for lines in shares_of(ceil_div(gather.depth, 16))} | {16, 32, 48})
 
     def cost(chunk: int, images: int, band: int, jump: int) -> tuple[float, float]:
         targets = images * band * across.points * len(gather.phases)
-        staged = images * down.staged(band) * across.staged(across.points)
+        staged = gather.staged(images, band)
         over = max(4 * chunk * (staged + targets) / budget, images * band * across.points / 1024, 1)
         cycles = ceil_div(chunk, 16) * (staged * (_STAGE + effort) + targets * (8 + gather.taps / 2) + 20 * gather.taps)
         cycles += (staged + targets) * jump * (chunk < gather.depth) + 3 * gather.depth
-        items = ceil_div(machine.batch, images) * ceil_div(down.points, band) * ceil_div(gather.depth, chunk)
+        items = gather.blocks(machine.batch, images, band) * ceil_div(gather.depth, chunk)
         return over, (items / machine.threads + 1) * cycles
 
     def best(jump: int) -> Choice:
         """`jump` is the cycles that are lost where a run of memory ends."""
-        options = itertools.product(chunks, blocks_of(down.points, machine.batch))
+        options = itertools.product(chunks, blocks_of(gather, machine.batch))
         chunk, block = min(options, key=lambda option: cost(option[0], option[1][0], option[1][1], jump))
         return Choice(0, even_share(across.points, 8), 1, min(chunk, gather.depth), 1, *block, depthwise=True)
 
@@ -225,13 +227,13 @@ def _weight_options(
             loading = transformed * _TRANSFORM * (1 if budget < machine.l2_bytes else 2)
         else:
             staged = 0
-            for block in blocks_of(gather.down.points, max(1, batch // splits)):
+            for block in blocks_of(gather, max(1, batch // splits)):
                 points = block[0] * block[1] * gather.across.points
-                inputs = block[0] * gather.down.staged(block[1]) * gather.across.staged(gather.across.points)
+                inputs = gather.staged(*block)
                 if staged and (8 * (inputs * chunk + points * filters) > budget or points > 1024):
                     break
                 (images, band), depth, staged = block, points, inputs
-            blocks = ceil_div(batch, images) * ceil_div(gather.down.points, band)
+            blocks = gather.blocks(batch, images, band)
             loading = (staged * ceil_div(chunk, lanes) + depth * part * vectors) * _STAGE * 2
             loading += staged * ceil_div(chunk, lanes) * effort
         splits = min(splits, blocks)

@@ -26,17 +26,21 @@ from fusefleet.kernels.codegen.values import (
     minimum,
     round_up,
 )
-from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, Phase
+from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, Phase, Phases
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 from fusefleet.kernels.convolution.staging import Stage
 from fusefleet.kernels.prefetch import Pace, Region, pixels_of, prefetch_to_l1
 from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Evaluator, Place, Source, padded, values_at, vector_cycles
 
-MOST_TAPS = 81  # they are unrolled
 _LINE = 16  # channels in a cache line
 _ABREAST = 4  # vectors
 _LEAD = 8  # pixels by which a line is asked for before it is used
+
+
+def can_unroll(shape: ConvShape) -> bool:
+    """The code has instructions for each tap."""
+    return shape.plane_taps <= 9 * 9 and shape.taps <= 7 * 7 * 7
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ class _Nest:
         self.gather = gather = Gather.of(kernel.shape, kernel.backward)
         self.height, self.width = gather.down.target_size, gather.across.target_size
         block, self.tile = (self.choice.images, self.choice.band), self.choice.rows
-        self.blocks = Blocks(k, k.batch, gather.down.points, *block)
+        self.blocks = Blocks(k, gather, *block)
         self.chunks, self.vectors = ceil_div(self.shape.channels, self.choice.chunk), _LINE // k.lanes
         self.abreast = max(1, _ABREAST // self.vectors)  # pixels whose expressions are evaluated side by side
         self.points_abreast = max(1, self.abreast // len(gather.phases))
@@ -93,9 +97,9 @@ class _Nest:
         self.fill_cycles = self.vectors * vector_cycles([kernel.source])
         self.put_cycles = self.vectors * vector_cycles([*sunk, *([self.correlating.x] if self.correlating else [])])
         self.point_cycles = ceil_div(self.shape.taps, 2)
-        self.stage = Stage(k, kernel.source, gather.down, gather.across, *block, _LINE, _LINE)
+        self.stage = Stage(k, kernel.source, *gather.axes, *block, _LINE, _LINE)
         self.staged = self.stage.allocate()
-        k.clear(self.staged, self.choice.images * self.stage.area)  # the padding beside each row stays as it is now
+        k.clear(self.staged, self.stage.size)  # the padding beside each row stays as it is now
         # [image, row, point, phase, channel]: first the filter's results, and then `x` in their place.
         self.step = len(gather.phases) * _LINE
         self.line = round_up(gather.across.points, self.tile) * self.step
@@ -117,30 +121,30 @@ class _Nest:
                 self._fill(block, first)
                 for offset in k.range(0, minimum(channels - first, _LINE), k.lanes) if self.filtering else ():
                     self._filter(block, offset, k.channels(first + offset, 1, channels)[0])
-                sample = block.image if self.choice.images == 1 else None
-                self._put(block, k.channels(first, self.vectors, channels, None, sample))
+                self._put(block, k.channels(first, self.vectors, channels, None, block.sample))
                 for offset in k.range(0, minimum(channels - first, _LINE), k.lanes) if self.correlating else ():
                     self._correlate(block, offset, first + offset)
             if self.writer:
                 self.writer.flush()
 
     def _item_cycles(self) -> int:
-        choice, (height, width, _) = self.choice, self.stage.source.shape
+        choice, height, width = self.choice, self.gather.down.source_size, self.gather.across.source_size
         staged = min(self.gather.down.staged(choice.band), height) * ceil_div(width, self.gather.across.sample)
         passes = bool(self.filtering) + bool(self.correlating)
         point = passes * self.point_cycles * self.vectors + len(self.gather.phases) * self.put_cycles
-        image = staged * self.fill_cycles + choice.band * self.gather.across.points * point
-        return image * choice.images * ceil_div(choice.chunk, _LINE)
+        filling = self.gather.deep.staged(choice.images) * staged * self.fill_cycles
+        return (filling + choice.images * choice.band * self.gather.across.points * point) * ceil_div(
+            choice.chunk, _LINE
+        )
 
     def _rows(self, block: Block, offset: Index) -> Iterator[tuple[Value, Value, Pointer, Pointer]]:
         """Loops over a block's (image, row), with where the row starts in the stage and among the held values."""
         for image in self.k.range(block.images):
             for row in self.k.range(block.rows):
-                staged = (
-                    self.staged + image * self.stage.area + row * (self.gather.down.staged_stride * self.stage.line)
-                )
+                staged = self.staged + image * (self.gather.deep.staged_stride * self.stage.area)
+                staged += row * (self.gather.down.staged_stride * self.stage.line)
                 held = self.held + (image * self.choice.band + row) * self.line
-                yield block.image + image, block.row + row, staged + offset, held + offset
+                yield image, block.row + row, staged + offset, held + offset
 
     def _filter(self, block: Block, offset: Value, lanes: Lanes) -> None:
         k, stride = self.k, self.gather.across.staged_stride * _LINE
@@ -148,9 +152,9 @@ class _Nest:
         for _, _, staged, held in self._rows(block, offset):
             for first in k.range(0, self.gather.across.points, self.tile):
                 self.pace.spend(self.tile * self.point_cycles)
-                for index, (down, across) in enumerate(self.gather.phases):
+                for index, phases in enumerate(self.gather.phases):
                     totals = [k.variable(k.vector()) for _ in range(self.tile)]
-                    for row in self._tap_rows(down, across):
+                    for row in self._tap_rows(phases):
                         at, weight = (
                             staged + first * stride,
                             functools.cache(lambda tap: k.load(self.weights + tap * k.lanes)),
@@ -172,23 +176,24 @@ class _Nest:
 
     def _fill(self, block: Block, channel: Value) -> None:
         """Stages a line of channels, a few pixels side by side."""
-        k, stage, down, across = self.k, self.stage, self.gather.down, self.gather.across
-        (height, width, channels), columns = stage.source.shape, across.staged(across.points)
+        k, stage, (deep, down, across) = self.k, self.stage, self.gather.axes
+        height, width, channels = down.source_size, across.source_size, self.shape.channels
+        columns = across.staged(across.points)
         first = min(columns, max(0, ceil_div(-across.low, across.sample)))
         last = max(first, min(columns, ceil_div(width - across.low, across.sample)))
-        for image in k.range(block.images):
-            sample = block.image + image
+        for image in k.range(deep.staged(block.images)):
+            sample, plane, exists = block.source(deep, image)
             group = k.channels(channel, self.vectors, channels, None, sample)
             evaluators = [Evaluator(k, lanes, [stage.source], k.check) for lanes in group]
             for staged_row in k.range(down.staged(self.choice.band)):
                 row = block.row * down.stride + staged_row * down.sample + down.low
                 line = self.staged + image * stage.area + staged_row * stage.line
-                inside = (row >= 0) & (row < height)
-                if self.choice.band < down.points:  # else the same rows are padding in every block
+                inside = (row >= 0) & (row < height) & exists
+                if self.choice.band < down.points or self.gather.is_volume:  # else every block has the same padding
                     with k.when(~inside):
                         k.clear(line, stage.line)
                 with k.when(inside):
-                    origin = (sample * height + row) * width + across.low
+                    origin = (plane * height + row) * width + across.low
                     for some in self._groups(first, last, self.abreast, self.fill_cycles):
                         for column in some:
                             prefetch_to_l1(k, stage.source.tensors, origin + (column + _LEAD) * across.sample, channel)
@@ -198,7 +203,7 @@ class _Nest:
 
     def _put(self, block: Block, group: list[Lanes]) -> None:
         """The sink and `x` are evaluated together, since an activation and its derivative share most of their work."""
-        k, down, across = self.k, self.gather.down, self.gather.across
+        k, (deep, down, across) = self.k, self.gather.axes
         x = self.correlating.x if self.correlating else None
         with self.writer.columns(group, x) if self.writer else contextlib.nullcontext(None) as columns:
             evaluators = [Evaluator(k, lanes, [x], k.check) for lanes in group] if x and not columns else []
@@ -221,9 +226,11 @@ class _Nest:
                     waiting: list[tuple[Value, Pointer]] = []
                     for point, (index, phase) in itertools.product(points, enumerate(self.gather.phases)):
                         top, left = row * down.target_stride, point * across.target_stride
-                        pixel = (image * self.height + top + phase[0].offset) * self.width + left + phase[1].offset
+                        _, plane, exists = block.target(deep, image, phase.deep.offset)
+                        pixel = (plane * self.height + top + phase.down.offset) * self.width + left
+                        pixel += phase.across.offset
                         cell = held + point * self.step + index * _LINE
-                        inside = _is_inside(down, phase[0], top) & _is_inside(across, phase[1], left)
+                        inside = _is_inside(down, phase.down, top) & _is_inside(across, phase.across, left) & exists
                         if waiting and (inside is not True or len(waiting) == self.abreast):
                             put(waiting)
                             waiting = []
@@ -244,7 +251,7 @@ class _Nest:
     def _correlate(self, block: Block, offset: Value, channel: Value) -> None:
         """As many rows of taps at a time as have their sums in registers, beside a row's worth of `x`."""
         k, points, stride = self.k, self.gather.across.points, self.gather.across.staged_stride * _LINE
-        rows = [(index, row) for index, phase in enumerate(self.gather.phases) for row in self._tap_rows(*phase)]
+        rows = [(index, row) for index, phase in enumerate(self.gather.phases) for row in self._tap_rows(phase)]
         widest = max((len(row) for _, row in rows), default=1)
         count = max(1, (k.target.isa.registers - 1) // widest - 1)
         for turn in range(0, len(rows), count):
@@ -280,16 +287,16 @@ class _Nest:
             for point, tap in uses:
                 sums[tap].value = k.fma(x(index, point), value, sums[tap].value)
 
-    def _tap_rows(self, down: Phase, across: Phase) -> list[dict[int, int]]:
+    def _tap_rows(self, phases: Phases) -> list[dict[int, int]]:
         """Row by row, where each of a phase's taps reads, from its point's place in the stage."""
-        rows, columns = self.gather.down, self.gather.across
+        sizes = self.stage.area, self.stage.line, _LINE
+        planes, rows, columns = (
+            {tap: (phase.first - axis.low + i * axis.tap_step) * size for i, tap in enumerate(phase.taps)}
+            for phase, axis, size in zip(phases, self.gather.axes, sizes, strict=True)
+        )
         return [
-            {
-                row * self.shape.kernel[1] + column: (down.first - rows.low + i * rows.tap_step) * self.stage.line
-                + (across.first - columns.low + j * columns.tap_step) * _LINE
-                for j, column in enumerate(across.taps)
-            }
-            for i, row in enumerate(down.taps if across.taps else ())
+            {self.gather.tap(plane, row, column): planes[plane] + rows[row] + at for column, at in columns.items()}
+            for plane, row in itertools.product(planes, rows if columns else ())
         ]
 
     def _uses(self, row: dict[int, int], points: int) -> dict[int, list[tuple[int, int]]]:
@@ -309,8 +316,9 @@ class _Nest:
     def _regions(self, block: Block, channel: Value) -> list[Region]:
         """All that a block reads and writes."""
         stride = self.gather.down.target_stride
-        rows = (self.choice.images - 1) * self.height + min(self.height, self.choice.band * stride)
-        first = (block.image * self.height + block.row * stride) * self.width
+        planes = self.choice.images * self.gather.deep.target_stride if self.choice.images > 1 else 1
+        rows = (planes - 1) * self.height + min(self.height, self.choice.band * stride)
+        first, _ = block.pixels(self.gather)
         own = pixels_of(self.k, self.tensors, first, rows * self.width, channel, self.choice.chunk)
         return replace(self.stage, channels=self.choice.chunk).regions(block, channel) + own
 

@@ -7,7 +7,7 @@ from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share, minimum, round_up
 from fusefleet.kernels.convolution.direct_weights import correlate
-from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phase
+from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phases
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.convolution.winograd import Correlation
@@ -43,14 +43,12 @@ class _Nest:
         gather, choice = self.gather, self.choice
         self.width = choice.vectors * k.lanes
         self.panels, self.chunks = ceil_div(gather.width, self.width), ceil_div(gather.depth, choice.chunk)
-        self.blocks = Blocks(k, k.batch, gather.down.points, choice.images, choice.band)
+        self.blocks = Blocks(k, gather, choice.images, choice.band)
         self.weights = k[kernel.weights]
         self.writer = Writer(k, kernel.sink)
 
         pitch = pitch_for(choice.chunk, k.lanes)
-        self.stage = Stage(
-            k, kernel.source, gather.down, gather.across, choice.images, choice.band, choice.chunk, pitch
-        )
+        self.stage = Stage(k, kernel.source, *gather.axes, choice.images, choice.band, choice.chunk, pitch)
         self.staged, self.correlation = self.stage.allocate(), kernel.correlation
 
         # (image, row, column) of each of a block's points. A tile is any `rows` of them in a row.
@@ -82,9 +80,9 @@ class _Nest:
                 if self.correlation:
                     ahead = self._correlate(self.correlation, block, following, item > first_item, ahead)
                 weights = self.weights + chunk * (self.panels * self.gather.taps * self.choice.chunk * self.width)
-                for index, (down, across) in enumerate(self.gather.phases):
-                    self._phase(index, down, across, block, chunk, panel, weights, ahead)
-                    weights += self.panels * len(down.taps) * len(across.taps) * self.choice.chunk * self.width
+                for index, phases in enumerate(self.gather.phases):
+                    self._phase(index, phases, block, chunk, panel, weights, ahead)
+                    weights += self.panels * phases.taps * self.choice.chunk * self.width
             self.writer.flush()
 
     def _correlate(
@@ -101,25 +99,23 @@ class _Nest:
     def _phase(
         self,
         index: int,
-        down: Phase,
-        across: Phase,
+        phases: Phases,
         block: Block,
         chunk: Value,
         first_panel: Value,
         weights: Pointer,
         next_block: list[Region],
     ) -> None:
-        k, gather, choice, target = self.k, self.gather, self.choice, self.sink.target
-        panel_size = len(down.taps) * len(across.taps) * self.choice.chunk * self.width
+        k, gather, choice = self.k, self.gather, self.choice
+        panel_size = phases.taps * self.choice.chunk * self.width
         group = even_share(choice.part, max(1, k.target.l2_bytes // 8 // max(1, panel_size * 4)))
         resident = (
             choice.part * self.chunks * gather.taps * self.choice.chunk * self.width * 4 <= k.target.l2_bytes // 3
         )
         turns = round_up(choice.part, group) * self.tiles
-        busy = [phase for phase in gather.phases if phase[0].taps and phase[1].taps]
+        busy = [each for each in gather.phases if each.taps]
 
-        origin = (block.image * target.height + block.row * gather.down.target_stride) * target.width
-        end = (block.image + block.images) * (target.height * target.width)
+        origin, end = block.pixels(gather, phases.deep.offset)
         count = ((block.images - 1) * choice.band + block.rows) * gather.across.points
         last_panel = minimum(first_panel + choice.part, self.panels)
         for start in k.range(first_panel, last_panel, group):
@@ -133,39 +129,39 @@ class _Nest:
                         sums += slot * (choice.rows * self.width)
                     if panel_size:
                         turn = tile * group + panel - start
-                        whole = turn + (start - first_panel) * self.tiles + busy.index((down, across)) * turns
+                        whole = turn + (start - first_panel) * self.tiles + busy.index(phases) * turns
                         ahead = spread(next_block, whole, turns * len(busy))
                         if not resident:
                             following = Region(weights + (start + group) * panel_size, group * panel_size)
                             ahead += spread([following], turn, group * self.tiles)
-                        pixel, step = origin + self._target(down, across, point), gather.across.target_stride
+                        pixel, step = origin + self._target(phases, point), gather.across.target_stride
                         ahead += pixels_of(
                             k, self.sink.tensors, pixel, choice.rows, panel * self.width, self.width, step
                         )
-                        result = self._multiply(down, across, point, weights + panel * panel_size, ahead)
+                        result = self._multiply(phases, point, weights + panel * panel_size, ahead)
                     else:
                         result = [[k.vector()] * choice.vectors] * choice.rows
                     put(k, result, sums, self.width, chunk > 0 if self.chunks > 1 else False)
 
                     with k.when(chunk.equals(self.chunks - 1)):
-                        sample = block.image if choice.images == 1 else None
-                        channels = k.channels(panel * self.width, choice.vectors, gather.width, None, sample)
+                        channels = k.channels(panel * self.width, choice.vectors, gather.width, None, block.sample)
                         with self.writer.columns(channels) as columns:
                             for row in k.range(minimum(count - point, choice.rows)):
-                                pixel = origin + self._target(down, across, point + row)
+                                pixel = origin + self._target(phases, point + row)
                                 with k.when(pixel < end):
                                     at = sums + row * self.width
                                     results = [k.load(at + v * k.lanes) for v in range(choice.vectors)]
                                     Column.put_each(list(zip(columns, [pixel] * choice.vectors, results, strict=True)))
 
-    def _multiply(self, down: Phase, across: Phase, point: Value, b: Pointer, ahead: list[Region]) -> list[list[Value]]:
-        k, gather, rows = self.k, self.gather, self.choice.rows
+    def _multiply(self, phases: Phases, point: Value, b: Pointer, ahead: list[Region]) -> list[list[Value]]:
+        k, gather, rows, (deep, down, across) = self.k, self.gather, self.choice.rows, phases
         pitch, line, area = self.stage.pitch, self.stage.line, self.stage.area
         a = self.staged + ((down.first - gather.down.low) * line + (across.first - gather.across.low) * pitch)
-        step = gather.across.staged_stride * pitch
-        offsets = [
-            image * area + row * gather.down.staged_stride * line + col * step for image, row, col in self.points
-        ]
+        a += (deep.first - gather.deep.low) * area
+        plane_step, row_step, step = (
+            axis.staged_stride * size for axis, size in zip(gather.axes, (area, line, pitch), strict=True)
+        )
+        offsets = [image * plane_step + row * row_step + column * step for image, row, column in self.points]
         starts: Sequence[Index] = range(0, rows * step, step)
         if all(offset == i * step for i, offset in enumerate(offsets)):
             a += point * step
@@ -174,21 +170,25 @@ class _Nest:
         else:  # a tile may go on from one row of the map to the next
             table = k.table(offsets + [0] * rows) + point
             starts = [k.scalar(table + row) for row in range(rows)]
+        tap = self.choice.chunk * self.width
         depths = [
-            Depth(len(down.taps), gather.down.tap_step * line, len(across.taps) * self.choice.chunk * self.width),
-            Depth(len(across.taps), gather.across.tap_step * pitch, self.choice.chunk * self.width),
+            Depth(len(deep.taps), gather.deep.tap_step * area, len(down.taps) * len(across.taps) * tap),
+            Depth(len(down.taps), gather.down.tap_step * line, len(across.taps) * tap),
+            Depth(len(across.taps), gather.across.tap_step * pitch, tap),
             Depth(self.choice.chunk, 1, self.width),
         ]
         return multiply(k, a, starts, b, self.choice.vectors, depths, ahead)
 
-    def _target(self, down: Phase, across: Phase, point: Value) -> Value:
+    def _target(self, phases: Phases, point: Value) -> Value:
         """The pixel that a point makes, counted from the block's first."""
         if len(self.gather.phases) == 1:
             return point
-        height, width, _ = self.sink.target.shape
+        height, width = self.gather.down.target_size, self.gather.across.target_size
         pixels = []
-        for image, row, column in self.points:
-            row = row * self.gather.down.target_stride + down.offset
-            column = column * self.gather.across.target_stride + across.offset
+        for place in self.points:
+            image, row, column = (
+                at * axis.target_stride + phase.offset
+                for at, axis, phase in zip(place, self.gather.axes, phases, strict=True)
+            )
             pixels.append((image * height + row) * width + column if row < height and column < width else _NOWHERE)
         return self.k.scalar(self.k.table(pixels) + point)

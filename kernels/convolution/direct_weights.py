@@ -6,7 +6,8 @@ from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, minimum
 from fusefleet.kernels.convolution.accumulators import Accumulators
-from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather, Phase
+from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather
+from fusefleet.kernels.convolution.shape import Extent
 from fusefleet.kernels.convolution.staging import Stage, pitch_for
 from fusefleet.kernels.prefetch import Region, spread
 from fusefleet.kernels.sources import Source
@@ -23,13 +24,11 @@ class DirectWeights:
     def emit(self, k: Emitter) -> None:
         layout, shape, choice = self.layout, self.layout.shape, self.layout.choice
         gather = Gather.forward(shape)
-        down, across = gather.down, gather.across
-        x, dy = self.x, self.dy
-        blocks = Blocks(k, k.batch, down.points, choice.images, choice.band)
-        inputs = Stage(k, x, down, across, choice.images, choice.band, choice.chunk, pitch_for(choice.chunk, k.lanes))
-        filters = choice.part * layout.width
-        whole = [Axis(size, 1, 1, 1, (Phase(0, (0,), 0),)) for size in shape.output]
-        outputs = Stage(k, dy, whole[0], whole[1], choice.images, choice.band, filters, pitch_for(filters, k.lanes))
+        size, filters = (choice.images, choice.band), choice.part * layout.width
+        blocks = Blocks(k, gather, *size)
+        inputs = Stage(k, self.x, *gather.axes, *size, choice.chunk, pitch_for(choice.chunk, k.lanes))
+        deep, down, across = (Axis.forward(Extent(axis.output)) for axis in shape.axes)
+        outputs = Stage(k, self.dy, deep, down, across, *size, filters, pitch_for(filters, k.lanes))
         a, b = inputs.allocate(), outputs.allocate()
 
         for item in k.share(layout.items):
@@ -59,11 +58,13 @@ def correlate(
 ) -> None:
     """Puts xᵀ × dy of one block, whose `operands` are staged, to an item's sums."""
     ((inputs, a), (outputs, b)), choice = operands, layout.choice
-    down, across, planes_across = inputs.down, inputs.across, layout.shape.kernel[1] // layout.taps_in_plane
+    deep, down, across, kernel = inputs.deep, inputs.down, inputs.across, layout.shape.kernel
+    planes_across = kernel[1] // layout.taps_in_plane
+    images = block.images if inputs.images > 1 else None
     resident = layout.item_size * 4 <= k.target.l2_bytes // 4
     rows = block.rows if down.points % inputs.band else None
     depths = [
-        Depth(inputs.images, inputs.area, outputs.area, block.images if inputs.images > 1 else None),
+        Depth(inputs.images, deep.staged_stride * inputs.area, outputs.area, images),
         Depth(inputs.band, down.staged_stride * inputs.line, outputs.line, rows),
         Depth(across.points, across.staged_stride * inputs.pitch, outputs.pitch),
     ]
@@ -74,7 +75,10 @@ def correlate(
                 turn = (panel * layout.tiles + tile) * layout.planes + plane
                 ahead = spread(next_block, turn, choice.part * layout.tiles * layout.planes)
                 ahead += [] if resident else [Region(sums, layout.tile_size)]
-                start = a + tile * choice.rows + plane // planes_across * (down.tap_step * inputs.line)
+                start, row = a + tile * choice.rows, plane // planes_across
+                if layout.shape.depth.kernel > 1:
+                    start, row = start + row // kernel[0] * (deep.tap_step * inputs.area), row % kernel[0]
+                start += row * (down.tap_step * inputs.line)
                 start += plane % planes_across * (across.tap_step * inputs.pitch)
                 result = multiply(k, start, range(choice.rows), b + panel * layout.width, choice.vectors, depths, ahead)
                 put(k, result, sums, layout.width, add)

@@ -7,10 +7,11 @@ taps, so no zero is ever multiplied.
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.values import Value, ceil_div, minimum
-from fusefleet.kernels.convolution.shape import ConvShape
+from fusefleet.kernels.codegen.values import Index, N, Value, ceil_div, minimum
+from fusefleet.kernels.convolution.shape import ConvShape, Extent, Pair
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,25 @@ class Phase:
 
 @dataclass(frozen=True)
 class Axis:
+    source_size: int
     target_size: int
     target_stride: int
     stride: int
     tap_step: int
     phases: tuple[Phase, ...]
+
+    @classmethod
+    def forward(cls, e: Extent) -> "Axis":
+        return cls(e.size, e.output, 1, e.stride, e.dilation, (Phase(0, tuple(range(e.kernel)), -e.padding[0]),))
+
+    @classmethod
+    def backward(cls, e: Extent) -> "Axis":
+        phases = []
+        for offset in range(min(e.stride, e.size)):
+            place = offset + e.padding[0]
+            taps = tuple(t for t in reversed(range(e.kernel)) if (place - t * e.dilation) % e.stride == 0)
+            phases.append(Phase(offset, taps, (place - taps[0] * e.dilation) // e.stride if taps else 0))
+        return cls(e.output, e.size, e.stride, 1, e.dilation // math.gcd(e.stride, e.dilation), tuple(phases))
 
     @property
     def points(self) -> int:
@@ -54,16 +69,30 @@ class Axis:
     def staged_stride(self) -> int:
         return self.stride // self.sample
 
-    def staged(self, points: int) -> int:
+    def staged(self, points: N) -> N:
         return (points - 1) * self.staged_stride + self.reach
+
+
+class Phases(NamedTuple):
+    """One phase of each axis."""
+
+    deep: Phase
+    down: Phase
+    across: Phase
+
+    @property
+    def taps(self) -> int:
+        return math.prod(len(phase.taps) for phase in self)
 
 
 @dataclass(frozen=True)
 class Gather:
+    deep: Axis  # from plane to plane
     down: Axis
     across: Axis
-    depth: int  # the source's channels
+    depth: int  # of the matrix product: the source's channels
     width: int  # the target's
+    kernel: Pair  # in a plane
 
     @classmethod
     def of(cls, shape: ConvShape, backward: bool) -> "Gather":
@@ -71,57 +100,106 @@ class Gather:
 
     @classmethod
     def forward(cls, s: ConvShape) -> "Gather":
-        down, across = (
-            Axis(s.output[a], 1, s.stride[a], s.dilation[a], (Phase(0, tuple(range(s.kernel[a])), -s.padding[a][0]),))
-            for a in (0, 1)
-        )
-        return cls(down, across, s.channels, s.filters)
+        deep, down, across = map(Axis.forward, s.axes)
+        return cls(deep, down, across, s.channels, s.filters, s.kernel)
 
     @classmethod
     def backward(cls, s: ConvShape) -> "Gather":
-        def axis(size: int, kernel: int, stride: int, padding: int, dilation: int) -> Axis:
-            phases = []
-            for offset in range(min(stride, size)):
-                taps = tuple(t for t in reversed(range(kernel)) if (offset + padding - t * dilation) % stride == 0)
-                phases.append(Phase(offset, taps, (offset + padding - taps[0] * dilation) // stride if taps else 0))
-            return Axis(size, stride, 1, dilation // math.gcd(stride, dilation), tuple(phases))
-
-        down, across = (axis(s.size[a], s.kernel[a], s.stride[a], s.padding[a][0], s.dilation[a]) for a in (0, 1))
-        return cls(down, across, s.filters, s.channels)
+        deep, down, across = map(Axis.backward, s.axes)
+        return cls(deep, down, across, s.filters, s.channels, s.kernel)
 
     @property
-    def phases(self) -> list[tuple[Phase, Phase]]:
-        return list(itertools.product(self.down.phases, self.across.phases))
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.deep, self.down, self.across
+
+    @property
+    def is_volume(self) -> bool:
+        return self.deep != Axis.forward(Extent())
+
+    @property
+    def phases(self) -> list[Phases]:
+        return [Phases(*each) for each in itertools.product(*(axis.phases for axis in self.axes))]
 
     @property
     def taps(self) -> int:
-        return sum(len(down.taps) * len(across.taps) for down, across in self.phases)
+        return sum(phases.taps for phases in self.phases)
+
+    def tap(self, plane: int, row: int, column: int) -> int:
+        """Its place among the weights."""
+        return (plane * self.kernel[0] + row) * self.kernel[1] + column
+
+    def staged(self, images: int, band: int) -> int:
+        """The pixels that a block reads."""
+        return self.deep.staged(images) * self.down.staged(band) * self.across.staged(self.across.points)
+
+    def most_images(self, batch: int) -> int:
+        """In a block."""
+        return self.deep.points if self.is_volume else batch
+
+    def blocks(self, batch: N, images: int, band: int) -> N:
+        stacks = batch * ceil_div(self.deep.points, images) if self.is_volume else ceil_div(batch, images)
+        return stacks * ceil_div(self.down.points, band)
 
 
 @dataclass(frozen=True)
 class Block:
+    """Some images of the batch from `image` on, or some planes of that one volume from `plane` on."""
+
     image: Value
     images: Value  # 0 past the end of the batch
     row: Value
     rows: Value
+    plane: Value | None
+    sample: Value | None  # if it lies in only one
+
+    def source(self, deep: Axis, staged: Index) -> tuple[Value, Value, Value | bool]:
+        """For a staged plane: its sample, its number among the whole batch's planes, and whether it is no padding."""
+        if self.plane is None:
+            return self.image + staged, self.image + staged, True
+        plane = self.plane * deep.stride + staged * deep.sample + deep.low
+        return self.image, self.image * deep.source_size + plane, (plane >= 0) & (plane < deep.source_size)
+
+    def target(self, deep: Axis, image: Index, offset: Index = 0) -> tuple[Value, Value, Value | bool]:
+        """The same for the plane that one of its images makes, in the phase of this `offset`."""
+        if self.plane is None:
+            return self.image + image, self.image + image, True
+        plane = (self.plane + image) * deep.target_stride + offset
+        exists = deep.target_size % deep.target_stride == 0 or plane < deep.target_size
+        return self.image, self.image * deep.target_size + plane, exists
+
+    def pixels(self, gather: Gather, offset: Index = 0) -> tuple[Value, Value]:
+        """Its first target pixel, and the end of the last plane that it makes in the phase of this `offset`."""
+        deep, height, width = gather.deep, gather.down.target_size, gather.across.target_size
+        first = (self.target(deep, 0)[1] * height + self.row * gather.down.target_stride) * width
+        end = self.target(deep, self.images - 1, offset)[1] + 1
+        if self.plane is not None:
+            end = minimum(end, (self.image + 1) * deep.target_size)
+        return first, end * (height * width)
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Cuts [batch, height] into blocks of `images` whole images, or else of `band` rows of one."""
+    """Cuts a gather's points into blocks of `images` whole images or planes, or else of `band` rows of one."""
 
     k: Emitter
-    batch: Value
-    height: int
+    gather: Gather
     images: int
     band: int
 
     @property
     def count(self) -> Value:
-        return ceil_div(self.batch, self.images) * ceil_div(self.height, self.band)
+        return self.gather.blocks(self.k.batch, self.images, self.band)
 
     def __getitem__(self, index: Value) -> Block:
-        bands = ceil_div(self.height, self.band)
-        image, row = index // bands * self.images, index % bands * self.band
-        images = (image < self.batch).choose(minimum(self.batch - image, self.images), 0)
-        return Block(image, images, row, minimum(self.height - row, self.band))
+        batch, depth, height = self.k.batch, self.gather.deep.points, self.gather.down.points
+        bands = ceil_div(height, self.band)
+        stack, row = index // bands, index % bands * self.band
+        if self.gather.is_volume:
+            image, plane = stack // ceil_div(depth, self.images), stack % ceil_div(depth, self.images) * self.images
+            left = depth - plane
+        else:
+            image, plane = stack * self.images, None
+            left = batch - image
+        images = (image < batch).choose(minimum(left, self.images), 0)
+        sample = image if self.gather.is_volume or self.images == 1 else None
+        return Block(image, images, row, minimum(height - row, self.band), plane, sample)

@@ -24,7 +24,7 @@ class Layer:
         """The values of m worth trying, the likeliest first."""
         shape = self.shape
         fewest, most = sorted((shape.channels, shape.filters))
-        if self.algorithm == "direct" or (shape.kernel, shape.dilation) != ((3, 3), (1, 1)):
+        if shape.is_volume or self.algorithm == "direct" or (shape.kernel, shape.dilation) != ((3, 3), (1, 1)):
             return []
         if shape.stride == (2, 2) and shape.padding[0][0] == shape.padding[1][0] == 1 and min(shape.size) > 1:
             best = min(Scheme(shape, 4), Scheme(shape, 5), key=lambda scheme: scheme.share)

@@ -16,7 +16,7 @@ from fusefleet.kernels.convolution.choices import (
     winograd_choices,
     within,
 )
-from fusefleet.kernels.convolution.depthwise import MOST_TAPS, CollectDepthwise, Correlating, Depthwise, Filtering
+from fusefleet.kernels.convolution.depthwise import CollectDepthwise, Correlating, Depthwise, Filtering, can_unroll
 from fusefleet.kernels.convolution.direct import Direct
 from fusefleet.kernels.convolution.direct_weights import DirectWeights
 from fusefleet.kernels.convolution.geometry import Gather
@@ -69,7 +69,7 @@ def _paired_choices(work: Pass, machine: Machine, floats: list[Choice]) -> list[
 
 
 def _runs_depthwise(layer: Layer) -> bool:
-    return layer.shape.is_depthwise and layer.shape.taps <= MOST_TAPS and layer.algorithm != "winograd"
+    return layer.shape.is_depthwise and can_unroll(layer.shape) and layer.algorithm != "winograd"
 
 
 def _unit_choices(work: Pass, machine: Machine, depth: int) -> list[Choice]:

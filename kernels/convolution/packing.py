@@ -4,6 +4,7 @@ No packed copy outlives its pass. The forward pass's packing also applies the so
 weight makes one trip from memory for both.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -127,8 +128,8 @@ class Pack:
             return
         starts, counts = [0] * self.shape.taps, [0] * self.shape.taps  # of each tap's place, in chunks
         done = 0
-        for down, across in gather.phases:
-            members = [row * self.shape.kernel[1] + col for row in down.taps for col in across.taps]
+        for phases in gather.phases:
+            members = [gather.tap(*tap) for tap in itertools.product(*(phase.taps for phase in phases))]
             for index, tap in enumerate(members):
                 starts[tap], counts[tap] = done + index, len(members)
             done += panels * len(members)

@@ -1,13 +1,40 @@
 """A convolution's geometry, and the choice of how to run one of its passes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 Pair = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class Extent:
+    """A convolution along one axis."""
+
+    size: int = 1  # of the input
+    kernel: int = 1
+    stride: int = 1
+    padding: Pair = (0, 0)  # (low, high)
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.kernel - 1) + 1
+
+    @property
+    def output(self) -> int:
+        return (self.size + sum(self.padding) - self.reach) // self.stride + 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return (self.kernel, self.stride, self.padding) == (1, 1, (0, 0))
+
+
+@dataclass(frozen=True)
 class ConvShape:
-    """Its weights lie as [kernel height, kernel width, channels / groups, filters]."""
+    """The pairs describe a plane, and an image is a volume of one plane. In a tensor, planes lie one below the other.
+
+    Its weights lie as [kernel depth, kernel height, kernel width, channels / groups, filters].
+    """
 
     size: Pair  # of the input
     channels: int
@@ -17,18 +44,38 @@ class ConvShape:
     padding: tuple[Pair, Pair] = ((0, 0), (0, 0))  # (low, high) for each axis
     dilation: Pair = (1, 1)
     groups: int = 1
+    depth: Extent = Extent()
+
+    @classmethod
+    def over(cls, axes: Sequence[Extent], channels: int, filters: int, groups: int = 1) -> "ConvShape":
+        """Of one, two or three axes."""
+        depth, a, b = (Extent(), Extent(), *axes)[-3:]
+        if depth.is_pointwise and a.is_pointwise:  # the planes are then one tall image
+            depth, a = Extent(), Extent(depth.size * a.size)
+        window = (a.kernel, b.kernel), (a.stride, b.stride), (a.padding, b.padding), (a.dilation, b.dilation)
+        return cls((a.size, b.size), channels, filters, *window, groups, depth)
+
+    @property
+    def axes(self) -> tuple[Extent, Extent, Extent]:
+        down, across = map(Extent, self.size, self.kernel, self.stride, self.padding, self.dilation)
+        return self.depth, down, across
+
+    @property
+    def is_volume(self) -> bool:
+        return self.depth != Extent()
 
     @property
     def output(self) -> Pair:
-        height, width = (
-            (self.size[a] + sum(self.padding[a]) - self.dilation[a] * (self.kernel[a] - 1) - 1) // self.stride[a] + 1
-            for a in (0, 1)
-        )
-        return height, width
+        _, down, across = self.axes
+        return down.output, across.output
+
+    @property
+    def plane_taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
 
     @property
     def taps(self) -> int:
-        return self.kernel[0] * self.kernel[1]
+        return self.depth.kernel * self.plane_taps
 
     @property
     def weights(self) -> int:
@@ -37,7 +84,7 @@ class ConvShape:
     @property
     def flops(self) -> int:
         """Of one pass over one sample, by the direct algorithm."""
-        return 2 * self.output[0] * self.output[1] * self.weights
+        return 2 * self.depth.output * self.output[0] * self.output[1] * self.weights
 
     @property
     def is_depthwise(self) -> bool:
@@ -45,7 +92,7 @@ class ConvShape:
 
     @property
     def is_pointwise(self) -> bool:
-        return (self.kernel, self.stride, self.padding) == ((1, 1), (1, 1), ((0, 0), (0, 0)))
+        return all(axis.is_pointwise for axis in self.axes)
 
     @property
     def suits_winograd(self) -> bool:
@@ -64,7 +111,7 @@ class Choice:
     vectors: int
     chunk: int  # channels of the depth that are taken at a time
     part: int  # panels (one tile wide) in a work item
-    images: int = 1  # direct: a block is whole images, or a band of one image's rows
+    images: int = 1  # direct: a block is whole images or planes, or a band of the rows of one
     band: int = 1
     tiles: int = 0  # Winograd: tiles in a block
     splits: int = 1  # weight gradient: pieces of the batch that are summed apart

@@ -24,10 +24,11 @@ def pitch_for(channels: int, lanes: int) -> int:
 
 @dataclass(frozen=True)
 class Stage:
-    """[images, rows, columns, pitch]: what a block of `band` rows of points reads, for `channels` channels."""
+    """[planes, rows, columns, pitch]: what a block of `images` by `band` rows of points reads, of some `channels`."""
 
     k: Emitter
     source: Source
+    deep: Axis
     down: Axis
     across: Axis
     images: int
@@ -43,26 +44,30 @@ class Stage:
     def area(self) -> int:
         return self.down.staged(self.band) * self.line
 
+    @property
+    def size(self) -> int:
+        return self.deep.staged(self.images) * self.area
+
     def allocate(self) -> Pointer:
         spare = 16 * self.across.staged_stride * self.pitch + 4 * LINE  # the last tile and vector may run over
-        return self.k.scratch(self.images * self.area + spare)
+        return self.k.scratch(self.size + spare)
 
     def fill(self, at: Pointer, block: Block, channel: Index, tick: Callable[[], None] = lambda: None) -> None:
         """`tick` is emitted for each pixel."""
-        k, across, (height, width, _) = self.k, self.across, self.source.shape
+        k, across, height, width = self.k, self.across, self.down.source_size, self.across.source_size
         columns = across.staged(across.points)
         first = min(columns, max(0, ceil_div(-across.low, across.sample)))
         last = max(first, min(columns, ceil_div(width - across.low, across.sample)))
-        for image in k.range(block.images):
+        for image in k.range(self.deep.staged(block.images)):
+            sample, plane, exists = block.source(self.deep, image)
             for staged_row in k.range(self.down.staged(self.band)):
                 row = block.row * self.down.stride + staged_row * self.down.sample + self.down.low
                 line = at + image * self.area + staged_row * self.line
-                inside = (row >= 0) & (row < height)
+                inside = (row >= 0) & (row < height) & exists
                 # Strictly from left to right: with few channels, a vector spills into the next pixels.
                 with k.when(inside):
                     k.clear(line, first * self.pitch)
-                    sample = block.image + image
-                    self._copy(line, sample, (sample * height + row) * width + across.low, first, last, channel, tick)
+                    self._copy(line, sample, (plane * height + row) * width + across.low, first, last, channel, tick)
                     k.clear(line + last * self.pitch, (columns - last) * self.pitch)
                 with k.when(~inside):
                     k.clear(line, self.line)
@@ -95,15 +100,22 @@ class Stage:
     def regions(self, block: Block, channel: Index) -> list[Region]:
         """What `fill` will read."""
         size = self.images, self.band, self.channels
-        return block_regions(self.k, self.source, (self.down, self.across), size, block, channel)
+        return block_regions(self.k, self.source, (self.deep, self.down, self.across), size, block, channel)
 
 
 def block_regions(
-    k: Emitter, source: Source, axes: tuple[Axis, Axis], size: tuple[int, int, int], block: Block, channel: Index
+    k: Emitter, source: Source, axes: tuple[Axis, ...], size: tuple[int, int, int], block: Block, channel: Index
 ) -> list[Region]:
-    """The memory that a block's points read. `size` is its images, its rows of points and its channels."""
-    (height, width, _), (down, across), (images, band, channels) = source.shape, axes, size
+    """The memory that a block's points read. `size` is its images, its rows of points and its channels.
+
+    The planes that the block before has read too are left out.
+    """
+    (deep, down, across), (images, band, channels) = axes, size
+    height, width, step = down.source_size, across.source_size, across.sample
     rows = min(height, (down.staged(band) - 1) * down.sample + 1)
-    first = (block.image * height + maximum(block.row * down.stride + down.low, 0)) * width
-    count, step = ((images - 1) * height + rows) * width, across.sample
-    return pixels_of(k, source.tensors, first, ceil_div(count, step), channel, channels, step)
+    count = ((images - 1) * deep.stride * height + rows) * width
+    regions = []
+    for staged in range(deep.reach)[-deep.stride :]:
+        first = (block.source(deep, staged)[1] * height + maximum(block.row * down.stride + down.low, 0)) * width
+        regions += pixels_of(k, source.tensors, first, ceil_div(count, step), channel, channels, step)
+    return regions

@@ -13,7 +13,7 @@ from fusefleet.kernels.sources import Source, Tensor
 
 
 def is_stem(shape: ConvShape) -> bool:
-    plain = (shape.stride, shape.dilation, shape.groups) == ((2, 2), (1, 1), 1)
+    plain = (shape.stride, shape.dilation, shape.groups) == ((2, 2), (1, 1), 1) and not shape.is_volume
     return plain and shape.channels <= 4 and shape.kernel[0] == shape.kernel[1] and 5 <= shape.kernel[0] <= 8
 
 

@@ -23,9 +23,11 @@ def square(size, channels, filters, kernel, stride=1, padding=0, dilation=1, gro
 def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda choices: choices[:1], rough=False):
     """Every pass, with the picked choices, against float64. Samples past `batch` are NaN, and must stay so."""
     rng, capacity, dtype = np.random.default_rng(0), capacity or batch, BF16 if bf16 else np.float32
-    x = rng.standard_normal((capacity, *shape.size, shape.channels)).astype(dtype)
-    dy = rng.standard_normal((capacity, *shape.output, shape.filters)).astype(dtype)
-    weights = rng.standard_normal((*shape.kernel, shape.channels // shape.groups, shape.filters)).astype(np.float32)
+    x = rng.standard_normal((capacity, shape.depth.size * shape.size[0], shape.size[1], shape.channels)).astype(dtype)
+    dy = rng.standard_normal((capacity, shape.depth.output * shape.output[0], shape.output[1], shape.filters)).astype(
+        dtype
+    )
+    weights = rng.standard_normal((shape.taps, shape.channels // shape.groups, shape.filters)).astype(np.float32)
     x[batch:] = dy[batch:] = np.nan
     used = weights.astype(dtype).astype(np.float64)
     right_y = reference.conv(shape, x[:batch], used)

@@ -71,8 +71,8 @@ def test_resampling(isa, mode, factors, shape, size):
     with rig(isa, threads=3, bounds=True) as r:
         y, dx = r.empty(*dy.shape), r.empty(*shape)
         kernels = [
-            Resample(taps(down), taps(across), r.tensor(x), Sink(y)),
-            Resample(taps(down.T), taps(across.T), r.tensor(dy), Sink(dx)),
+            Resample((taps(down), taps(across)), r.tensor(x), Sink(y)),
+            Resample((taps(down.T), taps(across.T)), r.tensor(dy), Sink(dx)),
         ]
         assert not r.run(kernels, shape[0]).any()
     assert error(y, np.einsum("ih,jw,nhwc->nijc", down, across, x)) < 1e-6

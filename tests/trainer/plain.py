@@ -49,14 +49,13 @@ def plain_step(graph, state, images, labels, training=True, weights=np.ones(5), 
     for node in graph.nodes[1:]:
         inputs = [values[name] for name in node.inputs]
         values[node.name], backs[node.name] = plain_layer(node, state, inputs, training, keys)
-    labels = labels.reshape(values[graph.logits.name].shape[:3])
-    mass = weights[labels[labels >= 0]].sum()
+    labels = labels.reshape(values[graph.logits.name].shape[:-1])
     for output in (output for output in graph.outputs[: None if training else 1] if output.loss_weight):
         sizes = zip(graph[output.node].shape[1:], labels.shape[1:], strict=True)
-        rows, columns = (np.arange(own) * whole // own for own, whole in sizes)
-        own = labels[:, rows][:, :, columns]
+        own = labels[np.ix_(range(len(labels)), *(np.arange(own) * whole // own for own, whole in sizes))]
         losses, dlogits = reference.cross_entropy(values[output.node], own, weights, smoothing)
-        share = output.loss_weight * labels.size / own.size / mass
+        mass = weights[own[own >= 0]].sum()
+        share = output.loss_weight / mass if mass else 0
         loss, flowing[output.node] = loss + losses.sum() * share, flowing.get(output.node, 0) + dlogits * share
     for node in reversed(graph.nodes[1:] if training else ()):
         if node.name in flowing:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusefleet.configs import graph as nodes
 from fusefleet.kernels import reference
-from fusefleet.kernels.convolution.shape import ConvShape
+from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from fusefleet.trainer.plan.layers.axes import entries
 
 FUNCTIONS = {
@@ -38,23 +38,32 @@ def plain_layer(node, state, inputs, training, keys=None):
         case nodes.Weighted():
             return convolve(node, state, x)
         case nodes.Concat():
-            cuts = np.cumsum([part.shape[3] for part in inputs[:-1]])
-            return np.concatenate(inputs, 3), lambda dy: (np.split(dy, cuts, 3), {})
+            cuts = np.cumsum([part.shape[-1] for part in inputs[:-1]])
+            return np.concatenate(inputs, -1), lambda dy: (np.split(dy, cuts, -1), {})
         case nodes.Slice():
             return picked(x, lambda v: v[..., node.first : node.first + node.shape[0]])
         case nodes.Rearrange():
             order = (0, *(1 + axis for axis in node.order))
-            viewed = np.arange(x.size).reshape(x.shape).transpose(0, 3, 1, 2).reshape(-1, *node.view)
-            return picked(x, lambda _: viewed.transpose(order).reshape(-1, *node.shape).transpose(0, 2, 3, 1))
+            viewed = np.moveaxis(np.arange(x.size).reshape(x.shape), -1, 1).reshape(-1, *node.view)
+            return picked(x, lambda _: np.moveaxis(viewed.transpose(order).reshape(-1, *node.shape), 1, -1))
         case nodes.ChannelPool():
-            counted = x == x.max(3, keepdims=True) if node.kind == "max" else np.ones_like(x)
-            shares = counted / counted.sum(3, keepdims=True)
-            return (x * shares).sum(3, keepdims=True), lambda dy: ([dy * shares], {})
+            counted = x == x.max(-1, keepdims=True) if node.kind == "max" else np.ones_like(x)
+            shares = counted / counted.sum(-1, keepdims=True)
+            return (x * shares).sum(-1, keepdims=True), lambda dy: ([dy * shares], {})
         case nodes.AdaptiveMaxPool() | nodes.Pool(kind="max"):
             return picked(x, lambda places: largest(node, x, places))
-    axes = [matrix(node, axis, x.shape[1 + axis]) for axis in (0, 1)]
-    y = np.einsum("ih,jw,nhwc->nijc", *axes, x, optimize=True)
-    return y, lambda dy: ([np.einsum("ih,jw,nijc->nhwc", *axes, dy, optimize=True)], {})
+    axes = [matrix(node, axis, size) for axis, size in enumerate(x.shape[1:-1])]
+    return along_each(axes, x), lambda dy: ([along_each([one.T for one in axes], dy)], {})
+
+
+def along_each(matrices, x):
+    for axis, one in enumerate(matrices, 1):
+        x = np.moveaxis(np.tensordot(one, x, (1, axis)), 0, axis)
+    return x
+
+
+def by_channel(values):
+    return values.reshape(-1, values.shape[-1]).sum(0)
 
 
 def matrix(node, axis, size):
@@ -79,10 +88,11 @@ def largest(node, x, places):
         start = i * node.stride[axis] - node.padding[axis][0]
         return slice(max(start, 0), start + node.kernel[axis])
 
-    winners = np.empty((len(x), *node.shape[1:], x.shape[3]), int)
-    for i, j in np.ndindex(node.shape[1:]):
-        values, own = (v[:, window(0, i), window(1, j)].reshape(len(x), -1, x.shape[3]) for v in (x, places))
-        winners[:, i, j] = np.take_along_axis(own, values.argmax(1)[:, None], 1)[:, 0]
+    winners = np.empty((len(x), *node.shape[1:], x.shape[-1]), int)
+    for place in np.ndindex(node.shape[1:]):
+        box = [window(axis, i) for axis, i in enumerate(place)]
+        values, own = (v[:, *box].reshape(len(x), -1, x.shape[-1]) for v in (x, places))
+        winners[:, *place] = np.take_along_axis(own, values.argmax(1)[:, None], 1)[:, 0]
     return winners
 
 
@@ -108,9 +118,9 @@ def pointwise(node, state, inputs, keys):
         return np.broadcast_to(evaluate(node.expression, operands | {key: operands[key] + step}, drop), shape)
 
     def gradient(key, dy):
-        own = (1,) * (4 - operands[key].ndim) + operands[key].shape
+        own = (1,) * (len(shape) - operands[key].ndim) + operands[key].shape
         whole = dy * (at(key, 1e-8) - at(key, -1e-8)) / 2e-8
-        return whole.sum(tuple(axis for axis in range(4) if own[axis] == 1), keepdims=True)
+        return whole.sum(tuple(axis for axis in range(len(shape)) if own[axis] == 1), keepdims=True)
 
     return at(0, 0), lambda dy: (
         [gradient(index, dy) for index in range(len(inputs))],
@@ -124,18 +134,20 @@ def kept(node, term, keys):
         word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
         return word ^ (word >> 16)
 
-    channels, height, width = node.shape
-    shape = {"value": (height, width, channels), "channel": (1, 1, channels), "sample": (1, 1, 1)}[term.name]
+    channels, *size = node.shape
+    shape = {"value": (*size, channels), "channel": (channels,), "sample": (1,)}[term.name]
     places = np.arange(math.prod(shape), dtype=np.uint32).reshape(shape) + np.uint32(zlib.crc32(node.name.encode()))
-    return mixed(mixed(places) ^ keys.view(np.uint32)[:, None, None, None]) >> 8 >= round(term.value * 2**24)
+    return mixed(mixed(places) ^ keys.view(np.uint32).reshape(-1, *[1] * len(node.shape))) >> 8 >= round(
+        term.value * 2**24
+    )
 
 
 def norm(node, state, x, training):
     gamma = state[node.weight] if node.weight and not node.fix_gamma else 1
-    axes = {"batch": (0, 1, 2), "sample": (1, 2, 4), "pixel": (3, 4)}[node.over]
+    axes = {"batch": (0, 1), "sample": (1, 3), "pixel": (2, 3)}[node.over]
 
     def mean(values):
-        grouped = values.reshape(*x.shape[:3], node.groups, -1)
+        grouped = values.reshape(len(x), -1, node.groups, x.shape[-1] // node.groups)
         return np.broadcast_to(grouped.mean(axes, keepdims=True), grouped.shape).reshape(x.shape)
 
     is_fixed = node.running and (node.use_global_stats or not training)
@@ -147,8 +159,8 @@ def norm(node, state, x, training):
     def back(dy):
         g = dy * gamma
         dx = inv_std * (g if is_fixed else g - mean(g) - normalised * mean(g * normalised))
-        dgamma = {} if node.fix_gamma else {node.weight: (dy * normalised).sum((0, 1, 2))}
-        return [dx], {node.bias: dy.sum((0, 1, 2))} | dgamma
+        dgamma = {} if node.fix_gamma else {node.weight: by_channel(dy * normalised)}
+        return [dx], {node.bias: by_channel(dy)} | dgamma
 
     return normalised * gamma + state.get(node.bias, 0), back
 
@@ -156,16 +168,16 @@ def norm(node, state, x, training):
 def convolve(node, state, x):
     weight, bias = state[node.weight], state.get(node.bias, 0)
     is_transposed, is_linear = isinstance(node, nodes.ConvTranspose), isinstance(node, nodes.Linear)
-    size, channels = (node.shape[1:], node.shape[0]) if is_transposed else (x.shape[1:3], x.shape[3])
-    geometry = (size,) if is_linear else (node.kernel, node.stride, node.padding, node.dilation, node.groups)
-    shape = ConvShape(size, channels, len(weight), *geometry)
-    inside = weight.reshape(len(weight), -1, *shape.kernel).transpose(2, 3, 1, 0)
+    size, channels = (node.shape[1:], node.shape[0]) if is_transposed else (x.shape[1:-1], x.shape[-1])
+    window = (size,) if is_linear else (node.kernel, node.stride, node.padding, node.dilation)
+    shape = ConvShape.over(list(map(Extent, size, *window)), channels, len(weight), getattr(node, "groups", 1))
+    inside = weight.reshape(len(weight), -1, shape.taps).T
 
     def back(dy):
         dx, dweight = reference.conv_backward(shape, *((dy, inside, x) if is_transposed else (x, inside, dy)))
-        dx = reference.conv(shape, dy, inside) if is_transposed else dx
-        return [dx], {node.weight: dweight.transpose(3, 2, 0, 1), node.bias: dy.sum((0, 1, 2))}
+        dx = reference.conv(shape, dy, inside).reshape(x.shape) if is_transposed else dx
+        return [dx], {node.weight: dweight.T, node.bias: by_channel(dy)}
 
     if is_transposed:
         return reference.conv_backward(shape, np.zeros((len(x), *size, channels)), inside, x)[0] + bias, back
-    return reference.conv(shape, x, inside) + bias, back
+    return reference.conv(shape, x, inside).reshape(len(x), *node.shape[1:], node.shape[0]) + bias, back

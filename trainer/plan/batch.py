@@ -32,10 +32,12 @@ class Head:
         if self.size == first.size:
             self.labels[:count], self.mixed_labels[:count] = first.labels[:count], first.mixed_labels[:count]
             return
-        rows, columns = (np.arange(own) * theirs // own for own, theirs in zip(self.size, first.size, strict=True))
         pairs = [(self.labels, first.labels), (self.mixed_labels, first.mixed_labels)]
         for own, theirs in pairs[: 1 + self.formula.objective.mixing]:
-            own.reshape(-1, *self.size)[:count] = theirs[:count].take(rows, 1).take(columns, 2)
+            nearest = theirs[:count]
+            for axis, (side, whole) in enumerate(zip(self.size, first.size, strict=True), 1):
+                nearest = nearest.take(np.arange(side) * whole // side, axis)
+            own.reshape(-1, *self.size)[:count] = nearest
 
 
 class Batch:
@@ -52,8 +54,8 @@ class Batch:
         (first, *others), objective = graph.outputs, objective or Objective()
 
         def maps(name: str) -> np.ndarray:
-            channels, height, width = graph[name].shape
-            return allocate(capacity * height * width * channels).reshape(capacity, height, width, channels)
+            channels, *size = graph[name].shape
+            return allocate(capacity * math.prod(size) * channels).reshape(capacity, *size, channels)
 
         self.images, self.watched = maps(graph.nodes[0].name), {name: maps(name) for name in watched}
         self.keys, self.mixed_shares = allocate(capacity, np.int32), allocate(capacity)  # the keys are dropout's

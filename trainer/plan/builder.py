@@ -4,6 +4,7 @@ A layer's value and its gradient are sources. Whatever must be stored or summed 
 `epilogues.py` then moves those passes into the sinks of the kernels before them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,16 @@ from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.model import Model
 from fusefleet.trainer.plan.storing import is_stored
 from fusefleet.trainer.plan.tasks import Phase, Task
+
+
+def laid_out(shape: Shape) -> tuple[int, int, int]:
+    """A layer's shape as a tensor's (height, width, channels). A volume's planes lie one below the other."""
+    return math.prod(shape[1:-1]), shape[-1], shape[0]
+
+
+def depths(source: Shape, target: Shape) -> tuple[int, ...]:
+    """What a kernel needs to tell the planes of two such tensors apart. Images have none."""
+    return source[1:-2] + target[1:-2]
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,7 @@ class Builder:
 
     def tensor(self, name: str, dtype: str | None = None, shape: Shape | None = None) -> Tensor:
         """A new one, by default of that layer's shape. The model's outputs are always float32."""
-        channels, height, width = shape or self.shape(name)
+        height, width, channels = laid_out(shape or self.shape(name))
         narrow = self.setup.bf16 and name not in self.outputs
         return Tensor.new(self.setup.capacity, height, width, channels, dtype or ("bf16" if narrow else "f32"))
 
@@ -137,7 +148,7 @@ class Builder:
 
     def _take(self, node: Node, shape: Shape, totals: list[Total], word: str) -> None:
         if totals:
-            sink = Sink(Tensor(Buffer(0), *shape[1:], shape[0]), None, tuple(totals))
+            sink = Sink(Tensor(Buffer(0), *laid_out(shape)), None, tuple(totals))
             self.tasks.append(Task(Copy(ZERO, sink), node.name, self.phase, word=word))
 
     # Forward

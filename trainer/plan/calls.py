@@ -17,7 +17,7 @@ from fusefleet.kernels.loss import Labels, Learning, Loss
 from fusefleet.kernels.sources import Source, Tensor
 from fusefleet.kernels.tuner import Tuner
 from fusefleet.trainer.plan.batch import Head
-from fusefleet.trainer.plan.builder import Builder, Setup
+from fusefleet.trainer.plan.builder import Builder, Setup, laid_out
 from fusefleet.trainer.plan.epilogues import fuse, overwrites
 from fusefleet.trainer.plan.layers import LAYERS
 from fusefleet.trainer.plan.tasks import Task
@@ -45,7 +45,7 @@ class Plan:
 def plan_tasks(setup: Setup) -> Plan:
     b, images = Builder(setup), setup.batch.images
     first, *nodes = b.nodes
-    b.values[first.name] = tensor = Tensor(Buffer.over(images), *images.shape[1:])
+    b.values[first.name] = tensor = Tensor(Buffer.over(images), *laid_out(first.shape))
     if setup.training:
         b.run(Check(tensor), first.name, tensor)
     values = dict(b.values)
@@ -55,7 +55,7 @@ def plan_tasks(setup: Setup) -> Plan:
             b.stored(node.name, dense=True)
         values[node.name] = b.values[node.name]
         if (kept := setup.batch.watched.get(node.name)) is not None:
-            b.store(values[node.name], node.name, Tensor(Buffer.over(kept), *kept.shape[1:]))
+            b.store(values[node.name], node.name, Tensor(Buffer.over(kept), *laid_out(node.shape)))
     logits = [_plan_loss(b, head) for head in setup.batch.heads[: None if setup.training else 1]]
     b.phase = "backward"
     for node in reversed(nodes):

@@ -20,17 +20,17 @@ class Slot:
     row: Parameter
     layer: str | None  # the first that uses it
     span: slice
-    grid: tuple[int, ...]  # the same values as [filters, channels, height, width], or a vector
+    grid: tuple[int, ...]  # the same values as [filters, channels, *kernel], or a vector
 
     def within(self, span: slice) -> slice:
         return slice(max(span.start, self.span.start), min(span.stop, self.span.stop))
 
     def view(self, flat: np.ndarray) -> np.ndarray:
-        """Weights lie as [height, width, channels, filters]; this is them in PyTorch's order."""
+        """Weights lie as [*kernel, channels, filters]; this is them in PyTorch's order."""
         if len(self.grid) == 1:
             return flat[self.span]
-        filters, channels, height, width = self.grid
-        return flat[self.span].reshape(height, width, channels, filters).transpose(3, 2, 0, 1)
+        filters, channels, *kernel = self.grid
+        return np.moveaxis(flat[self.span].reshape(*kernel, channels, filters), (-1, -2), (0, 1))
 
 
 class Parameters:

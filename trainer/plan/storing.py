@@ -27,13 +27,13 @@ def is_stored(node: Node, value: Source, readers: Sequence[Node], training: bool
 
 
 def _reads_once(reader: Node) -> bool:
-    return isinstance(reader, Pointwise) or (isinstance(reader, Conv) and reader.kernel == (1, 1))
+    return isinstance(reader, Pointwise) or (isinstance(reader, Conv) and max(reader.kernel) == 1)
 
 
 def _evaluations(node: Node, reader: Node) -> float:
     """How often a reader evaluates each value in a training step. A conv reads it again for its weights' gradient."""
     match reader:
-        case Convolving(kernel=(1, 1)):
+        case Convolving() if max(reader.kernel) == 1:
             return 2
         case Convolving() if reader.groups == node.shape[0]:
             return 2 + reader.kernel[0] * reader.dilation[0] / 8  # forward stages it with a halo
@@ -44,5 +44,7 @@ def _evaluations(node: Node, reader: Node) -> float:
         case Pool():
             return math.prod(reader.kernel) / math.prod(reader.stride)
         case Resize():
-            return max(math.prod(reader.shape) / math.prod(node.shape), 1) * (1 if "nearest" in reader.mode else 4)
+            return max(math.prod(reader.shape) / math.prod(node.shape), 1) * (
+                1 if "nearest" in reader.mode else 2 ** len(node.shape[1:])
+            )
     return 1

@@ -12,6 +12,7 @@ from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
 from fusefleet.kernels.runtime.pool import Pool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.summary import FIGURES, Summary
+from fusefleet.trainer.plan.builder import laid_out
 from fusefleet.trainer.plan.calls import Call, Plan
 from fusefleet.trainer.plan.epilogues import Timeline, leaves
 from fusefleet.trainer.plan.model import Model
@@ -24,8 +25,8 @@ class LayerStatistics:
         self._parameters, self._shapes = model.parameters, {name: model.graph[name].shape for name in plan.values}
         self._results = np.zeros((len(plan.values), pool.threads, FIGURES))
         kernels = [
-            Summary(with_buffers(plan.values[name], program.bound), (height, width, channels), Buffer.over(results))
-            for (name, (channels, height, width)), results in zip(self._shapes.items(), self._results, strict=True)
+            Summary(with_buffers(plan.values[name], program.bound), laid_out(shape), Buffer.over(results))
+            for (name, shape), results in zip(self._shapes.items(), self._results, strict=True)
         ]
         self._program, timeline = Program(pool, kernels), Timeline(plan.tasks)
         made = [max(map(timeline.maker, leaves(value))) for value in plan.values.values()]

@@ -33,6 +33,7 @@ def random_state(graph: Graph, spec: JobSpec, data: Dataset | None = None) -> St
     }
     silent = _branch_ends(graph) if spec.model.zero_gamma else set()
     learning = [node for node in graph.nodes if node.parameters]
+    heads = {learning[-1].name, *(output.node for output in graph.outputs)} if learning else set()
     for node in learning:
         # A stream for each layer, so that editing one layer leaves the others' weights as they were.
         random = np.random.default_rng([spec.seed, *node.name.encode()])
@@ -45,7 +46,7 @@ def random_state(graph: Graph, spec: JobSpec, data: Dataset | None = None) -> St
             continue
         chosen = own.get(node.name, spec.model.init)
         # By fan-out, the few filters of a conv that gives the logits would make them huge.
-        default = _PYTORCH if isinstance(node, Linear) or node is learning[-1] else _TORCHVISION
+        default = _PYTORCH if isinstance(node, Linear) or node.name in heads else _TORCHVISION
         fan_in, fan_out = _fans(node, weight)
         _draw(weight, _PYTORCH if chosen and chosen.name in _SHAPED else chosen or default, fan_in, fan_out, random)
         if chosen and chosen.name == "identity":

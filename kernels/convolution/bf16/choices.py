@@ -22,21 +22,18 @@ _TILE = 150  # cycles to start and end a tile
 _MOST_POINTS = 1024  # in a block, so that a sink's float32 sums stay short
 
 
-def _source_size(shape: ConvShape, backward: bool) -> tuple[int, int]:
-    return shape.output if backward else shape.size
-
-
-def _flats(terms: Terms, size: tuple[int, int], batch: int, point_bytes: int, budget: int) -> Iterator[Flat]:
+def _flats(terms: Terms, batch: int, point_bytes: int, budget: int) -> Iterator[Flat]:
     """The smallest block, and all others that fit the budget."""
-    for number, block in enumerate(blocks_of(terms.gather.down.points, batch)):
-        flat = Flat(terms, size, *block)
+    for number, block in enumerate(blocks_of(terms.gather, batch)):
+        flat = Flat(terms, *block)
         if number and (flat.points > _MOST_POINTS or flat.points * point_bytes > budget):
             return
         yield flat
 
 
 def _staging(flat: Flat, effort: int) -> int:
-    pixels = flat.images * flat.terms.gather.down.staged(flat.band) * flat.span * flat.stride
+    deep, down, _ = flat.terms.gather.axes
+    pixels = flat.images * deep.reach * down.staged(flat.band) * flat.span * flat.stride
     return pixels * ceil_div(flat.terms.channels, GROUP) * (_STAGE + effort)
 
 
@@ -49,7 +46,7 @@ def direct_choices(shape: ConvShape, backward: bool, machine: Machine, effort: i
     panels, depth = ceil_div(gather.width, vectors * GROUP), sum(terms.steps(unit.depth)) * unit.depth
     tile = rows * vectors * depth * unit.cycles + len(gather.phases) * _TILE
     # A point's staged source, and the two tensors that are being fetched for the next block.
-    point_bytes = 6 * terms.pitch * gather.down.staged_stride * gather.across.staged_stride
+    point_bytes = (4 + 2 * gather.deep.reach) * terms.pitch * gather.down.staged_stride * gather.across.staged_stride
     point_bytes += (2 * terms.pitch + 4 * gather.width * len(gather.phases)) * both
 
     def cost(flat: Flat, part: int) -> float:
@@ -57,11 +54,11 @@ def direct_choices(shape: ConvShape, backward: bool, machine: Machine, effort: i
         cycles = ceil_div(flat.points, rows * GROUP) * part * tile + _staging(flat, effort) + 2 * gather.width + 500
         cycles += weights * _STREAM * (weights * 32 > machine.l2_bytes // 3)
         cycles += both * shape.weights / GROUP * _NEAR
-        blocks = ceil_div(machine.batch, flat.images) * ceil_div(gather.down.points, flat.band)
+        blocks = gather.blocks(machine.batch, flat.images, flat.band)
         return ceil_div(blocks * ceil_div(panels, part), machine.threads) * cycles
 
     def best(budget: int) -> Choice:
-        flats = _flats(terms, _source_size(shape, backward), machine.batch, point_bytes, budget)
+        flats = _flats(terms, machine.batch, point_bytes, budget)
         flat, part = min(itertools.product(flats, [panels] if both else shares_of(panels)), key=lambda one: cost(*one))
         return Choice(0, rows, vectors, gather.depth, part, flat.images, flat.band, unit=name)
 
@@ -112,12 +109,11 @@ def _weight_options(shape: ConvShape, machine: Machine, effort: int, budget: int
         size = chunks * groups * columns * GROUP  # the sums of a work item, in runs of 16
         # Threads that outnumber the pieces of the weights take copies, but only of pieces that fit their cache.
         splits = max(1, machine.threads // owners) if size * 64 <= machine.l2_bytes else 1
-        point_bytes = (
-            4 * groups * GROUP * phases + 8 * terms.pitch * gather.down.staged_stride * gather.across.staged_stride
-        )
-        for flat in _flats(terms, _source_size(shape, backward), max(1, machine.batch // splits), point_bytes, budget):
+        staged = (1 + gather.deep.reach) * gather.down.staged_stride * gather.across.staged_stride
+        point_bytes = 4 * groups * GROUP * phases + 4 * terms.pitch * staged
+        for flat in _flats(terms, max(1, machine.batch // splits), point_bytes, budget):
             points = round_up(flat.points, 32)
-            blocks = ceil_div(machine.batch, flat.images) * ceil_div(gather.down.points, flat.band)
+            blocks = gather.blocks(machine.batch, flat.images, flat.band)
             cycles = groups * columns * (points * UNITS[name].cycles + _TILE / (rows * vectors))
             cycles = chunks * (cycles + _staging(flat, _PAIR + effort * (not backward)))
             cycles += points * groups * phases * (_STAGE + _TRANSPOSE + effort * backward)

@@ -65,9 +65,8 @@ class Correlator:
         k, layout, flat, choice = self.k, self.layout, self.flat, self.layout.choice
         self._pair(staged.view("u16"), pace)
         step = self._group if self._groups > 1 else GROUP  # from one piece of a run to the next
-        offsets = k.table(
-            [flat.pixel(0, run.row, run.column) * self._pitch + piece * step for _, run, piece in layout.columns]
-        )
+        firsts = [flat.pixel(0, run.slab, run.row, run.column) * self._pitch for _, run, _ in layout.columns]
+        offsets = k.table([first + piece * step for first, (*_, piece) in zip(firsts, layout.columns, strict=True)])
         phases, words = k.table([phase for phase, *_ in layout.columns]), self.unit.depth // 2
         for row in k.range(0, layout.rows, choice.rows * GROUP):
             for column in k.range(0, len(layout.columns), choice.vectors):

@@ -67,7 +67,7 @@ class _Nest:
         self.k, self.panels, self.sink, self.also = k, kernel.panels, kernel.sink, kernel.also
         self.choice, terms = self.panels.choice, self.panels.terms
         choice, self.gather, self.unit = self.choice, terms.gather, UNITS[self.choice.unit]
-        self.flat = flat = Flat(terms, kernel.source.shape[:2], choice.images, choice.band)
+        self.flat = flat = Flat(terms, choice.images, choice.band)
         self.stage, self.weights = Stage(k, kernel.source, flat), k[kernel.weights]
         with self._widened():
             self.writer = Writer(k, self.sink)
@@ -75,7 +75,7 @@ class _Nest:
         self.tiles, self.phases = ceil_div(flat.points, self.rows), len(self.steps)
         self.results = k.scratch(2 * self.rows * self.panels.width)
         self.offsets = [  # of each step's A, in words
-            (flat.pixel(0, run.row, run.column) * terms.pitch + piece * self.unit.depth) // 2
+            (flat.pixel(0, run.slab, run.row, run.column) * terms.pitch + piece * self.unit.depth) // 2
             for runs in terms.runs
             for piece in range(terms.pieces(runs, self.unit.depth))
             for run in runs
@@ -96,7 +96,7 @@ class _Nest:
 
     def emit(self) -> None:
         k, choice = self.k, self.choice
-        blocks = Blocks(k, k.batch, self.gather.down.points, choice.images, choice.band)
+        blocks = Blocks(k, self.gather, choice.images, choice.band)
         parts = ceil_div(self.panels.count, choice.part)
         cycles = self.stage.cycles + self.tiles * choice.part * self._turns * self._turn_cycles
         first, last = k.span(blocks.count * parts)
@@ -185,7 +185,7 @@ class _Nest:
             self.unit.multiply(k, product, meanwhile)
 
     def _columns(self, block: Block, tile: _Tile) -> AbstractContextManager[list[Column]]:
-        k, width, sample = self.k, self.panels.width, block.image if self.choice.images == 1 else None
+        k, width, sample = self.k, self.panels.width, block.sample
         channels = k.channels(tile.panel * width, width // k.lanes, self.gather.width, None, sample)
         return self.writer.columns(channels, self.also.x if self.also else None)
 
@@ -216,9 +216,9 @@ class _Nest:
 
     def _putter(self, block: Block, tile: _Tile, columns: list[Column]) -> Callable[[Value, Value], None]:
         """Gives the function that hands a range of a tile's rows to the sink."""
-        k, width, (height, across, _) = self.k, self.panels.width, self.sink.target.shape
-        origin = (block.image * height + block.row * self.gather.down.target_stride) * across
-        count = minimum((block.image + block.images) * (height * across) - origin, _NOWHERE)
+        k, width, offsets = self.k, self.panels.width, [phases.deep.offset for phases in self.gather.phases]
+        origin, end = block.pixels(self.gather, self._by_phase(offsets, tile.phase))
+        count = minimum(end - origin, _NOWHERE)
         rows, channel = tile.exists.choose(self.rows, 0), tile.panel * width
         if self._targets:
             targets = self._targets + tile.phase * (self.tiles * self.rows) + tile.point
@@ -243,7 +243,7 @@ class _Nest:
                     for v, beside in enumerate(Column.put_each(puts, is_first.value)):
                         if x:
                             k.store(x + row * self.x_pitch + v * k.lanes, beside)
-                    is_first.value = k.constant(self.writer.samples is not None and self.choice.images > 1, I1)
+                    is_first.value = k.constant(self.writer.samples is not None and block.sample is None, I1)
 
         return put
 
@@ -257,12 +257,14 @@ class _Nest:
 
     def _target_table(self) -> Pointer:
         """[phase, point]: the pixel that it makes, counted from the block's first."""
-        k, flat, g, (height, width, _) = self.k, self.flat, self.gather, self.sink.target.shape
+        k, flat, g = self.k, self.flat, self.gather
+        height, width = g.down.target_size, g.across.target_size
         table = k.scratch(self.phases * self.tiles * self.rows, "i32")
         for phase in k.range(self.phases):
-            top, left = (self._by_phase([both[axis].offset for both in g.phases], phase) for axis in (0, 1))
+            front, top, left = (self._by_phase([each[axis].offset for each in g.phases], phase) for axis in range(3))
             for point in k.range(self.tiles * self.rows):
                 image, row, column = flat.locate(point)
+                image = image * g.deep.target_stride + front
                 row, column = row * g.down.target_stride + top, column * g.across.target_stride + left
                 exists = (point < flat.points) & (row < height) & (column < width)
                 place = exists.choose((image * height + row) * width + column, _NOWHERE)

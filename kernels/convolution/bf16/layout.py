@@ -18,9 +18,10 @@ MOST_ROWS = 4 * GROUP  # in a tile
 class Run:
     """Taps whose channels follow each other in memory, and can be read as one."""
 
-    row: int  # of its first source pixel, from the first that is staged
+    slab: int  # of its first source pixel, from the first that is staged
+    row: int
     column: int
-    taps: tuple[tuple[int, int], ...]
+    taps: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,18 @@ class Terms:
     def runs(self) -> list[list[Run]]:
         """For each phase."""
         g, found = self.gather, []
-        for down, across in g.phases:
+        for deep, down, across in g.phases:
             close = self.channels <= GROUP and g.across.tap_step == 1
             together = max(1, len(across.taps)) if close else 1
             found.append(
                 [
                     Run(
+                        deep.first - g.deep.low + n * g.deep.tap_step,
                         down.first - g.down.low + i * g.down.tap_step,
                         across.first - g.across.low + j * g.across.tap_step,
-                        tuple((row, column) for column in across.taps[j : j + together]),
+                        tuple(g.tap(plane, row, column) for column in across.taps[j : j + together]),
                     )
+                    for n, plane in enumerate(deep.taps)
                     for i, row in enumerate(down.taps)
                     for j in range(0, len(across.taps), together)
                 ]
@@ -72,16 +75,21 @@ class Flat:
     """[plane, line, column, pitch]. Rows are dealt out to as many planes as the stride, so lines follow as points do.
 
     A line is one row of one image. Where taps reach down, the images' lines take turns, and so share no halo.
+    In a volume, each step that the taps reach in depth has a slab of such planes to itself.
     """
 
     terms: Terms
-    size: tuple[int, int]  # of the source
     images: int
     band: int
 
     @property
-    def planes(self) -> int:
+    def slab(self) -> int:
+        """Its planes."""
         return self.terms.gather.down.staged_stride
+
+    @property
+    def planes(self) -> int:
+        return self.terms.gather.deep.reach * self.slab
 
     @cached_property
     def columns(self) -> tuple[int, int]:
@@ -89,7 +97,7 @@ class Flat:
         across = self.terms.gather.across
         staged = across.staged(across.points)
         first = min(staged, max(0, ceil_div(-across.low, across.sample)))
-        return first, max(first, min(staged, ceil_div(self.size[1] - across.low, across.sample)))
+        return first, max(first, min(staged, ceil_div(across.source_size - across.low, across.sample)))
 
     @cached_property
     def span(self) -> int:
@@ -111,7 +119,7 @@ class Flat:
     def halo(self) -> int:
         """Pixels that are read past those of the last point."""
         g = self.terms.gather
-        lines = (g.down.reach - 1) // self.planes * self.images
+        lines = (g.down.reach - 1) // self.slab * self.images
         return lines * self.span * self.stride + g.across.reach + ceil_div(32, self.terms.pitch)
 
     @property
@@ -133,7 +141,7 @@ class Flat:
             return line // self.band, line % self.band, column
         return line % self.images, line // self.images, column
 
-    def pixel(self, image: N, row: N, column: int) -> N:
+    def pixel(self, image: N, slab: N, row: N, column: int) -> N:
         """Of a staged row and column."""
-        line = self.line(image, row // self.planes)
-        return row % self.planes * self.plane + line * (self.span * self.stride) + column
+        plane, line = slab * self.slab + row % self.slab, self.line(image, row // self.slab)
+        return plane * self.plane + line * (self.span * self.stride) + column

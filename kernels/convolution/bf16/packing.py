@@ -66,8 +66,8 @@ class Panels:
         for runs, steps in zip(terms.runs, terms.steps(self.depth), strict=True):
             for index, run in enumerate(runs):
                 ends = [j * terms.pitch for j in range(len(run.taps))] + [terms.pieces(runs, self.depth) * self.depth]
-                for j, (row, column) in enumerate(run.taps):
-                    found[row * self.shape.kernel[1] + column] = done + index, len(runs), ends[j], ends[j + 1]
+                for j, tap in enumerate(run.taps):
+                    found[tap] = done + index, len(runs), ends[j], ends[j + 1]
             done += steps
         return found
 

@@ -62,24 +62,31 @@ class Stage:
         flat, (first, last) = self.flat, self.flat.columns
         return (
             flat.images
+            * self._gather.deep.reach
             * self._gather.down.staged(flat.band)
             * copy_cycles(self.k, self.source, last - first, flat.terms.channels)
         )
 
     def fill(self, block: Block, channel: Index, pace: Pace) -> None:
-        k, flat, down, across = self.k, self.flat, self._gather.down, self._gather.across
-        (height, width), (first, last), pitch = flat.size, flat.columns, flat.terms.pitch
+        k, flat, deep = self.k, self.flat, self._gather.deep
         for image in k.range(flat.images):
-            for staged in k.range(down.staged(flat.band)):
-                row, sample = block.row * down.stride + staged * down.sample + down.low, block.image + image
-                line = self.memory + flat.pixel(image, staged, first) * pitch
-                inside = (row >= 0) & (row < height) & (image < block.images)
-                with k.when(inside):
-                    start = (sample * height + row) * width + (across.low + first * across.sample)
-                    pixels = start, last - first, across.sample
-                    copy_pixels(k, self.source, sample, pixels, (channel, flat.terms.channels), line, pitch, pace)
-                with k.when(~inside):
-                    self._clear(line, (last - first) * pitch)
+            for slab in k.range(deep.reach):
+                self._fill_plane(block, image, slab, channel, pace)
+
+    def _fill_plane(self, block: Block, image: Value, slab: Value, channel: Index, pace: Pace) -> None:
+        k, flat, (deep, down, across) = self.k, self.flat, self._gather.axes
+        height, width, (first, last), pitch = down.source_size, across.source_size, flat.columns, flat.terms.pitch
+        sample, plane, exists = block.source(deep, image * deep.staged_stride + slab)
+        for staged in k.range(down.staged(flat.band)):
+            row = block.row * down.stride + staged * down.sample + down.low
+            line = self.memory + flat.pixel(image, slab, staged, first) * pitch
+            inside = (row >= 0) & (row < height) & (image < block.images) & exists
+            with k.when(inside):
+                start = (plane * height + row) * width + (across.low + first * across.sample)
+                pixels = start, last - first, across.sample
+                copy_pixels(k, self.source, sample, pixels, (channel, flat.terms.channels), line, pitch, pace)
+            with k.when(~inside):
+                self._clear(line, (last - first) * pitch)
 
     def _clear(self, at: Pointer, count: int) -> None:
         k = self.k
@@ -88,4 +95,4 @@ class Stage:
     def regions(self, block: Block, channel: Index) -> list[Region]:
         """What `fill` will read."""
         g, size = self._gather, (self.flat.images, self.flat.band, self.flat.terms.channels)
-        return block_regions(self.k, self.source, (g.down, g.across), size, block, channel)
+        return block_regions(self.k, self.source, g.axes, size, block, channel)

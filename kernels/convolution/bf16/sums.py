@@ -89,9 +89,9 @@ class Sums:
         """For each tap: the column of its first channel, or −1 if it has none, and the step to its next group."""
         found = [(-1, 0)] * self.shape.taps
         for index, (phase, run, piece) in reversed(list(enumerate(self.columns))):
-            for j, (row, column) in enumerate(run.taps if piece == 0 else ()):
+            for j, tap in enumerate(run.taps if piece == 0 else ()):
                 place = index * GROUP + j * self.terms.pitch
-                found[row * self.shape.kernel[1] + column] = place, len(self.terms.runs[phase]) * GROUP
+                found[tap] = place, len(self.terms.runs[phase]) * GROUP
         return found
 
     def collect(

@@ -34,9 +34,9 @@ class _Nest:
     def __init__(self, k: Emitter, kernel: WeightPairs) -> None:
         self.k, self.layout, self.target, self.result = k, kernel.layout, kernel.target, k[kernel.result]
         self.choice, self.gather = self.layout.choice, self.layout.terms.gather
-        self.flat = Flat(self.layout.terms, kernel.source.shape[:2], self.choice.images, self.choice.band)
+        self.flat = Flat(self.layout.terms, self.choice.images, self.choice.band)
         self.stage, self.correlator = Stage(k, kernel.source, self.flat), Correlator(k, self.layout, self.flat)
-        self.blocks = Blocks(k, k.batch, self.gather.down.points, self.choice.images, self.choice.band)
+        self.blocks = Blocks(k, self.gather, self.choice.images, self.choice.band)
         self.width = max(n for n in (16, 32, 48, 64) if self.layout.rows % n == 0)  # target channels staged at a time
         self.plain = k.scratch(2 * self.correlator.half * self.width, "bf16")
         k.clear(self.plain, 2 * self.correlator.half * self.width)
@@ -76,17 +76,19 @@ class _Nest:
             self.correlator.add(self.stage.memory, sums + (chunk - first) * (layout.rows * layout.pitch), add, pace)
 
     def _take_target(self, block: Block, first: Value, pace: Pace) -> None:
-        k, flat, g, (height, width, _) = self.k, self.flat, self.gather, self.target.shape
+        k, flat, g = self.k, self.flat, self.gather
+        height, width = g.down.target_size, g.across.target_size
         for phase in self.layout.busy_phases(k):
-            top, left = (k.scalar(k.table([both[axis].offset for both in g.phases]) + phase) for axis in (0, 1))
+            front, top, left = (k.scalar(k.table([one[axis].offset for one in g.phases]) + phase) for axis in range(3))
             for channel in k.range(0, self.layout.rows, self.width):
                 for line in k.range(flat.images * flat.band):
                     image, row, _ = flat.locate(line * flat.span)
-                    row, sample = (block.row + row) * g.down.target_stride + top, block.image + image
+                    row = (block.row + row) * g.down.target_stride + top
+                    sample, plane, exists = block.target(g.deep, image, front)
                     at, count = self.plain + line * (flat.span * self.width), k.variable(k.constant(0))
-                    with k.when((row < height) & (image < block.images)):
+                    with k.when((row < height) & (image < block.images) & exists):
                         count.value = ceil_div(width - left, g.across.target_stride)
-                        pixels = (sample * height + row) * width + left, count.value, g.across.target_stride
+                        pixels = (plane * height + row) * width + left, count.value, g.across.target_stride
                         channels = first + channel, self.width
                         copy_pixels(k, self.target, sample, pixels, channels, at, self.width, pace, self._overruns)
                     for point in k.range(count.value, flat.span):
@@ -99,8 +101,9 @@ class _Nest:
 
     def _regions(self, block: Block, channel: Value) -> list[Region]:
         """What `_take_target` will read, and on a map that is sampled somewhat more."""
-        (height, width, _), stride = self.target.shape, self.gather.down.target_stride
-        count = ((self.flat.images - 1) * height + min(height, self.flat.band * stride)) * width
-        first = (block.image * height + block.row * stride) * width
+        deep, down, across = self.gather.axes
+        height, planes = down.target_size, (self.flat.images - 1) * deep.target_stride
+        count = (planes * height + min(height, self.flat.band * down.target_stride)) * across.target_size
+        first, _ = block.pixels(self.gather)
         step = self.gather.across.target_stride if len(self.layout.busy) == 1 else 1
         return pixels_of(self.k, self.target.tensors, first, ceil_div(count, step), channel, self.layout.rows, step)

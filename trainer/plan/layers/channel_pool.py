@@ -1,3 +1,5 @@
+import math
+
 from fusefleet.configs.graph import ChannelPool
 from fusefleet.kernels.leaves import Broadcast
 from fusefleet.kernels.sinks import RESULT
@@ -18,7 +20,7 @@ def forward(b: Builder, node: ChannelPool) -> None:
 
 
 def backward(b: Builder, node: ChannelPool) -> None:
-    (before,), area = node.inputs, node.shape[1] * node.shape[2]
+    (before,), area = node.inputs, math.prod(node.shape[1:])
     channels, g = b.shape(before)[0], Broadcast(b.stored_gradient(node), area)
     if node.kind == "avg":
         b.contribute(node, before, g * (1 / channels))

@@ -3,7 +3,7 @@ from dataclasses import replace
 from fusefleet.configs.graph import Conv, Convolving, Norm, Shape, Weighted
 from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
-from fusefleet.kernels.convolution.shape import ConvShape
+from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from fusefleet.kernels.leaves import PerChannel
 from fusefleet.kernels.sinks import RESULT, Sink
 from fusefleet.kernels.sources import Source, Tensor
@@ -27,7 +27,8 @@ def backward(b: Builder, node: Conv) -> None:
 
 
 def layer_of(b: Builder, node: Convolving, x: Shape, y: Shape) -> Layer:
-    shape = ConvShape(x[1:], x[0], y[0], node.kernel, node.stride, node.padding, node.dilation, node.groups)
+    axes = list(map(Extent, x[1:], node.kernel, node.stride, node.padding, node.dilation))
+    shape = ConvShape.over(axes, x[0], y[0], node.groups)
     instructions = cost(b.values[node.inputs[0]]) if isinstance(node, Conv) else 0
     # A transposed conv's forward pass is an input gradient, and no forward pass may be rough.
     rough = b.setup.bf16 and isinstance(node, Conv)

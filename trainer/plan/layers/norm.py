@@ -174,8 +174,8 @@ def _pixel_backward(
 
 def _for_each_pixel(b: Builder, node: Norm) -> list[Broadcast]:
     """Two numbers for each."""
-    _, height, width = node.shape
-    return [Broadcast(b.tensor(node.name, "f32", (1, height, width)), height * width) for _ in range(2)]
+    size = node.shape[1:]
+    return [Broadcast(b.tensor(node.name, "f32", (1, *size)), math.prod(size)) for _ in range(2)]
 
 
 _OVER: dict[str, tuple[Callable[..., Source], Callable[..., Source | None]]] = {

@@ -5,7 +5,7 @@ from fusefleet.configs.graph import AdaptiveMaxPool, Pool
 from fusefleet.kernels.leaves import Broadcast
 from fusefleet.kernels.pooling import AdaptiveWindow, PoolBackward, PoolForward, Window
 from fusefleet.kernels.sinks import RESULT, Sink
-from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.builder import Builder, depths
 from fusefleet.trainer.plan.layers import resample
 
 
@@ -20,7 +20,7 @@ def forward(b: Builder, node: Pool | AdaptiveMaxPool) -> None:
         winners = None if _averages(node) else b.tensor(node.name, window.winner_dtype)
         x, sink = b.checked(before) if winners else b.values[before], b.output(node.name)
         b.saved[node.name] = (winners,)
-        b.run(PoolForward(window, x, sink, winners), node.name, sink.target)
+        b.run(PoolForward(window, x, sink, winners, depths(b.shape(before), node.shape)), node.name, sink.target)
 
 
 def backward(b: Builder, node: Pool | AdaptiveMaxPool) -> None:
@@ -31,15 +31,15 @@ def backward(b: Builder, node: Pool | AdaptiveMaxPool) -> None:
         spread = Broadcast(b.stored_gradient(node), window.area) * (1 / window.area)
         b.contribute(node, before, spread if _squeezes(b, node) else b.store(spread, node.name, b.tensor(before)))
     else:
-        dy, dx = b.gradient(node), b.tensor(before)
-        b.run(PoolBackward(window, dy, Sink(dx), *b.saved[node.name]), node.name, dx)
+        dy, dx, (winners,) = b.gradient(node), b.tensor(before), b.saved[node.name]
+        b.run(PoolBackward(window, dy, Sink(dx), winners, depths(node.shape, b.shape(before))), node.name, dx)
         b.contributed(node, before, dx)
 
 
 def _window(b: Builder, node: Pool | AdaptiveMaxPool) -> Window:
     if isinstance(node, AdaptiveMaxPool):
         return AdaptiveWindow.between(b.shape(node.inputs[0])[1:], node.shape[1:])
-    return Window(node.kernel, node.stride, (node.padding[0][0], node.padding[1][0]))
+    return Window(node.kernel, node.stride, tuple(low for low, _ in node.padding))
 
 
 def _averages(node: Pool | AdaptiveMaxPool) -> bool:
@@ -47,7 +47,7 @@ def _averages(node: Pool | AdaptiveMaxPool) -> bool:
 
 
 def _is_global_average(b: Builder, node: Pool | AdaptiveMaxPool) -> bool:
-    whole = Window(b.shape(node.inputs[0])[1:], _window(b, node).stride, (0, 0))
+    whole = Window(b.shape(node.inputs[0])[1:], _window(b, node).stride, (0,) * len(node.shape[1:]))
     return _averages(node) and _window(b, node) == whole and math.prod(node.shape[1:]) == 1
 
 

@@ -9,7 +9,7 @@ from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.resampling import Permute
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor
-from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.builder import Builder, laid_out
 
 
 def forward(b: Builder, node: Rearrange) -> None:
@@ -31,14 +31,14 @@ def backward(b: Builder, node: Rearrange) -> None:
 
 def _origins(b: Builder, node: Rearrange) -> np.ndarray:
     """For each of the output's values, the input's that it is. Both are counted as they lie, channels last."""
-    channels, height, width = b.shape(node.inputs[0])
-    places = np.arange(channels * height * width).reshape(height, width, channels).transpose(2, 0, 1)
-    return places.reshape(node.view).transpose(node.order).reshape(node.shape).transpose(1, 2, 0).ravel()
+    channels, *size = b.shape(node.inputs[0])
+    places = np.moveaxis(np.arange(channels * math.prod(size)).reshape(*size, channels), -1, 0)
+    return np.moveaxis(places.reshape(node.view).transpose(node.order).reshape(node.shape), 0, -1).ravel()
 
 
 def _view(x: Tensor, origins: np.ndarray, shape: Shape) -> Tensor | None:
     stays = not x.others and np.array_equal(origins, np.arange(math.prod(shape)))
-    return Tensor(x.buffer, *shape[1:], shape[0]) if stays else None
+    return Tensor(x.buffer, *laid_out(shape)) if stays else None
 
 
 def _gather(b: Builder, node: Rearrange, x: Tensor, origins: np.ndarray, sink: Sink) -> None:

@@ -1,22 +1,23 @@
 from fusefleet.configs.graph import Frame, Pool, Resize
 from fusefleet.kernels.resampling import Resample, Taps
 from fusefleet.kernels.sinks import Sink
-from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.builder import Builder, depths
 from fusefleet.trainer.plan.layers.axes import entries
 
 
 def forward(b: Builder, node: Frame | Pool | Resize) -> None:
-    x, sink = b.values[node.inputs[0]], b.output(node.name)
-    down, across = (Taps.of(*entries(node, axis, x.shape[axis]), node.shape[1 + axis]) for axis in (0, 1))
-    b.run(Resample(down, across, x, sink), node.name, sink.target)
+    x, shape, sink = b.values[node.inputs[0]], b.shape(node.inputs[0]), b.output(node.name)
+    axes = tuple(Taps.of(*entries(node, axis, size), node.shape[1 + axis]) for axis, size in enumerate(shape[1:]))
+    b.run(Resample(axes, x, sink, depths(shape, node.shape)), node.name, sink.target)
 
 
 def backward(b: Builder, node: Frame | Pool | Resize) -> None:
-    dy, dx = b.gradient(node), b.tensor(node.inputs[0])
+    dy, shape, dx = b.gradient(node), b.shape(node.inputs[0]), b.tensor(node.inputs[0])
 
-    def transposed(axis: int) -> Taps:
-        outputs, inputs, weights = entries(node, axis, dx.shape[axis])
-        return Taps.of(inputs, outputs, weights, dx.shape[axis])
+    def transposed(axis: int, size: int) -> Taps:
+        outputs, inputs, weights = entries(node, axis, size)
+        return Taps.of(inputs, outputs, weights, size)
 
-    b.run(Resample(transposed(0), transposed(1), dy, Sink(dx)), node.name, dx)
+    axes = tuple(transposed(axis, size) for axis, size in enumerate(shape[1:]))
+    b.run(Resample(axes, dy, Sink(dx), depths(node.shape, shape)), node.name, dx)
     b.contributed(node, node.inputs[0], dx)

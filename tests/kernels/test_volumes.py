@@ -1,0 +1,68 @@
+"""Every pass of a convolution over three axes, beside float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fusefleet.kernels.convolution.shape import ConvShape, Extent
+from tests.kernels.harness import WIDTHS, rig
+from tests.kernels.test_conv import check
+
+
+def volume(size, channels, filters, kernel=3, stride=1, padding=1, dilation=1, groups=1):
+    settings = (np.broadcast_to(one, 3).tolist() for one in (size, kernel, stride, padding, dilation))
+    axes = [Extent(n, taps, step, (margin, margin), gap) for n, taps, step, margin, gap in zip(*settings, strict=True)]
+    return ConvShape.over(axes, channels, filters, groups)
+
+
+def in_bands(choices):
+    return [replace(choice, images=1, band=2) for choice in choices[:1]]
+
+
+def in_pairs_of_planes(choices):
+    return [replace(choice, images=2, band=3) for choice in choices[:1]]
+
+
+# Every pass has 3 rows of points. The input's last plane and last row lack some of their phases.
+STRIDED = {"size": (5, 5, 4), "stride": 2}
+
+
+@pytest.mark.parametrize(
+    ("isa", "channels", "filters", "groups", "pick"),
+    [
+        ("avx512", 3, 17, 1, in_bands),
+        ("avx2", 17, 5, 1, in_pairs_of_planes),
+        ("avx512", 17, 17, 17, in_bands),
+        ("avx512-bf16", 17, 18, 1, in_bands),
+        pytest.param("avx2", 9, 9, 9, in_pairs_of_planes, marks=pytest.mark.long),
+        pytest.param("avx512-bf16", 3, 18, 1, in_pairs_of_planes, marks=pytest.mark.long),
+    ],
+)
+def test_blocks_stay_within_their_planes_and_their_sample(isa, channels, filters, groups, pick):
+    shape = volume(channels=channels, filters=filters, groups=groups, **STRIDED)
+    with rig(isa, threads=3, bounds=True) as r:
+        check(r, shape, 2, "direct", capacity=3, bf16="bf16" in isa, pick=pick)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(24))
+def test_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+
+    def extent(is_plain):
+        kernel, stride, dilation = (3, 1, 1) if is_plain else rng.integers(1, [4, 4, 3]).tolist()
+        return Extent(int(rng.integers(1, 10)), kernel, stride, tuple(rng.integers(0, 3, 2).tolist()), dilation)
+
+    winograd = seed % 3 == 0
+    while True:
+        axes = [extent(False), extent(winograd), extent(winograd)]
+        if min(axis.output for axis in axes) > 0:
+            break
+    groups = (1, 1, int(rng.integers(2, 4)), int(rng.integers(2, 40)))[seed % 4]
+    channels, filters = (groups * rng.integers(1, 2 if seed % 4 == 3 else 50 // groups, 2)).tolist()
+    isa, capacity = str(rng.choice([*WIDTHS, "avx512-bf16", "avx512-bf16"])), int(rng.integers(1, 4))
+    with rig(isa, int(rng.choice([1, 2, 7])), 1 << int(rng.integers(14, 21)), bounds=True) as r:
+        batch, algorithm = int(rng.integers(1, capacity + 1)), "winograd" if winograd and seed % 4 != 3 else "direct"
+        shape = ConvShape.over(axes, channels, filters, groups)
+        check(r, shape, batch, algorithm, capacity, "bf16" in isa, lambda c: c and [c[rng.integers(len(c))]])
