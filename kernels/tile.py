@@ -22,6 +22,7 @@ class Depth:
     a_step: int
     b_step: int
     limit: Value | None = None  # fewer steps, known only at run time; not for the innermost loop
+    a_places: tuple[int, ...] = ()  # in place of `a_step`, where A does not move evenly; not for the innermost loop
 
 
 def most_rows(isa: Isa, vectors: int) -> int:
@@ -64,7 +65,8 @@ def multiply(
         if loops:
             loop = loops[0]
             for i in k.range(loop.count if loop.limit is None else loop.limit):
-                nest(loops[1:], a + i * loop.a_step, b + i * loop.b_step)
+                place = k.scalar(k.table(loop.a_places) + i) if loop.a_places else i * loop.a_step
+                nest(loops[1:], a + place, b + i * loop.b_step)
             return
         for i in k.range(0, rounds * unroll, unroll):
             if ahead:
@@ -100,7 +102,8 @@ def _merged(depths: Sequence[Depth]) -> list[Depth]:
     for outer in reversed(depths[:-1]):
         inner = merged[0]
         even = (outer.a_step, outer.b_step) == (inner.count * inner.a_step, inner.count * inner.b_step)
-        if outer.limit is None and inner.limit is None and (even or outer.count == 1):
+        is_plain = outer.limit is None and inner.limit is None and not (outer.a_places or inner.a_places)
+        if is_plain and (even or outer.count == 1):
             merged[0] = Depth(outer.count * inner.count, inner.a_step, inner.b_step)
         else:
             merged.insert(0, outer)

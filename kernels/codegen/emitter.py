@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+import numpy as np
 from llvmlite import ir
 
 from fusefleet.kernels.codegen.bf16 import Widened, narrowed
@@ -204,6 +205,11 @@ class Emitter:
         table.initializer, table.global_constant, table.linkage = kind(list(numbers)), True, "private"
         start = Pointer(self.builder, ir.FormattedConstant(PTR, table.get_reference()), "i64")
         return self._bounded(start, 8 * len(numbers))
+
+    def factor(self, numbers: Sequence[float], index: Index) -> Value:
+        """One of some float32 constants, in every lane."""
+        words = self.table(np.array(numbers, np.float32).view(np.int32).tolist())
+        return self.scalar(words + index).to(I32).bits(F32).splat(self.lanes)
 
     def scalar(self, at: Pointer) -> Value:
         return Value(self.builder, self.builder.load(self._access(at, 1), typ=STORED[at.dtype]))

@@ -1,7 +1,8 @@
 """Where weight gradients gather, and the kernel that adds them up in a fixed order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Buffer
@@ -15,7 +16,7 @@ from fusefleet.kernels.convolution.transforms import from_points
 class Accumulators:
     """[split, chunk, part, panel, tile, plane, tile rows, tile width]. A work item owns one (split, chunk, part).
 
-    A plane is one of Winograd's products or a tap; or, where few channels lie close together, a whole row of taps.
+    A plane is a term of one of Winograd's products, or a tap; or, where few channels lie close, a whole row of taps.
     """
 
     shape: ConvShape
@@ -25,7 +26,7 @@ class Accumulators:
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.shape, self.choice.winograd, self.backward)
+        return Scheme.of(self.shape, self.choice, self.backward)
 
     @property
     def taps_in_plane(self) -> int:
@@ -34,7 +35,9 @@ class Accumulators:
 
     @property
     def planes(self) -> int:
-        return len(self.scheme.products) if self.choice.winograd else self.shape.taps // self.taps_in_plane
+        if self.choice.winograd:
+            return len(self.scheme.products) * self.scheme.terms
+        return self.shape.taps // self.taps_in_plane
 
     @property
     def tiles(self) -> int:
@@ -102,14 +105,23 @@ class Collect:
             owner = channel // choice.chunk * layout.parts + panel // choice.part
             for column in k.range(left, minimum(shape.filters - panel * layout.width, left + each), k.lanes):
                 lanes = k.channels(panel * layout.width + column, 1, shape.filters)[0]
-                for first in k.range(1 if choice.winograd else shape.taps):
-                    row = first % layout.taps_in_plane * choice.chunk + channel % choice.chunk
-                    place = layout.offset(owner, panel % choice.part, row // choice.rows, first // layout.taps_in_plane)
-                    at = k[self.sums] + place + row % choice.rows * layout.width + column
-                    for tap, value in self._winograd(k, at) if choice.winograd else enumerate(self._totals(k, [at])):
-                        k.check(value)
-                        target = ((first + tap) * shape.channels + channel) * shape.filters + lanes.channel
-                        k.store(k[self.gradient] + target, value, lanes.mask)
+                taps = self._winograd if choice.winograd else self._direct
+                for tap, value in taps(
+                    k, k[self.sums] + layout.offset(owner, panel % choice.part, 0, 0) + column, channel
+                ):
+                    k.check(value)
+                    target = (tap * shape.channels + channel) * shape.filters + lanes.channel
+                    k.store(k[self.gradient] + target, value, lanes.mask)
+
+    def _row(self, panel: Pointer, row: Value, plane: Index) -> Pointer:
+        layout = self.layout
+        return panel + layout.offset(0, 0, row // layout.choice.rows, plane) + row % layout.choice.rows * layout.width
+
+    def _direct(self, k: Emitter, panel: Pointer, channel: Value) -> Iterator[tuple[Value, Value]]:
+        layout, chunk = self.layout, self.layout.choice.chunk
+        for tap in k.range(layout.shape.taps):
+            at = self._row(panel, tap % layout.taps_in_plane * chunk + channel % chunk, tap // layout.taps_in_plane)
+            yield tap, self._totals(k, [at])[0]
 
     def _totals(self, k: Emitter, places: list[Pointer]) -> list[Value]:
         layout = self.layout
@@ -121,12 +133,36 @@ class Collect:
                 total.value += k.load(at)
         return [total.value for total in totals]
 
-    def _winograd(self, k: Emitter, at: Pointer) -> Iterator[tuple[int, Value]]:
-        for piece in self.layout.scheme.split:
+    def _winograd(self, k: Emitter, panel: Pointer, channel: Value) -> Iterator[tuple[Value, Value]]:
+        scheme, at = self.layout.scheme, self._row(panel, channel % self.layout.choice.chunk, 0)
+        if not scheme.depth_m:
+            for term in k.range(scheme.terms):
+                yield from self._in_plane(k, term, partial(self._terms, k, at + term * self.layout.tile_size))
+            return
+        taps, along_depth = k.scratch(len(scheme.products) * 3 * k.lanes), from_points(k, scheme.depth_matrices.weights)
+        for product in k.range(len(scheme.products)):
+            terms = [at + (product * scheme.terms + term) * self.layout.tile_size for term in range(scheme.terms)]
+            for tap, value in enumerate(along_depth(self._totals(k, terms))):
+                k.store(taps + (product * 3 + tap) * k.lanes, value)
+        for number in k.range(3):
+            yield from self._in_plane(k, number, partial(_every_third, k, taps + number * k.lanes))
+
+    def _terms(self, k: Emitter, first: Pointer, products: Sequence[int]) -> list[Value]:
+        step = self.layout.scheme.terms * self.layout.tile_size
+        return self._totals(k, [first + product * step for product in products])
+
+    def _in_plane(
+        self, k: Emitter, number: Value, sums: Callable[[Sequence[int]], list[Value]]
+    ) -> Iterator[tuple[Value, Value]]:
+        """The (tap, gradient) of one of the scheme's `depth_taps`, whose `sums` can be had for some products."""
+        scheme = self.layout.scheme
+        first = k.scalar(k.table(scheme.depth_taps) + number) * scheme.shape.plane_taps
+        for piece in scheme.split:
             down, across = from_points(k, piece.down.weights), from_points(k, piece.across.weights)
-            columns = [
-                down(self._totals(k, [at + plane * self.layout.tile_size for plane in places]))
-                for places in zip(*piece.planes, strict=True)
-            ]
+            columns = [down(sums(products)) for products in zip(*piece.planes, strict=True)]
             for row, taps in zip(zip(*columns, strict=True), piece.taps, strict=True):
-                yield from zip(taps, across(row), strict=True)
+                yield from zip((first + tap for tap in taps), across(row), strict=True)
+
+
+def _every_third(k: Emitter, first: Pointer, products: Sequence[int]) -> list[Value]:
+    return [k.load(first + product * 3 * k.lanes) for product in products]

@@ -5,7 +5,7 @@ An `effort` is the cycles that a costly source, such as a GELU, adds to the stag
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.target import Isa
 from fusefleet.kernels.codegen.values import ceil_div, even_share, round_up
@@ -18,6 +18,9 @@ from fusefleet.kernels.tile import most_rows, tile_vectors
 _STAGE = 5  # cycles to stage a vector
 _STREAM = 5  # cycles that are lost on a vector from beyond L2, despite prefetching
 _TRANSFORM = 6  # cycles to take a vector to or from one of Winograd's points, within L2
+_ALONG_DEPTH = 2  # more cycles, where the depth is transformed too
+_MOST_PLANES = 16  # in a block. Planes often lie a power of two apart, and so share their cache sets
+LIMITS = (48, 96)
 _FEW_POINTS = 64  # a block of fewer spends much of its time on fetching the weights, so a larger one is tried too
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # ways to divide channels or filters
 
@@ -142,28 +145,48 @@ def depthwise_choices(gather: Gather, machine: Machine, effort: int, backward: b
     return list(dict.fromkeys(map(best, (4, 40))))
 
 
+def _stacks(scheme: Scheme, most: int, total: int) -> list[tuple[int, int]]:
+    """(tiles, planes) of the blocks with up to `most` tiles in all, out of `total` in each plane of the batch."""
+    step = scheme.depth_m or 1
+    planes = range(step, min(round_up(scheme.deep.points, step), _MOST_PLANES, max(most, step)) + 1, step)
+    return [(tiles, count) for count in planes for tiles in range(min(max(1, most // count), total), 0, -1)]
+
+
+def _transforms(scheme: Scheme, tiles: int, planes: int) -> tuple[float, float]:
+    """Cycles for one vector of channels of a block: of its source, and of its target."""
+    counts = scheme.points, len(scheme.products)
+    source, target = counts if scheme.backward else counts[::-1]
+    cycles = tiles * (_TRANSFORM + _ALONG_DEPTH * bool(scheme.depth_m))
+    return cycles * source * scheme.deep.staged(planes), cycles * target * planes * len(scheme.deep.phases)
+
+
 def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> list[Choice]:
     """With `whole`, a work item takes all the filters."""
     gather = Gather.of(scheme.shape, scheme.backward)
-    lanes, products, total = machine.isa.lanes, len(scheme.products), machine.batch * scheme.tiles
-    inputs, results = (scheme.points, products) if scheme.backward else (products, scheme.points)
+    lanes, products, total = machine.isa.lanes, len(scheme.products) * scheme.terms, machine.batch * scheme.tiles
     # Weights that L2 cannot hold are read anew for each block, which must then be large.
     resident = products * gather.depth * gather.width * 4 <= machine.l2_bytes * 2 // 3
+    limits = (32, 16) if resident else (72, 36)
+    if gather.is_volume:
+        limits = LIMITS
     choices = []
-    for most, vectors in _variants(machine.isa, gather.width, *((32, 16) if resident else (72, 36))):
+    for most, vectors in _variants(machine.isa, gather.width, *limits):
         panels = ceil_div(gather.width, vectors * lanes)
 
-        def cost(tiles: int, part: int, vectors: int = vectors, panels: int = panels) -> float:
-            rows = _best_rows(tiles, vectors, machine.isa)
-            step = ceil_div(tiles, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM)
-            cycles = products * gather.depth * part * step
-            cycles += tiles * _TRANSFORM * (inputs * ceil_div(gather.depth, lanes) + results * part * vectors)
-            return ceil_div(ceil_div(total, tiles) * ceil_div(panels, part), machine.threads) * cycles
+        def cost(tiles: int, planes: int, part: int, vectors: int = vectors, panels: int = panels) -> float:
+            count, (source, target) = scheme.rows(tiles, planes), _transforms(scheme, tiles, planes)
+            rows = _best_rows(count, vectors, machine.isa)
+            step = ceil_div(count, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM)
+            cycles = products * gather.depth * part * step + source * ceil_div(gather.depth, lanes)
+            blocks = ceil_div(total, tiles) * ceil_div(gather.deep.points, planes)
+            return ceil_div(blocks * ceil_div(panels, part), machine.threads) * (cycles + target * part * vectors)
 
-        options = itertools.product(range(min(most, total), 0, -1), [panels] if whole else shares_of(panels))
-        tiles, part = min(options, key=lambda option: cost(*option))
-        rows = _best_rows(tiles, vectors, machine.isa)
-        choices.append(Choice(scheme.m, rows, vectors, gather.depth, part, tiles=tiles))
+        options = itertools.product(_stacks(scheme, most, total), [panels] if whole else shares_of(panels))
+        (tiles, planes), part = min(options, key=lambda option: cost(*option[0], option[1]))
+        rows = _best_rows(scheme.rows(tiles, planes), vectors, machine.isa)
+        choices.append(
+            Choice(scheme.m, rows, vectors, gather.depth, part, planes, tiles=tiles, winograd_depth=scheme.depth_m)
+        )
     return list(dict.fromkeys(choices))
 
 
@@ -187,44 +210,48 @@ def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
     vectors = tile_vectors(machine.isa, shape.filters, outer.vectors)
     rows = _best_rows(shape.channels, vectors, machine.isa)
     panels = ceil_div(shape.filters, vectors * machine.isa.lanes)
-    return Choice(outer.winograd, rows, vectors, shape.channels, panels, tiles=outer.tiles, paired=outer.paired)
+    return replace(outer, rows=rows, vectors=vectors, chunk=shape.channels, part=panels)
 
 
-def weight_choices(shape: ConvShape, m: int, machine: Machine, effort: int = 0) -> list[Choice]:
-    l2 = machine.l2_bytes
+def weight_choices(shape: ConvShape, m: int, machine: Machine, effort: int = 0, depth_m: int = 0) -> list[Choice]:
+    l2, scheme = machine.l2_bytes, Scheme(shape, m, depth_m=depth_m)
     if not m:
         budgets = l2 // 8, l2 // 2
-    elif len(Scheme(shape, m).products) * shape.channels * shape.filters * 4 > l2:
+    elif len(scheme.products) * scheme.terms * shape.channels * shape.filters * 4 > l2:
         budgets = l2 * 16, l2 // 2  # each block makes a trip through the sums, so few blocks
     else:
         budgets = l2 // 3, l2
     return [
-        min(_weight_options(shape, m, machine, vectors, budget, effort), key=lambda option: option[0])[1]
+        min(_weight_options(scheme, machine, vectors, budget, effort), key=lambda option: option[0])[1]
         for budget, vectors in _variants(machine.isa, shape.filters, *budgets)
     ]
 
 
 def _weight_options(
-    shape: ConvShape, m: int, machine: Machine, vectors: int, budget: int, effort: int
+    scheme: Scheme, machine: Machine, vectors: int, budget: int, effort: int
 ) -> Iterator[tuple[float, Choice]]:
-    """`budget` is the bytes that a block's operands may take."""
+    """`budget` is the bytes that a block's operands may take. A scheme whose `m` is 0 is the direct algorithm."""
+    shape, m, depth_m, batch = scheme.shape, scheme.m, scheme.depth_m, machine.batch
     isa, lanes, gather = machine.isa, machine.isa.lanes, Gather.forward(shape)
-    batch, scheme = machine.batch, Scheme(shape, m)
     chunks = {min(shape.channels, share * 16) for share in shares_of(ceil_div(shape.channels, 16))}
     for chunk, part in itertools.product(sorted(chunks), shares_of(ceil_div(shape.filters, vectors * lanes))):
-        layout = Accumulators(shape, Choice(m, 1, vectors, chunk, part), lanes)
+        layout = Accumulators(shape, Choice(m, 1, vectors, chunk, part, winograd_depth=depth_m), lanes)
         rows, filters = _best_rows(layout.tiles, vectors, isa), part * layout.width
         owners = layout.chunks * layout.parts
         # Threads that outnumber the pieces of the weights take copies, but only of pieces that fit their cache.
         splits = max(1, machine.threads // owners) if layout.item_size * 4 <= machine.l2_bytes * 4 else 1
         images, band, tiles = 1, 1, 0
         if m:
-            total, planes, points = batch * scheme.tiles, len(scheme.products), scheme.points
-            most = min(128, max(8, budget // (4 * (planes * chunk + points * filters)) // 4 * 4))
-            depth = tiles = round_up(even_share(ceil_div(total, splits), most), 4)
-            blocks = ceil_div(total, tiles)
-            transformed = tiles * (planes * ceil_div(chunk, lanes) + points * part * vectors)
-            loading = transformed * _TRANSFORM * (1 if budget < machine.l2_bytes else 2)
+            total, planes = batch * scheme.tiles, len(scheme.products) * gather.deep.staged_stride
+            most = min(128, max(8, budget // (4 * (planes * chunk + scheme.points * filters)) // 4 * 4))
+            tiles = round_up(even_share(ceil_div(total, splits), most), 4)
+            if shape.is_volume:
+                tiles, images = _fullest_stack(scheme, most, total)
+            depth, (source, target) = scheme.rows(tiles, images), _transforms(scheme, tiles, images)
+            blocks = ceil_div(total, tiles) * ceil_div(gather.deep.points, images)
+            loading = (source * ceil_div(chunk, lanes) + target * part * vectors) * (
+                1 if budget < machine.l2_bytes else 2
+            )
         else:
             staged = 0
             for block in blocks_of(gather, max(1, batch // splits)):
@@ -242,4 +269,14 @@ def _weight_options(
         cycles += size * (2 + (2 * _STREAM if layout.item_size * 4 > machine.l2_bytes * 2 // 3 else 0))
         total_cycles = ceil_div(owners * splits, machine.threads) * ceil_div(blocks, splits) * cycles
         total_cycles += owners * splits * size * 2 * _STREAM / machine.threads
-        yield total_cycles, Choice(m, rows, vectors, chunk, part, images, band, tiles, splits)
+        yield total_cycles, Choice(m, rows, vectors, chunk, part, images, band, tiles, splits, winograd_depth=depth_m)
+
+
+def _fullest_stack(scheme: Scheme, most: int, total: int) -> tuple[int, int]:
+    """The block that wastes least: on tiles that do not exist, on its halo, and on its trip through the sums."""
+
+    def cost(tiles: int, planes: int) -> float:
+        blocks = ceil_div(total, tiles) * ceil_div(scheme.deep.points, planes)
+        return blocks * (tiles * (planes + scheme.deep.staged(planes) / 4) + 16)
+
+    return min(_stacks(scheme, most, total), key=lambda stack: cost(*stack))

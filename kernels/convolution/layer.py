@@ -24,7 +24,7 @@ class Layer:
         """The values of m worth trying, the likeliest first."""
         shape = self.shape
         fewest, most = sorted((shape.channels, shape.filters))
-        if shape.is_volume or self.algorithm == "direct" or (shape.kernel, shape.dilation) != ((3, 3), (1, 1)):
+        if self.algorithm == "direct" or (shape.kernel, shape.dilation) != ((3, 3), (1, 1)):
             return []
         if shape.stride == (2, 2) and shape.padding[0][0] == shape.padding[1][0] == 1 and min(shape.size) > 1:
             best = min(Scheme(shape, 4), Scheme(shape, 5), key=lambda scheme: scheme.share)
@@ -37,7 +37,25 @@ class Layer:
             return [5, 4]
         return sizes
 
-    def choices(self, winograd: Callable[[int], list[Choice]], direct: list[Choice]) -> list[Choice]:
-        """The likeliest algorithm in all its variants, and each of the others in one."""
-        first, *others = *map(winograd, self.winograd_sizes), *([] if self.algorithm == "winograd" else [direct])
-        return list(dict.fromkeys(first + [choices[0] for choices in others]))
+    def schemes(self, backward: bool) -> list[Scheme]:
+        """Those worth trying, the likeliest first."""
+        return [
+            Scheme(self.shape, m, backward, depth_m) for m in self.winograd_sizes for depth_m in self._depth_sizes(m)
+        ]
+
+    def _depth_sizes(self, m: int) -> list[int]:
+        depth = self.shape.depth
+        if (depth.kernel, depth.stride, depth.dilation, self.shape.stride) != (3, 1, 1, (1, 1)):
+            return [0]
+        return [4, 2, 0]
+
+    def choices(
+        self, winograd: Callable[[Scheme], list[Choice]], direct: list[Choice], backward: bool = False
+    ) -> list[Choice]:
+        return likeliest([*map(winograd, self.schemes(backward)), *([] if self.algorithm == "winograd" else [direct])])
+
+
+def likeliest(algorithms: list[list[Choice]]) -> list[Choice]:
+    """The first algorithm in all its variants, and each of the others in one."""
+    first, *others = algorithms or [[]]
+    return list(dict.fromkeys(first + [choices[0] for choices in others]))

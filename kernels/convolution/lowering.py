@@ -20,7 +20,7 @@ from fusefleet.kernels.convolution.depthwise import CollectDepthwise, Correlatin
 from fusefleet.kernels.convolution.direct import Direct
 from fusefleet.kernels.convolution.direct_weights import DirectWeights
 from fusefleet.kernels.convolution.geometry import Gather
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import Layer, likeliest
 from fusefleet.kernels.convolution.packing import Pack, packed_buffer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
 from fusefleet.kernels.convolution.scheme import Scheme
@@ -58,7 +58,11 @@ def _paired_choices(work: Pass, machine: Machine, floats: list[Choice]) -> list[
     layer, shape = work.layer, work.layer.shape
     if not layer.rough_gradients or machine.isa.bf16_unit != "dot" or isinstance(work, Forward) or shape.filters % 2:
         return []
-    if shape.groups > 1 or not any(choice.winograd and not (choice.stacked or choice.shared) for choice in floats):
+    if (
+        shape.groups > 1
+        or shape.is_volume
+        or not any(choice.winograd and not (choice.stacked or choice.shared) for choice in floats)
+    ):
         return []
     m = min(4, layer.winograd_sizes[0])
     if isinstance(work, WeightGradient):
@@ -105,7 +109,9 @@ def _float_choices(work: Pass, machine: Machine) -> list[Choice]:
 def _with_shared(work: Pass, machine: Machine, choices: list[Choice]) -> list[Choice]:
     """Sharing the planes pays where a thread's part of them is small beside the weights, which it would else read."""
     shape, sizes = work.layer.shape, work.layer.winograd_sizes
-    if machine.threads < _MANY_THREADS or not sizes or (isinstance(work, BothGradients) and shape.stride != (1, 1)):
+    if machine.threads < _MANY_THREADS or not sizes or shape.is_volume:
+        return choices
+    if isinstance(work, BothGradients) and shape.stride != (1, 1):
         return choices
     scheme = Scheme(shape, sizes[0], isinstance(work, InputGradient | BothGradients))
     planes = machine.batch * scheme.tiles / machine.threads * (shape.channels + shape.filters)
@@ -131,20 +137,18 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
     layer, shape, backward = work.layer, work.layer.shape, not isinstance(work, Forward)
     if isinstance(work, WeightGradient):
         direct = weight_choices(shape, 0, machine, layer.effort)
-        return layer.choices(lambda m: weight_choices(shape, m, machine), direct)
+        return layer.choices(lambda scheme: weight_choices(shape, scheme.m, machine, depth_m=scheme.depth_m), direct)
     if isinstance(work, BothGradients):
         if shape.is_pointwise and not (layer.bf16 and machine.isa.bf16_unit):
             return pointwise_choices(Gather.backward(shape), machine, layer.effort)
-        if not layer.winograd_sizes or shape.stride != (1, 1):
+        if not layer.winograd_sizes or shape.stride != (1, 1) or shape.depth.stride > 1:
             return []
-        scheme = Scheme(shape, layer.winograd_sizes[0], backward)
         # Each thread has sums of its own for all the weights, so they must stay within reach of the caches.
-        fits = shape.channels * shape.filters * scheme.points * 4 <= max(
-            4 * machine.l2_bytes, _ALL_SUMS // machine.threads
-        )
-        return winograd_choices(scheme, machine, whole=True) if fits else []
+        most = max(4 * machine.l2_bytes, _ALL_SUMS // machine.threads) // (4 * shape.channels * shape.filters)
+        schemes = [one for one in layer.schemes(backward) if one.m == layer.winograd_sizes[0]]
+        return likeliest([winograd_choices(one, machine, True) for one in schemes if one.points * one.terms <= most])
     direct = direct_choices(Gather.of(shape, backward), machine, _effort(work))
-    return layer.choices(lambda m: winograd_choices(Scheme(shape, m, backward), machine), direct)
+    return layer.choices(lambda scheme: winograd_choices(scheme, machine), direct, backward)
 
 
 def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:
@@ -168,7 +172,7 @@ def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlatio
     if choice.winograd:
         return [
             pack,
-            Winograd(Scheme(shape, choice.winograd, backward), choice, source, packed, work.sink, correlation),
+            Winograd(Scheme.of(shape, choice, backward), choice, source, packed, work.sink, correlation),
         ]
     return [pack, Direct(Gather.of(shape, backward), choice, source, packed, work.sink, correlation)]
 
@@ -177,7 +181,9 @@ def _packing(work: Forward | InputGradient, choice: Choice, lanes: int) -> tuple
     """And what the packed weights multiply."""
     backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
     # Only what the layout depends on, so that choices share the code.
-    layout = Choice(choice.winograd, 1, choice.vectors, choice.chunk, 1, paired=choice.paired)
+    layout = Choice(
+        choice.winograd, 1, choice.vectors, choice.chunk, 1, paired=choice.paired, winograd_depth=choice.winograd_depth
+    )
     packed = packed_buffer(work.layer.shape, backward, layout, lanes)
     return Pack(work.layer.shape, backward, layout, work.weights, packed, work.layer.bf16, update), source
 

@@ -5,7 +5,7 @@ weight makes one trip from memory for both.
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -25,8 +25,8 @@ _SMALL = 256 * 256  # channels × filters
 
 
 def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) -> Buffer:
-    gather = Gather.of(shape, backward)
-    planes = len(Scheme(shape, choice.winograd).products) if choice.winograd else gather.taps
+    gather, scheme = Gather.of(shape, backward), Scheme.of(shape, choice, backward)
+    planes = len(scheme.products) * scheme.terms if choice.winograd else gather.taps
     steps = round_up(gather.depth, choice.chunk) // (1 + choice.paired)
     size = planes * (steps * round_up(gather.width, choice.vectors * lanes) + plane_gap(choice))
     return Buffer(size, "bf16x2" if choice.paired else "f32")
@@ -51,6 +51,10 @@ class Pack:
     def gather(self) -> Gather:
         return Gather.of(self.shape, self.backward)
 
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme.of(self.shape, self.choice, self.backward)
+
     def emit(self, k: Emitter) -> None:
         (self._transposed if self.backward else self._straight)(k)
 
@@ -63,44 +67,59 @@ class Pack:
                 for tap in k.range(shape.taps):
                     rows = (tap * shape.channels + minimum(channel, shape.channels) for channel in (first, last))
                     self.update.apply(k, *(row * shape.filters for row in rows))
-            for taps in self._tap_sets(k):
+            for term, taps in self._tap_sets(k):
                 for channel in k.range(first, last):
                     for column in k.range(0, round_up(shape.filters, width), k.lanes):
-                        values = [self._load(k, tap, channel, column) for tap in taps]
-                        self._store(k, taps, channel, column, values)
+                        values = [self._weights(k, term, tap, channel, column) for tap in taps]
+                        self._store(k, term, channel, column, values)
 
     def _transposed(self, k: Emitter) -> None:
         width = self.choice.vectors * k.lanes
-        squares = k.scratch(self.shape.taps * k.lanes * k.lanes)
+        squares = k.scratch(self.shape.plane_taps * k.lanes * k.lanes)
         across = ceil_div(self._depth, k.lanes)
         each = k.lanes if self.shape.channels * self.shape.filters < _SMALL else width  # columns in a work item
         for item in k.share(round_up(self.shape.channels, width) // each * across):
             left, first = item // across * each, item % across * k.lanes
-            for taps in self._tap_sets(k):
+            for term, taps in self._tap_sets(k):
                 for column in k.range(left, left + each, k.lanes):
                     for slot in k.range(len(taps)):
                         tap = taps[0] + slot
-                        rows = [self._load(k, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
+                        rows = [self._weights(k, term, tap, column + i, first, prefetch=True) for i in range(k.lanes)]
                         for i, row in enumerate(transposed(rows)):
                             k.store(squares + (slot * k.lanes + i) * k.lanes, row)
                     for line in k.range(0, minimum(self._depth - first, k.lanes), 1 + self.choice.paired):
                         starts = [squares + (line + slot * k.lanes) * k.lanes for slot in range(len(taps))]
                         with k.widened(32) if self.choice.paired else nullcontext():  # this line and the next
                             values = [k.load(start) for start in starts]
-                        self._store(k, taps, first + line, column, values)
+                        self._store(k, term, first + line, column, values)
 
     @property
     def _depth(self) -> int:
         return round_up(self.gather.depth, self.choice.chunk)
 
-    def _tap_sets(self, k: Emitter) -> Iterator[list[Value]]:
-        """Winograd takes all taps at once; the direct algorithm takes them one by one."""
+    def _tap_sets(self, k: Emitter) -> Iterator[tuple[Value, list[Value]]]:
+        """Loops over (term, taps). Winograd takes a plane's taps at once. For the direct algorithm each is a term."""
         if self.choice.winograd:
-            yield [k.constant(tap) for tap in range(self.shape.taps)]
+            for term in k.range(self.scheme.terms):
+                yield term, [k.constant(tap) for tap in range(self.shape.plane_taps)]
         else:
-            yield from ([tap] for tap in k.range(self.shape.taps))
+            yield from ((tap, [tap]) for tap in k.range(self.shape.taps))
 
-    def _load(self, k: Emitter, tap: Value, channel: Value, column: Value, prefetch: bool = False) -> Value:
+    def _weights(
+        self, k: Emitter, term: Value, tap: Value, channel: Value, column: Value, prefetch: bool = False
+    ) -> Value:
+        """As `_load`, for one of a term's taps."""
+        if not (self.choice.winograd and self.shape.is_volume):
+            return self._load(k, tap, channel, column, prefetch)
+        firsts = [plane * self.shape.plane_taps for plane in self.scheme.depth_taps]
+        if not self.scheme.depth_m:
+            return self._load(k, k.scalar(k.table(firsts) + term) + tap, channel, column, prefetch)
+        total = k.vector()
+        for first, factors in zip(firsts, self.scheme.depth_matrices.weights.T, strict=True):
+            total = k.fma(k.factor(factors, term), self._load(k, tap + first, channel, column, prefetch), total)
+        return total
+
+    def _load(self, k: Emitter, tap: Value, channel: Value, column: Value, prefetch: bool) -> Value:
         """A vector of filters, which is zero past the last filter and past the last channel."""
         shape, choice = self.shape, self.choice
         channel_step, column_step = choice.chunk, choice.vectors * k.lanes
@@ -116,15 +135,17 @@ class Pack:
         value = k.load(at, mask)
         return rounded(k, value) if self.to_bf16 else value
 
-    def _store(self, k: Emitter, taps: Sequence[Value], depth: Value, column: Value, values: list[Value]) -> None:
+    def _store(self, k: Emitter, term: Value, depth: Value, column: Value, values: list[Value]) -> None:
         choice, gather = self.choice, self.gather
         width = choice.vectors * k.lanes
         panels, panel = ceil_div(gather.width, width), column // width
         at = k[self.packed] + column % width
-        if choice.winograd:  # [product, panel, depth, width]
+        if choice.winograd:  # [product, term, panel, depth, width]
             line = width // (1 + choice.paired)  # in pairs, two lines share their words
             plane = panels * gather.depth * line + plane_gap(choice)
-            self._transform(k, at + (panel * gather.depth + depth) * line, plane, values)
+            self._transform(
+                k, at + (panel * gather.depth + depth) * line + term * plane, self.scheme.terms * plane, values
+            )
             return
         starts, counts = [0] * self.shape.taps, [0] * self.shape.taps  # of each tap's place, in chunks
         done = 0
@@ -133,13 +154,13 @@ class Pack:
             for index, tap in enumerate(members):
                 starts[tap], counts[tap] = done + index, len(members)
             done += panels * len(members)
-        start, count = (k.scalar(k.table(table) + taps[0]) for table in (starts, counts))
+        start, count = (k.scalar(k.table(table) + term) for table in (starts, counts))
         run = depth // choice.chunk * done + start + panel * count
         with k.when(count > 0):  # on a tiny map, a tap may reach no pixel
             k.store(at + (run * choice.chunk + depth % choice.chunk) * width, values[0])
 
     def _transform(self, k: Emitter, at: Pointer, plane: int, taps: list[Value]) -> None:
-        for piece in Scheme(self.shape, self.choice.winograd, self.backward).split:
+        for piece in self.scheme.split:
             down, across = to_points(k, piece.down.weights), to_points(k, piece.across.weights)
             columns = [down([taps[tap] for tap in column]) for column in zip(*piece.taps, strict=True)]
             for row, places in zip(zip(*columns, strict=True), piece.planes, strict=True):

@@ -2,6 +2,8 @@
 
 With a stride of 2, the larger map splits by parity into four pieces, each a stride-1 conv with some of the taps. They
 share their points, and so the smaller map's transform. A 3×3 kernel then takes 81 products for 4×4 outputs, not 144.
+
+In a volume, each product has several terms: one for each tap along the depth, or for each point of a third transform.
 """
 
 import functools
@@ -9,7 +11,8 @@ import itertools
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.values import ceil_div
-from fusefleet.kernels.convolution.shape import ConvShape, Pair
+from fusefleet.kernels.convolution.geometry import Axis
+from fusefleet.kernels.convolution.shape import Choice, ConvShape, Pair
 from fusefleet.kernels.convolution.transforms import Matrices, matrices
 
 
@@ -32,6 +35,32 @@ class Scheme:
     shape: ConvShape
     m: int
     backward: bool = False  # the input gradient's conv; with a stride, it needs a 3×3 kernel and a padding of 1
+    depth_m: int = 0  # as `m`, along the depth; it needs 3 taps there, and no stride
+
+    @classmethod
+    def of(cls, shape: ConvShape, choice: Choice, backward: bool) -> "Scheme":
+        return cls(shape, choice.winograd, backward, choice.winograd_depth)
+
+    @property
+    def deep(self) -> Axis:
+        return (Axis.backward if self.backward else Axis.forward)(self.shape.depth)
+
+    @property
+    def depth_taps(self) -> list[int]:
+        """Phase by phase, in the order of the planes that they read."""
+        return [tap for phase in self.deep.phases for tap in phase.taps]
+
+    @property
+    def depth_matrices(self) -> Matrices:
+        return matrices(self.depth_m, 3)
+
+    @property
+    def terms(self) -> int:
+        return self.depth_m + 2 if self.depth_m else len(self.depth_taps)
+
+    def rows(self, tiles: int, planes: int) -> int:
+        """Of a product, for a block of so many tiles in each of so many planes."""
+        return tiles * planes // (self.depth_m or 1)
 
     @property
     def points(self) -> int:
@@ -44,14 +73,14 @@ class Scheme:
 
     @property
     def tiles(self) -> int:
-        """In one image."""
+        """In one image, or one plane."""
         size = [ceil_div(n, self.shape.stride[0]) for n in self.shape.size] if self.backward else self.shape.output
         return ceil_div(size[0], self.m) * ceil_div(size[1], self.m)
 
     @property
     def share(self) -> float:
-        """Of the direct algorithm's multiplications."""
-        return self.tiles * len(self.products) / (self.shape.output[0] * self.shape.output[1] * self.shape.taps)
+        """Of the direct algorithm's multiplications, within a plane."""
+        return self.tiles * len(self.products) / (self.shape.output[0] * self.shape.output[1] * self.shape.plane_taps)
 
     @functools.cached_property
     def whole(self) -> list[Piece]:

@@ -113,7 +113,7 @@ class Choice:
     part: int  # panels (one tile wide) in a work item
     images: int = 1  # direct: a block is whole images or planes, or a band of the rows of one
     band: int = 1
-    tiles: int = 0  # Winograd: tiles in a block
+    tiles: int = 0  # Winograd: tiles in a block, or in each of its `images` planes
     splits: int = 1  # weight gradient: pieces of the batch that are summed apart
     unit: str = ""  # the bf16 microkernel, if one is used; `rows` and `vectors` then count groups of 16
     chunks: int = 1  # its weight gradient: chunks in a work item
@@ -122,6 +122,7 @@ class Choice:
     stacked: bool = False  # a stem, with its pixels stacked
     shared: bool = False  # Winograd: the whole batch is one block, which the threads share
     paired: bool = False  # Winograd: the planes are rounded to bf16, and multiplied by the dot product
+    winograd_depth: int = 0  # m of F(m, 3) along a volume's depth, or 0 to take those taps one by one
 
     @property
     def plane_dtype(self) -> str:
@@ -134,4 +135,5 @@ class Choice:
         if self.unit:
             return f"bf16-{self.unit} {16 * self.rows}×{16 * self.vectors}"
         name = f"winograd{self.winograd}" if self.winograd else "direct"
+        name += f"-depth{self.winograd_depth}" if self.winograd_depth else ""
         return f"{name}{'-shared' * self.shared}{'-bf16' * self.paired} {self.rows}×{self.vectors}"

@@ -14,8 +14,7 @@ from fusefleet.kernels.convolution.accumulators import Accumulators
 from fusefleet.kernels.convolution.packing import plane_gap
 from fusefleet.kernels.convolution.scheme import Piece, Scheme
 from fusefleet.kernels.convolution.shape import Choice
-from fusefleet.kernels.convolution.winograd import look_up, tiling_of
-from fusefleet.kernels.convolution.winograd_tiles import Planes, spacing
+from fusefleet.kernels.convolution.winograd_tiles import Planes, look_up, spacing, tiling_of
 from fusefleet.kernels.prefetch import Region, spread
 from fusefleet.kernels.sinks import Sink, Writer
 from fusefleet.kernels.sources import Source

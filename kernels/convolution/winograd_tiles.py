@@ -1,13 +1,14 @@
 """Moves a block of tiles between a map and Winograd's planes, [point, tile, channel], in a thread's cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from fusefleet.kernels.codegen.bf16 import pairs
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import F32, I32, ITEM_BYTES, LINE, Index, Pointer, Value, ceil_div, round_up
-from fusefleet.kernels.convolution.scheme import Piece
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.scheme import Piece, Scheme
 from fusefleet.kernels.convolution.staging import pitch_for
 from fusefleet.kernels.convolution.transforms import from_points, to_points
 from fusefleet.kernels.prefetch import Region, pixels_of
@@ -29,14 +30,14 @@ class Planes:
 
     @classmethod
     def in_place(
-        cls, k: Emitter, steps: Sequence[tuple[int, int]], tiles: int, channels: tuple[int, int], dtype: str
+        cls, k: Emitter, steps: Sequence[tuple[int, int]], tiles: tuple[int, int], channels: tuple[int, int], dtype: str
     ) -> tuple["Planes", "Planes"]:
         """Inputs of `dtype` and float32 results, for `steps` that each read a plane and write one.
 
         The results go over inputs that are done with, and still in L1.
         """
-        pitch, size = spacing(k.lanes, tiles, channels[0], dtype)
-        result_pitch, result_size = spacing(k.lanes, tiles, channels[1])
+        pitch, size = spacing(k.lanes, tiles[0], channels[0], dtype)
+        result_pitch, result_size = spacing(k.lanes, tiles[1], channels[1])
         inputs, results = (last + 1 for last in steps[-1])
         words = size * ITEM_BYTES[dtype] // 4
         lead = max((written + 1) * result_size - read * words for read, written in steps)
@@ -49,6 +50,15 @@ class Planes:
 
     def at(self, point: Index, tile: Index = 0, channel: Index = 0) -> Pointer:
         return self.start + tile * self.pitch + channel + point * self.size
+
+    def from_tile(self, tile: Index) -> "Planes":
+        return replace(self, start=self.at(0, tile))
+
+    def clear(self, k: Emitter, first: Index, last: Index) -> None:
+        """These tiles, in every plane."""
+        for tile in k.range(first, last):
+            for plane in k.range(self.count):
+                k.clear(self.at(plane, tile), self.pitch)
 
     def paired(self, k: Emitter, point: Index, tiles: Value, channels: int) -> Pointer:
         """A copy of one bf16 plane at the same pitch, with each two neighbouring tiles in a word."""
@@ -74,6 +84,8 @@ class Tiling:
     m: int
     height: int
     width: int
+    depth: int = 1  # the maps are one `plane` of each of a batch of volumes
+    plane: Index = 0
 
     @property
     def across(self) -> int:
@@ -103,17 +115,19 @@ class Tiling:
 
         Give `reach`, the end of all the channels that are ever asked for, if some counts lie wholly past the source's.
         """
-        k, (height, width, total) = self.k, source.shape
+        k, (all_rows, width, total) = self.k, source.shape
+        height = all_rows // self.depth
         step = reach or round_up(channels[1], k.lanes)
         for tile in k.range(tiles[1]):
-            image, top, left = self.locate(tiles[0] + tile)
+            sample, top, left = self.locate(tiles[0] + tile)
+            image = sample * self.depth + self.plane
             for piece in pieces:
                 down, across = getattr(piece.down, matrix), getattr(piece.across, matrix)
                 by_rows, by_columns = to_points(k, down), to_points(k, across)
                 rows = self._edges(top, piece.stride, piece.offset[0] - padding[0], down.shape[1], 0, height)
                 columns = self._edges(left, piece.stride, piece.offset[1] - padding[1], across.shape[1], 1, width)
                 for channel in k.range(0, channels[1], k.lanes):
-                    (lanes,) = k.channels(channels[0] + channel, 1, total, step, image)
+                    (lanes,) = k.channels(channels[0] + channel, 1, total, step, sample)
                     read, transformed = source.reader(k, lanes), []
                     for column, column_step, column_weight in columns:
                         values = [
@@ -151,9 +165,11 @@ class Tiling:
         writer: Writer,
     ) -> None:
         """Transforms (first, count) `tiles` and `channels` back, into a sink."""
-        k, (height, width, total) = self.k, writer.sink.shape
+        k, (all_rows, width, total) = self.k, writer.sink.shape
+        height = all_rows // self.depth
         for tile in k.range(tiles[1]):
-            image, *place = self.locate(tiles[0] + tile)
+            sample, *place = self.locate(tiles[0] + tile)
+            image = sample * self.depth + self.plane
             for piece in pieces:
                 top, left = (line * piece.stride + offset for line, offset in zip(place, piece.offset, strict=True))
                 lowest, rightmost = (self._last_corner(axis) * piece.stride + piece.offset[axis] for axis in (0, 1))
@@ -164,7 +180,7 @@ class Tiling:
                         down([k.load(planes.at(plane, tile, channel)) for plane in places])
                         for places in zip(*piece.planes, strict=True)
                     ]
-                    with writer.columns(k.channels(channels[0] + channel, 1, total, None, image)) as (column,):
+                    with writer.columns(k.channels(channels[0] + channel, 1, total, None, sample)) as (column,):
                         for i, line in zip(steps, zip(*columns, strict=True), strict=True):
                             with k.when(lowest + i < height or top + i < height):
                                 for j, value in zip(steps, across(line), strict=True):
@@ -179,3 +195,13 @@ class Tiling:
         lead = 0 if tiles[1] % self.across == 0 else self.across  # a tile needs whole rows, ahead of its own place
         first = (tiles[0] + lead) * area // self.per_image + halo * tensors[0].width
         return pixels_of(self.k, tensors, first, ceil_div(tiles[1] * area, self.per_image), *channels)
+
+
+def tiling_of(k: Emitter, scheme: Scheme) -> tuple[Tiling, tuple[int, int]]:
+    """And how far before its tile a patch starts."""
+    gather = Gather.of(scheme.shape, scheme.backward)
+    return Tiling(k, scheme.m, gather.down.points, gather.across.points), (-gather.down.low, -gather.across.low)
+
+
+def look_up(k: Emitter, numbers: list[int], index: Value) -> Value:
+    return index if numbers == list(range(len(numbers))) else k.scalar(k.table(numbers) + index)

@@ -45,6 +45,27 @@ def test_blocks_stay_within_their_planes_and_their_sample(isa, channels, filters
         check(r, shape, 2, "direct", capacity=3, bf16="bf16" in isa, pick=pick)
 
 
+@pytest.mark.parametrize(
+    ("isa", "shape", "depth_m"),
+    [
+        ("avx512", volume((7, 6, 5), 17, 33), 4),
+        ("avx2", volume((3, 5, 9), 8, 9, padding=(2, 1, 0)), 2),
+        pytest.param("neon", volume((5, 4, 5), 9, 8, kernel=(2, 3, 3), dilation=(2, 1, 1)), 0, marks=pytest.mark.long),
+        ("avx512", volume((7, 16, 15), 17, 33, stride=2), 0),
+    ],
+)
+def test_winograd_in_blocks_that_the_volume_does_not_fill(isa, shape, depth_m):
+    picked = []
+
+    def small_blocks(choices):
+        picked.extend(own := [one for one in choices if one.winograd and one.winograd_depth == depth_m][:1])
+        return [replace(choice, tiles=3, images=depth_m or 3) for choice in own]
+
+    with rig(isa, threads=3, bounds=True) as r:
+        check(r, shape, 2, "auto" if shape.stride != (1, 1) else "winograd", capacity=3, pick=small_blocks)
+    assert len(picked) >= 3
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("seed", range(24))
 def test_random_shapes(seed):
