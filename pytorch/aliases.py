@@ -4,7 +4,7 @@ import torch
 
 from fusefleet.configs.graph import Concat
 from fusefleet.pytorch.builder import Builder
-from fusefleet.pytorch.layout import Traced, Unsupported
+from fusefleet.pytorch.layout import Traced, Unsupported, ravel
 from fusefleet.pytorch.values import Value
 
 
@@ -23,11 +23,11 @@ def after_write(graph: Builder, view: torch.Tensor, old: Value, target: torch.Te
         raise Unsupported("it overwrites a part of a tensor")
 
     # The view now draws on two nodes, so it becomes a view of both together.
-    first, (second, height, width) = old.node.shape[0], new.node.shape
-    both = graph.add(Concat, [old.node, new.node], (first + second, height, width))
+    first, (second, *size) = old.node.shape[0], new.node.shape
+    both = graph.add(Concat, [old.node, new.node], (first + second, *size))
 
     def within_both(x: Traced, offset: int) -> torch.Tensor:
-        sample, channel, row, column = x.coordinates
-        return ((sample * (first + second) + offset + channel) * height + row) * width + column
+        sample, channel, *place = x.coordinates
+        return ravel([sample, offset + channel, *place], both.shape)
 
     return Traced(both, torch.where(index < 0, within_both(old, 0), within_both(Traced(new.node, index), first)))

@@ -9,17 +9,20 @@ from typing import Any, Literal
 import torch
 
 from fusefleet.configs.expressions import Expression, X, constant, operand, parameter
-from fusefleet.configs.graph import CONSTANT, AnyNode, Conv, Input, Node, Pointwise, Shape
+from fusefleet.configs.graph import CONSTANT, AnyNode, Conv, Input, Node, Pointwise, Shape, single_pixel
 from fusefleet.pytorch.gathering import gather
 from fusefleet.pytorch.layout import Placement, Traced, Unsupported, by_position, numbering, place
 from fusefleet.pytorch.values import Formula, Stored, Value
 
 Squashing = Literal["softmax", "log_softmax", "sigmoid"]
 
+_PLAIN = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "start": 0}
+
 
 class Builder:
     def __init__(self, input_shape: Shape) -> None:
         self.nodes: dict[str, AnyNode] = {"input": Input(name="input", inputs=(), shape=input_shape)}
+        self.axes = len(input_shape) - 1  # the spatial ones, which every node has
         self.constants: dict[str, torch.Tensor] = {}
         self.squashed: dict[str, tuple[Squashing, Node]] = {}  # for a softmax's or sigmoid's node, its logits
         self.path = ""  # of the module that is running
@@ -28,9 +31,13 @@ class Builder:
         self._shared: dict[tuple[Any, ...], Node] = {}
 
     def add(self, kind: type[Any], inputs: Sequence[Node], shape: Sequence[int], /, **fields: Any) -> Any:
-        """A new node, named after its weight or its module."""
+        """A new node, named after its weight or its module. Its window does nothing along axes that it leaves out."""
         if 0 in shape:
             raise Unsupported("its result is empty")
+        for key, usual in _PLAIN.items():
+            if key in kind.__dataclass_fields__:
+                given = fields.get(key, ())
+                fields[key] = (*given, *[usual] * (self.axes - len(given)))
         names = tuple(one.name for one in inputs)
         node = kind(
             name=self._name(fields.get("function", kind.op), fields), inputs=names, shape=tuple(shape), **fields
@@ -68,7 +75,7 @@ class Builder:
     def mix(self, x: Node, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Node:
         """The channels of `x` times a constant matrix."""
         shape = (len(weight), *x.shape[1:])
-        return self.add(Conv, [x], shape, weight=self.constant(weight), bias=self.row(bias), kernel=(1, 1))
+        return self.add(Conv, [x], shape, weight=self.constant(weight), bias=self.row(bias))
 
     def node(self, x: Value, placement: Placement | None = None) -> Node:
         """A node that holds `x` as the placement says; by default, as PyTorch's layers read it."""
@@ -76,7 +83,7 @@ class Builder:
             raise Unsupported("its input does not come from the images")
         if placement is None and x.is_plain:
             return x.node
-        placement = placement or by_position(x.shape)
+        placement = placement or by_position(x.shape, self.axes)
         return gather(self, x.node, placement.arrange(x.index), placement.shape)
 
     def settle(self, x: Traced) -> Traced:
@@ -98,9 +105,9 @@ class Builder:
         try:
             return self._pointwise(name, function, operands, place(shape, traced))
         except Unsupported:
-            if len(shape) > 4:
+            if len(shape) > 2 + self.axes:
                 raise
-            return self._pointwise(name, function, operands, by_position(shape))
+            return self._pointwise(name, function, operands, by_position(shape, self.axes))
 
     def detach(self, x: Traced) -> Traced:
         node = self.add(Pointwise, [x.node], x.node.shape, function="detach", expression=X, stop_gradient=True)
@@ -122,19 +129,19 @@ class Builder:
 
     def _term(self, value: Value, placement: Placement, inputs: list[Node]) -> Expression:
         """The leaf that stands for an operand. Nodes are added to `inputs`."""
-        channels, height, width = placement.shape
+        channels, pixel = placement.shape[0], single_pixel(placement.shape)
         match value:
             case Traced():
                 node = value.node
                 if not (value.is_plain and placement.is_plain and node.shape == placement.shape):
                     index = placement.arrange(value.index)
-                    size = (1, 1) if index.shape[2:] == (1, 1) else (height, width)
+                    size = pixel if index.shape[2:] == pixel else placement.shape[1:]
                     node = gather(self, node, index, (index.shape[1], *size))
                 inputs += [] if node in inputs else [node]
                 return operand(inputs.index(node))
             case Stored():
                 index = placement.arrange(value.index)
-                is_by_channel = index.shape in ((1, 1, 1, 1), (1, channels, 1, 1))
+                is_by_channel = index.shape in ((1, 1, *pixel), (1, channels, *pixel))
                 if is_by_channel and torch.equal(index.flatten(), torch.arange(value.tensor.numel())):
                     return parameter(value.name)
                 if value.learns:
@@ -146,7 +153,7 @@ class Builder:
                 values = placement.arrange(value)
                 if values.numel() == 1:
                     return constant(values.item())
-                if values.shape == (1, channels, 1, 1):
+                if values.shape == (1, channels, *pixel):
                     return parameter(self.constant(values.flatten()))
                 raise Unsupported("a constant in it differs between pixels or samples")
             case int() | float():

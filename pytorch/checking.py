@@ -21,7 +21,8 @@ class _WithoutDropout(TorchFunctionMode):
     """`functional.dropout(x)` drops in `eval()` mode too, unless it is told otherwise. Inference here never does."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if function in (functional.dropout, functional.dropout2d) else function(*args, **kwargs or {})
+        drops = function in (functional.dropout, functional.dropout2d, functional.dropout3d)
+        return args[0] if drops else function(*args, **kwargs or {})
 
 
 def check_against(module: nn.Module, graph: Graph, state: Mapping[str, torch.Tensor], *, gradients: bool) -> None:
@@ -30,7 +31,7 @@ def check_against(module: nn.Module, graph: Graph, state: Mapping[str, torch.Ten
     with torch.set_grad_enabled(gradients):
         logits = replay(graph, state, images)[0]
         with _WithoutDropout():
-            theirs = next(iter(named_tensors(module.eval()(images.clone())).values()))
+            theirs = next(iter(named_tensors(module.eval()(images.clone()), images.ndim).values()))
     if not theirs.isfinite().all():  # as an untrained network's may be, since its running statistics are not its own
         return
     own = logits[:, 1:] if theirs.numel() * 2 == logits.numel() else logits

@@ -1,6 +1,7 @@
 """From a module to a model file."""
 
 import copy
+import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -34,8 +35,9 @@ def convert(
 ) -> None:
     """Writes the module's layers and tensors to `path`, for a spec's `model.file`. The module is left as it was.
 
-    `input_shape` is one sample's (channels, height, width). `mean` and `std`, for pixels in 0..1, say how trained
-    weights took their images. Without them, a timm model's own are used, and else they are measured on the data.
+    `input_shape` is one sample's (channels, height, width), or (channels, depth, height, width) for volumes.
+    `mean` and `std`, for pixels in 0..1, say how trained weights took their images. Without them, a timm model's own
+    are used, and else they are measured on the data.
     A module that cannot be converted is an `InputError`, which lists every operator that stands in the way.
     """
     shape, rule = _checked(input_shape), None
@@ -82,13 +84,14 @@ def to_model_file(
 
 
 def _checked(shape: Sequence[int]) -> Shape:
-    if len(shape) == 4:
-        raise InputError(f"give one sample's (channels, height, width), not {tuple(shape)}: no batch, and no volumes")
-    if len(shape) != 3 or not all(isinstance(size, int) and size > 0 for size in shape):
-        raise InputError(f"give one sample's (channels, height, width), such as (3, 224, 224), not {tuple(shape)}")
-    if shape[0] * shape[1] * shape[2] > MAX_ELEMENTS // 32:
+    if len(shape) not in (3, 4) or not all(isinstance(size, int) and size > 0 for size in shape):
+        raise InputError(
+            "give one sample's (channels, height, width), such as (3, 224, 224), or a volume's "
+            f"(channels, depth, height, width), not {tuple(shape)}"
+        )
+    if math.prod(shape) > MAX_ELEMENTS // 32:
         raise InputError(f"an input of {tuple(shape)} is over the limit of {MAX_ELEMENTS // 32:,} values")
-    return shape[0], shape[1], shape[2]
+    return tuple(shape)
 
 
 def _copy_of(module: nn.Module) -> nn.Module:
@@ -106,8 +109,9 @@ def _trace(tracer: Tracer, builder: Builder, images: torch.Tensor) -> tuple[Outp
         raise
     except Exception as error:
         where = f", in `{builder.path}`" if builder.path else ""
+        hint = "\nFour numbers are a volume's shape. For images give three, with no batch." * (builder.axes == 3)
         raise InputError(
-            f"the module fails on a batch of shape {tuple(images.shape)}{where}: {type(error).__name__}: {error}"
+            f"the module fails on a batch of shape {tuple(images.shape)}{where}: {type(error).__name__}: {error}{hint}"
         ) from error
     finally:
         numbering.cache_clear()

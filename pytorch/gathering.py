@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fusefleet.configs.graph import Concat, Frame, Node, Rearrange, Resize, Shape, Slice
-from fusefleet.pytorch.layout import BATCH, Misplaced
+from fusefleet.pytorch.layout import BATCH, Misplaced, ravel, unravel
 
 if TYPE_CHECKING:
     from fusefleet.pytorch.builder import Builder
@@ -16,21 +16,20 @@ _MAX_SLICES = 16  # channels in more pieces than this are picked by a 1×1 conv
 
 def gather(graph: "Builder", node: Node, index: torch.Tensor, shape: Shape) -> Node:
     """A node of `shape`, each of whose elements is the one of `node` that `index` names. The index broadcasts."""
-    size, (_, height, width) = math.prod(node.shape), node.shape
-    own = index[0]
+    size, own = math.prod(node.shape), index[0]
     if len(index) != BATCH or own.max() >= size or not torch.equal(index[1], own + size):
         raise Misplaced("it mixes the samples of a batch")
-    own = own.expand(shape[0], -1, -1)
-    channels, rows, columns = own // (height * width), own // width % height, own % width
-    parts = channels[:, :1, :1], rows[:1, :, :1], columns[:1, :1, :]
-    is_separable = torch.equal((parts[0] * height + parts[1]) * width + parts[2], own)
+    own = own.expand(shape[0], *own.shape[1:])
+    lines = (own[tuple(slice(None if axis == one else 1) for one in range(own.ndim))] for axis in range(own.ndim))
+    parts = [unravel(line, node.shape)[1 + axis] for axis, line in enumerate(lines)]
+    is_separable = torch.equal(ravel(parts, node.shape[1:]), own)
     if is_separable and own.shape == node.shape and torch.equal(own.flatten(), torch.arange(size, dtype=own.dtype)):
         found = node
     elif own.numel() == size and (permutation := _as_permutation(own.flatten())):
         found = graph.add_once(Rearrange, node, own.shape, view=permutation[0], order=permutation[1])
     elif is_separable:
         found = _channels(graph, node, parts[0].flatten().tolist())
-        found = _pixels(graph, found, parts[1].flatten().tolist(), parts[2].flatten().tolist())
+        found = _pixels(graph, found, [part.flatten().tolist() for part in parts[1:]])
     else:
         raise Misplaced("its input was rearranged in a way that no slice, crop or permutation gives")
     return found if found.shape == shape else graph.add_once(Resize, found, shape, mode="nearest")
@@ -74,16 +73,16 @@ def _slice(graph: "Builder", node: Node, first: int, count: int) -> Node:
     return graph.add_once(Slice, node, (count, *node.shape[1:]), first=first)
 
 
-def _pixels(graph: "Builder", node: Node, rows: list[int], columns: list[int]) -> Node:
-    axes, shape = ((rows, node.shape[1]), (columns, node.shape[2])), (node.shape[0], len(rows), len(columns))
+def _pixels(graph: "Builder", node: Node, picks: list[list[int]]) -> Node:
+    axes, shape = list(zip(picks, node.shape[1:], strict=True)), (node.shape[0], *map(len, picks))
     if all(len(own) % size == 0 and own == [at * size // len(own) for at in range(len(own))] for own, size in axes):
         return node if shape == node.shape else graph.add_once(Resize, node, shape, mode="nearest")
-    start: tuple[int, ...] = rows[0], columns[0]
+    start = tuple(own[0] for own in picks)
     stride = tuple((own[1] - own[0]) % size or 1 if len(own) > 1 else 1 for own, size in axes)
     walks = [[first + at * step for at in range(n)] for first, step, n in zip(start, stride, shape[1:], strict=True)]
     if any([at % size for at in walk] != own for walk, (own, size) in zip(walks, axes, strict=True)):
         raise Misplaced("its input's pixels were picked in an order that no crop, stride or roll gives")
-    outside = "zeros" if walks == [rows, columns] else "circular"
+    outside = "zeros" if walks == picks else "circular"
     if isinstance(node, Frame) and node.outside == outside == "zeros":  # as `x[:, :, ::2, ::2]` slices twice
         start = tuple(own + first * step for own, first, step in zip(node.start, start, node.stride, strict=True))
         stride = tuple(own * step for own, step in zip(node.stride, stride, strict=True))

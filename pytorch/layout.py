@@ -1,8 +1,8 @@
 """Where each element of a PyTorch tensor lies in a node of the graph.
 
-A node's output is always [batch, channels, height, width], but a module reshapes, permutes and slices freely. So each
-traced tensor has an `index` of its own shape, which numbers the node's elements. An operator that only moves elements
-is simply run on the index. When an operator computes, the index says what its axes mean.
+A node's output is always [batch, channels, *size], with the input's two or three spatial axes, but a module reshapes,
+permutes and slices freely. So each traced tensor has an `index` of its own shape, which numbers the node's elements. An
+operator that only moves elements is simply run on the index. When one computes, the index says what its axes mean.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 from fusefleet.configs.graph import Node, Shape
 
 BATCH = 2  # samples that are traced; with one, the batch's axis could not be told from any other of length 1
-N, C, H, W = range(4)
+N, C = 0, 1  # the roles that an axis can have are those of a node's axes: these two, and then the spatial ones
 
 
 class Unsupported(Exception):
@@ -30,6 +30,20 @@ class Misplaced(Unsupported):
 def numbering(shape: Shape) -> torch.Tensor:
     """The index of a tensor that is laid out as its node is."""
     return torch.arange(BATCH * math.prod(shape), dtype=torch.int32).view(BATCH, *shape)
+
+
+def unravel(index: torch.Tensor, shape: Shape) -> tuple[torch.Tensor, ...]:
+    """Each element's sample, channel and place along each spatial axis, in a node of this shape."""
+    places = (index // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+    return index // math.prod(shape), *places
+
+
+def ravel(coordinates: Sequence[torch.Tensor], shape: Shape) -> torch.Tensor:
+    """The inverse of `unravel`. The coordinates broadcast."""
+    index, *places = coordinates
+    for place, size in zip(places, shape, strict=True):
+        index = index * size + place
+    return index
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,20 +61,22 @@ class Traced:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.index.shape)
 
+    @property
+    def axes(self) -> int:
+        """The graph's spatial ones."""
+        return len(self.node.shape) - 1
+
     @cached_property
     def is_plain(self) -> bool:
         return torch.equal(self.index, numbering(self.node.shape))
 
     @cached_property
     def coordinates(self) -> tuple[torch.Tensor, ...]:
-        """Each element's sample, channel, row and column in the node."""
-        channels, height, width = self.node.shape
-        rows, planes = self.index // width, self.index // (height * width)
-        return planes // channels, planes % channels, rows % height, self.index % width
+        return unravel(self.index, self.node.shape)
 
     @cached_property
     def roles(self) -> list[frozenset[int]]:
-        """For each axis, which of N, C, H and W change along it."""
+        """For each axis, which of the node's coordinates change along it."""
         if self.is_plain:
             return [frozenset([role] * (size > 1)) for role, size in enumerate(self.shape)]
         return [
@@ -86,17 +102,17 @@ class Placement:
         return torch.equal(self.index, numbering(self.shape))
 
     def arrange(self, values: torch.Tensor) -> torch.Tensor:
-        """`values`, broadcast as the result's operands are, as [batch, channels, height, width].
+        """`values`, broadcast as the result's operands are, as [batch, channels, *size].
 
         An axis along which they do not change has length 1.
         """
         if self.is_plain:
-            arranged = values.reshape((1,) * (4 - values.ndim) + tuple(values.shape))
+            arranged = values.reshape((1,) * (self.index.ndim - values.ndim) + tuple(values.shape))
         else:
             arranged = values.new_empty(self.index.numel())
             arranged[self.index.flatten().long()] = values.expand(self.index.shape).flatten()
             arranged = arranged.view(BATCH, *self.shape)
-        for axis in range(4):
+        for axis in range(arranged.ndim):
             arranged = arranged if varies(arranged, axis) else arranged.narrow(axis, 0, 1)
         return arranged
 
@@ -109,32 +125,33 @@ def is_permutation(index: torch.Tensor, count: int) -> bool:
     return index.numel() == count and bool(torch.bincount(index.flatten(), minlength=count).all())
 
 
-def by_roles(shape: Sequence[int], roles: Sequence[int]) -> Placement:
-    """Each axis has one role, and axes that share one are merged in order."""
-    sizes = [math.prod(size for size, own in zip(shape, roles, strict=True) if own == role) for role in (N, C, H, W)]
+def by_roles(shape: Sequence[int], roles: Sequence[int], axes: int) -> Placement:
+    """Each axis has one role, and axes that share one are merged in order. The node has so many spatial `axes`."""
+    sizes = [math.prod(size for size, own in zip(shape, roles, strict=True) if own == role) for role in range(2 + axes)]
     if sizes[N] != BATCH:
         raise Misplaced("it mixes the samples of a batch")
-    order, node_shape = sorted(range(len(shape)), key=roles.__getitem__), (sizes[C], sizes[H], sizes[W])
+    order, node_shape = sorted(range(len(shape)), key=roles.__getitem__), tuple(sizes[C:])
     index = numbering(node_shape).view([shape[axis] for axis in order])
     return Placement(node_shape, index.permute([order.index(axis) for axis in range(len(shape))]))
 
 
-def by_position(shape: Sequence[int]) -> Placement:
-    """As PyTorch's layers read a tensor: batch, channels, then any rows and columns."""
-    if not 1 <= len(shape) <= 4:
+def by_position(shape: Sequence[int], axes: int) -> Placement:
+    """As PyTorch's layers read a tensor: batch, channels, then any spatial axes."""
+    if not 1 <= len(shape) <= 2 + axes:
         raise Misplaced(f"its tensor has {len(shape)} axes")
-    return by_roles(shape, (N, C, H, W)[: len(shape)])
+    return by_roles(shape, range(len(shape)), axes)
 
 
 def place(shape: Sequence[int], operands: Sequence[Traced]) -> Placement:
-    """For an elementwise result of `shape`: a layout that keeps its operands' channels, rows and columns apart."""
+    """For an elementwise result of `shape`: a layout that keeps its operands' channels and spatial axes apart."""
+    axes = operands[0].axes
     roles: list[set[int]] = [set() for _ in shape]
     for operand in operands:
         for axis, own in enumerate(operand.roles, len(shape) - len(operand.shape)):
             roles[axis] |= own
     if all(len(own) <= 1 for own in roles):
-        usual = (N, C, H, W) if len(shape) == 4 else (N, *[C] * len(shape))
-        return by_roles(shape, [min(own, default=usual[axis]) for axis, own in enumerate(roles)])
+        usual = range(len(shape)) if len(shape) == 2 + axes else (N, *[C] * len(shape))
+        return by_roles(shape, [min(own, default=usual[axis]) for axis, own in enumerate(roles)], axes)
     for operand in operands:
         if operand.shape == tuple(shape) and any(len(own) > 1 for own in operand.roles):
             channels = {axis: size for axis, size in enumerate(shape) if operand.roles[axis] <= {C}}
@@ -142,7 +159,7 @@ def place(shape: Sequence[int], operands: Sequence[Traced]) -> Placement:
                 return found
             if operand.is_whole:  # flattened, so its own node's layout will do
                 return Placement(operand.node.shape, operand.index)
-    return by_position(shape)
+    return by_position(shape, axes)
 
 
 def place_channels(x: Traced, axis: int, channels: int) -> Placement:
@@ -150,21 +167,21 @@ def place_channels(x: Traced, axis: int, channels: int) -> Placement:
     axis %= len(x.shape)
     shape = (*x.shape[:axis], channels, *x.shape[axis + 1 :])
     if x.is_plain and axis == C:
-        return by_position(shape)
+        return by_position(shape, x.axes)
     if x.roles[axis] <= {C} and (found := _on_its_pixels(x, {axis: channels})):
         return found
-    if len(shape) > 4 or axis == N:
+    if len(shape) > 2 + x.axes or axis == N:
         raise Misplaced("it does not work along the channels")
-    others = iter((N, H, W))
-    return by_roles(shape, [C if one == axis else next(others) for one in range(len(shape))])
+    others = iter((N, *range(2, len(shape))))
+    return by_roles(shape, [C if one == axis else next(others) for one in range(len(shape))], x.axes)
 
 
 def _on_its_pixels(x: Traced, channels: dict[int, int]) -> Placement | None:
     """With these axes, of these lengths, as the channels; if the others go once through all of its node's pixels."""
-    (_, height, width), count, axes = x.node.shape, math.prod(channels.values()), range(len(x.shape))
+    size, count, axes = x.node.shape[1:], math.prod(channels.values()), range(len(x.shape))
     first = tuple(slice(1 if axis in channels else None) for axis in axes)
-    sample, _, row, column = (values[first] for values in x.coordinates)
-    if not is_permutation((sample * height + row) * width + column, BATCH * height * width):
+    sample, _, *place = (values[first] for values in x.coordinates)
+    if not is_permutation(ravel([sample, *place], size), BATCH * math.prod(size)):
         return None
     planes = torch.arange(count, dtype=torch.int32).view([channels.get(axis, 1) for axis in axes])
-    return Placement((count, height, width), ((sample * count + planes) * height + row) * width + column)
+    return Placement((count, *size), ravel([sample, planes, *place], (count, *size)))

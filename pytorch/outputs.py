@@ -15,12 +15,12 @@ from fusefleet.pytorch.values import Value
 _TINY = 1e-30  # in place of a probability of 0
 
 
-def named_tensors(returned: Any) -> dict[str, torch.Tensor]:
-    """By their keys in a dict, and else by their places."""
+def named_tensors(returned: Any, ndim: int) -> dict[str, torch.Tensor]:
+    """By their keys in a dict, and else by their places. `ndim` is that of the module's input."""
     if isinstance(returned, Mapping):
         found = {str(key): one for key, one in returned.items() if isinstance(one, torch.Tensor)}
     else:
-        is_stack = isinstance(returned, torch.Tensor) and returned.ndim == 5  # of maps, as MONAI's deep supervision is
+        is_stack = isinstance(returned, torch.Tensor) and returned.ndim == ndim + 1  # as in MONAI's deep supervision
         leaves = returned.unbind(1) if is_stack else torch.utils._pytree.tree_leaves(returned)
         found = {str(at): one for at, one in enumerate(one for one in leaves if isinstance(one, torch.Tensor))}
     if not found:

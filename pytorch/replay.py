@@ -1,6 +1,6 @@
 """A graph, computed by PyTorch. It is how a conversion is checked against its module."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _PRIMITIVES = {
 
 
 def replay(graph: ours.Graph, state: Mapping[str, Tensor], images: Tensor, *, training: bool = False) -> list[Tensor]:
-    """Each output, as [batch, channels, height, width]. Nothing is dropped, and training moves no statistics."""
+    """Each output, as [batch, channels, *size]. Nothing is dropped, and training moves no statistics."""
     values = {"input": images}
     last_reader = {name: node.name for node in graph.nodes for name in node.inputs}
     kept = {output.node for output in graph.outputs}
@@ -40,13 +40,13 @@ def _compute(node: ours.AnyNode, inputs: Sequence[Tensor], state: Mapping[str, T
             weight = state[node.weight].reshape(ours.rows_for(node, x.shape[1:])[0].shape)
             y = _convolve(node, x, weight) if isinstance(node, ours.Convolving) else x.flatten(1) @ weight.T
             y = y.reshape(-1, *node.shape)
-            return y + state[node.bias].reshape(-1, 1, 1) if node.bias else y
+            return y + _by_channel(state[node.bias], x) if node.bias else y
         case ours.Pointwise():
             return _evaluate(node.expression, inputs, state).expand(len(x), *node.shape)
         case ours.Norm():
             y = _normalise(node, x, state, training)
-            y = y * state[node.weight].reshape(-1, 1, 1) if node.weight else y
-            return y + state[node.bias].reshape(-1, 1, 1) if node.bias else y
+            y = y * _by_channel(state[node.weight], x) if node.weight else y
+            return y + _by_channel(state[node.bias], x) if node.bias else y
         case ours.Concat():
             return torch.cat(list(inputs), 1)
         case ours.Slice():
@@ -55,19 +55,39 @@ def _compute(node: ours.AnyNode, inputs: Sequence[Tensor], state: Mapping[str, T
             return x.reshape(-1, *node.view).permute(0, *(axis + 1 for axis in node.order)).reshape(-1, *node.shape)
         case ours.Resize():
             target = {"scale_factor": node.scale} if node.scale else {"size": size}
-            return functional.interpolate(x, mode=node.mode, align_corners=node.align_corners or None, **target)
+            mode = "trilinear" if node.mode == "bilinear" and len(size) == 3 else node.mode
+            return functional.interpolate(x, mode=mode, align_corners=node.align_corners or None, **target)
         case ours.Frame():
-            for axis in (0, 1):
+            for axis in range(len(size)):
                 picks = torch.tensor(node.picks(axis, x.shape[2 + axis]))
-                x = x.index_select(2 + axis, picks.clamp(min=0)) * (picks >= 0).view(-1, *[1] * (1 - axis))
+                x = x.index_select(2 + axis, picks.clamp(min=0)) * (picks >= 0).view(-1, *[1] * (len(size) - 1 - axis))
             return x
         case ours.Pool():
             return _pool(node, x)
         case ours.AdaptiveMaxPool():
-            return functional.adaptive_max_pool2d(x, size)
+            return _function("adaptive_max_pool", x)(x, size)
         case ours.ChannelPool():
             return x.amax(1, keepdim=True) if node.kind == "max" else x.mean(1, keepdim=True)
     raise TypeError(node)
+
+
+def _by_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _function(name: str, x: Tensor) -> Callable[..., Tensor]:
+    """Such as `conv2d` or `conv3d`."""
+    return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
+def _pad(x: Tensor, margins: Sequence[ours.Pair], value: float = 0) -> Tensor:
+    """A negative margin crops."""
+    return functional.pad(x, [side for pair in reversed(margins) for side in pair], value=value)
+
+
+def _to_size(x: Tensor, size: Sequence[int], value: float = 0) -> Tensor:
+    """Pads or crops the far ends."""
+    return _pad(x, [(0, new - old) for new, old in zip(size, x.shape[2:], strict=True)], value)
 
 
 def _evaluate(expression: Expression, inputs: Sequence[Tensor], state: Mapping[str, Tensor]) -> Tensor:
@@ -75,44 +95,40 @@ def _evaluate(expression: Expression, inputs: Sequence[Tensor], state: Mapping[s
         case "input":
             return inputs[int(expression.value)]
         case "parameter":
-            return state[expression.name].reshape(-1, 1, 1)
+            return _by_channel(state[expression.name], inputs[0])
         case "constant":
             return inputs[0].new_tensor(expression.value)
     return _PRIMITIVES[expression.op](*(_evaluate(arg, inputs, state) for arg in expression.args))
 
 
 def _convolve(node: ours.Convolving, x: Tensor, weight: Tensor) -> Tensor:
-    (top, bottom), (left, right) = node.padding
     window = {"stride": node.stride, "dilation": node.dilation, "groups": node.groups}
     if isinstance(node, ours.Conv):
-        return functional.conv2d(functional.pad(x, (left, right, top, bottom)), weight, **window)
-    y = functional.conv_transpose2d(x, weight, **window)
-    return functional.pad(y, (-left, node.shape[2] + left - y.shape[3], -top, node.shape[1] + top - y.shape[2]))
+        return _function("conv", x)(_pad(x, node.padding), weight, **window)
+    whole = [low + size for (low, _), size in zip(node.padding, node.shape[1:], strict=True)]
+    y = _to_size(_function("conv_transpose", x)(x, weight, **window), whole)
+    return _pad(y, [(-low, 0) for low, _ in node.padding])
 
 
 def _normalise(node: ours.Norm, x: Tensor, state: Mapping[str, Tensor], training: bool) -> Tensor:
     grouped = x.reshape(len(x), node.groups, -1) if node.over == "sample" else x
     if node.running and (node.use_global_stats or not training):
-        mean, variance = (state[name].reshape(-1, 1, 1) for name in (node.running.mean, node.running.variance))
+        mean, variance = (_by_channel(state[name], x) for name in (node.running.mean, node.running.variance))
     else:
-        axes = {"batch": (0, 2, 3), "sample": (2,), "pixel": (1,)}[node.over]
+        axes = {"batch": (0, *range(2, x.ndim)), "sample": (2,), "pixel": (1,)}[node.over]
         variance, mean = torch.var_mean(grouped, axes, correction=0, keepdim=True)
     return ((grouped - mean) / torch.sqrt(variance + node.eps)).reshape(x.shape)
 
 
 def _pool(node: ours.Pool, x: Tensor) -> Tensor:
-    (top, bottom), (left, right) = node.padding
-    reach = (
-        (count - 1) * step + size for count, step, size in zip(node.shape[1:], node.stride, node.kernel, strict=True)
-    )
-    height, width = reach
-    beyond = (0, width - x.shape[3] - left - right, 0, height - x.shape[2] - top - bottom)
+    axes = zip(node.shape[1:], node.stride, node.kernel, strict=True)
+    reach = [(count - 1) * step + size for count, step, size in axes]
 
     def padded(values: Tensor, within: float, past: float) -> Tensor:
-        return functional.pad(functional.pad(values, (left, right, top, bottom), value=within), beyond, value=past)
+        return _to_size(_pad(values, node.padding, within), reach, past)
 
     if node.kind == "max":
-        return functional.max_pool2d(padded(x, -torch.inf, -torch.inf), node.kernel, node.stride)
+        return _function("max_pool", x)(padded(x, -torch.inf, -torch.inf), node.kernel, node.stride)
     counted = padded(torch.ones_like(x[:1, :1]), node.count_padding, 0)
-    sums, counts = (functional.avg_pool2d(one, node.kernel, node.stride) for one in (padded(x, 0, 0), counted))
+    sums, counts = (_function("avg_pool", x)(one, node.kernel, node.stride) for one in (padded(x, 0, 0), counted))
     return sums / counts

@@ -65,7 +65,7 @@ class Tracer(TorchDispatchMode):
         self._values[images] = Traced.of(self._graph.nodes["input"])
         # With autograd out of the way, operators such as `linear` arrive whole. Its mode still shows any `no_grad`.
         with torch._C._AutoDispatchBelowAutograd(), torch.enable_grad(), self._following_modules(), self:
-            return named_tensors(self._root(images))
+            return named_tensors(self._root(images), images.ndim)
 
     def value_of(self, given: Any) -> Value:
         if not isinstance(given, torch.Tensor):
@@ -131,7 +131,7 @@ class Tracer(TorchDispatchMode):
         def judged(tensor: Any, value: Value) -> Value:
             own = {self._problem(name, str(value))} if isinstance(value, Unsupported) else set()
             return (
-                Refused(problems | own, value if isinstance(value, Traced) else _stand_in(tensor))
+                Refused(problems | own, value if isinstance(value, Traced) else _stand_in(tensor, self._graph.axes))
                 if problems | own
                 else value
             )
@@ -189,7 +189,7 @@ class Tracer(TorchDispatchMode):
                 except Unsupported as error:
                     earlier = [one.problems for one in (old, value) if isinstance(one, Refused)]
                     problems = frozenset().union(*earlier) or frozenset({self._problem(name, str(error))})
-                    self._values[tensor] = Refused(problems, _stand_in(tensor))
+                    self._values[tensor] = Refused(problems, _stand_in(tensor, self._graph.axes))
         self._values[target] = value
 
     def _problem(self, operator: str, reason: str) -> Problem:
@@ -214,9 +214,9 @@ class Tracer(TorchDispatchMode):
             yield
 
 
-def _stand_in(tensor: Any) -> Traced | None:
+def _stand_in(tensor: Any, axes: int) -> Traced | None:
     try:
-        placement = by_position(getattr(tensor, "shape", ()))
+        placement = by_position(getattr(tensor, "shape", ()), axes)
     except Unsupported:
         return None
     return Traced(Input(name="", inputs=(), shape=placement.shape), placement.index)

@@ -19,7 +19,8 @@ def to_onnx(graph: ours.Graph, checkpoint: Checkpoint, metadata: Mapping[str, st
     if sum(tensor.nbytes for tensor in checkpoint.model.values()) > _MAX_BYTES:
         raise InputError("an ONNX file holds at most 2 GiB; export this model as safetensors")
     writer, rule = Writer(checkpoint.model), checkpoint.preprocessing
-    mean, std = (np.array(values, np.float32).reshape(1, -1, 1, 1) for values in (rule.mean, rule.std))
+    by_channel = 1, -1, *ours.single_pixel(rule.input_shape)
+    mean, std = (np.array(values, np.float32).reshape(by_channel) for values in (rule.mean, rule.std))
     nodes, last = {node.name: node for node in graph.nodes}, graph.logits
     values = {graph.nodes[0].name: writer.add("Div", [writer.add("Sub", ["image", mean]), std])}
     for node in graph.nodes[1:]:
@@ -32,11 +33,11 @@ def to_onnx(graph: ours.Graph, checkpoint: Checkpoint, metadata: Mapping[str, st
     if checkpoint.spec.data.kind.is_numeric:  # in the labels' own units
         name, result = "values", writer.add("Sigmoid", [result]) if graph.outputs[0].sigmoid else result
         for op, numbers in (("Mul", calibration.std), ("Add", calibration.mean)):
-            result = writer.add(op, [result, np.array(numbers, np.float32).reshape(1, -1, 1, 1)]) if numbers else result
+            result = writer.add(op, [result, np.array(numbers, np.float32).reshape(by_channel)]) if numbers else result
     writer.nodes.append(helper.make_node("Identity" if per_pixel else "Flatten", [result], [name]))
 
     image = helper.make_tensor_value_info("image", TensorProto.FLOAT, ["N", *rule.input_shape])
-    logits = helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *last.shape[: 3 if per_pixel else 1]])
+    logits = helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", *last.shape[: None if per_pixel else 1]])
     model = helper.make_model(
         helper.make_graph(writer.nodes, checkpoint.spec.name, [image], [logits], writer.constants),
         opset_imports=[helper.make_opsetid("", OPSET)],

@@ -1,4 +1,4 @@
-"""The ONNX form of each node of the graph, at inference. Every value is [N, C, H, W]."""
+"""The ONNX form of each node of the graph, at inference. Every value is [N, C, H, W] or [N, C, D, H, W]."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -47,15 +47,15 @@ class Writer:
 
 def write_node(node: ours.AnyNode, inputs: list[str], source: ours.Shape, writer: Writer) -> str:
     """`source` is the shape of its first input."""
-    add, x = writer.add, inputs[0]
+    add, x, axes = writer.add, inputs[0], range(2, len(source) + 1)
     match node:
         case ours.Convolving():
             return _convolve(node, x, source, writer)
         case ours.Linear():
             product = add("Gemm", [add("Flatten", [x]), *_weights(node, source, writer)], transB=1)
-            return add("Unsqueeze", [product, ints(2, 3)])
+            return add("Unsqueeze", [product, ints(*axes)])
         case ours.Pointwise():
-            return _evaluate(node.expression, inputs, writer)
+            return _evaluate(node, inputs, writer)
         case ours.Norm():
             return _normalise(node, x, writer)
         case ours.Concat():
@@ -72,7 +72,7 @@ def write_node(node: ours.AnyNode, inputs: list[str], source: ours.Shape, writer
         case ours.Pool():
             return _pool(node, x, source, writer)
         case ours.AdaptiveMaxPool():
-            for axis in (2, 3):
+            for axis in axes:
                 starts, ends = _spans(source[axis - 1], node.shape[axis - 1])
                 windows = np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1)
                 x = add("ReduceMax", [add("Gather", [x, windows], axis=axis)], axes=[axis + 1], keepdims=0)
@@ -90,14 +90,18 @@ def _weights(node: ours.Weighted, source: ours.Shape, writer: Writer) -> list[st
     return [writer.tensor(row.name, *row.shape) for row in ours.rows_for(node, source)]
 
 
-def _evaluate(expression: Expression, inputs: list[str], writer: Writer) -> str:
+def _by_channel(name: str, node: ours.Node, writer: Writer) -> str:
+    return writer.tensor(name, -1, *ours.single_pixel(node.shape))
+
+
+def _evaluate(node: ours.Pointwise, inputs: list[str], writer: Writer) -> str:
     @cache
     def value(term: Expression) -> Any:
         match term.op:
             case "input":
                 return inputs[int(term.value)]
             case "parameter":
-                return writer.tensor(term.name, -1, 1, 1)
+                return _by_channel(term.name, node, writer)
             case "constant":
                 return np.array(term.value, np.float32)
             case "drop":
@@ -106,7 +110,7 @@ def _evaluate(expression: Expression, inputs: list[str], writer: Writer) -> str:
                 return writer.add("Relu", [value(term.args[0])])
         return writer.add(_PRIMITIVES.get(term.op, term.op.capitalize()), [value(arg) for arg in term.args])
 
-    return value(expression)
+    return value(node.expression)
 
 
 def _normalise(node: ours.Norm, x: str, writer: Writer) -> str:
@@ -121,12 +125,12 @@ def _normalise(node: ours.Norm, x: str, writer: Writer) -> str:
         x = add("InstanceNormalization", [grouped, ones, 0 * ones], epsilon=float(node.eps))
         x = add("Reshape", [x, ints(0, *node.shape)])
     else:
-        axes = [1] if node.over == "pixel" else [0, 2, 3]
+        axes = [1] if node.over == "pixel" else [0, *range(2, len(node.shape) + 1)]
         x = add("Sub", [x, add("ReduceMean", [x], axes=axes)])
         variance = add("ReduceMean", [add("Mul", [x, x])], axes=axes)
         x = add("Div", [x, add("Sqrt", [add("Add", [variance, np.array(node.eps, np.float32)])])])
-    x = add("Mul", [x, writer.tensor(weight, -1, 1, 1)]) if weight else x
-    return add("Add", [x, writer.tensor(node.bias, -1, 1, 1)]) if node.bias else x
+    x = add("Mul", [x, _by_channel(weight, node, writer)]) if weight else x
+    return add("Add", [x, _by_channel(node.bias, node, writer)]) if node.bias else x
 
 
 def _convolve(node: ours.Convolving, x: str, source: ours.Shape, writer: Writer) -> str:
@@ -143,15 +147,20 @@ def _convolve(node: ours.Convolving, x: str, source: ours.Shape, writer: Writer)
 def _resize(node: ours.Resize, x: str, source: ours.Shape, writer: Writer) -> str:
     add, ratios = writer.add, np.divide(node.shape[1:], source[1:])
     if node.mode == "area":
-        rows, columns = (_averages(source[axis], node.shape[axis]) for axis in (1, 2))
-        return add("MatMul", [rows, add("MatMul", [x, np.ascontiguousarray(columns.T)])])
+        *deep, rows, columns = map(_averages, source[1:], node.shape[1:])
+        x = add("MatMul", [rows, add("MatMul", [x, np.ascontiguousarray(columns.T)])])
+        for planes in deep:
+            x = add("MatMul", [planes, add("Reshape", [x, ints(0, 0, 0, -1)])])
+            x = add("Reshape", [x, ints(0, *node.shape)])
+        return x
     scale = node.scale if node.scale and not node.align_corners else None
     is_whole = scale is None and not (ratios % 1).any()
     scales = np.array([1, 1, *(scale or ratios)], np.float32)
     if node.mode.startswith("nearest"):
         if is_whole:
             return add("Resize", [x, "", scales], coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-        for axis in (1, 2):  # Which pixel is nearest hangs on float32's rounding, so the runtime is not left to say.
+        # Which pixel is nearest hangs on float32's rounding, so the runtime is not left to say.
+        for axis in range(1, len(source)):
             step = np.float32(1 / scale[axis - 1]) if scale else np.float32(source[axis]) / np.float32(node.shape[axis])
             places = np.arange(node.shape[axis], dtype=np.float32) + np.float32(node.mode == "nearest-exact") / 2
             x = add("Gather", [x, np.minimum((places * step).astype(np.int64), source[axis] - 1)], axis=axis + 1)
@@ -177,20 +186,21 @@ def _averages(size: int, count: int) -> np.ndarray:
 
 def _frame(node: ours.Frame, x: str, source: ours.Shape, writer: Writer) -> str:
     if node.outside != "zeros":
-        for axis in (0, 1):
-            x = writer.add("Gather", [x, ints(*node.picks(axis, source[1 + axis]))], axis=2 + axis)
+        for axis, size in enumerate(source[1:]):
+            x = writer.add("Gather", [x, ints(*node.picks(axis, size))], axis=2 + axis)
         return x
     start = np.array(node.start)
     end = start + (np.array(node.shape[1:]) - 1) * node.stride + 1
     before, after = np.maximum(-start, 0), np.maximum(end - source[1:], 0)
     if before.any() or after.any():
         x = writer.add("Pad", [x, ints(0, 0, *before, 0, 0, *after)])
-    return writer.add("Slice", [x, ints(*start + before), ints(*end + before), ints(2, 3), ints(*node.stride)])
+    axes = ints(*range(2, len(source) + 1))
+    return writer.add("Slice", [x, ints(*start + before), ints(*end + before), axes, ints(*node.stride)])
 
 
 def _pool(node: ours.Pool, x: str, source: ours.Shape, writer: Writer) -> str:
     low, high = np.transpose(node.padding)
-    if node.kernel == source[1:] and node.shape[1:] == (1, 1) and not low.any():
+    if node.kernel == source[1:] and max(node.shape[1:]) == 1 and not low.any():
         return writer.add("GlobalMaxPool" if node.kind == "max" else "GlobalAveragePool", [x])
     # Runtimes disagree about `ceil_mode`, so the last window's overhang is written as padding.
     reach = (np.array(node.shape[1:]) - 1) * node.stride + node.kernel - low - source[1:]
@@ -201,7 +211,7 @@ def _pool(node: ours.Pool, x: str, source: ours.Shape, writer: Writer) -> str:
     x = writer.add("AveragePool", [x], count_include_pad=int(node.count_padding), **window)
     if node.count_padding and (overhang := np.maximum(reach - high, 0)).any():
         factors = np.ones(node.shape[1:], np.float32)
-        factors[-1, :] *= node.kernel[0] / (node.kernel[0] - overhang[0])
-        factors[:, -1] *= node.kernel[1] / (node.kernel[1] - overhang[1])
+        for axis, (taps, past) in enumerate(zip(node.kernel, overhang, strict=True)):
+            np.moveaxis(factors, axis, 0)[-1] *= taps / (taps - past)
         x = writer.add("Mul", [x, factors])
     return x

@@ -33,7 +33,8 @@ def convert(
         str | None, typer.Option(metavar="SIZE", help="For colour images: 224, or H,W. By default the model's own.")
     ] = None,
     input_shape: Annotated[
-        str | None, typer.Option(metavar="C,H,W", help="In place of --image-size: one sample's shape.")
+        str | None,
+        typer.Option(metavar="C,H,W", help="In place of --image-size: one sample's shape; C,D,H,W for volumes."),
     ] = None,
     pretrained: Pretrained = False,
     as_json: Json = False,
@@ -50,7 +51,7 @@ def convert(
         raise InputError("give --image-size or --input-shape, not both")
     if to.suffix != ".safetensors":
         raise InputError(f"--to: {to} must end in .safetensors")
-    shape = _sizes("--input-shape", input_shape, (3, 4), "1,64,64") if input_shape else None
+    shape = _sizes("--input-shape", input_shape, (3, 4), "1,64,64 or 1,40,56,40") if input_shape else None
     if image_size:
         sides = _sizes("--image-size", image_size, (1, 2), "224 or 240,320")
         shape = (3, sides[0], sides[-1])
@@ -70,8 +71,8 @@ def convert(
     if as_json:
         print(json.dumps({"path": str(to), "input_shape": shape, "classes": model.classes, "size": size}))
     else:
-        images = "×".join(map(str, shape))
-        print(f"Wrote {printable(str(to))} ({size / 1e6:,.1f} MB), for {model.classes} classes and images of {images}")
+        images, kind = "×".join(map(str, shape)), "volumes" if len(shape) == 4 else "images"
+        print(f"Wrote {printable(str(to))} ({size / 1e6:,.1f} MB), for {model.classes} classes and {kind} of {images}")
 
 
 def _convert(reference: Reference, pretrained: Pretrained = False) -> None:

@@ -83,7 +83,7 @@ def conv_transpose(
     bias = arguments.per_channel("bias", bias, g.channels) if biased else None
     with shared_runtime() as rt:
         x, weights = _as_output(rt, g, x), passes.taps_first(rt, g, weight)
-        y, _ = passes.backward(rt, g, tensor(x, g.plane.output), weights=weights, x=None, bias=bias)
+        y, _ = passes.backward(rt, g, tensor(x, g.output_map), weights=weights, x=None, bias=bias)
         assert y is not None
         y = from_last(rt, y)
 
@@ -126,7 +126,7 @@ def _gradients(
     rt: Runtime, g: Geometry, dy: Array, weights: Array | None, x: Array | None, names: frozenset[str]
 ) -> Gradients:
     dy = to_last(rt, dy)
-    dx, dweight = passes.backward(rt, g, tensor(dy, g.plane.output), weights=weights, x=x)
+    dx, dweight = passes.backward(rt, g, tensor(dy, g.output_map), weights=weights, x=x)
     dbias = passes.bias_gradient(rt, dy) if "bias" in names else None
     return Gradients(None if dx is None else from_last(rt, dx), dweight, dbias)
 
@@ -151,5 +151,5 @@ def _transposed_gradients(
     if weights is not None:
         dx = from_last(rt, passes.forward(rt, g, dy, weights)[(slice(None), *map(slice, size))])
     if x is not None:
-        _, dweight = passes.backward(rt, g, tensor(x, g.plane.output), weights=None, x=dy)
+        _, dweight = passes.backward(rt, g, tensor(x, g.output_map), weights=None, x=dy)
     return Gradients(dx, dweight, passes.bias_gradient(rt, dy) if "bias" in names else None)

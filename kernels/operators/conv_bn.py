@@ -129,7 +129,7 @@ def _gradients(
         gradients["bias"] = (backward.dbeta * (norm.scale if norm.frozen else 0)).astype(np.float32)
     if not names & {"x", "weight"}:
         return Gradients(**gradients)
-    dz = backward.input_gradient((g.batch, *g.output_shape[2:], g.filters), g.plane.output)  # never stored
+    dz = backward.input_gradient((g.batch, *g.output_shape[2:], g.filters), g.output_map)  # never stored
     dx, dweight = passes.backward(
         rt, g, dz, weights=weights if "x" in names else None, x=x if "weight" in names else None
     )

@@ -1,4 +1,4 @@
-"""A convolution over 1, 2 or 3 axes, from the caller's arguments, and the 2-D one that does its work."""
+"""A convolution over 1, 2 or 3 axes, from the caller's arguments."""
 
 import math
 from dataclasses import dataclass, replace
@@ -6,31 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fusefleet.kernels.convolution.layer import Layer
-from fusefleet.kernels.convolution.shape import ConvShape
+from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array, Padding, PerAxis
-
-
-@dataclass(frozen=True)
-class Axis:
-    size: int = 1  # of the input
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    low: int = 0
-    high: int = 0
-
-    @property
-    def reach(self) -> int:
-        return self.dilation * (self.kernel - 1) + 1
-
-    @property
-    def output(self) -> int:
-        return (self.size + self.low + self.high - self.reach) // self.stride + 1
-
-    def same(self) -> "Axis":
-        total = max((math.ceil(self.size / self.stride) - 1) * self.stride + self.reach - self.size, 0)
-        return replace(self, low=total // 2, high=total - total // 2)
 
 
 @dataclass(frozen=True)
@@ -41,7 +19,7 @@ class Geometry:
     channels: int
     filters: int
     groups: int
-    axes: tuple[Axis, ...]
+    axes: tuple[Extent, ...]
     algorithm: str
     dtype: np.dtype
 
@@ -58,32 +36,21 @@ class Geometry:
         return self.filters, self.channels // self.groups, *(axis.kernel for axis in self.axes)
 
     @property
-    def depth(self) -> Axis:
-        """The first of three axes. Its taps go into each group's channels, and its outputs into the batch."""
-        return self.axes[0] if len(self.axes) == 3 else Axis()
+    def shape(self) -> ConvShape:
+        return ConvShape.over(self.axes, self.channels, self.filters, self.groups)
 
     @property
-    def planes(self) -> int:
-        """The 2-D conv's batch."""
-        return self.batch * self.depth.output
+    def input_map(self) -> tuple[int, int]:
+        """The rows and columns of the kernels' tensor."""
+        return self.shape.depth.size * self.shape.size[0], self.shape.size[1]
 
     @property
-    def plane(self) -> ConvShape:
-        a, b = (Axis(), *self.axes)[-2:]
-        return ConvShape(
-            size=(a.size, b.size),
-            channels=self.channels * self.depth.kernel,
-            filters=self.filters,
-            kernel=(a.kernel, b.kernel),
-            stride=(a.stride, b.stride),
-            padding=((a.low, a.high), (b.low, b.high)),
-            dilation=(a.dilation, b.dilation),
-            groups=self.groups,
-        )
+    def output_map(self) -> tuple[int, int]:
+        return self.shape.depth.output * self.shape.output[0], self.shape.output[1]
 
     @property
     def layer(self) -> Layer:
-        return Layer(self.plane, self.algorithm, bf16=self.dtype != np.float32)
+        return Layer(self.shape, self.algorithm, bf16=self.dtype != np.float32)
 
 
 def conv_geometry(
@@ -98,9 +65,9 @@ def conv_geometry(
             f"weight: expected shape {expected} (filters, channels / groups, kernel) for x of shape {x.shape} and "
             f"groups={groups}, got {weight.shape}"
         )
-    axes = tuple(axis.same() for axis in axes) if isinstance(padding, str) else axes
+    axes = tuple(_same(axis) for axis in axes) if isinstance(padding, str) else axes
     if any(axis.output < 1 for axis in axes):
-        reach, padded = tuple(a.reach for a in axes), tuple(a.size + a.low + a.high for a in axes)
+        reach, padded = tuple(a.reach for a in axes), tuple(a.size + sum(a.padding) for a in axes)
         raise ValueError(f"x: expected a padded size of at least the dilated kernel's {reach}, got {padded}")
     return _checked(Geometry(len(x), x.shape[1], len(weight), groups, axes, algorithm, x.dtype))
 
@@ -130,10 +97,10 @@ def transposed_geometry(
     if isinstance(padding, str):
         if any(extras):
             raise ValueError(f'output_padding: expected 0, since "same" fixes the size of y, got {extras}')
-        axes = tuple(replace(axis, size=axis.size * axis.stride).same() for axis in axes)
+        axes = tuple(_same(replace(axis, size=axis.size * axis.stride)) for axis in axes)
     else:
         axes = tuple(
-            replace(a, size=(a.size - 1) * a.stride + a.reach - a.low - a.high + extra)
+            replace(a, size=(a.size - 1) * a.stride + a.reach - sum(a.padding) + extra)
             for a, extra in zip(axes, extras, strict=True)
         )
     if any(axis.size < 1 for axis in axes):
@@ -142,7 +109,7 @@ def transposed_geometry(
     return _checked(Geometry(len(x), weight.shape[1] * groups, x.shape[1], groups, axes, algorithm, x.dtype))
 
 
-def _axes(x: Array, weight: Array, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Axis, ...]:
+def _axes(x: Array, weight: Array, stride: PerAxis, padding: Padding, dilation: PerAxis) -> tuple[Extent, ...]:
     x, weight = arguments.activation("x", x), arguments.array_of("weight", weight, np.float32)
     if not 3 <= x.ndim <= 5 or 0 in x.shape[1:]:
         raise ValueError(f"x: expected a batch, channels and 1, 2 or 3 spatial axes with pixels, got shape {x.shape}")
@@ -154,13 +121,18 @@ def _axes(x: Array, weight: Array, stride: PerAxis, padding: Padding, dilation: 
         arguments.per_axis("dilation", dilation, count, 1),
     )
     margins = arguments.margins(padding, count) or ((0, 0),) * count
-    return tuple(Axis(x.shape[2 + a], weight.shape[2 + a], strides[a], dilations[a], *margins[a]) for a in range(count))
+    return tuple(map(Extent, x.shape[2:], weight.shape[2:], strides, margins, dilations))
+
+
+def _same(axis: Extent) -> Extent:
+    total = max((math.ceil(axis.size / axis.stride) - 1) * axis.stride + axis.reach - axis.size, 0)
+    return replace(axis, padding=(total // 2, total - total // 2))
 
 
 def _checked(geometry: Geometry) -> Geometry:
     if geometry.algorithm not in ("auto", "direct", "winograd"):
         raise ValueError(f'algorithm: expected "auto", "direct" or "winograd", got {geometry.algorithm!r}')
-    plane = geometry.plane
+    plane = geometry.shape
     if geometry.algorithm == "winograd" and not plane.suits_winograd:
         raise ValueError(
             'algorithm: for "winograd", expected a 3×3 kernel with stride 1 and dilation 1 on the last two axes, '

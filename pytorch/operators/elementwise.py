@@ -10,6 +10,7 @@ import torch
 
 from fusefleet.configs import expressions as ex
 from fusefleet.configs.expressions import ACTIVATIONS, PLAIN_ACTIVATIONS, Dropping, Expression
+from fusefleet.configs.graph import single_pixel
 from fusefleet.pytorch.builder import Builder
 from fusefleet.pytorch.layout import BATCH, Traced, Unsupported, place
 from fusefleet.pytorch.operators.table import converts
@@ -244,7 +245,8 @@ def _dropped(graph: Builder, x: Traced, mask: Mask) -> Value:
         raise Unsupported("it drops everything")
     placement = place(x.shape, [x])
     draws = placement.arrange(torch.arange(math.prod(mask.shape)).view(mask.shape))
-    kinds: dict[tuple[int, ...], Dropping] = {(1, 1, 1): "sample", (placement.shape[0], 1, 1): "channel"}
+    pixel = single_pixel(placement.shape)
+    kinds: dict[tuple[int, ...], Dropping] = {(1, *pixel): "sample", (placement.shape[0], *pixel): "channel"}
     kinds[placement.shape] = "value"
     by = kinds.get(tuple(draws.shape[1:]))
     if by is None or len(draws) != BATCH:

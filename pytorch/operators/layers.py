@@ -5,19 +5,14 @@ from typing import Any
 
 import torch
 
-from fusefleet.configs.graph import Conv, ConvTranspose, Frame, Linear, Node, Pair
+from fusefleet.configs.graph import Conv, ConvTranspose, Frame, Linear, Node, Pair, single_pixel
 from fusefleet.pytorch.builder import Builder
-from fusefleet.pytorch.layout import Traced, Unsupported, by_position, by_roles, numbering, place_channels
-from fusefleet.pytorch.operators.table import converts
+from fusefleet.pytorch.layout import Traced, Unsupported, by_position, numbering, place_channels
+from fusefleet.pytorch.operators.table import converts, per_axis
 from fusefleet.pytorch.values import Stored, Value, move
 
 
-def _axes(given: Sequence[int], axes: int, otherwise: int) -> Pair:
-    """A 1-D conv runs along the rows of a map with one column."""
-    return (given[0], given[-1] if axes == 2 else otherwise)
-
-
-@converts("conv1d", "conv2d")
+@converts("conv1d", "conv2d", "conv3d")
 def conv(
     graph: Builder,
     x: Value,
@@ -29,32 +24,33 @@ def conv(
     groups: int,
     result: torch.Tensor,
 ) -> Value:
-    axes, placement, source = len(weight.shape) - 2, by_position(result.shape), graph.node(x)
-    kernel, dilation = _axes(weight.shape[2:], axes, 1), _axes(dilation, axes, 1)
+    """With fewer axes than the graph has, it runs along the first ones, and the others have one pixel."""
+    axes, placement, source = len(weight.shape) - 2, by_position(result.shape, graph.axes), graph.node(x)
+    kernel, dilation = tuple(weight.shape[2:]), per_axis(dilation, axes)
     if isinstance(padding, str):
         totals = [(size - 1) * gap * (padding == "same") for size, gap in zip(kernel, dilation, strict=True)]
         margins = [(total // 2, total - total // 2) for total in totals]
     else:
-        margins = [(side, side) for side in _axes(padding, axes, 0)]
+        margins = [(side, side) for side in per_axis(padding, axes)]
     if not any(map(any, margins)):
         source, margins = _without_zeros(graph, source)
-    window = {"kernel": kernel, "stride": _axes(stride, axes, 1), "padding": tuple(margins), "dilation": dilation}
+    window = {"kernel": kernel, "stride": per_axis(stride, axes), "padding": tuple(margins), "dilation": dilation}
     rows = {"weight": graph.row(weight), "bias": graph.row(bias)}
     return Traced(graph.add(Conv, [source], placement.shape, groups=groups, **window, **rows), placement.index)
 
 
 def _without_zeros(graph: Builder, node: Node) -> tuple[Node, list[Pair]]:
     """If the node only pads with zeros, which a conv does for nothing: its input, and that padding."""
-    if isinstance(node, Frame) and node.outside == "zeros" and node.stride == (1, 1):
+    if isinstance(node, Frame) and node.outside == "zeros" and max(node.stride) == 1:
         inner = graph.nodes[node.inputs[0]]
         sizes = zip(node.start, node.shape[1:], inner.shape[1:], strict=True)
         margins = [(-start, padded + start - size) for start, padded, size in sizes]
         if min(map(min, margins)) >= 0:
             return inner, margins
-    return node, [(0, 0), (0, 0)]
+    return node, []
 
 
-@converts("conv_transpose1d", "conv_transpose2d")
+@converts("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def conv_transpose(
     graph: Builder,
     x: Value,
@@ -67,14 +63,14 @@ def conv_transpose(
     groups: int,
     result: torch.Tensor,
 ) -> Value:
-    axes, placement = len(weight.shape) - 2, by_position(result.shape)
-    stride, extra = _axes(stride, axes, 1), _axes(output_padding, axes, 0)
+    axes, placement = len(weight.shape) - 2, by_position(result.shape, graph.axes)
+    stride, extra = per_axis(stride, axes), per_axis(output_padding, axes)
     # Output padding of a whole stride would give the mirrored conv another window, so it is taken off the padding.
-    sides = zip(_axes(padding, axes, 0), extra, stride, strict=True)
+    sides = zip(per_axis(padding, axes), extra, stride, strict=True)
     margins = tuple((side, side - max(more - step + 1, 0)) for side, more, step in sides)
     if min(map(min, margins)) < 0:
         raise Unsupported("its output padding is not below its stride")
-    window = {"kernel": _axes(weight.shape[2:], axes, 1), "stride": stride, "dilation": _axes(dilation, axes, 1)}
+    window = {"kernel": tuple(weight.shape[2:]), "stride": stride, "dilation": per_axis(dilation, axes)}
     rows = {"weight": graph.row(weight), "bias": graph.row(bias)}
     node = graph.add(ConvTranspose, [graph.node(x)], placement.shape, padding=margins, groups=groups, **window, **rows)
     return Traced(node, placement.index)
@@ -114,10 +110,11 @@ def linear(graph: Builder, x: Value, weight: Value, bias: Value = None) -> Value
         kind, rows = Conv, {"weight": graph.row(weight), "bias": graph.row(bias)}
     if kind is Conv and len(x.shape) == 2 and len(x.index) == len(numbering(x.node.shape)):
         is_flattened = torch.equal(x.index.flatten(), numbering(x.node.shape).flatten())
-        node = graph.add(Linear, [x.node if is_flattened else graph.node(x)], (features, 1, 1), **rows)
-        return Traced(node, by_roles((len(x.index), features), (0, 1)).index)
+        source = x.node if is_flattened else graph.node(x)
+        node = graph.add(Linear, [source], (features, *single_pixel(source.shape)), **rows)
+        return Traced(node, by_position((len(x.index), features), graph.axes).index)
     source, placement = graph.node(x, place_channels(x, -1, x.shape[-1])), place_channels(x, -1, features)
-    return Traced(graph.add(kind, [source], placement.shape, kernel=(1, 1), **rows), placement.index)
+    return Traced(graph.add(kind, [source], placement.shape, **rows), placement.index)
 
 
 @converts("matmul", "mm")

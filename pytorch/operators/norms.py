@@ -76,7 +76,7 @@ def rms_norm(graph: Builder, x: Value, normalized_shape: Sequence[int], weight: 
 def _norm(graph: Builder, x: Value, axis: int, weight: Value, bias: Value, **fields: Any) -> Value:
     if not isinstance(x, Traced):
         raise Unsupported("it normalises weights")
-    placement: Placement = by_position(x.shape) if fields.get("over") == "sample" else _channels_at(x, axis)
+    placement: Placement = by_position(x.shape, x.axes) if fields.get("over") == "sample" else _channels_at(x, axis)
     is_computed = isinstance(weight, Formula) or isinstance(bias, Formula)
     rows = {} if is_computed else {"weight": graph.row(weight), "bias": graph.row(bias)}
     y = Traced(graph.add(Norm, [graph.node(x, placement)], placement.shape, **rows, **fields), placement.index)

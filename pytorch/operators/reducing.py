@@ -9,7 +9,7 @@ import torch
 from fusefleet.configs import expressions as ex
 from fusefleet.configs.graph import ChannelPool, Pool
 from fusefleet.pytorch.builder import Builder
-from fusefleet.pytorch.layout import C, H, N, Traced, Unsupported, W
+from fusefleet.pytorch.layout import C, N, Traced, Unsupported, ravel
 from fusefleet.pytorch.operators.table import converts
 from fusefleet.pytorch.values import Value, move
 
@@ -39,17 +39,17 @@ def reduce(graph: Builder, x: Value, dims: int | Iterable[int] | None, kind: Kin
 
 
 def _pool(graph: Builder, x: Traced, axes: set[int], kind: str) -> Traced:
-    """Along axes that together make up all of the node's channels, rows or columns."""
+    """Along axes that together make up all of the node's channels, or all of some of its spatial axes."""
     roles, node = frozenset().union(*(x.roles[axis] for axis in axes)), x.node
-    channels, height, width = (1 if role in roles else size for role, size in zip((C, H, W), node.shape, strict=True))
-    if roles & {H, W}:
-        window = node.shape[1] // height, node.shape[2] // width
-        node = graph.add(Pool, [node], (node.shape[0], height, width), kind=kind, kernel=window, stride=window)
+    shape = tuple(1 if role in roles else size for role, size in enumerate(node.shape, C))
+    if roles - {C}:
+        window = tuple(old // new for old, new in zip(node.shape[1:], shape[1:], strict=True))
+        node = graph.add(Pool, [node], (node.shape[0], *shape[1:]), kind=kind, kernel=window, stride=window)
     if C in roles:
-        node = graph.add(ChannelPool, [node], (1, height, width), kind=kind)
+        node = graph.add(ChannelPool, [node], shape, kind=kind)
     first = tuple(slice(1 if axis in axes else None) for axis in range(len(x.shape)))
-    sample, channel, row, column = Traced(x.node, x.index[first]).coordinates
-    return Traced(node, ((sample * channels + channel % channels) * height + row % height) * width + column % width)
+    sample, *place = Traced(x.node, x.index[first]).coordinates
+    return Traced(node, ravel([sample, *(at % size for at, size in zip(place, shape, strict=True))], shape))
 
 
 def _unroll(graph: Builder, x: Traced, axis: int, kind: Kind) -> Traced:

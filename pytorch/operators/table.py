@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from fusefleet.configs.graph import Pair
+from fusefleet.configs.graph import PerAxis
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -25,5 +25,7 @@ def converts(*operators: str) -> Callable[[Rule], Rule]:
     return enter
 
 
-def pair(given: int | Sequence[int]) -> Pair:
-    return (given, given) if isinstance(given, int) else (given[0], given[-1])
+def per_axis(given: int | Sequence[int], axes: int) -> PerAxis:
+    """As in PyTorch, one number stands for every axis, even in a list."""
+    numbers = (given,) if isinstance(given, int) else tuple(given)
+    return numbers * axes if len(numbers) == 1 else numbers

@@ -7,19 +7,23 @@ from typing import Any
 
 import torch
 
-from fusefleet.configs.graph import AdaptiveMaxPool, Frame, Node, Pair, Pool, Resize
+from fusefleet.configs.graph import AdaptiveMaxPool, Frame, Node, Pair, PerAxis, Pool, Resize
 from fusefleet.pytorch.builder import Builder
-from fusefleet.pytorch.layout import Traced, Unsupported, by_position
+from fusefleet.pytorch.layout import Placement, Traced, Unsupported, by_position
 from fusefleet.pytorch.operators.moving import concatenate
-from fusefleet.pytorch.operators.table import converts, pair
-from fusefleet.pytorch.values import Value, move
+from fusefleet.pytorch.operators.table import converts, per_axis
+from fusefleet.pytorch.values import Value
 
 _INDICES = Unsupported("its indices are used")
+_ADAPTIVE = ("adaptive_avg_pool", "_adaptive_avg_pool", "adaptive_max_pool")
 _MODES = {
     "upsample_nearest2d": "nearest",
     "_upsample_nearest_exact2d": "nearest-exact",
     "upsample_bilinear2d": "bilinear",
     "upsample_bicubic2d": "bicubic",
+    "upsample_nearest3d": "nearest",
+    "_upsample_nearest_exact3d": "nearest-exact",
+    "upsample_trilinear3d": "bilinear",
 }
 
 
@@ -27,8 +31,8 @@ _MODES = {
 class PaddedBelowAll:
     """A map with a border of minus infinity, which only a max pool can read."""
 
-    node: Node
-    margins: tuple[Pair, Pair]
+    inner: Traced
+    margins: list[Pair]
     shape: tuple[int, ...]
 
 
@@ -39,40 +43,42 @@ def pad(
     if not isinstance(x, Traced):
         raise Unsupported("it pads weights")
     sides = [(0, 0)] * len(x.shape) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    batch, channels, rows, columns = [*sides[-len(x.shape) :], (0, 0), (0, 0), (0, 0)][:4]
-    if any(batch) or len(x.shape) > 4 or (any(channels) and (mode != "constant" or min(channels) < 0)):
-        raise Unsupported("it pads other axes than the rows and columns")
-    if value == -math.inf and min(*rows, *columns) >= 0 and not any(channels):
-        return PaddedBelowAll(graph.node(x), (rows, columns), tuple(result.shape))
-    if any((*rows, *columns)):
-        placement = by_position((*x.shape[:2], *result.shape[2:]))
+    batch, channels, *margins = sides[-len(x.shape) :] + [(0, 0)] * (len(x.shape) < 2)
+    if any(batch) or len(margins) > graph.axes or (any(channels) and (mode != "constant" or min(channels) < 0)):
+        raise Unsupported("it pads other axes than the spatial ones")
+    if value == -math.inf and min(map(min, margins), default=0) >= 0 and not any(channels):
+        placement = by_position(x.shape, graph.axes)
+        return PaddedBelowAll(Traced(graph.node(x), placement.index), margins, tuple(result.shape))
+    if any(map(any, margins)):
+        placement = by_position((*x.shape[:2], *result.shape[2:]), graph.axes)
         x = graph.apply("sub", lambda a: a - value, x) if value else x
-        fields = {"start": (-rows[0], -columns[0]), "outside": "zeros" if mode == "constant" else mode}
+        fields = {"start": [-low for low, _ in margins], "outside": "zeros" if mode == "constant" else mode}
         x = Traced(graph.add(Frame, [graph.node(x)], placement.shape, **fields), placement.index)
         x = graph.apply("add", lambda a: a + value, x) if value else x
     before, after = (torch.full((x.shape[0], count, *x.shape[2:]), float(value or 0)) for count in channels)
     return concatenate(graph, [before, x, after], 1)
 
 
-@converts("max_pool2d", "max_pool2d_with_indices")
+@converts("max_pool2d", "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices")
 def max_pool(
-    graph: Builder, x: Value, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
+    graph: Builder, name: str, x: Value, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
 ) -> Value:
-    if pair(dilation) != (1, 1):
+    axes = _axes_of(name, x)
+    if max(per_axis(dilation, axes)) > 1:
         raise Unsupported("it is dilated")
-    rows, columns = ((side, side) for side in pair(padding))
+    margins = [(side, side) for side in per_axis(padding, axes)]
     if isinstance(x, PaddedBelowAll):
-        rows, columns = (
-            (low + own[0], high + own[1]) for (low, high), own in zip(x.margins, (rows, columns), strict=True)
-        )
-        x = Traced.of(x.node)
-    y = _pool(graph, x, result, "max", pair(kernel_size), pair(stride or kernel_size), padding=(rows, columns))
+        margins = [(low + own[0], high + own[1]) for (low, high), own in zip(x.margins, margins, strict=True)]
+        x = x.inner
+    window = per_axis(kernel_size, axes), per_axis(stride or kernel_size, axes)
+    y = _pool(graph, x, result, "max", *window, padding=margins)
     return y if isinstance(result, torch.Tensor) else (y, _INDICES)
 
 
-@converts("avg_pool2d")
+@converts("avg_pool2d", "avg_pool3d")
 def avg_pool(
     graph: Builder,
+    name: str,
     x: Value,
     kernel_size: Any,
     stride: Any,
@@ -83,39 +89,31 @@ def avg_pool(
 ) -> Value:
     if divisor_override:
         raise Unsupported("it has a `divisor_override`")
-    margins = tuple((side, side) for side in pair(padding))
+    axes = _axes_of(name, x)
+    margins = tuple((side, side) for side in per_axis(padding, axes))
     fields = {"padding": margins, "count_padding": count_include_pad or not any(padding)}
-    return _pool(graph, x, result, "avg", pair(kernel_size), pair(stride or kernel_size), **fields)
+    return _pool(graph, x, result, "avg", per_axis(kernel_size, axes), per_axis(stride or kernel_size, axes), **fields)
 
 
-def _pool(graph: Builder, x: Value, result: Any, kind: str, kernel: Pair, stride: Pair, **fields: Any) -> Traced:
-    source, shape = _maps(graph, x, result)
-    if kernel == stride == (1, 1):
-        return Traced.of(source)
-    return Traced.of(graph.add(Pool, [source], shape, kind=kind, kernel=kernel, stride=stride, **fields))
+def _pool(graph: Builder, x: Value, result: Any, kind: str, kernel: PerAxis, stride: PerAxis, **fields: Any) -> Traced:
+    node, placement = _maps(graph, x, result)
+    if max(*kernel, *stride) > 1:
+        node = graph.add(Pool, [node], placement.shape, kind=kind, kernel=kernel, stride=stride, **fields)
+    return Traced(node, placement.index)
 
 
-@converts("adaptive_avg_pool2d", "_adaptive_avg_pool2d", "adaptive_max_pool2d")
+@converts(*(f"{pool}{axes}d" for pool in _ADAPTIVE for axes in (1, 2, 3)))
 def adaptive_pool(graph: Builder, name: str, x: Value, result: Any) -> Value:
-    (source, shape), kind = _maps(graph, x, result), "max" if "max" in name else "avg"
-    (height, odd_rows), (width, odd_columns) = map(divmod, source.shape[1:], shape[1:])
-    if not (odd_rows or odd_columns):
-        y = _pool(graph, x, result, kind, (height, width), (height, width))
+    _axes_of(name, x)
+    (source, placement), kind = _maps(graph, x, result), "max" if "max" in name else "avg"
+    window, odd = zip(*map(divmod, source.shape[1:], placement.shape[1:]), strict=True)
+    if not any(odd):
+        y = _pool(graph, x, result, kind, window, window)
     elif kind == "max":
-        y = Traced.of(graph.add(AdaptiveMaxPool, [source], shape))
+        y = Traced(graph.add(AdaptiveMaxPool, [source], placement.shape), placement.index)
     else:
-        y = Traced.of(graph.add(Resize, [source], shape, mode="area"))
+        y = Traced(graph.add(Resize, [source], placement.shape, mode="area"), placement.index)
     return (y, _INDICES) if kind == "max" else y
-
-
-@converts("adaptive_avg_pool1d", "adaptive_max_pool1d")
-def adaptive_pool_1d(graph: Builder, name: str, x: Value, result: Any) -> Value:
-    is_max = "max" in name
-    y = adaptive_pool(
-        graph, name, move(x, lambda index: index[..., None]), (result[0] if is_max else result)[..., None]
-    )
-    found = move(y[0] if is_max else y, lambda index: index[..., 0])
-    return (found, _INDICES) if is_max else found
 
 
 @converts(*_MODES)
@@ -126,20 +124,28 @@ def resize(
     result: torch.Tensor,
     align_corners: bool = False,
     scale_factors: Sequence[float] | None = None,
+    scales_d: float | None = None,
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Value:
-    source, shape = _maps(graph, x, result)
-    if shape == source.shape:
-        return Traced.of(source)
-    scale = tuple(scale_factors) if scale_factors else (scales_h, scales_w) if scales_h and scales_w else None
-    is_ratio = scale == (shape[1] / source.shape[1], shape[2] / source.shape[2])
+    axes, (source, placement) = _axes_of(name, x), _maps(graph, x, result)
+    if placement.shape == source.shape:
+        return Traced(source, placement.index)
+    given = scale_factors or (scales_d, scales_h, scales_w)[-axes:]
+    scale = (*given, *[1.0] * (graph.axes - axes)) if all(given) else None
+    is_ratio = scale == tuple(new / old for new, old in zip(placement.shape[1:], source.shape[1:], strict=True))
     fields = {"mode": _MODES[name], "align_corners": align_corners, "scale": None if is_ratio else scale}
-    return Traced.of(graph.add(Resize, [source], shape, **fields))
+    return Traced(graph.add(Resize, [source], placement.shape, **fields), placement.index)
 
 
-def _maps(graph: Builder, x: Value, result: Any) -> tuple[Node, tuple[int, ...]]:
-    """The input's node, and the shape of the output's."""
-    if len(x.shape) != 4:
-        raise Unsupported("its input is not [batch, channels, height, width]")
-    return graph.node(x), tuple((result if isinstance(result, torch.Tensor) else result[0]).shape[1:])
+def _axes_of(name: str, x: Value) -> int:
+    """The spatial axes that an operator such as `avg_pool3d` works on. Its input must have just those."""
+    axes = int(name.removesuffix("_with_indices")[-2])
+    if len(x.shape) != 2 + axes:
+        raise Unsupported(f"its input is not a batch of channels with {axes} spatial axes")
+    return axes
+
+
+def _maps(graph: Builder, x: Value, result: Any) -> tuple[Node, Placement]:
+    """The input's node, and where the output goes."""
+    return graph.node(x), by_position((result if isinstance(result, torch.Tensor) else result[0]).shape, graph.axes)

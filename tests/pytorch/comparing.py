@@ -31,7 +31,7 @@ WHOLE_NETWORK = {"loss": 2e-4, "update": 0.08, "statistics": 2e-3, "logits": 2e-
 
 
 def first_output(returned):
-    return next(iter(named_tensors(returned).values()))
+    return next(iter(named_tensors(returned, 4).values()))
 
 
 def cross_entropy(returned, labels):
