@@ -34,7 +34,7 @@ def resized(graph: Graph, size: Pair) -> Graph:
     for node in graph.nodes:
         old, new = (graph[node.inputs[0]].shape[1:], sizes[node.inputs[0]]) if node.inputs else (size, size)
         if isinstance(node, g.Pool) and node.shape[1:] == (1, 1) and node.kernel == old:
-            node = replace(node, kernel=new, stride=new)
+            node, old = replace(node, kernel=new, stride=new), new
         own = _size(node, old, new, became)
         given = {sizes[name] for name in node.inputs if isinstance(node, g.Concat) or graph[name].shape[1:] != (1, 1)}
         if isinstance(node, g.Pointwise):
@@ -63,7 +63,10 @@ def _size(node: g.AnyNode, old: Pair, new: Pair, became: dict[tuple[int, ...], P
                 return (new[axis] + sum(node.padding[axis]) - reach) // node.stride[axis] + 1
             case g.ConvTranspose():
                 return was + grown * node.stride[axis]
-            case g.Pool() | g.Frame():
+            case g.Pool():
+                room = sum(node.padding[axis]) - node.kernel[axis]
+                return was + (new[axis] + room) // node.stride[axis] - (old[axis] + room) // node.stride[axis]
+            case g.Frame():
                 return was + grown // node.stride[axis]
             case g.Resize():
                 return was * new[axis] // old[axis]

@@ -96,11 +96,11 @@ class _Nodes:
         return name
 
     def call(self, model: onnx.GraphProto, planes: Value) -> Value:
-        """The plain export's logits for one image of C×H×W."""
+        """The plain export's first output for one image of C×H×W."""
         self.nodes.append(helper.make_node("Identity", [self.add("Unsqueeze", planes, [0])], [f"{_INNER}image"]))
         self.nodes += model.node
         self.constants += model.initializer
-        return self.add("Squeeze", f"{_INNER}logits", [0])
+        return self.add("Squeeze", model.output[0].name, [0])
 
     def to_float(self, value: Value) -> Value:
         return self.add("Cast", value, to=TensorProto.FLOAT)

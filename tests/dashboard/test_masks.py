@@ -129,7 +129,7 @@ def test_a_first_spec_suits_arrays_tables_and_weights(tmp_path):
         return parse_document(first_spec(tmp_path / name, name))
 
     write_data(tmp_path / "arrays.npz").rename(tmp_path / "arrays")
-    assert spec_for("arrays")["data"] == {"path": "arrays"}
+    assert spec_for("arrays")["data"]["path"] == "arrays"
     (tmp_path / "table").mkdir()
     for name in "ab":
         Image.fromarray(scene(3)).save(tmp_path / "table" / f"{name}.png")

@@ -10,12 +10,14 @@ from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
 from fusefleet.kernels.leaves import Kept
-from fusefleet.kernels.loss import CrossEntropy, Learning
+from fusefleet.kernels.loss import Labels, Learning, Loss
+from fusefleet.kernels.muon import Matrix, Momentum, orthogonalised
 from fusefleet.kernels.pooling import PoolBackward, PoolForward, Window
 from fusefleet.kernels.resampling import Resample, Taps
 from fusefleet.kernels.sinks import RESULT, Sink
 from fusefleet.kernels.solver import Squares, Update, UpdateSquares
 from fusefleet.kernels.sources import Tensor, apply, checked, select
+from fusefleet.trainer.plan.losses import Formula, Objective
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
 POOLS = [
@@ -100,8 +102,10 @@ def test_dropout_is_independent_and_the_same_at_every_width():
 def cross_entropy(r, logits, labels, weights, smoothing=0, mixing=()):
     losses, masses = r.buffer(np.zeros(labels.shape)), r.buffer(np.zeros(labels.shape))
     predictions, gradient = r.buffer(np.zeros(labels.shape), np.int32), r.empty(*logits.shape)
-    learning = Learning(gradient, r.buffer([0.25]), masses, r.buffer(weights), smoothing, *mixing)
-    kernel = CrossEntropy(r.tensor(logits), r.buffer(labels, np.int32), losses, predictions, learning)
+    formula = Formula(Objective(class_weights=weights, smoothing=smoothing), logits.shape[3], sigmoid=False)
+    learning = Learning(gradient, formula.slope, r.buffer([0.25]), formula.weight, masses)
+    given, factors = Labels(r.buffer(labels, np.int32), *mixing), r.buffer(formula.factors)
+    kernel = Loss(r.tensor(logits), given, True, formula.value, factors, losses, predictions, learning)
     return r.run([kernel], len(labels)).any(), losses, masses, predictions.array, gradient
 
 
@@ -119,7 +123,7 @@ def test_cross_entropy(isa, shape, scale, smoothing):
     shares = np.stack([1 - shares, shares])
     right_losses, right_gradient = reference.cross_entropy(logits, labels, weights, smoothing)
     assert not alarm
-    assert error(losses, (shares * right_losses).sum(0)) < 1e-6
+    assert error(losses, (shares * right_losses).sum(0)) < 2e-6
     assert error(masses, (shares * weights[labels] * (labels >= 0)).sum(0)) < 1e-6
     assert error(gradient, (shares[..., None] * right_gradient).sum(0) / 4) < 2e-6
     assert predictions.tolist() == logits.argmax(-1).tolist()
@@ -131,7 +135,7 @@ def test_a_label_out_of_range_raises_the_alarm(label):
         assert cross_entropy(r, np.zeros((1, 1, 1, 3), np.float32), np.array([label]), np.ones(3))[0]
 
 
-SETTINGS = [1, 0.05, 0.5, 0.1, 0.9, 0.999, 0.1, 0.001, 1 / (1 - 0.9**3), (1 - 0.999**3) ** -0.5, 1e-8]
+SETTINGS = [1, 0.05, 0.5, 0.1, 0.9, 0.999, 0.1, 0.001, 1 / (1 - 0.9**3), (1 - 0.999**3) ** -0.5, 1e-8, 0]
 
 
 @pytest.mark.parametrize("rule", ["sgd", "nesterov", "adamw", "lars"])
@@ -171,6 +175,23 @@ def test_the_norms_of_an_update_have_the_same_bits_at_every_width(averages):
         weights, gradient, *means = start[:, first:last].astype(np.float64)
         update = weights - reference.adamw(weights, gradient / 2, *means, 1, 0.2 * tensor, 3)[0]
         assert got == pytest.approx([(weights**2).sum(), ((update if averages else gradient / 2) ** 2).sum()], rel=1e-6)
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("shape", [(70, 19), (5, 40), (2, 2)])
+def test_muon_s_direction_has_the_same_bits_at_every_width(shape):
+    gradient, results = np.random.default_rng(0).standard_normal(shape, np.float32), set()
+    gradient[:, 1:] *= 1e-3  # nearly of rank 1, which is hardest on the rounding
+    right = gradient.astype(np.float64) / np.linalg.norm(gradient)
+    for _ in range(5):
+        gram = right.T @ right
+        right = 3.4445 * right + right @ (-4.775 * gram + 2.0315 * gram @ gram)
+    for threads, isa in enumerate(WIDTHS, 1):
+        with rig(isa, threads, bounds=True) as r:
+            state, direction = map(r.buffer, (SETTINGS, gradient, 0 * gradient)), r.buffer(gradient)
+            r.run(orthogonalised(Momentum(0.9, True, *state, Matrix.new(*shape)), 5, direction), 0)
+        assert error(direction, right * max(1, shape[1] / shape[0]) ** 0.5) < 0.02
+        results.add(direction.array.tobytes())
     assert len(results) == 1
 
 

@@ -12,7 +12,7 @@ from typing import Literal, get_args, get_origin
 import typer
 from pydantic import BaseModel
 
-from fusefleet import client, kernels
+from fusefleet import client, inference, kernels
 from fusefleet.api.settings import Config
 from fusefleet.cli.main import COMMANDS, build_app
 from fusefleet.configs.events import Event
@@ -45,7 +45,7 @@ def commands():
 
 
 def _python():
-    for module in (client, kernels):
+    for module in (client, inference, kernels):
         for name in module.__all__:
             yield from _described(f"python {module.__name__}.{name}", getattr(module, name))
     yield from _converter()

@@ -50,13 +50,13 @@ def plain_step(graph, state, images, labels, training=True, weights=np.ones(5), 
         inputs = [values[name] for name in node.inputs]
         values[node.name], backs[node.name] = plain_layer(node, state, inputs, training, keys)
     labels = labels.reshape(values[graph.logits.name].shape[:3])
-    mass = weights[labels[labels >= 0]].sum()
     for output in (output for output in graph.outputs[: None if training else 1] if output.loss_weight):
         sizes = zip(graph[output.node].shape[1:], labels.shape[1:], strict=True)
         rows, columns = (np.arange(own) * whole // own for own, whole in sizes)
         own = labels[:, rows][:, :, columns]
         losses, dlogits = reference.cross_entropy(values[output.node], own, weights, smoothing)
-        share = output.loss_weight * labels.size / own.size / mass
+        mass = weights[own[own >= 0]].sum()
+        share = output.loss_weight / mass if mass else 0
         loss, flowing[output.node] = loss + losses.sum() * share, flowing.get(output.node, 0) + dlogits * share
     for node in reversed(graph.nodes[1:] if training else ()):
         if node.name in flowing:

@@ -9,6 +9,7 @@ from fusefleet.kernels.convolution.passes import BothGradients, InputGradient
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.plan.footprint import footprint
+from fusefleet.trainer.plan.losses import Objective
 from tests.kernels.harness import error
 from tests.trainer.fleets import momentum
 from tests.trainer.plain import HEAD, conv, fill, joined, layer, make_graph, plain_step, random_state, settings
@@ -26,7 +27,7 @@ def bits(engine):
 
 def test_parts_add_up_to_the_whole_batch_s_weighted_mean():
     state, weights, rng = random_state(PER_PIXEL, RNG(0)), np.array([1, 4, 0.5, 0, 2]), RNG(1)
-    with Engine(PER_PIXEL, settings(class_weights=weights, label_smoothing=0.1)) as engine:
+    with Engine(PER_PIXEL, settings(objective=Objective(class_weights=weights, smoothing=0.1))) as engine:
         engine.load(state)
         parts = []
         for count in (7, 1, 4):

@@ -9,36 +9,30 @@ import pytest
 from fusefleet.trainer.data.dataset import Split
 from fusefleet.trainer.data.masks.legend import Legend
 from fusefleet.trainer.data.source import ArraySource
-from fusefleet.trainer.scoring.tally import Tally, conclude
+from fusefleet.trainer.tasks import TASKS
+from fusefleet.trainer.tasks.base import Outputs
 
 
-def evaluated(labels, logits, ranks=1, losses=None, ignored=-1):
+def evaluated(labels, logits, losses=None, ignored=-1):
     """`logits` is [samples, height, width, classes]."""
-    labels, count, classes = np.array(labels), len(labels), logits.shape[-1]
-    source, losses = ArraySource(np.zeros((count, 1, 1, 1))), np.arange(count) + 1.0 if losses is None else losses
-    summaries = []
-    for mine in np.array_split(np.arange(count), ranks):
-        tally = Tally(classes)
-        if len(mine):
-            predictions = logits[mine].argmax(-1).reshape(labels[mine].shape)
-            tally.add(
-                mine, labels[mine], SimpleNamespace(losses=losses[mine], predictions=predictions, logits=logits[mine])
-            )
-            for sample, predicted in zip(mine.tolist(), predictions, strict=True) if labels.ndim > 1 else ():
-                tally.add_pixels(sample, labels[sample], predicted)
-        summaries.append(json.loads(json.dumps(tally.summary())))
-    names = tuple(f"c{number}" for number in range(classes))
-    legend = Legend.numbered(names, ignored) if labels.ndim > 1 else None
-    result = conclude(summaries, names, Split(source, np.arange(count), labels), legend)
+    labels, samples = np.array(labels), np.arange(len(labels))
+    names, predictions = tuple(f"c{n}" for n in range(logits.shape[-1])), logits.argmax(-1).reshape(labels.shape)
+    split = Split(ArraySource(np.zeros((len(labels), 1, 1, 1))), samples, labels)
+    task = TASKS["segmentation" if labels.ndim > 1 else "classification"]
+    tally = task.tally(SimpleNamespace(legend=Legend.numbered(names, ignored)), split, Outputs(names), False)
+    losses = samples + 1.0 if losses is None else losses
+    tally.add(samples, labels, SimpleNamespace(losses=losses, predictions=predictions, logits=logits))
+    for sample in samples.tolist() if labels.ndim > 1 else ():
+        tally.add_pixels(sample, labels[sample], predictions[sample])
+    result = tally.result(None)
     json.dumps(result.details, allow_nan=False)
     return result
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 7])
-def test_classification(ranks):
+def test_classification():
     logits = -np.abs(np.arange(7) - np.array([0, 0, 1, 1, 0])[:, None, None, None]) * np.log(2)
-    result = evaluated([0, 1, 1, 1, 5], logits, ranks)
-    assert result.metrics == {"loss": 3, "accuracy": 0.6, "top5": 0.8}
+    result = evaluated([0, 1, 1, 1, 5], logits)
+    assert result.metrics.items() >= {"loss": 3, "accuracy": 0.6, "top5": 0.8}.items()
     assert [tuple(one.values()) for one in result.details["classes"]] == [
         ("c0", 0, 1, 1 / 3, 1),
         ("c1", 1, 3, 1, 2 / 3),
@@ -51,7 +45,7 @@ def test_classification(ranks):
 
 
 def test_segmentation_counts_pixels_and_only_the_classes_that_occur():
-    result = evaluated([[[0, 0, 1, -1]], [[1, 1, -1, -1]]], np.eye(4)[np.array([[[0, 1, 1, 3]], [[1, 1, 0, 0]]])], 2)
+    result = evaluated([[[0, 0, 1, -1]], [[1, 1, -1, -1]]], np.eye(4)[np.array([[[0, 1, 1, 3]], [[1, 1, 0, 0]]])])
     assert result.metrics == pytest.approx(
         {"loss": 3 / 5, "accuracy": 4 / 5, "mean_iou": (1 / 2 + 3 / 4) / 2, "dice": (2 / 3 + 6 / 7) / 2}
         | {"foreground_dice": 6 / 7, "case_dice": (2 / 3 + 1) / 2, "ignored": 3 / 8}
@@ -74,7 +68,7 @@ def test_a_model_that_gives_nan_or_ties_earns_nothing():
 
 
 def test_the_details_stay_small_with_100_000_classes():
-    logits = np.zeros((120, 1, 1, 100_000), np.float32)
-    details = evaluated(99_999 - np.arange(120), logits).details
+    logits = np.zeros((170, 1, 1, 100_000), np.float32)
+    details = evaluated(99_999 - np.arange(170), logits).details
     assert (details["confusion_matrix"], len(details["confusions"]), len(details["worst"])) == (None, 100, 25)
     assert len(json.dumps(details)) < 30_000

@@ -27,6 +27,7 @@ _SMALL = 64  # images up to this side train from scratch
 _SIDES = (224, 192, 160, 128, 96)  # for fine-tuning
 _FLOPS_A_LANE = 8e9  # of one core in a second, counted by the direct algorithm; a middling server
 _FEWEST_EPOCHS = 7  # that a larger model or image must still get, to be worth it
+_ORDER = ("Task", "Model", "Size", "Augmentation", "Loss", "Length")
 _EASY = 0.6
 _SEEN = {"easy": 180_000, "hard": 600_000, "fine-tuning": 25_000}  # samples in a run with no budget
 
@@ -34,11 +35,12 @@ _SEEN = {"easy": 180_000, "hard": 600_000, "fine-tuning": 25_000}  # samples in 
 @dataclass
 class Choice:
     spec: Document
+    said: set[str]  # the keys of `train` that the user sets
     reasons: dict[str, str] = field(default_factory=dict)  # by what was chosen
 
     @property
     def lines(self) -> list[str]:
-        return [f"{what}: {why}" for what, why in self.reasons.items()]
+        return [f"{what}: {self.reasons[what]}" for what in _ORDER if what in self.reasons]
 
 
 def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None = None, local: bool = True) -> Choice:
@@ -46,8 +48,8 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
 
     Data that cannot be read gets plain settings, since the job's own check explains what is wrong with it.
     """
-    kind, choice = task_kind(task), Choice(starter_spec(path, arch, None, task))
     data, train = (dict(own) if isinstance(own := said.get(key), dict) else {} for key in ("data", "train"))
+    kind, choice = task_kind(task), Choice(starter_spec(path, arch, None, task), set(train))
     why = "as you set it" if "task" in data else f"the data has {kind.summary}"
     choice.reasons["Task"] = f"{kind.name}; {why}"
     if kind.per_pixel:
@@ -70,6 +72,10 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
             choice.reasons["Model"] += f". With few images, `resnet18` with the weights {IMAGENET} does better"
     _mirror(choice, seen)
     _leave_room(choice.spec["train"], train)
+    overruled = {"Augmentation": "augment" in data, "Loss": "loss" in train}
+    choice.reasons |= {what: "as you set it" for what, is_said in overruled.items() if is_said}
+    if "augment" in data:
+        choice.spec["train"].pop("tta", None)
     return choice
 
 
@@ -137,6 +143,12 @@ def _length(choice: Choice, spec: JobSpec, seen: Glance, case: str, in_budget: f
     if spec.train.time_budget:
         choice.reasons["Length"] = f"as much as fits in the time, which may be {max(in_budget, 1):.0f} epochs"
         return in_budget
+    if set(LENGTHS) & choice.said:
+        given = spec.train.epochs or (spec.train.steps or 0) * spec.train.batch_size / seen.samples
+        choice.reasons["Length"] = (
+            f"{spec.train.epochs or spec.train.steps} {'epochs' if spec.train.epochs else 'steps'}, as you set it"
+        )
+        return given
     epochs = min(max(round(_SEEN[case] / seen.samples), 3), 15 if case == "fine-tuning" else 40)
     choice.spec["train"]["epochs"] = epochs
     why = ", in which near neighbours mostly share their labels" * (case == "easy")

@@ -165,8 +165,8 @@ def _lists(entries: list[Entry], known: Names) -> dict[str, list[str] | None]:
     """The names in each different cell, or None if it is missing."""
     cells = {entry.values[0] for entry in entries}
     separator = _separator(cells) or ("|" if not entries[0].line or any(" " in name for name in known) else None)
-    is_known = {cell: cell.casefold() in ("", "none") or not targets.is_missing(cell) for cell in cells}
-    return {cell: _listed(cell, separator) if is_known[cell] else None for cell in cells}
+    lists = {cell: None if targets.is_missing(cell) else _listed(cell, separator) for cell in cells}
+    return lists | {cell: [] for cell in cells if cell.casefold() in ("", "none")}
 
 
 class _Tally(SampleTally):
