@@ -28,6 +28,7 @@ PARAMETERS = {  # by name, or by route and name
         "if-match": f'"{_VERSION}"',
     },
     **{"state": ["running"], "rank": 0, "follow": False, "offset": 0, "checkpoint": "best", "top": 3},
+    **{"tta": True, "features": False, "explain": False},
     **{"encoding": "cp850", "path": "boot.png", "download_checkpoint.format": "hdf5", "download_metrics.format": "csv"},
     **{"idempotency-key": "nightly-2027-01-15", "last-event-id": 6, "if-none-match": f'"{_SHA256}"'},
 }

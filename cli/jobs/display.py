@@ -1,9 +1,9 @@
 """A job and its events in words."""
 
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
+from fusefleet.cli.terminal.printing import duration
 from fusefleet.client import Job
 from fusefleet.client.types import Event
 from fusefleet.configs.tasks import METRICS, TASKS
@@ -79,7 +79,3 @@ def describe(event: Event) -> str | None:
 
 def number(value: float | None, style: str) -> str:
     return "nan" if value is None else format(value, style)
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, timedelta.max.days * 86_400))))

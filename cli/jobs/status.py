@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fusefleet.cli.terminal.flags import JobId, Json, Server, Watch
-from fusefleet.cli.terminal.printing import complain, printable, table
+from fusefleet.cli.terminal.printing import complain, duration, printable, table
 
 if TYPE_CHECKING:
     from fusefleet.client import Checkpoint, Job
@@ -81,7 +81,7 @@ def status(job_id: JobId, watch: Watch = False, server: Server = None, as_json: 
 
 
 def _row(job: "Job") -> tuple[str, ...]:
-    from fusefleet.cli.jobs.display import duration, score, standing
+    from fusefleet.cli.jobs.display import score, standing
 
     name = job.name if len(job.name) <= _NAME_WIDTH else f"{job.name[: _NAME_WIDTH - 3]}..."
     left = "" if job.seconds_left is None else duration(job.seconds_left)
@@ -89,7 +89,7 @@ def _row(job: "Job") -> tuple[str, ...]:
 
 
 def _facts(job: "Job", checkpoints: "list[Checkpoint]") -> dict[str, list[str]]:
-    from fusefleet.cli.jobs.display import duration, number, standing
+    from fusefleet.cli.jobs.display import number, standing
 
     left = "" if job.seconds_left is None else f", {duration(job.seconds_left)} left"
     detail = "" if standing(job) == job.state else f": {standing(job)}"

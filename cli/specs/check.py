@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fusefleet.cli.jobs.display import duration
 from fusefleet.cli.specs.precision import advice
 from fusefleet.cli.terminal.flags import Json, Overrides, Spec
-from fusefleet.cli.terminal.printing import printable, table
+from fusefleet.cli.terminal.printing import duration, printable, table
 from fusefleet.cli.terminal.progress import progress_line
 from fusefleet.configs.errors import InputError, some
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 
 from fusefleet.configs.printable import printable
 
@@ -39,3 +40,7 @@ def _width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, timedelta.max.days * 86_400))))

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fusefleet.trainer.scoring.inference import Predictor, inference_engine
+from fusefleet.trainer.scoring.inference import Predictor
+from fusefleet.trainer.scoring.models import Models
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import noise, save
 from tests.trainer.untrained import PER_PIXEL, onnx_session, untrained
@@ -29,9 +30,10 @@ def both(checkpoint, images, folder):
     ]
     session, per_pixel = onnx_session(checkpoint, "onnx_any_size"), checkpoint.spec.data.per_pixel
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(checkpoint.classes)
-    with inference_engine(checkpoint, len(paths)) as engine:
-        predictor = Predictor(checkpoint, engine)
-        predicted = list((predictor.segment if per_pixel else predictor.classify)(paths))
+    with Models([checkpoint], len(paths)) as models:
+        predicted = [one.result for one in Predictor(models).predict(paths)]
+    if not per_pixel:
+        predicted = [np.exp(logits - np.logaddexp.reduce(logits)) for logits in predicted]
     images = [image if image.dtype == np.uint8 else np.float32(image) for image in images]
     return [session.run(["mask" if per_pixel else "probabilities"], {"image": image})[0] for image in images], predicted
 

@@ -13,7 +13,7 @@ from fusefleet.checkpoints.export import export
 from fusefleet.configs import graph
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.model import Arch
-from fusefleet.trainer.scoring.inference import inference_engine
+from fusefleet.trainer.scoring.models import Models
 from tests.checkpoints.models import every_node
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import noise
@@ -45,7 +45,8 @@ EVERY_OP = {
 def assert_onnxruntime_agrees(checkpoint):
     rule, session = checkpoint.preprocessing, onnx_session(checkpoint)
     pixels = noise(0, (3, *rule.input_shape[1:], 3)) // np.array([1, 2, 9], np.uint8)[:, None, None, None]
-    with inference_engine(checkpoint, 3) as engine:
+    with Models([checkpoint], 3) as models:
+        engine = models.scorer
         engine.images[:3] = (pixels / 255 - rule.mean) / rule.std
         ours = engine.evaluate(3).logits.transpose(0, 3, 1, 2).squeeze().copy()
     tolerance = 1e-4 * np.abs(ours).max()

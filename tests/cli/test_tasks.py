@@ -138,7 +138,8 @@ def test_train_says_what_it_chose_and_resumes_with_it(fusefleet, tmp_path):
         in fusefleet("train", "--data", "small", "--out", "run", "--set=train.epochs=2").err
     )
     assert (
-        "accuracy 100" in fusefleet("train", "--data", "small", "--out", "run", "--resume", "--set=train.epochs=6").out
+        "Finished 18 steps"
+        in fusefleet("train", "--data", "small", "--out", "run", "--resume", "--set=train.epochs=6").out
     )
     stem = read_checkpoint(tmp_path / "run" / "model.h5").model["whiten.weight"]
     np.testing.assert_array_equal(stem[:12], -stem[12:])

@@ -36,6 +36,7 @@ def test_the_shortest_spec_gets_the_documented_defaults():
         "schedule": {"name": "cosine", "warmup_steps": "auto", "min_lr": 0.0},
         "label_smoothing": 0.0,
         "log_every": 10,
+        "tta": False,
         "reproducible": False,
     }
     assert spec["data"].items() >= {"val_fraction": 0.1, "shuffle": True, "augment": []}.items()
@@ -119,7 +120,7 @@ train: {steps: 5, schedule: {name: multistep, milestones: [2, 4]}}
         (SHORTEST + "train: {epochs: true}", "train.epochs: should be a valid integer, not true"),
         (SHORTEST + "train: {batch_size: 0}", "train.batch_size: should be greater than or equal to 1"),
         (SHORTEST + "train: {optimizer: {lr: .nan}}", "train.optimizer.lr: should be"),
-        (SHORTEST + "train: {optimizer: {name: adam}}", '"adam" is not supported; did you mean `adamw`?'),
+        (SHORTEST + "train: {optimizer: {name: adamv}}", '"adamv" is not supported; did you mean `adam'),
         (SHORTEST + "train: {optimizer: {name: adamw, momentum: 0.9}}", "train.optimizer.momentum: unknown key"),
         (SHORTEST + "train: {optimizer: {name: adamw, betas: [0.9, 1]}}", "betas: should be two numbers"),
         (SHORTEST + "train: {batch_size: 4, accumulate: 5}", "at most the `batch_size` of 4"),

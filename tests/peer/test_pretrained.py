@@ -11,7 +11,7 @@ from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.job import open_job
-from fusefleet.trainer.scoring.inference import inference_engine
+from fusefleet.trainer.scoring.models import Models
 from fusefleet.trainer.weights.fitting import initial_state
 from tests.trainer.photos import noise
 
@@ -43,7 +43,8 @@ def test_our_logits_are_pytorchs_and_our_export_loads_there(arch, tmp_path):
         preprocessing=data.preprocessing,
         data_fingerprint="",
     )
-    with inference_engine(checkpoint, 2) as engine:
+    with Models([checkpoint], 2) as models:
+        engine = models.scorer
         fill(data, data.train, np.arange(2), engine.images, engine.labels)
         ours = engine.evaluate(2).logits[:, 0, 0].copy()
 

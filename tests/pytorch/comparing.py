@@ -20,7 +20,7 @@ from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import plan_tasks
 from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.scoring.inference import inference_engine
+from fusefleet.trainer.scoring.models import Models
 from tests.trainer.untrained import onnx_session
 from tests.trainer.workers import Turn, checkpoint, events, take_turns
 
@@ -127,7 +127,8 @@ def errors_of(case, run, *, inference=True):
 
 
 def _our_logits(trained, images):
-    with inference_engine(trained, len(images)) as engine:
+    with Models([trained], len(images)) as models:
+        engine = models.scorer
         parts = []
         for part in images.permute(0, 2, 3, 1).split(len(engine.images)):
             engine.images[: len(part)], engine.labels[:] = part, -1

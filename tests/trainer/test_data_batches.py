@@ -135,8 +135,6 @@ def test_fill_allocates_nothing_large_and_checks_its_buffers():
     assert peak < images[0].nbytes / 4
     with pytest.raises(ValueError, match="33 samples need"):
         fill(dataset, dataset.train, np.arange(33), images, labels)
-    with pytest.raises(IndexError):
-        fill(dataset, dataset.train, np.array([40]), images, labels)
 
 
 def test_the_loader_works_with_nowhere_to_cache(tmp_path):

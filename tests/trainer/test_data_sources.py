@@ -103,7 +103,7 @@ def test_the_fingerprint_sees_one_changed_value(tmp_path, key):
         ({"train/images": PIXELS[:0]}, {}, "train/images is empty"),
         ({"train/images": PIXELS[:12].astype(object)}, {}, "train/images holds values of type object"),
         ({"train/labels": np.zeros(12, complex)}, {}, "train/labels holds values of type complex128"),
-        ({"train/labels": LABELS[:12] / 2}, {}, "store class numbers as integers"),
+        ({"train/labels": LABELS[:12] / 2}, {}, "Store class numbers as integers"),
         ({"train/labels": LABELS}, {}, "train/labels has the shape (16,), not (12,)"),
         ({"train/labels": np.arange(5, -7, -1)}, {}, "d.npz: train/labels: sample 6 has the label -1"),
         ({"train/labels": np.arange(12) << 32}, {}, "sample 1 has the label 4294967296"),

@@ -8,12 +8,13 @@ import pytest
 
 from fusefleet.configs.sections.train import AdamW, Sgd
 from fusefleet.trainer.plan.buckets import sending_order
+from fusefleet.trainer.plan.losses import Objective
 from tests.comms.ranks import on_ranks
 from tests.kernels.harness import error
 from tests.trainer.exchanging import GRAPH, STATE, batch_of, bits, distance, engine_for, interrupted, saved, take
 from tests.trainer.plain import joined, plain_step
 
-FANCY = {"optimizer": AdamW(eps=1e-3), "clip_norm": 0.5, "class_weights": [1, 2, 3, 4, 5]}
+FANCY = {"optimizer": AdamW(eps=1e-3), "clip_norm": 0.5, "objective": Objective(class_weights=[1, 2, 3, 4, 5])}
 WAYS = {
     "plain": {},
     "in turn": {"overlap": False},

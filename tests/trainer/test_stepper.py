@@ -14,6 +14,8 @@ from tests.trainer.photos import loaded
 
 
 class Recorder:
+    needs_weights = False
+
     def __init__(self):
         self.images, self.mixed_shares = np.zeros((2, 8, 8, 3), np.float32), np.zeros(2, np.float32)
         self.labels, self.mixed_labels = np.zeros((2, 2), np.int32)

@@ -75,7 +75,7 @@ def test_every_misfit_is_named_at_once(tmp_path):
 def job_from(weights, data, model=None, **options):
     model = (model or {"arch": "resnet20"}) | {"weights": str(weights)}
     job = open_job(validate_spec({"model": model, "data": {"path": str(data)}}), progress=quietly, **options)
-    return job, None if options else initial_state(job.graph, job.spec, job.data.classes)
+    return job, None if options else initial_state(job.graph, job.spec, job.data)
 
 
 def test_a_timm_folder_gets_a_new_head_a_grey_stem_and_its_own_rule(tmp_path):
