@@ -11,10 +11,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.library_models import USUAL
 from benchmarks.photos import write_jpegs
 from benchmarks.trainers import started
 from fusefleet.cli.bench.contestant import WARM_UP_STEPS, Case, Contestant, Entry
+from fusefleet.cli.bench.trainers import BATCHES
 
 Row = dict[str, Any]
 
@@ -36,14 +39,17 @@ class Rules:
 
 
 def speed(case: Case, rules: Rules) -> Row:
-    """Speed and peak memory against the faster of PyTorch's modes."""
-    entries = {"fusefleet": rules.ours} | {mode: rules.peer(mode) for mode in rules.peers}
+    """Speed and peak memory against the fastest of PyTorch's modes, and for volumes of its layouts too."""
+    peers = {mode: rules.peer(mode) for mode in rules.peers}
+    if case.is_volume:
+        peers |= {f"{mode} NCDHW": replace(entry, channels_last=False) for mode, entry in peers.items()}
+    entries = {"fusefleet": rules.ours} | peers
     if rules.precision != "fp32":
         entries["our float32"] = replace(rules.ours, precision="fp32")
     runs = _race(case, entries, rules)
     ours = runs["fusefleet"]
-    best = max(rules.peers, key=lambda mode: runs[mode]["images_per_s"])
-    with started(case, replace(rules.peer("eager"), tuned_malloc=False)) as plain:
+    best = max(peers, key=lambda mode: runs[mode]["images_per_s"])
+    with started(case, replace(peers[best], trainer="eager", tuned_malloc=False)) as plain:
         plain.take_steps(2 * WARM_UP_STEPS)
         plain_mib = plain.peak_mib()
     return _compare(runs, "fusefleet", best) | {
@@ -71,7 +77,7 @@ def images(case: Case, rules: Rules) -> Row:
     """From a folder of JPEGs, augmented and once they are cached, against synthetic data."""
     with tempfile.TemporaryDirectory() as folder:
         write_jpegs(
-            Path(folder), 16 * case.batch, (case.size,) * 2 if case.size < 64 else (500, 375), min(case.classes, 10)
+            Path(folder), 16 * case.batch, case.sides if case.sides[0] < 64 else (500, 375), min(case.classes, 10)
         )
         runs = _race(case, {"JPEGs": replace(rules.ours, folder=folder), "synthetic": rules.ours}, rules)
     return _compare(runs, "JPEGs", "synthetic")
@@ -106,9 +112,19 @@ def prepared(case: Case, folder: Path, cold: bool) -> tuple[Case, float]:
     if case.model not in USUAL:
         return case, 0
     file = str(folder / "net.safetensors")
-    command = [sys.executable, "-m", "benchmarks.library_models", case.model, str(case.size), file]
+    command = [sys.executable, "-m", "benchmarks.library_models", case.model, "x".join(map(str, case.sides)), file]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
-    return replace(case, file=file), time.perf_counter() - birth
+    seconds, arrays = time.perf_counter() - birth, _write_volumes(case, folder) if case.is_volume else None
+    return replace(case, file=file, arrays=arrays), seconds
+
+
+def _write_volumes(case: Case, folder: Path) -> str:
+    """Random bytes and labels, as PyTorch gets."""
+    rng, shape, path = np.random.default_rng(0), (BATCHES * case.batch, *case.sides), folder / "volumes.npz"
+    images, labels = rng.integers(256, size=(*shape, case.channels)), rng.integers(case.classes, size=shape)
+    arrays: dict[str, Any] = {"train/images": images.astype(np.uint8), "train/labels": labels.astype(np.uint8)}
+    np.savez(path, **arrays)
+    return str(path)
 
 
 def _above_imports(run: Row) -> float:

@@ -6,6 +6,9 @@ make bench ARGS="resnet50 --contests threads guard start"
 
 These models are converted first. They need torchvision, segmentation-models-pytorch and dynamic-network-architectures:
 make bench ARGS="efficientnet_b0 mobilenet_v3_small densenet121 smp_unet nnunet convnext_tiny --contests start speed"
+
+Volumes, against the faster of PyTorch's two layouts. SegResNet needs MONAI:
+make bench ARGS="nnunet3d:40x56x40 nnunet3d:96 segresnet --peers eager"
 """
 
 import argparse

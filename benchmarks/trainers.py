@@ -78,7 +78,7 @@ def onnxruntime(case: Case, entry: Entry) -> Iterator[Trainer]:
     options.intra_op_num_threads = entry.threads
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     session = onnxruntime.InferenceSession(model.getvalue(), options, ["CPUExecutionProvider"])
-    images = np.random.default_rng(0).random((case.batch, case.channels, case.size, case.size), np.float32)
+    images = np.random.default_rng(0).random((case.batch, case.channels, *case.sides), np.float32)
     yield Trainer(lambda: session.run(None, {"image": images}), {"version": onnxruntime.__version__})
 
 

@@ -24,6 +24,7 @@ Way = list[tuple[Pass, Choice]]  # a job in one piece, or in its halves
 _SLICE_FLOPS = 4e9  # for each thread: long enough for the packing to weigh what it does in a step
 _SLICE_BYTES = 48e6  # or, where there is little arithmetic, enough to leave the caches
 _MOST_TURNS, _ENOUGH_SECONDS = 10, 0.03
+_LONG_SECONDS = 0.1  # runs that add up to this are not worth repeating
 
 
 class Tuner:
@@ -73,7 +74,9 @@ class Tuner:
         machine, first = self.machine, ways[0][0][0]
         traffic = sum(math.prod(tensor.shape) for tensor in first.tensors) * 4
         each = min(_SLICE_FLOPS / first.layer.shape.flops, _SLICE_BYTES / traffic)
-        batch = min(machine.batch, machine.threads * math.ceil(each))
+        # Threads split a volume, so they need not have one each.
+        samples = machine.threads * (each if first.layer.shape.is_volume else math.ceil(each))
+        batch = min(machine.batch, math.ceil(samples))
         stand_ins: dict[Buffer, Buffer] = {}
         programs: list[Program] = []
         for way in ways:
@@ -85,7 +88,7 @@ class Tuner:
         best = [math.inf] * len(programs)
         for turn in range(_MOST_TURNS):
             close = [i for i, seconds in enumerate(best) if seconds <= min(best) * (1.5 if turn < 2 else 1.15)]
-            if len(close) == 1 or (turn >= 3 and turn * min(best) > _ENOUGH_SECONDS):
+            if len(close) == 1 or (turn and turn * min(best) > (_ENOUGH_SECONDS if turn >= 3 else _LONG_SECONDS)):
                 break
             for index in close:
                 best[index] = min(best[index], programs[index].seconds(batch))

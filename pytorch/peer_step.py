@@ -1,4 +1,4 @@
-"""PyTorch's training step at its best: channels-last, a fused solver, and a loader that allocates nothing."""
+"""PyTorch's training step at its best: in either layout, with a fused solver, and a loader that allocates nothing."""
 
 from collections.abc import Callable, Mapping
 from itertools import count
@@ -25,13 +25,16 @@ def training_step(
     per_pixel: bool,
     bf16: bool,
     compiled: bool,
+    channels_last: bool,
 ) -> Callable[[], float]:
-    """`shape` is [batches, samples, height, width, channels], of random bytes whose batches are used in turn."""
-    model = model.to(memory_format=torch.channels_last)
+    """`shape` is [batches, samples, *size, channels], of random bytes whose batches are used in turn."""
+    last = torch.channels_last if len(shape) == 5 else torch.channels_last_3d
+    layout = last if channels_last else torch.contiguous_format
+    model = model.to(memory_format=layout)
     solver = torch.optim.SGD(model.parameters(), **sgd, fused=True)
     pixels = torch.randint(256, shape, dtype=torch.uint8)
-    labels = torch.randint(classes, shape[: 4 if per_pixel else 2])
-    images, turns = torch.empty(shape[1:]), count()
+    labels = torch.randint(classes, shape[: -1 if per_pixel else 2])
+    images, turns = torch.empty((shape[1], shape[-1], *shape[2:-1]), memory_format=layout), count()
 
     def loss_of(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
@@ -41,9 +44,9 @@ def training_step(
 
     def step() -> float:
         turn = next(turns) % len(pixels)
-        images.copy_(pixels[turn]).sub_(127.5).mul_(1 / 74)
+        images.copy_(pixels[turn].movedim(-1, 1)).sub_(127.5).mul_(1 / 74)
         solver.zero_grad()
-        loss = forward(images.permute(0, 3, 1, 2), labels[turn])
+        loss = forward(images, labels[turn])
         loss.backward()
         solver.step()
         return loss.item()

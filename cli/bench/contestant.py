@@ -27,29 +27,43 @@ SERVER = (sys.executable, "-P", "-m", "fusefleet.cli.bench.trainers")
 @dataclass(frozen=True)
 class Case:
     model: str
-    size: int
+    size: int | Sequence[int]  # the side of an image, or the sides of a volume
     batch: int
     classes: int = 1000
     channels: int = 3
     file: str | None = None  # for a library's model: where it lies converted
+    arrays: str | None = None  # for volumes: a file of random ones, with their masks
     caches: str | None = None  # a folder of its own for what both sides compile, in place of the user's
 
     @property
+    def sides(self) -> tuple[int, ...]:
+        return (self.size, self.size) if isinstance(self.size, int) else tuple(self.size)
+
+    @property
+    def is_volume(self) -> bool:
+        return len(self.sides) == 3
+
+    @property
     def per_pixel(self) -> bool:
-        return self.model.endswith("unet")
+        return self.is_volume or self.model.endswith("unet")
 
     def __str__(self) -> str:
-        return f"{self.model} {self.size}×{self.size}, batch {self.batch}"
+        return f"{self.model} {'×'.join(map(str, self.sides))}, batch {self.batch}"
 
 
 USUAL = (Case("resnet20", 32, 128, classes=10), Case("unet", 128, 8, classes=21))
 
 
 def parse_case(text: str, usual: Sequence[Case] = USUAL) -> Case:
-    if not (found := re.fullmatch(r"(\w+)(?::(\d{1,9}))?(?::(\d{1,9}))?", text, re.ASCII)):
+    """For a `usual` case of volumes, SIZE is a cube's side or DxHxW."""
+    if not (found := re.fullmatch(r"(\w+)(?::(\d{1,9}(?:x\d{1,9}x\d{1,9})?))?(?::(\d{1,9}))?", text, re.ASCII)):
         raise InputError(f"a step is named MODEL, MODEL:SIZE or MODEL:SIZE:BATCH, as in resnet18:160:64, not {text!r}")
     case = next((case for case in usual if case.model == found[1]), Case(found[1], 224, 32))
-    return replace(case, size=int(found[2] or case.size), batch=int(found[3] or case.batch))
+    if sides := tuple(map(int, found[2].split("x"))) if found[2] else ():
+        if len(sides) > len(case.sides):
+            raise InputError(f"{case.model} is timed on square images, so its SIZE is one number, not {found[2]}")
+        case = replace(case, size=(sides * 3)[:3] if case.is_volume else sides[0])
+    return replace(case, batch=int(found[3] or case.batch))
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,7 @@ class Entry:
     ranks: int = 1
     guard: bool = True
     tuned_malloc: bool = False
+    channels_last: bool = True  # PyTorch's layout; for volumes the other may be faster
     folder: str | None = None  # of images to train on, in place of synthetic data
     comms: dict[str, object] | None = None  # keys of the spec's section
     bucket_mib: int | None = None  # for DistributedDataParallel

@@ -24,12 +24,14 @@ def spec_of(case: Case, entry: Entry) -> "JobSpec":
     data: dict[str, Any] = {"builtin": "synthetic", "classes": case.classes, "samples": BATCHES * case.batch}
     data |= {"channels": case.channels}
     if entry.folder:
-        data = {"path": entry.folder, "augment": ["flip", "pad_crop" if case.size < 64 else "random_resized_crop"]}
+        data = {"path": entry.folder, "augment": ["flip", "pad_crop" if case.sides[0] < 64 else "random_resized_crop"]}
+    elif case.arrays:
+        data = {"path": case.arrays, "classes": case.classes, "augment": []}
     task = "segmentation" if case.per_pixel else "classification"
     return validate_spec(
         {
             "model": {"file": case.file} if case.file else {"arch": case.model},
-            "data": data | {"task": task, "image_size": case.size, "val_fraction": 0},
+            "data": data | {"task": task, "image_size": list(case.sides), "val_fraction": 0},
             "train": {"steps": 10**9, "batch_size": case.batch, "precision": entry.precision, "optimizer": SGD},
             "fleet": {"ranks": entry.ranks, "threads": entry.threads},
             "comms": {"warmup_steps": 0} | (entry.comms or {}),
@@ -69,9 +71,10 @@ def pytorch(case: Case, entry: Entry, build: Callable[[], Any] | None = None) ->
 
     facts = peer_step.prepare(entry.threads) | {"imported_mib": peak_mib()}
     model = build() if build else peer_models.build(case.model, case.channels, case.classes)
-    shape = BATCHES, case.batch, case.size, case.size, case.channels
+    shape = BATCHES, case.batch, *case.sides, case.channels
     kind = {"per_pixel": case.per_pixel, "bf16": entry.precision == "bf16", "compiled": entry.trainer == "compile"}
-    yield Trainer(peer_step.training_step(model, shape, case.classes, SGD, **kind), facts)
+    step = peer_step.training_step(model, shape, case.classes, SGD, channels_last=entry.channels_last, **kind)
+    yield Trainer(step, facts)
 
 
 TRAINERS: Trainers = {"fusefleet": ours, "eager": pytorch, "compile": pytorch}

@@ -20,7 +20,6 @@ _STREAM = 5  # cycles that are lost on a vector from beyond L2, despite prefetch
 _TRANSFORM = 6  # cycles to take a vector to or from one of Winograd's points, within L2
 _ALONG_DEPTH = 2  # more cycles, where the depth is transformed too
 _MOST_PLANES = 16  # in a block. Planes often lie a power of two apart, and so share their cache sets
-LIMITS = (48, 96)
 _FEW_POINTS = 64  # a block of fewer spends much of its time on fetching the weights, so a larger one is tried too
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # ways to divide channels or filters
 
@@ -166,9 +165,7 @@ def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> l
     lanes, products, total = machine.isa.lanes, len(scheme.products) * scheme.terms, machine.batch * scheme.tiles
     # Weights that L2 cannot hold are read anew for each block, which must then be large.
     resident = products * gather.depth * gather.width * 4 <= machine.l2_bytes * 2 // 3
-    limits = (32, 16) if resident else (72, 36)
-    if gather.is_volume:
-        limits = LIMITS
+    limits = (48, 96) if gather.is_volume else (32, 16) if resident else (72, 36)
     choices = []
     for most, vectors in _variants(machine.isa, gather.width, *limits):
         panels = ceil_div(gather.width, vectors * lanes)

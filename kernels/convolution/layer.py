@@ -1,10 +1,12 @@
 """A conv layer, and the algorithms that are worth trying for it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
+
+_WORTH_TIMING = 1.3  # times the cycles of a volume's likeliest scheme
 
 
 @dataclass(frozen=True)
@@ -37,22 +39,36 @@ class Layer:
             return [5, 4]
         return sizes
 
-    def schemes(self, backward: bool) -> list[Scheme]:
-        """Those worth trying, the likeliest first."""
-        return [
-            Scheme(self.shape, m, backward, depth_m) for m in self.winograd_sizes for depth_m in self._depth_sizes(m)
-        ]
+    def schemes(self, backward: bool, batch: int) -> list[Scheme]:
+        """Those worth trying, the likeliest first. One whose `m` is 0 is the direct algorithm."""
+        sizes = [*self.winograd_sizes, *([] if self.algorithm == "winograd" else [0])]
+        schemes = [Scheme(self.shape, m, backward, depth_m) for m in sizes for depth_m in self._depth_sizes(m)]
+        if not self.shape.is_volume:
+            return schemes
+        # A volume has many more schemes, and each takes long to time.
+        cycles = {scheme: _cycles(scheme, batch) for scheme in schemes}
+        ranked = sorted(schemes, key=cycles.__getitem__)
+        return [scheme for scheme in ranked[:3] if cycles[scheme] <= _WORTH_TIMING * cycles[ranked[0]]]
 
     def _depth_sizes(self, m: int) -> list[int]:
         depth = self.shape.depth
-        if (depth.kernel, depth.stride, depth.dilation, self.shape.stride) != (3, 1, 1, (1, 1)):
+        if not m or (depth.kernel, depth.stride, depth.dilation, self.shape.stride) != (3, 1, 1, (1, 1)):
             return [0]
-        return [4, 2, 0]
+        return [0, 2] if m == 5 else [0, 2, 4]  # tiles of 5×5×4 would round too much
 
-    def choices(
-        self, winograd: Callable[[Scheme], list[Choice]], direct: list[Choice], backward: bool = False
-    ) -> list[Choice]:
-        return likeliest([*map(winograd, self.schemes(backward)), *([] if self.algorithm == "winograd" else [direct])])
+
+def _cycles(scheme: Scheme, batch: int) -> float:
+    """Roughly, of one pass: its products, its transforms, and making and fetching its packed weights."""
+    shape = scheme.shape
+    channels, filters = ceil_div(shape.channels, 16), ceil_div(shape.filters, 16)  # in vectors
+    if not scheme.m:
+        return shape.taps * shape.channels * filters * (0.7 * batch * shape.flops / (2 * shape.weights) + 20)
+    products, planes = len(scheme.products), shape.depth.output
+    rows = batch * scheme.tiles * ceil_div(planes, scheme.depth_m or 1)
+    points = batch * scheme.tiles * (shape.depth.size * products * channels + planes * scheme.points * filters)
+    return products * scheme.terms * shape.channels * filters * (0.6 * rows + 20) + points * (
+        8 + 2 * bool(scheme.depth_m)
+    )
 
 
 def likeliest(algorithms: list[list[Choice]]) -> list[Choice]:

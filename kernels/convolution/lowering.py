@@ -135,9 +135,9 @@ def _effort(work: Pass) -> int:
 
 def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
     layer, shape, backward = work.layer, work.layer.shape, not isinstance(work, Forward)
+    schemes = layer.schemes(isinstance(work, InputGradient | BothGradients), machine.batch)
     if isinstance(work, WeightGradient):
-        direct = weight_choices(shape, 0, machine, layer.effort)
-        return layer.choices(lambda scheme: weight_choices(shape, scheme.m, machine, depth_m=scheme.depth_m), direct)
+        return likeliest([weight_choices(shape, one.m, machine, layer.effort, one.depth_m) for one in schemes])
     if isinstance(work, BothGradients):
         if shape.is_pointwise and not (layer.bf16 and machine.isa.bf16_unit):
             return pointwise_choices(Gather.backward(shape), machine, layer.effort)
@@ -145,10 +145,10 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
             return []
         # Each thread has sums of its own for all the weights, so they must stay within reach of the caches.
         most = max(4 * machine.l2_bytes, _ALL_SUMS // machine.threads) // (4 * shape.channels * shape.filters)
-        schemes = [one for one in layer.schemes(backward) if one.m == layer.winograd_sizes[0]]
+        schemes = [one for one in (schemes if shape.is_volume else schemes[:1]) if one.m]
         return likeliest([winograd_choices(one, machine, True) for one in schemes if one.points * one.terms <= most])
     direct = direct_choices(Gather.of(shape, backward), machine, _effort(work))
-    return layer.choices(lambda scheme: winograd_choices(scheme, machine), direct, backward)
+    return likeliest([winograd_choices(one, machine) if one.m else direct for one in schemes])
 
 
 def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:
