@@ -170,7 +170,8 @@ def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> l
     for most, vectors in _variants(machine.isa, gather.width, *limits):
         panels = ceil_div(gather.width, vectors * lanes)
 
-        def cost(tiles: int, planes: int, part: int, vectors: int = vectors, panels: int = panels) -> float:
+        def cost(stack: tuple[int, int], part: int, vectors: int = vectors, panels: int = panels) -> float:
+            tiles, planes = stack
             count, (source, target) = scheme.rows(tiles, planes), _transforms(scheme, tiles, planes)
             rows = _best_rows(count, vectors, machine.isa)
             step = ceil_div(count, rows) * _step(rows, vectors) + vectors * (1 if resident else _STREAM)
@@ -179,7 +180,7 @@ def winograd_choices(scheme: Scheme, machine: Machine, whole: bool = False) -> l
             return ceil_div(blocks * ceil_div(panels, part), machine.threads) * (cycles + target * part * vectors)
 
         options = itertools.product(_stacks(scheme, most, total), [panels] if whole else shares_of(panels))
-        (tiles, planes), part = min(options, key=lambda option: cost(*option[0], option[1]))
+        (tiles, planes), part = min(options, key=lambda option: cost(*option))
         rows = _best_rows(scheme.rows(tiles, planes), vectors, machine.isa)
         choices.append(
             Choice(scheme.m, rows, vectors, gather.depth, part, planes, tiles=tiles, winograd_depth=scheme.depth_m)

@@ -8,7 +8,6 @@ depth is transformed too, a point at a time, just before that point's products.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import ITEM_BYTES, LINE, Index, N, Pointer, Value, ceil_div, minimum, round_up
@@ -24,7 +23,8 @@ from fusefleet.kernels.sources import Source, Tensor
 Channels = tuple[Index, int]  # the first, and how many
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True)
+class Stack:
     """One block: `count` tiles from `first` on, counted through the batch, at the points of depth from `plane` on."""
 
     first: Value
