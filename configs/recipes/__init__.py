@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fusefleet.configs.errors import InputError
 
-NAMES = ("photos", "segmentation", "demo", "fashion-mnist", "fine-tune", "from-scratch")
+NAMES = ("photos", "segmentation", "demo", "fashion-mnist", "airnet", "fine-tune", "from-scratch")
 
 
 @dataclass(frozen=True)
