@@ -34,7 +34,8 @@ BEFORE = {  # what the reader would have done
     "commands: fusefleet profile": "FUSEFLEET_CACHE=$kept",
     "files: import": f"cp {OLD_CHECKPOINT} model.h5",
     "using: session": f"fusefleet export {OLD_CHECKPOINT} --to model.onnx",
-    "using: fusefleet export": "fusefleet train spec.yaml --out run",
+    "using: from": "fusefleet train spec.yaml --out run",
+    "recipes: fusefleet train": 'fusefleet() { command fusefleet "${@/=10m/=5s}"; }',
 }
 GIVEN = {  # and the names that a piece of Python takes for granted
     "data: np.savez": "import numpy as np; images, labels = np.zeros((2, 8, 8)), np.arange(2)",
