@@ -41,6 +41,20 @@ class Preprocessing:
     # The training images' type, and their values for black and white. Other images are brought to that range.
     pixel_type: str | None = None
     pixel_range: tuple[float, float] | None = None
+    # Before all that, a volume is turned upright and resampled to `spacing` (in mm), if there is one. Each channel is
+    # then brought to mean 0 and deviation 1 (`zscore`), clipped to its bounds in `clip` (`ct`), or left (`dataset`).
+    spacing: tuple[float, ...] = ()
+    normalise: tuple[str, ...] = ()
+    clip: tuple[tuple[float, ...], ...] = ()
+
+    @property
+    def is_for_volumes(self) -> bool:
+        return len(self.input_shape) == 4
+
+    def as_json(self) -> dict[str, Any]:
+        """That of images has none of the keys for volumes."""
+        left_out = () if self.is_for_volumes else ("spacing", "normalise", "clip")
+        return {key: value for key, value in asdict(self).items() if key not in left_out}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,7 +125,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], 
     groups = {"model": state, "solver": checkpoint.solver} | ({"constants": constants} if constants else {})
     documents = {
         "spec": checkpoint.spec.model_dump(mode="json", exclude_none=True),
-        "preprocessing": asdict(checkpoint.preprocessing),
+        "preprocessing": checkpoint.preprocessing.as_json(),
         "data": {"fingerprint": checkpoint.data_fingerprint},
         "plan": checkpoint.plan,
         "metrics": checkpoint.metrics,

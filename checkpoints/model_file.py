@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
@@ -51,7 +51,7 @@ def read_origin(path: Path) -> str:
 def write_model_file(path: Path, model: ModelFile) -> None:
     """Whatever happens, `path` is left either as it was or as the whole new file."""
     metadata = {"format": "pt", MODEL_KEY: VERSION, "graph": dump_graph(model.graph), "origin": model.origin}
-    metadata |= {"preprocessing": json.dumps(asdict(model.rule))} if model.rule else {}
+    metadata |= {"preprocessing": json.dumps(model.rule.as_json())} if model.rule else {}
     tensors = {name: np.require(tensor, requirements="C") for name, tensor in model.tensors.items()}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -29,6 +29,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     model.ModelSpec: {
         "": "Give one of `arch`, `layers` and `file`.",
         "arch": "A built-in model. Its input channels and its classes come from the data.",
+        "levels": "Of `unet2d`, `unet3d` and `resnet3d`: a list of `{filters, kernel, stride}`. By default planned.",
         "layers": "A network of your own, in order.",
         "file": "A PyTorch model of your own, with its weights, as `fusefleet convert` wrote it.",
         "weights": "Weights to start from: a safetensors file, a checkpoint, `hf:OWNER/NAME` or `job:ID/best`.",
@@ -37,6 +38,12 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "freeze": "Names or shell patterns of layers that get no update; their BN uses its running statistics.",
         "multipliers": "A list of `{layers, lr_mult, decay_mult}`, which scale the rate and the weight decay.",
         "batch_norm": "For every BN layer that does not say otherwise.",
+    },
+    model.Level: {
+        "": "One level of a planned model.",
+        "filters": "Of each of its convs.",
+        "kernel": "[height, width] or [depth, height, width].",
+        "stride": "For each axis, how much smaller its maps are than those of the level above.",
     },
     model.BatchNormSpec: {
         "": "Batch norm, as in PyTorch.",
@@ -167,11 +174,19 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "mask_values": "A class or `ignore` for each value or `#rrggbb` in the masks, or `numbers`. By default found.",
         "mask_format": "How the masks store their values. By default it is found.",
         "ignore_label": "In masks of class numbers, the value that counts in no loss and no metric.",
-        "image_size": "The model's input: a number, or [height, width]. By default, the arrays' own or the model's.",
+        "image_size": (
+            "The model's input: a number, or [height, width]. By default, the arrays' own or the model's. For volumes, "
+            "the patch: [depth, height, width], by default planned."
+        ),
+        "volumes": "Whether the samples are 3-D. By default it is found.",
+        "spacing": "[depth, height, width] in mm, to which scans are resampled. By default it is planned.",
+        "normalise": "For volumes: `dataset`, `zscore` (each scan) or `ct`, or one a channel. By default planned.",
+        "foreground_share": "Of the patches, those centred on a label. By default 0.33 for volumes, and else 0.",
+        "fill_nan": "The number that takes the place of NaN and Inf in volumes. By default they are refused.",
         "resize": "`whole` stretches an image to the size, and `crop` takes its middle. By default, the weights' rule.",
         "channels": "Image files are converted between 1 and 3. By default their own, and 3 if any is in colour.",
         "channels_first": "Whether arrays are N×C×H×W. By default it follows from their shape.",
-        "pages": "A file's pages are its `channels`, or only the `first` counts. `auto` goes by its tags, or refuses.",
+        "pages": "A file's pages are its `channels` or its `depth`, or only the `first` counts. `auto` goes by tags.",
         "transparency": "Lay images on `white` or `black`, `drop` alpha, or keep it as a `channel`. `auto` chooses.",
         "pixel_type": "The type that the images are read as. By default their own.",
         "pixel_range": "[black, white] in the images' values. By default found; `type` is the type's whole range.",

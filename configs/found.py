@@ -21,9 +21,14 @@ def with_found(data: DataSpec, **values: Any) -> DataSpec:
     )
 
 
+def findings_of(data: DataSpec) -> set[str]:
+    """The keys that reading the data fills in. A size that a model file dictates is no finding."""
+    return {*FOUND_KEYS, "found"} - ({"image_size"} - (data.found or {}).keys())
+
+
 def with_findings(spec: JobSpec, data: DataSpec) -> JobSpec:
     """`spec` with those keys of `data` that reading the data fills in."""
-    findings = {key: getattr(data, key) for key in (*FOUND_KEYS, "found")}
+    findings = {key: getattr(data, key) for key in findings_of(data)}
     return spec.model_copy(update={"data": spec.data.model_copy(update=findings)})
 
 

@@ -9,11 +9,12 @@ from fusefleet.configs.document import explain, parse_document, read_document, t
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import Section, Text
 from fusefleet.configs.inheriting import inherit
+from fusefleet.configs.recipes.planned import with_planned_defaults
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.fleet import FleetSpec
 from fusefleet.configs.sections.losses import AnyLoss, Loss
-from fusefleet.configs.sections.model import ModelSpec, is_reference
+from fusefleet.configs.sections.model import PLANNED_ARCHS, ModelSpec, is_reference
 from fusefleet.configs.sections.safety import CheckpointSpec, GuardSpec
 from fusefleet.configs.sections.train import AdamW, Muon, TrainSpec, with_solver
 from fusefleet.configs.tasks import TASKS
@@ -64,6 +65,13 @@ class JobSpec(Section):
             if isinstance(train, dict):
                 return {**given, "train": {"last_batch": "short"} | train}
         return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_a_planned_model(cls, given: Any) -> Any:
+        """pydantic runs this before those above it."""
+        arch = _key(given, "model", "arch") if isinstance(given, dict) else None
+        return with_planned_defaults(given, arch) if arch in PLANNED_ARCHS else given
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:

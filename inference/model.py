@@ -18,9 +18,11 @@ from fusefleet.checkpoints.format import read_checkpoint
 from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.masks.legend import Legend
+from fusefleet.trainer.data.volumes.listing import channels_last
 from fusefleet.trainer.scoring import explaining
-from fusefleet.trainer.scoring.inference import Image, Prediction, Predictor
+from fusefleet.trainer.scoring.inference import Image, Prediction
 from fusefleet.trainer.scoring.models import Models
+from fusefleet.trainer.scoring.volumes import ScanPrediction, predictor_for
 
 T = TypeVar("T")
 File = str | os.PathLike[str]
@@ -54,10 +56,15 @@ class Model:
         return self._first.classes
 
     def predict(self, images: Images) -> list[dict[str, Any]]:
-        """For each image, what `predict --json` prints. A `mask` is an array with the training masks' values."""
+        """For each image, what `predict --json` prints. A `mask` is an array with the training masks' values.
+
+        That of a scan has the axes of its file, the slowest first: as SimpleITK and tifffile give them.
+        """
 
         def answer(models: Models, prediction: Prediction) -> dict[str, Any]:
             found = models.task.answer(prediction.result, models.outputs)
+            if "mask" in found and isinstance(prediction, ScanPrediction):
+                found["mask"] = prediction.scan.as_stored(found["mask"])
             return found | ({"mask": Legend.of_model(self._first).pixels(found["mask"])} if "mask" in found else {})
 
         return self._each(images, answer)
@@ -88,7 +95,7 @@ class Model:
     def _each(self, given: Images, make: Callable[[Models, Prediction], T], *watched: str) -> list[T]:
         images, results = self._images(given), []
         with self._lock:
-            predictor = Predictor(models := self._models(*watched))
+            predictor = predictor_for(models := self._models(*watched))
             for number, (image, found) in enumerate(zip(images, predictor.predict(images), strict=True)):
                 if isinstance(found, UnreadableError):
                     raise InputError(f"{image if isinstance(image, Path) else f'image {number}'}: {found}")
@@ -119,14 +126,26 @@ class Model:
         return [Path(one) if isinstance(one, str | os.PathLike) else self._pixels(np.asarray(one)) for one in given]
 
     def _is_one_image(self, shape: tuple[int, ...]) -> bool:
-        """Three axes are many grey images, unless one of them holds the channels."""
+        """Three axes are many grey images, unless one of them holds the channels. For volumes, so are four."""
         channels, *size = self._first.preprocessing.input_shape
+        if len(size) == 3:
+            return len(shape) < 4 or (len(shape) == 4 and (channels > 1 or shape[3] == 1))
         if len(shape) != 3 or (channels == 1 and list(shape[1:]) == size):
             return len(shape) < 3
         return shape[2] in (1, 3, channels) or (bool(self._first.spec.data.channels_first) and shape[0] == channels)
 
+    def _voxels(self, array: np.ndarray) -> np.ndarray:
+        """[D, H, W, C]"""
+        if array.ndim not in (3, 4):
+            raise InputError(f"a volume must be D×H×W×C or D×H×W numbers, not of the shape {array.shape}")
+        if array.ndim == 3:
+            return array[..., None]
+        return channels_last(array[None], self._first.spec.data.channels_first)[0]
+
     def _pixels(self, array: np.ndarray) -> np.ndarray:
         """[H, W, C], as the compiled loader reads it."""
+        if self._first.preprocessing.is_for_volumes:
+            return self._voxels(array)
         if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf" or array.itemsize > 8:
             raise InputError(f"an image must be H×W×C or H×W numbers, not {array.dtype} of the shape {array.shape}")
         channels = self._first.preprocessing.input_shape[0]

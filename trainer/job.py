@@ -10,10 +10,12 @@ import numpy as np
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.found import with_findings
-from fusefleet.configs.graph import Convolving, Graph, tensor_shapes
+from fusefleet.configs.graph import Convolving, Graph, PerAxis, tensor_shapes
 from fusefleet.configs.layers import build_graph, for_task
 from fusefleet.configs.learning import with_output_weights
+from fusefleet.configs.planned_models import as_layers, levels_of, supervision
 from fusefleet.configs.resizing import resized, sizes_for
+from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.balancing import chances_for, objective_for, warn_of_double_balance
 from fusefleet.trainer.data.dataset import Dataset, Split
@@ -84,9 +86,9 @@ def open_job(
     spec = with_findings(spec, data.spec)
     if own:
         refuse_misfit(own, data, spec.data.per_pixel)
-    graph = stored or own or build_graph(spec.model, data.input_shape, len(data.classes), per_pixel=spec.data.per_pixel)
-    if not spec.model.file:
-        graph = with_output_weights(graph, spec.train.output_weights)
+    if data.rule.is_for_volumes and spec.train.resolution:
+        raise InputError("train.resolution is for 2-D images; for quicker steps on volumes, lower `data.image_size`")
+    graph = stored or own or _built_graph(spec, data, data.input_shape[1:])
     graph = for_task(graph, spec, len(data.classes))
     data = replace(data, calibration=data.task.calibration(data.train.labels, graph.outputs[0].sigmoid))
     notes = fit(graph, spec, source, data.classes)[1] if source and check_weights else ()
@@ -100,9 +102,23 @@ def open_job(
         total_steps(spec.train, len(samples)) or _steps_in_budget(spec, graph, len(samples)),
         objective_for(spec, data, samples, chances, graph.logits.shape[0]),
         chances,
-        _smaller_graphs(spec, graph, len(data.classes)),
+        _smaller_graphs(spec, graph, data),
         (*data.notes, *notes, *warn_of_tiny_batch(spec.train, len(samples)), *warn_of_double_balance(spec)),
     )
+
+
+def _built_graph(spec: JobSpec, data: Dataset, size: PerAxis) -> Graph:
+    """A planned model has the levels that suit the data's own size, whatever this `size` is."""
+    model, weights, classes, (channels, *whole) = (
+        spec.model,
+        spec.train.output_weights,
+        len(data.classes),
+        data.input_shape,
+    )
+    if model.arch in PLANNED_ARCHS:
+        model = as_layers(model, levels_of(model, whole, data.rule.spacing, classes), size)
+        weights = weights or supervision(model)
+    return with_output_weights(build_graph(model, (channels, *size), classes, per_pixel=spec.data.per_pixel), weights)
 
 
 def flops_of(graph: Graph) -> float:
@@ -117,15 +133,14 @@ def _steps_in_budget(spec: JobSpec, graph: Graph, samples: int) -> int:
     return min(int((spec.train.time_budget or 0) / seconds) + 1, 2**30)
 
 
-def _smaller_graphs(spec: JobSpec, graph: Graph, classes: int) -> tuple[Graph, ...]:
-    (channels, *whole), graphs = graph.nodes[0].shape, []
+def _smaller_graphs(spec: JobSpec, graph: Graph, data: Dataset) -> tuple[Graph, ...]:
+    whole, graphs = graph.nodes[0].shape[1:], []
     for size in sizes_for(spec.train.resolution, (whole[0], whole[1])) if spec.train.resolution else ():
         try:
             if spec.model.file:
                 graphs.append(resized(graph, size))
             else:
-                own = build_graph(spec.model, (channels, *size), classes, per_pixel=spec.data.per_pixel)
-                graphs.append(for_task(with_output_weights(own, spec.train.output_weights), spec, classes))
+                graphs.append(for_task(_built_graph(spec, data, size), spec, len(data.classes)))
             if tensor_shapes(graphs[-1]) != tensor_shapes(graph):
                 raise InputError("its weights depend on the size of the images; pool the last map to one pixel")
             if graphs[-1].logits.shape[1:] != (size if spec.data.per_pixel else (1, 1)):

@@ -59,8 +59,8 @@ async def overlay(
     """The mask that is predicted for the image in the body."""
     if not record.task.per_pixel:
         raise InputError(f"job {record.job.id} predicts no masks")
-    async with model_and_image(request, record, run, coordinator, checkpoint) as folder:
-        drawn = await coordinator.errands.run("predicting", (*_DRAW, "overlay", folder), folder)
+    async with model_and_image(request, record, run, coordinator, checkpoint) as image:
+        drawn = await coordinator.errands.run("predicting", (*_DRAW, "overlay", image.parent), image.parent)
     return Response(drawn, media_type="application/json")
 
 

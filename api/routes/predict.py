@@ -17,10 +17,12 @@ from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.checkpoints import link_checkpoint
 from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.storage.record import Record
+from fusefleet.checkpoints.format import read_spec
 from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
 
-MAX_IMAGE_BYTES = 64 << 20
+MAX_IMAGE_BYTES, MAX_SCAN_BYTES = 64 << 20, 1 << 30
+_SCANS = {b"\x1f\x8b": ".nii.gz", b"NRRD": ".nrrd", b"II": ".tif", b"MM": ".tif"}
 _SIGNATURES = (b"\xff\xd8", b"\x89PNG", b"II", b"MM", b"BM", b"RIFF", b"GIF8", b"P4", b"P5", b"P6")
 
 router = APIRouter(tags=["checkpoints"])
@@ -36,7 +38,9 @@ class Prediction(BaseModel):
     values: dict[str, float] | None = Field(default=None, description="For regression: each target, in its own unit.")
     features: list[float] | None = Field(default=None, description="If asked for: the input of the last layer.")
     explanation: str | None = Field(default=None, description="If asked for: a PNG of the activation map, in base64.")
-    mask: str | None = Field(default=None, description="For segmentation: a PNG with the masks' values, in base64.")
+    mask: str | None = Field(
+        default=None, description="In base64: a PNG with the masks' values; of a scan, a file of its own format."
+    )
 
 
 @router.post("/jobs/{job_id}/predict", response_model_exclude_none=True)
@@ -52,16 +56,22 @@ async def predict(
     features: Annotated[bool, Query(description="Also give the input of the last layer.")] = False,
     explain: Annotated[bool, Query(description="Also draw what the model looks at.")] = False,
 ) -> Prediction:
-    """The body is a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM file. Each request starts a process, which takes seconds."""
-    async with model_and_image(request, record, run, coordinator, checkpoint) as folder:
-        command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", folder / "image", "--json"]
+    """The body is a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM file. Each request starts a process, which takes seconds.
+
+    For a model of volumes, it is a scan in NIfTI, NRRD, MetaImage or TIFF.
+    """
+    async with model_and_image(request, record, run, coordinator, checkpoint) as image:
+        folder = image.parent
+        command: list[str | Path] = [*FUSEFLEET, "predict", folder / "model.h5", image, "--json"]
         command += ["--top", str(top)] if top else []
-        command += ["--out", folder] if record.task.per_pixel or explain else []
+        command += ["--out", folder / "out"] if record.task.per_pixel or explain else []
         flags = {"--tta": tta, "--no-tta": tta is False, "--features": features, "--explain": explain}
         command += [flag for flag, is_on in flags.items() if is_on]
         line = json.loads(await coordinator.errands.run("predicting", command, folder)) | {"path": path}
         for picture in line.keys() & {"mask", "explanation"}:
-            line[picture] = base64.b64encode((folder / "image.png").read_bytes()).decode()
+            line[picture] = base64.b64encode(
+                (folder / "out" / (image.name if image.suffix else "image.png")).read_bytes()
+            ).decode()
     return Prediction(**line)
 
 
@@ -69,15 +79,29 @@ async def predict(
 async def model_and_image(
     request: Request, record: Record, run: RunFolder, coordinator: Coordinator, checkpoint: str
 ) -> AsyncIterator[Path]:
-    """An errand's folder, with that checkpoint as `model.h5` and the request's body as `image`."""
+    """The request's body as a file in an errand's folder, which has that checkpoint as `model.h5`."""
     if not await run_in_threadpool(run.list_checkpoints):
         raise Problem(409, "wrong_state", f"job {record.job.id} is {record.job.state}, and has no checkpoint yet")
     async with coordinator.errands.folder() as folder:
         await run_in_threadpool(link_checkpoint, run, checkpoint, folder / "model.h5")
-        await save_body(
-            request, folder / "image", MAX_IMAGE_BYTES, f"an image may be at most {MAX_IMAGE_BYTES >> 20} MiB"
-        )
-        with (folder / "image").open("rb") as file:
-            if not file.read(4).startswith(_SIGNATURES):  # which saves starting a process
-                raise InputError("the file should be a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM image")
-        yield folder
+        takes_scans = (await run_in_threadpool(read_spec, folder / "model.h5")).data.volumes
+        what, most = ("a scan", MAX_SCAN_BYTES) if takes_scans else ("an image", MAX_IMAGE_BYTES)
+        await save_body(request, image := folder / "image", most, f"{what} may be at most {most >> 20} MiB")
+        with image.open("rb") as file:
+            start = file.read(4096)
+        if takes_scans:
+            image = image.rename(image.with_name(f"image{_ending_of_scan(start)}"))
+        elif not start.startswith(_SIGNATURES):  # which saves starting a process
+            raise InputError("the file should be a JPEG, PNG, TIFF, BMP, WebP, GIF or PNM image")
+        yield image
+
+
+def _ending_of_scan(start: bytes) -> str:
+    """Under none of these may a header name another file."""
+    if ending := next((ending for magic, ending in _SCANS.items() if start.startswith(magic)), None):
+        return ending
+    if start[344:347] == b"n+1" or start[4:7] == b"n+2":
+        return ".nii"
+    if b"NDims" in start:
+        return ".mha"
+    raise InputError("the file should be a whole scan in NIfTI, NRRD, MetaImage or TIFF")

@@ -9,7 +9,7 @@ import safetensors.numpy
 
 from fusefleet.checkpoints.format import Checkpoint
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import CONSTANT, Graph, pruned, tensor_shapes
+from fusefleet.configs.graph import CONSTANT, Graph, pruned, single_pixel, tensor_shapes
 from fusefleet.configs.layers import build_graph, for_task, scores_classes
 
 Format = Literal["onnx", "onnx_any_size", "safetensors", "text"]
@@ -19,6 +19,11 @@ _TEXT_COLUMNS = 9
 
 
 def export(checkpoint: Checkpoint, kind: Format, file: BinaryIO) -> None:
+    if kind == "onnx_any_size" and checkpoint.preprocessing.is_for_volumes:
+        raise InputError(
+            "a model for volumes is exported for one patch, since a scan's spacing and orientation are in its header; "
+            "leave out --any-size"
+        )
     if kind in ("onnx", "onnx_any_size"):
         from fusefleet.checkpoints.export.any_size import for_any_size  # onnx is slow to import
         from fusefleet.checkpoints.export.onnx_model import to_onnx
@@ -42,7 +47,7 @@ def graph_of(checkpoint: Checkpoint) -> Graph:
     )
     if tensor_shapes(graph) != {name: tensor.shape for name, tensor in checkpoint.model.items()}:
         raise InputError("this checkpoint's tensors are not those of the model in its spec; was it edited?")
-    (logits, *size), wanted = graph.logits.shape, shape[1:] if spec.data.per_pixel else (1, 1)
+    (logits, *size), wanted = graph.logits.shape, shape[1:] if spec.data.per_pixel else single_pixel(shape)
     if (graph.nodes[0].shape, tuple(size)) != (shape, wanted) or not scores_classes(logits, classes):
         raise InputError("this checkpoint's graph does not suit its preprocessing and its classes; was it edited?")
     return graph
@@ -69,7 +74,7 @@ def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
         "classes": json.dumps(checkpoint.classes, ensure_ascii=False),
         "task": checkpoint.spec.data.kind.name,
         "resize": checkpoint.preprocessing.resize,
-        "preprocessing": json.dumps(asdict(checkpoint.preprocessing)),
+        "preprocessing": json.dumps(checkpoint.preprocessing.as_json()),
         "producer": "fusefleet",
         "step": str(checkpoint.step),
     }

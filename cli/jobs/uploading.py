@@ -118,10 +118,14 @@ def table_files(path: Path, keys: Document | None) -> dict[str, Path | bytes]:
     from fusefleet.configs.spec import validate_spec
     from fusefleet.trainer.data.files.manifest import portable_table
     from fusefleet.trainer.data.starting import find_data
+    from fusefleet.trainer.data.volumes.finding import holds_volumes
+    from fusefleet.trainer.data.volumes.formats import with_companions
 
     keys = keys or {"path": str(path), "task": find_data(path)[1]}
     data = validate_spec({"model": {"arch": "unet"}, "data": keys}).data
+    data = data.model_copy(update={"volumes": holds_volumes(path, data)})
     rows, named = portable_table(path, data)
+    named = with_companions(named) if data.volumes else named
     csv.writer(text := io.StringIO()).writerows(rows)
     # The server's check names a file that is missing.
     files: dict[str, Path | bytes] = {name: file for name, file in named.items() if file.is_file()}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 READING_KEYS = (
     *("images", "masks", "layout", "columns", "channels_first"),
-    *("mask_values", "mask_format", "pages", "transparency", "pixel_range"),
+    *("mask_values", "mask_format", "pages", "transparency", "pixel_range", "fill_nan"),
 )
 
 

@@ -29,7 +29,7 @@ def predict(
     checkpoint: Checkpoint,
     paths: Annotated[
         list[Path],
-        typer.Argument(metavar="PATH...", help="Any more checkpoints, for an ensemble; then image files, or folders."),
+        typer.Argument(metavar="PATH...", help="Any more checkpoints, for an ensemble; then images, scans or folders."),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each image.")] = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: the path, and what is predicted.")] = False,
@@ -53,6 +53,7 @@ def predict(
 
     Examples:
       fusefleet predict run/best.h5 new-photos/ --csv > labels.csv
+      fusefleet predict run/best.h5 scans/ --out masks/
       fusefleet predict a/best.h5 b/best.h5 new-photos/ --tta
     """
     from fusefleet.checkpoints.export import predicting_graph
@@ -60,9 +61,10 @@ def predict(
     from fusefleet.trainer.data.files.raw import UnreadableError
     from fusefleet.trainer.data.files.tree import shown
     from fusefleet.trainer.data.masks.legend import Legend
+    from fusefleet.trainer.data.volumes import formats, unlabelled
     from fusefleet.trainer.scoring import explaining
-    from fusefleet.trainer.scoring.inference import Predictor
     from fusefleet.trainer.scoring.models import Models
+    from fusefleet.trainer.scoring.volumes import ScanPrediction, predictor_for
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
@@ -77,15 +79,19 @@ def predict(
     if out and not (legend or explain):
         raise InputError("--out is the folder for masks, and this model makes none; redirect the output to a file")
     folder = (out or Path("predictions")) if legend or explain else None
-    images = _images(paths[more:], skipping=folder)
-    files = _picture_paths(images, folder) if folder else {}
+    if model.preprocessing.is_for_volumes:
+        images = unlabelled.find_scans(paths[more:], model.preprocessing.input_shape[0], skipping=folder)
+        files = unlabelled.mask_paths(images, folder) if folder else {}
+    else:
+        images = _images(paths[more:], skipping=folder)
+        files = _picture_paths(images, folder) if folder else {}
     with progress_line() as progress:
         models = Models(checkpoints, len(images), progress, tta=tta, watched=watched)
     width, unreadable = min(max(len(str(path)) for path in images), 60), 0
     emit: Callable[[Line], None] = _print_json if as_json or features else partial(_print_row, models.task, top, width)
     emit = _csv_printer(models, top) if as_csv else emit
     with models, nullcontext(_unseen) if sys.stdout.isatty() else progress_line() as progress:
-        predictor, explainer = Predictor(models, reading), explaining.Explainer(models) if explain else None
+        predictor, explainer = predictor_for(models, reading), explaining.Explainer(models) if explain else None
         for done, (path, found) in enumerate(zip(images, predictor.predict(list(images)), strict=True), 1):
             progress("predicting", done, len(images))
             if isinstance(found, UnreadableError):
@@ -94,7 +100,10 @@ def predict(
                 continue
             line = {"path": shown(path)} | models.task.answer(found.result, models.outputs, top)
             if legend:
-                write_mask(files[path], found.result, legend)
+                if isinstance(found, ScanPrediction):
+                    formats.write_mask(files[path], legend.pixels(found.result), found.scan)
+                else:
+                    write_mask(files[path], found.result, legend)
                 line["mask"] = shown(files[path])
             if explainer:
                 save_png(explainer.picture(found), files[path])

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -35,7 +34,7 @@ def check(
     from fusefleet.cli.specs.overrides import load
     from fusefleet.configs.found import without_found
     from fusefleet.trainer.data.census import census
-    from fusefleet.trainer.inspection.check import facts_of, gain_of
+    from fusefleet.trainer.inspection.check import facts_of, gain_of, plan_of
     from fusefleet.trainer.job import open_job
 
     if sheet:
@@ -47,8 +46,13 @@ def check(
     with progress_line() as progress:
         job = open_job(without_found(load(spec, overrides)), progress=progress)
         facts = facts_of(job) | census(job.data)
-        facts |= {"preprocessing": asdict(job.data.preprocessing), "notes": job.notes, "bf16_gain": gain_of(job)}
-        if sheet:
+        facts |= {"preprocessing": job.data.preprocessing.as_json(), "notes": job.notes, "bf16_gain": gain_of(job)}
+        facts |= {"plan": plan} if (plan := plan_of(job, facts["ranks"] * facts["threads"])) else {}
+        if sheet and job.data.rule.is_for_volumes:
+            from fusefleet.trainer.data.volumes.sheet import write_volume_sheet
+
+            write_volume_sheet(sheet, job.data, job.spec.data.augment)
+        elif sheet:
             write_sheet(sheet, job.data, job.spec.data.augment)
     print(json.dumps(facts) if as_json else "\n\n".join(_paragraphs(facts, job.spec)))
 
@@ -79,19 +83,39 @@ def _paragraphs(facts: dict[str, Any], spec: "JobSpec") -> list[str]:
     summary = [
         f"Data: {facts['train_samples']:,} samples to train on and {facts['val_samples']:,} to validate on, "
         f"of {facts['classes']:,} {noun}{'' if facts['classes'] == 1 else 's' if kind.has_targets else 'es'}.",
-        f"Images: {spread} (height × width), {facts['pixel_type']}; {resizing[rule['resize']]} "
+        f"Volumes: {spread} (depth × height × width), {facts['pixel_type']}."
+        if "spacing" in rule
+        else f"Images: {spread} (height × width), {facts['pixel_type']}; {resizing[rule['resize']]} "
         f"for an input of {_shape(facts['input_shape'])}; mean {mean}, deviation {std}.",
         *_reading(facts),
+        *(_plan(facts["plan"], rule, spec) if "plan" in facts else ()),
         f"Model: {facts['parameters']:,} parameters, for {kind.name} with the loss {spec.loss.name}.",
         f"Run: {steps}, {facts['steps_per_epoch']:,} an epoch, on {facts['ranks']} rank(s) of "
         f"{facts['threads']} thread(s), in about {facts['memory_bytes'] / 2**20:,.0f} MiB.",
         *advice(facts["bf16_gain"]),
         *(f"Note: {printable(note)}" for note in facts["notes"]),
     ]
+    levels = [
+        (str(number), _shape(one["kernel"]), _shape(one["stride"]), str(one["filters"]))
+        for number, one in enumerate(facts.get("plan", {}).get("levels", ()))
+    ]
     return [
         table(("layer", "op", "output", "parameters", "fusions"), layers, left=2, last=True),
+        *([table(("level", "kernel", "stride", "filters"), levels, left=3)] if levels else []),
         table((noun, *(name + unit for name in splits), *amounts), classes) + more,
         "\n".join(summary),
+    ]
+
+
+def _plan(plan: dict[str, Any], rule: dict[str, Any], spec: "JobSpec") -> list[str]:
+    parts = [f"{'patch' if spec.data.per_pixel else 'size'} {_shape(plan['patch'])}", f"batch {plan['batch_size']}"]
+    parts += ["spacing " + "×".join(f"{step:.4g}" for step in plan["spacing"]) + " mm"] if plan["spacing"] else []
+    for way, bounds in dict.fromkeys(zip(plan["normalise"] or (), rule.get("clip", ()), strict=True)):
+        parts.append(f"normalise {way}" + (f", clipped to {bounds[0]:.5g} to {bounds[1]:.5g}" if bounds else ""))
+    parts += [f"{share:.0%} of the patches on a label"] if (share := plan["foreground_share"]) else []
+    return [
+        f"Plan: {'; '.join(parts)}.",
+        f"Expected time: about {duration(plan['expected_seconds'])}, at roughly {plan['step_seconds']:.2g} s a step.",
     ]
 
 
@@ -108,7 +132,7 @@ def _reading(facts: dict[str, Any]) -> list[str]:
                 for key, name in columns.items()
             )
         )
-    if facts["pixel_type"] != "uint8":
+    if facts["pixel_type"] != "uint8" and facts["preprocessing"]["pixel_range"]:
         lines.append("Range: " + " to ".join(f"{bound:.10g}" for bound in facts["preprocessing"]["pixel_range"]))
     if "ignored" in facts:
         values = data.get("mask_values")

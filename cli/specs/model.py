@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fusefleet.cli.terminal.flags import Json
+from fusefleet.configs.errors import InputError
 
 _FIRST = ("name", "op", "inputs")
 
@@ -19,7 +20,10 @@ def model(
     Example: fusefleet model resnet18 > spec.yaml
     """
     from fusefleet.configs.models import IMAGE_SIZES, builtin_layers
+    from fusefleet.configs.sections.model import PLANNED_ARCHS
 
+    if arch in PLANNED_ARCHS:
+        raise InputError(f"the levels of {arch} follow from the data; see them with `init --data PATH --arch {arch}`")
     layers = [
         layer.model_dump(mode="json", include=set(_FIRST), exclude_none=True)
         | layer.model_dump(mode="json", exclude_defaults=True)

@@ -19,9 +19,9 @@ _Sigma = Annotated[float, Field(strict=True, ge=0.01, le=16)]
 
 
 class Flip(Section):
-    """Mirror left to right (`flip`) or top to bottom (`vflip`), half of the time."""
+    """Mirror left to right (`flip`), top to bottom (`vflip`) or along a volume's depth (`dflip`), half of the time."""
 
-    name: Literal["flip", "vflip"] = "flip"
+    name: Literal["flip", "vflip", "dflip"] = "flip"
     alternate: Flag = False
 
 

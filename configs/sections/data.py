@@ -8,12 +8,13 @@ from fusefleet.configs.data_paths import with_common_folder
 from fusefleet.configs.fields import (
     Count,
     Flag,
+    Fraction,
     LocalPath,
     Number,
     OneOrMore,
     Positive,
     Section,
-    Size,
+    Sides,
     Text,
     expect,
 )
@@ -35,9 +36,17 @@ _Classes = Annotated[
     Annotated[int, Field(strict=True, ge=1, le=MAX_CLASSES)] | Annotated[tuple[Text, ...], AfterValidator(_distinct)],
     expect(f"a whole number from 1 to {MAX_CLASSES}, or a list of different names"),
 ]
-_Found = Literal[
-    "task", "layout", "columns", "channels_first", "classes", "mask_values", "mask_format", "pixel_type", "pixel_range"
+_Step = Annotated[float, Field(strict=True, ge=1e-9, le=1e6)]
+_Spacing = Annotated[tuple[_Step, _Step, _Step], expect("[depth, height, width] in mm, each above 0")]
+_Way = Literal["dataset", "zscore", "ct"]
+_Normalise = Annotated[
+    _Way | Annotated[tuple[_Way, ...], Field(min_length=1)],
+    expect("`dataset`, `zscore` or `ct`, or one for each channel"),
 ]
+_Found = Literal[
+    "task", "layout", "columns", "channels_first", "classes", "mask_values", "mask_format", "pixel_type", "pixel_range",
+    "volumes", "image_size", "spacing", "normalise",
+]  # fmt: skip
 FOUND_KEYS = get_args(_Found)
 
 
@@ -55,11 +64,16 @@ class DataSpec(Section):
     mask_values: MaskValues | None = None
     mask_format: MaskFormat | None = None
     ignore_label: Annotated[int, Field(strict=True, ge=-(2**31), lt=2**31)] = 255  # in masks
-    image_size: Size | None = None
+    image_size: Sides | None = None
+    volumes: Flag | None = None
+    spacing: _Spacing | None = None
+    normalise: _Normalise | None = None
+    foreground_share: Fraction | None = None
+    fill_nan: Number | None = None
     resize: Literal["whole", "crop"] | None = None
     channels: Annotated[int, Field(strict=True, ge=1, le=MAX_CHANNELS)] | None = None  # not of arrays
     channels_first: Flag | None = None  # of arrays
-    pages: Literal["auto", "channels", "first"] = "auto"
+    pages: Literal["auto", "channels", "first", "depth"] = "auto"
     transparency: Literal["auto", "white", "black", "drop", "channel"] = "auto"
     pixel_type: PixelType | None = None
     pixel_range: PixelRange | None = None
@@ -93,6 +107,22 @@ class DataSpec(Section):
     def per_pixel(self) -> bool:
         return self.kind.per_pixel
 
+    @property
+    def plane_size(self) -> tuple[int, int] | None:
+        """`image_size`, where the data is 2-D."""
+        return self.image_size[-2:] if self.image_size else None
+
+    @property
+    def volume_keys(self) -> list[str]:
+        """What it says that only volumes have."""
+        keys = [key for key in ("spacing", "normalise", "fill_nan") if getattr(self, key) is not None]
+        said = {
+            "image_size": len(self.image_size or ()) == 3,
+            "pages": self.pages == "depth",
+            "augment": self.augments("dflip"),
+        }
+        return keys + [key for key, is_said in said.items() if is_said]
+
     def augments(self, *names: str) -> bool:
         return any(step.name in names for step in self.augment)
 
@@ -121,6 +151,12 @@ class DataSpec(Section):
             raise ValueError("`images`, `masks`, `columns` and `mask_values` describe your own data, not `builtin`")
         if not self.per_pixel and (self.masks or self.mask_values):
             raise ValueError("`masks` and `mask_values` need `task: segmentation`")
+        if (self.builtin or self.volumes is False) and (keys := self.volume_keys + ["volumes"] * bool(self.volumes)):
+            raise ValueError(f"this `{keys[0]}` is for your own volumes, and the data is 2-D images")
+        if not self.per_pixel and (self.spacing or self.foreground_share is not None):
+            raise ValueError(
+                "`spacing` and `foreground_share` need `task: segmentation`; other volumes are resized whole"
+            )
         if len({step.name for step in self.augment}) < len(self.augment):
             raise ValueError("`augment` may name each augmentation only once")
         return self

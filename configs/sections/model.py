@@ -1,11 +1,12 @@
 """The `model` section: the network and its starting weights."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from fusefleet.configs.fields import (
+    Count,
     Flag,
     Fraction,
     LocalPath,
@@ -24,6 +25,9 @@ Arch = Literal[
     "resnet20", "resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet",
     "airnet_s", "airnet_m", "airnet_l",
 ]  # fmt: skip
+PlannedArch = Literal["unet2d", "unet3d", "resnet3d"]  # their layers follow from the data
+PLANNED_ARCHS = get_args(PlannedArch)
+VOLUME_ARCHS = ("unet3d", "resnet3d")
 Patterns = Annotated[tuple[Annotated[Text, Field(max_length=200)], ...], Field(max_length=MAX_LAYERS), OneOrMore]
 
 
@@ -70,8 +74,15 @@ class Multiplier(Section):
         return self
 
 
+class Level(Section):
+    filters: Count
+    kernel: tuple[Literal[1, 3, 5, 7], ...]
+    stride: tuple[Literal[1, 2, 3, 4], ...]
+
+
 class ModelSpec(Section):
-    arch: Annotated[Arch, BeforeValidator(_not_from_a_library)] | None = None
+    arch: Annotated[Literal[Arch, PlannedArch], BeforeValidator(_not_from_a_library)] | None = None
+    levels: Annotated[tuple[Level, ...], Field(min_length=1, max_length=12)] | None = None
     layers: Annotated[tuple[Layer, ...], Field(max_length=MAX_LAYERS)] | None = None
     file: LocalPath | None = None
     weights: Annotated[Text, AfterValidator(_file_or_reference)] | None = None
@@ -85,6 +96,14 @@ class ModelSpec(Section):
     def _one_network(self) -> Self:
         if [self.arch, self.layers, self.file].count(None) != 2 or self.layers == ():
             raise ValueError("give either `arch` (a built-in model), a list of `layers`, or a converted model's `file`")
+        if self.levels:
+            axes = 3 if self.arch in VOLUME_ARCHS else 2
+            if self.arch not in PLANNED_ARCHS:
+                raise ValueError(f"`levels` goes only with one of these as `arch`: {', '.join(PLANNED_ARCHS)}")
+            if any(len(sides) != axes for level in self.levels for sides in (level.kernel, level.stride)):
+                raise ValueError(f"each kernel and stride in the `levels` of {self.arch} has {axes} numbers")
+            if self.arch != "resnet3d" and max(self.levels[0].stride) > 1:
+                raise ValueError("the first of a U-Net's `levels` is at the input's own size, so its stride is 1")
         if self.init and self.init.name == "whiten":
             raise ValueError("`init: whiten` is for the first conv alone, so give it in that layer")
         if self.file and (self.init or self.zero_gamma):

@@ -143,8 +143,8 @@ def _has_channels_first(arrays: Arrays, path: Path, names: tuple[str, str], data
             return shape[2:] == size
     if first == middle == last > 4:
         raise InputError(
-            f"{path}: {names[0]} has the shape {shape}, which looks like volumes, and those are not supported; "
-            "if an axis holds channels, set `data.channels_first`"
+            f"{path}: {names[0]} has the shape {shape}, which looks like volumes; if so, set `data.volumes: true`, "
+            "and if an axis holds channels, set `data.channels_first`"
         )
     if last <= 4 or first == middle or last <= first:
         return False

@@ -113,7 +113,7 @@ def _read_npy(archive: zipfile.ZipFile, member: zipfile.ZipInfo, path: Path, whe
         if member.compress_type == zipfile.ZIP_STORED:
             array = _map(path, _member_offset(path, member) + stream.tell(), shape, dtype, where)
         else:
-            array = _read_stream(stream, shape, dtype, where)
+            array = read_stream(stream, shape, dtype, where)
     return array.T if is_fortran else array
 
 
@@ -148,7 +148,7 @@ def _read_idx(path: Path) -> np.ndarray:
             shape, dtype = struct.unpack(f">{axes}I", stream.read(4 * axes)), np.dtype(_IDX_TYPES[code])
             _check_header(shape, dtype, str(path))
             if is_gzip:
-                return _read_stream(stream, shape, dtype, str(path))
+                return read_stream(stream, shape, dtype, str(path))
             return _map(path, stream.tell(), shape, dtype, str(path))
         except (struct.error, EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InputError(f"{path} is damaged or is not an IDX file: {error}") from None
@@ -158,8 +158,8 @@ def _check_header(shape: tuple[int, ...], dtype: np.dtype, where: str) -> None:
     is_text = dtype.kind in "US" and dtype.itemsize > 0 and math.prod(shape[1:]) == 1  # the names of classes
     if not is_text and (dtype.kind not in "biuf" or dtype.itemsize > 8):
         raise InputError(f"{where} holds values of type {dtype}; only integers and floats will do")
-    if not 1 <= len(shape) <= 4:
-        raise InputError(f"{where} has {len(shape)} axes; images are N×H×W×C or N×H×W, labels N or N×H×W")
+    if not 1 <= len(shape) <= 5:
+        raise InputError(f"{where} has {len(shape)} axes; images are N×H×W×C or N×H×W, and volumes N×D×H×W×C")
     if min(shape) < 1:
         raise InputError(f"{where} is empty: its shape is {shape}")
 
@@ -170,7 +170,7 @@ def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: np.dtype, where
     return np.asarray(np.memmap(path, dtype, "r", offset, shape))
 
 
-def _read_stream(stream: io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype, where: str) -> np.ndarray:
+def read_stream(stream: io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype, where: str) -> np.ndarray:
     array = allocate(shape, dtype, where)
     space = array.reshape(-1).view(np.uint8).data
     while space:  # in pieces, since a decompressor makes a copy of all that it is asked for

@@ -64,20 +64,28 @@ def apply(chance: Chance, images: np.ndarray, masks: np.ndarray | None, rule: Pr
         by_kind = {effects.POSTERISE: 8 - np.rint(6 * abs(strength)), effects.SOLARISE: 1 - abs(strength)}
         amounts = np.select([changes == kind for kind in by_kind], list(by_kind.values()), 1 + 0.99 * strength)
         effects.retouch(images, places, changes, amounts, black, span)
-    if gamma := chance.step(kinds.Gamma):
-        places, (share,) = chance.chosen(gamma, 1)
-        effects.raise_to(images, places, _in_ratio(gamma.range, share))
+    change_gamma(chance, images)
     if blur := chance.step(kinds.GaussianBlur):
         places, (share,) = chance.chosen(blur, 1)
         effects.blur(images, places, blur.sigma[0] + share * (blur.sigma[1] - blur.sigma[0]))
-    if noise := chance.step(kinds.GaussianNoise):
-        places = chance.chosen(noise, 0)[0]
-        keys = draw(chance.seed, "noise", chance.epoch, chance.samples[places])
-        effects.add_noise(images, places, keys, _normal_quantiles() * np.float32(noise.std))
+    add_noise(chance, images)
     for holes in _holes(chance, images.shape[1:3], images.shape[1] / rule.input_shape[1]):
         pixels.blank(images.reshape(len(images), images.shape[1], -1), holes * ((1, images.shape[3]) * 2), 0.0)
         if masks is not None:
             pixels.blank(masks, holes, -1)
+
+
+def change_gamma(chance: Chance, images: np.ndarray) -> None:
+    if gamma := chance.step(kinds.Gamma):
+        places, (share,) = chance.chosen(gamma, 1)
+        effects.raise_to(images, places, in_ratio(gamma.range, share))
+
+
+def add_noise(chance: Chance, images: np.ndarray) -> None:
+    if noise := chance.step(kinds.GaussianNoise):
+        places = chance.chosen(noise, 0)[0]
+        keys = draw(chance.seed, "noise", chance.epoch, chance.samples[places])
+        effects.add_noise(images, places, keys, _normal_quantiles() * np.float32(noise.std))
 
 
 def _warp(chance: Chance, images: np.ndarray, masks: np.ndarray, black: np.ndarray) -> None:
@@ -90,7 +98,7 @@ def _warp(chance: Chance, images: np.ndarray, masks: np.ndarray, black: np.ndarr
     if affine := chance.step(kinds.Affine):
         places, numbers = chance.chosen(affine, 5)
         angle, lean, *shift = 2 * numbers[1:] - 1
-        scale, shift = _in_ratio(affine.scale, numbers[0]), affine.translate * size[:, None] * shift
+        scale, shift = in_ratio(affine.scale, numbers[0]), affine.translate * size[:, None] * shift
         matrices[places] @= _matrices(
             affine.degrees * angle, scale, (0, np.tan(np.radians(affine.shear * lean))), shift
         )
@@ -139,7 +147,7 @@ def _holes(chance: Chance, size: tuple[int, ...], zoom: float) -> list[np.ndarra
     if erasing := chance.step(kinds.RandomErasing):
         places, (for_area, for_ratio, *for_place) = chance.chosen(erasing, 4)
         area = (erasing.scale[0] + for_area * (erasing.scale[1] - erasing.scale[0])) * size[0] * size[1]
-        ratio = _in_ratio(erasing.ratio, for_ratio)
+        ratio = in_ratio(erasing.ratio, for_ratio)
         sides = np.minimum(np.rint(np.sqrt(np.column_stack([area / ratio, area * ratio]))), size)
         corners = np.floor(np.transpose(for_place) * (size - sides + 1))
         found.append(holes := np.zeros((len(chance.samples), 4), np.int64))
@@ -147,7 +155,7 @@ def _holes(chance: Chance, size: tuple[int, ...], zoom: float) -> list[np.ndarra
     return found
 
 
-def _in_ratio(bounds: tuple[float, float], share: np.ndarray) -> np.ndarray:
+def in_ratio(bounds: tuple[float, float], share: np.ndarray) -> np.ndarray:
     """Evenly between the bounds' logarithms."""
     return bounds[0] * (bounds[1] / bounds[0]) ** share
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fusefleet.configs.graph import Pair
+from fusefleet.checkpoints.format import Preprocessing
+from fusefleet.configs.graph import PerAxis
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.dataset import Split
 from fusefleet.trainer.data.masks.legend import Legend, Masks
@@ -51,10 +52,11 @@ class Contents:
     parts: dict[str, Part]  # by split
     classes: tuple[str, ...]  # none yet, for masks
     values: Values
-    size: Pair  # of the model's input
+    size: PerAxis  # of the model's input
     is_native: bool  # every image has that size
     is_complete: bool = True  # else a few samples of each split stand in for all the others
     notes: list[str] = field(default_factory=list)
+    rule: Preprocessing | None = None  # of volumes, whose reader makes it
     for_scoring: Callable[[Part], Part] = lambda part: part  # samples of the training split, as evaluation takes them
 
 

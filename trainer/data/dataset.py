@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from fusefleet.checkpoints.format import Calibration, Preprocessing, SampleDiges
 from fusefleet.configs.graph import Shape
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.masks.legend import Legend, Masks
-from fusefleet.trainer.data.source import Progress, Source, quietly
+from fusefleet.trainer.data.source import PlaneSource, Progress, Source, quietly
 from fusefleet.trainer.tasks import task_of
 from fusefleet.trainer.tasks.base import Task
 
@@ -74,7 +75,7 @@ class Dataset:
         rule = self.rule
         if rule.mean and rule.std:
             return rule
-        mean, std = self.train.images.moments(np.unique(self.train.rows), self.progress)
+        mean, std = cast(PlaneSource, self.train.images).moments(np.unique(self.train.rows), self.progress)
         mean, std = mean * rule.scale, np.where(std > 0, std * rule.scale, 1.0)
         return replace(rule, mean=rule.mean or tuple(mean.tolist()), std=rule.std or tuple(std.tolist()))
 

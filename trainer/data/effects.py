@@ -1,4 +1,4 @@
-"""The compiled passes that change rendered images in place. `augmenting` is their only caller.
+"""The compiled passes that change rendered images in place. `augmenting` and `volumes.loader` call them.
 
 `images` is float32 [N, H, W, C], and `chosen` lists the samples that get the change, each with one row of the settings.
 """

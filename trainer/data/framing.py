@@ -63,17 +63,21 @@ def random_moves(seed: int, epoch: int, samples: np.ndarray, augment: Sequence[A
     moves = np.zeros((len(samples), 4), np.int64)
     for step in augment:
         if isinstance(step, Flip):
-            bits = (
-                draw(seed, step.name, 0, samples) + np.uint64(epoch)
-                if step.alternate
-                else draw(seed, step.name, epoch, samples)
-            )
-            moves[:, 2 + (step.name == "flip")] = bits & np.uint64(1)
+            moves[:, 2 + (step.name == "flip")] = is_mirrored(seed, epoch, samples, step)
         elif isinstance(step, PadCrop):
             places, bits = 2 * step.padding + 1, draw(seed, step.name, epoch, samples)
             moves[:, 0], moves[:, 1] = np.divmod(bits % np.uint64(places**2), np.uint64(places))
             moves[:, :2] -= step.padding
     return moves
+
+
+def is_mirrored(seed: int, epoch: int, samples: np.ndarray, step: Flip) -> np.ndarray:
+    bits = (
+        draw(seed, step.name, 0, samples) + np.uint64(epoch)
+        if step.alternate
+        else draw(seed, step.name, epoch, samples)
+    )
+    return (bits & np.uint64(1)).astype(bool)
 
 
 def tiles(height: int, width: int, size: Pair) -> tuple[np.ndarray, np.ndarray]:

@@ -6,18 +6,21 @@ A sample's result depends on the seed, the epoch and the sample alone, never on 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from fusefleet.checkpoints.format import Preprocessing
-from fusefleet.configs.sections.augment import Augmentation, ColorJitter, CutMix, Mixup
+from fusefleet.configs.sections.augment import Augmentation, ColorJitter, CutMix, Mixup, RandomCrop
 from fusefleet.trainer.data import pixels
 from fusefleet.trainer.data.augmenting import Chance, apply
 from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.draws import uniform
+from fusefleet.trainer.data.foreground import centre_on_labels
 from fusefleet.trainer.data.framing import plain_boxes, random_boxes, random_moves
 from fusefleet.trainer.data.masks.legend import Masks
 from fusefleet.trainer.data.mixing import mix
-from fusefleet.trainer.data.source import Source
+from fusefleet.trainer.data.source import PlaneSource, Source
 
 RENDERED = ("flip", "vflip", "pad_crop", "random_crop", "random_resized_crop", "color_jitter")  # as pixels are read
 
@@ -39,6 +42,10 @@ def fill(
     `labels` is int32 [cap], or [cap, H, W] for masks, with -1 for what is ignored; or float32 [cap, K] for targets.
     Mixed classes need the other two arrays. The images may be smaller than the data set's, which shrinks them.
     """
+    if dataset.rule.is_for_volumes:
+        from fusefleet.trainer.data.volumes.loader import fill_volumes
+
+        return fill_volumes(dataset, split, samples, images[: len(samples)], labels[: len(samples)], epoch, augment)
     rule, seed, count, places = dataset.preprocessing, dataset.seed, len(samples), samples % len(split)
     size, rows, chance = rule.input_shape[1:], split.rows[places], Chance(seed, epoch, samples, augment)
     images, labels = images[:count], labels[:count]
@@ -47,6 +54,13 @@ def fill(
         moves[:, :2] = np.rint(moves[:, :2] * images.shape[1:3] / size)
     if (boxes := random_boxes(sizes, size, rule.resize, seed, epoch, samples, augment)) is None:
         boxes = plain_boxes(sizes, size, rule.resize, rule.crop_fraction)
+    elif split.masks and dataset.legend and dataset.spec.foreground_share and chance.step(RandomCrop):
+        numbers = uniform(seed, "foreground", epoch, samples, 3).T
+        some = numbers[:, 0] < dataset.spec.foreground_share
+        background = dataset.legend.background
+        boxes[some] = centre_on_labels(
+            split.masks, background, rows[some], boxes[some], numbers[some, 1:], render_masks
+        )
     colours = None
     if jitter := chance.step(ColorJitter):
         spread = np.array([jitter.brightness, jitter.contrast, jitter.saturation, 2 * math.pi * jitter.hue])
@@ -113,7 +127,12 @@ def _read(
     bands = np.clip(np.stack([top - margin, top + extent + margin], axis=1), 0, sizes[:, :1]).astype(np.int64)
     boxes[:, 0] -= bands[:, 0]
     sizes[:, 0] = bands[:, 1] - bands[:, 0]
-    return *source.read(rows, bands), sizes, boxes, np.zeros((len(rows), 4), np.int64) if moves is None else moves
+    return (
+        *cast(PlaneSource, source).read(rows, bands),
+        sizes,
+        boxes,
+        np.zeros((len(rows), 4), np.int64) if moves is None else moves,
+    )
 
 
 def _check(out: np.ndarray, shape: tuple[int, ...], dtype: type) -> None:

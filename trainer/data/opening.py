@@ -17,6 +17,7 @@ from fusefleet.configs.data_paths import is_table
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
+from fusefleet.configs.sections.model import VOLUME_ARCHS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import fashion_mnist, holdout
 from fusefleet.trainer.data.array_splits import array_contents, read_training_arrays
@@ -28,6 +29,7 @@ from fusefleet.trainer.data.ranges import normalisation, settle_range
 from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.synthetic import synthesize
+from fusefleet.trainer.data.volumes.finding import holds_volumes
 from fusefleet.trainer.tasks import task_of
 
 _MAX_RECORDED_CLASSES = 1000  # by name; a spec has only so much room
@@ -52,18 +54,7 @@ def open_dataset(
         raise InputError(f"{contents.where}: every training label is missing; check `data.columns.label`")
     elif data.path and not data.classes:
         data = with_found(data, classes=_recorded(contents.classes))
-    # Whether a resumed run's data has changed is for its fingerprint to say.
-    bounds = (resumed and resumed.pixel_range) or settle_range(contents.values, data, contents.where)
-    shape = (contents.parts["train"].images.channels, *contents.size)
-    resizing = choose_resizing(data, origin, shape, contents.is_native)
-    if contents.parts["train"].images.kind != "files":
-        resizing = replace(resizing, interpolation="bilinear")  # the only filter that the compiled loader has
-    rule = resumed or normalisation(resizing, data, origin, contents.values, bounds)
-    if data.path and data.pixel_range != "type":
-        data = with_found(data, pixel_type=contents.values.dtype.name, pixel_range=bounds)
-    for step in data.augment:
-        if step.name == "pad_crop" and step.padding > (side := min(contents.size)):
-            raise InputError(f"data.augment: a `padding` of {step.padding} would crop all {side} pixels away; lower it")
+    data, rule = (data, contents.rule) if contents.rule else _with_rule(contents, data, origin, resumed)
 
     parts, digests = _with_validation(contents, report)
     splits = {name: part.as_split(legend) for name, part in parts.items()}
@@ -79,6 +70,25 @@ def open_dataset(
         notes=(*notes, *ignored_pixels(splits, legend)),
         progress=report,
     )
+
+
+def _with_rule(
+    contents: Contents, data: DataSpec, origin: Preprocessing | None, resumed: Preprocessing | None
+) -> tuple[DataSpec, Preprocessing]:
+    """How 2-D images are resized and normalised."""
+    # Whether a resumed run's data has changed is for its fingerprint to say.
+    bounds = (resumed and resumed.pixel_range) or settle_range(contents.values, data, contents.where)
+    shape = (contents.parts["train"].images.channels, *contents.size)
+    resizing = choose_resizing(data, origin, shape, contents.is_native)
+    if contents.parts["train"].images.kind != "files":
+        resizing = replace(resizing, interpolation="bilinear")  # the only filter that the compiled loader has
+    rule = resumed or normalisation(resizing, data, origin, contents.values, bounds)
+    if data.path and data.pixel_range != "type":
+        data = with_found(data, pixel_type=contents.values.dtype.name, pixel_range=bounds)
+    for step in data.augment:
+        if step.name == "pad_crop" and step.padding > (side := min(contents.size)):
+            raise InputError(f"data.augment: a `padding` of {step.padding} would crop all {side} pixels away; lower it")
+    return data, rule
 
 
 def holds_image_files(path: Path) -> bool:
@@ -102,7 +112,18 @@ def ignored_pixels(splits: dict[str, Split], legend: Legend | None) -> list[str]
 
 
 def _read(spec: JobSpec, origin: Preprocessing | None, progress: Progress | None, channels: int | None) -> Contents:
-    data = spec.data
+    data, is_for_volumes = spec.data, spec.model.arch in VOLUME_ARCHS
+    if data.path is not None and holds_volumes(Path(data.path), data, expected=is_for_volumes):
+        from fusefleet.trainer.data.volumes.opening import read_training_volumes
+
+        if spec.model.arch == "unet2d":
+            raise InputError(f"{data.path} holds volumes; for those, set `model.arch: unet3d`")
+        return read_training_volumes(data, origin, progress)
+    if is_for_volumes or data.volume_keys:
+        what = f"model.arch: {spec.model.arch}" if is_for_volumes else f"data.{data.volume_keys[0]}"
+        raise InputError(f"`{what}` is for volumes, but {data.path or data.builtin} holds 2-D images")
+    if origin and origin.is_for_volumes:
+        raise InputError(f"these weights are for volumes, but {data.path or data.builtin} holds 2-D images")
     if data.path is not None and holds_image_files(Path(data.path)):
         from fusefleet.trainer.data.files.opening import read_training_files  # Pillow is slow to import
 

@@ -64,7 +64,9 @@ def open_test_set(
 
     notes, legend = contents.notes, _legend(part, model, changed, contents) if own.per_pixel else None
     stated = changed.get("pixel_range")
-    rule, remark = for_values(model.preprocessing, contents.values, stated if isinstance(stated, tuple) else None)
+    rule, remark = contents.rule, None
+    if rule is None:
+        rule, remark = for_values(model.preprocessing, contents.values, stated if isinstance(stated, tuple) else None)
     scored = part.as_split(legend)
     trained_on = int(np.isin(digests, known.train).sum()) if known else None
     if trained_on:
@@ -105,6 +107,10 @@ def _read(
     for way in dict.fromkeys([stored, *ways] if is_own and not stored.is_literal else ways):
         try:
             data = way.model_copy(update=changed)
+            if model.preprocessing.is_for_volumes:
+                from fusefleet.trainer.data.volumes.opening import read_test_volumes
+
+                return read_test_volumes(path, data, wanted, model, progress)
             if not holds_image_files(path):
                 return _read_arrays(path, data, wanted, model, progress)
             from fusefleet.trainer.data.files.opening import list_files, read_test_files  # Pillow is slow to import

@@ -1,4 +1,4 @@
-"""Where a split's pixels come from: an array here, or image files in `files`."""
+"""Where a split's pixels come from: an array here, image files in `files`, or scans in `volumes`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -44,22 +44,16 @@ class Source(Protocol):
         """The memory that each rank spends on its pixels."""
 
     def sizes(self, rows: np.ndarray) -> np.ndarray:
-        """int64 [N, 2]: heights and widths."""
+        """int64 [N, 2]: heights and widths; for volumes [N, 3], with their depths first."""
 
     def own_sizes(self, rows: np.ndarray) -> np.ndarray:
         """The same, before decoding resized them."""
-
-    def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Read-only flat values, and where in them each image's lines from `bands[n, 0]` to `bands[n, 1]` start."""
 
     def names(self, rows: np.ndarray) -> list[str]:
         """What the user calls them."""
 
     def describe(self, row: int) -> str:
         """One of them, for a message."""
-
-    def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's mean and deviation."""
 
     def digests(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
         """uint64 [N]: a hash of each image, which its copies share."""
@@ -72,6 +66,16 @@ class Source(Protocol):
 
     def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
         """Arrays that change if any of these images does."""
+
+
+class PlaneSource(Source, Protocol):
+    """One of 2-D images, which the loader reads by lines."""
+
+    def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Read-only flat values, and where in them each image's lines from `bands[n, 0]` to `bands[n, 1]` start."""
+
+    def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's mean and deviation."""
 
 
 @dataclass(frozen=True, eq=False)

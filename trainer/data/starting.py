@@ -16,6 +16,8 @@ from fusefleet.trainer.data.files.tree import Tree
 from fusefleet.trainer.data.names import split_named
 from fusefleet.trainer.data.opening import holds_image_files
 from fusefleet.trainer.data.source import quietly
+from fusefleet.trainer.data.volumes.finding import holds_volumes
+from fusefleet.trainer.data.volumes.tree import tree_for
 from fusefleet.trainer.tasks import TASKS
 
 _USUAL = task_kind(None).name
@@ -31,16 +33,21 @@ def find_data(path: Path) -> tuple[Path, str]:
             return path, _task_of_arrays(path)
         if not path.is_dir():
             return path, _task_of_table(path)
-        if has_masks(tree := Tree(path)):
+        if has_masks(tree := tree_for(path, data := _plain(path))):
             return path, WITH_MASKS
-        if len(found := _files_of_samples(tree)) == 1 and not _has_classes(path):
+        if len(found := _files_of_samples(tree)) == 1 and not _has_classes(path, data):
             return found[0]
     return path, _USUAL
 
 
-def _has_classes(path: Path) -> bool:
+def _plain(path: Path) -> DataSpec:
+    data = DataSpec(path=str(path))
+    return data.model_copy(update={"volumes": holds_volumes(path, data)})
+
+
+def _has_classes(path: Path, data: DataSpec) -> bool:
     try:
-        entries = list_files(path, DataSpec(path=str(path)), quietly).splits.get("train", ())
+        entries = list_files(path, data, quietly).splits.get("train", ())
     except InputError as error:
         return isinstance(error, TableOrFoldersError)
     return len({entry.label for entry in entries}) > 1
@@ -58,7 +65,7 @@ def _files_of_samples(tree: Tree) -> list[tuple[Path, str]]:
 
 def _task_of_table(path: Path) -> str:
     """Where the table could be read as classes, another task has to claim that very column."""
-    plain, refusal = DataSpec(path=str(path)), None
+    plain, refusal = _plain(path), None
     try:
         columns = list_manifest(path, plain, quietly).data.columns
     except MasksInTableError:

@@ -24,7 +24,7 @@ def synthesize(spec: JobSpec) -> tuple[Part, int]:
     if samples > MAX_SAMPLES:
         raise InputError(f"data.samples: may be at most {MAX_SAMPLES:,}; raise `train.epochs` for a longer run")
     side = IMAGE_SIZES.get(spec.model.arch or "", 32)
-    height, width = spec.data.image_size or (side, side)
+    height, width = spec.data.plane_size or (side, side)
     channels = spec.data.channels or 3
     size = height * width * channels
     if size > _POOL_BYTES * 8:

@@ -5,13 +5,17 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 from typing import Any
 
+from fusefleet.configs.found import findings_of
 from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resize
-from fusefleet.configs.sections.data import FOUND_KEYS
+from fusefleet.configs.planned_models import levels_of
+from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.kernels.codegen.target import host
+from fusefleet.trainer.data.patches import FOREGROUND_SHARE
 from fusefleet.trainer.data.sampling import steps_per_epoch
-from fusefleet.trainer.job import Job, open_job
+from fusefleet.trainer.inspection.pace import flops_per_second
+from fusefleet.trainer.job import Job, flops_of, open_job
 from fusefleet.trainer.plan.footprint import footprint
 from fusefleet.trainer.plan.fusions import Fused, fusions
 from fusefleet.trainer.plan.gain import bf16_gain
@@ -33,7 +37,7 @@ def facts_of(job: Job) -> dict[str, Any]:
     updating = not (spec.comms.shard_update and ranks > 1)
     fused = fusions(job.graph, updating) if _can_be_planned(job.graph) else defaultdict(Fused)
     return {
-        "data": spec.data.model_dump(mode="json", exclude_none=True, include={*FOUND_KEYS, "found"}),
+        "data": spec.data.model_dump(mode="json", exclude_none=True, include=findings_of(spec.data)),
         "input_shape": list(job.data.input_shape),
         "classes": len(job.data.classes),
         "train_samples": len(job.data.train),
@@ -50,6 +54,29 @@ def facts_of(job: Job) -> dict[str, Any]:
         "ranks": ranks,
         "threads": threads,
         "memory_bytes": _memory(job, ranks, threads),
+    }
+
+
+def plan_of(job: Job, cores: int) -> dict[str, Any] | None:
+    """For volumes and for planned models. The times are estimates for that many cores like this machine's."""
+    spec, rule, size = job.spec, job.data.rule, job.data.input_shape[1:]
+    is_planned = spec.model.arch in PLANNED_ARCHS
+    if not (is_planned or rule.is_for_volumes):
+        return None
+    levels = levels_of(spec.model, size, rule.spacing, len(job.data.classes)) if is_planned else ()
+    batch, share = min(spec.train.batch_size, len(job.samples)), spec.data.foreground_share
+    seconds = batch * flops_of(job.graph) / flops_per_second(cores)
+    return {
+        "spacing": list(rule.spacing) or None,
+        "normalise": list(rule.normalise) or None,
+        "patch": list(size),
+        "batch_size": batch,
+        "foreground_share": FOREGROUND_SHARE
+        if share is None and rule.is_for_volumes and spec.data.per_pixel
+        else share,
+        "levels": [level.model_dump(mode="json") for level in levels],
+        "step_seconds": seconds,
+        "expected_seconds": spec.train.time_budget or seconds * job.total_steps,
     }
 
 

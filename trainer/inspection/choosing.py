@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.models import AIRNETS
 from fusefleet.configs.recipes.starter import starter_spec
-from fusefleet.configs.sections.model import ModelSpec
+from fusefleet.configs.sections.model import PLANNED_ARCHS, ModelSpec
 from fusefleet.configs.sections.train import LENGTHS
 from fusefleet.configs.spec import JobSpec, validate_spec
-from fusefleet.configs.tasks import task_kind
+from fusefleet.configs.tasks import WITH_MASKS, task_kind
 from fusefleet.configs.topology import read_topology
-from fusefleet.kernels.codegen.target import host
+from fusefleet.trainer.data.volumes.finding import holds_volumes
 from fusefleet.trainer.inspection.glance import Glance, glance
+from fusefleet.trainer.inspection.pace import flops_per_second
 from fusefleet.trainer.job import flops_of
 from fusefleet.trainer.weights.pretrained import read_pretrained
 
@@ -25,7 +27,6 @@ Document = dict[str, Any]
 IMAGENET = "hf:timm/resnet18.a1_in1k"
 _SMALL = 64  # images up to this side train from scratch
 _SIDES = (224, 192, 160, 128, 96)  # for fine-tuning
-_FLOPS_A_LANE = 8e9  # of one core in a second, counted by the direct algorithm; a middling server
 _FEWEST_EPOCHS = 7  # that a larger model or image must still get, to be worth it
 _ORDER = ("Task", "Model", "Size", "Augmentation", "Loss", "Length")
 _EASY = 0.6
@@ -44,17 +45,21 @@ class Choice:
 
 
 def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None = None, local: bool = True) -> Choice:
-    """`said` has the keys that the user sets, and `arch` may name an airnet. Weights are fetched only if `local`.
+    """`said` has the keys that the user sets, and `arch` may name an airnet or a planned model.
 
-    Data that cannot be read gets plain settings, since the job's own check explains what is wrong with it.
+    Weights are fetched only if `local`. Data that cannot be read gets plain settings, since the job's own check
+    explains what is wrong with it.
     """
     data, train = (dict(own) if isinstance(own := said.get(key), dict) else {} for key in ("data", "train"))
     kind, choice = task_kind(task), Choice(starter_spec(path, arch, None, task), set(train))
     why = "as you set it" if "task" in data else f"the data has {kind.summary}"
     choice.reasons["Task"] = f"{kind.name}; {why}"
-    if kind.per_pixel:
-        choice.spec["train"] |= {"loss": "dice_ce"}
-        choice.reasons |= {"Model": "unet", "Loss": "dice_ce, so that small structures count as much as large ones"}
+    if planned := _planned_arch(path, kind.per_pixel, data, arch):
+        from fusefleet.trainer.inspection.planning import plan
+
+        choice.spec, reasons = plan(path, task, said, planned)
+        choice.reasons |= reasons
+        _leave_room(choice.spec["train"], train)
         return choice
     try:
         length = {key: train[key] for key in LENGTHS if key in train}
@@ -77,6 +82,17 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
     if "augment" in data:
         choice.spec["train"].pop("tta", None)
     return choice
+
+
+def _planned_arch(path: Path, per_pixel: bool, data: Document, arch: str | None) -> str | None:
+    if arch in PLANNED_ARCHS:
+        return arch
+    with suppress(InputError):
+        keys = {key: value for key, value in data.items() if key != "path"} | {"path": str(path)}
+        keys |= {"task": WITH_MASKS} if per_pixel else {}
+        if not arch and holds_volumes(path, validate_spec({"model": {"arch": "unet"}, "data": keys}).data):
+            return "unet3d" if per_pixel else "resnet3d"
+    return "unet2d" if per_pixel else None
 
 
 def _from_scratch(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, int], arch: str | None) -> None:
@@ -184,7 +200,7 @@ def _epochs_in(spec: JobSpec, seen: Glance, arch: str, size: tuple[int, int]) ->
         flops = flops_of(build_graph(ModelSpec.model_validate({"arch": arch}), (seen.channels, *size), 10))
     except InputError:
         return 0
-    pace = _FLOPS_A_LANE * host().isa.lanes * read_topology().usable_cores
+    pace = flops_per_second(read_topology().usable_cores)
     return spec.train.time_budget * pace / (flops * seen.samples)
 
 

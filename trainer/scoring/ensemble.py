@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Protocol
 
 import numpy as np
@@ -38,7 +39,13 @@ class Member:
 
 
 def flips_for(data: DataSpec) -> list[Flip]:
-    """Left to right; and top to bottom too, if the model has learnt from such images."""
+    """Left to right; and top to bottom too, if the model has learnt from such images.
+
+    A volume is mirrored only as it was in training, since its classes may be left and right.
+    """
+    if data.volumes:
+        axes = [axis for axis, name in enumerate(("dflip", "vflip", "flip"), start=1) if data.augments(name)]
+        return [flip for count in range(len(axes) + 1) for flip in combinations(axes, count)]
     return [(), (2,), *([(1,), (1, 2)] if data.augments("vflip", "rot90") else [])]
 
 

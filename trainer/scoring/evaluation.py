@@ -37,6 +37,10 @@ def evaluate(
     """Every rank gets the result. The engine must have settled. With `tuning`, thresholds are chosen on this split."""
     rank, ranks = (fleet.rank, fleet.size) if fleet else (0, 1)
     mine, tally = share(np.arange(len(split)), rank, ranks), data.task.tally(data, split, outputs, tuning)
+    if split.masks and data.rule.is_for_volumes:
+        from fusefleet.trainer.scoring.volumes import evaluate_masks
+
+        return evaluate_masks(engine, data, split, mine, fleet, progress, with_surfaces=not (tuning or fleet))
     is_tiled = (
         split.masks and data.rule.resize == "none" and (split.images.sizes(split.rows) != data.input_shape[1:]).any()
     )

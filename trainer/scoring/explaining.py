@@ -25,9 +25,8 @@ def feature_layer(graph: Graph) -> str:
 def features(graph: Graph, prediction: Prediction) -> np.ndarray:
     """float32: as a linear layer flattens them, or for a conv, each channel's mean."""
     values = prediction.watched[feature_layer(graph)]
-    return (
-        values.transpose(2, 0, 1).flatten() if isinstance(_last_weighted(graph), Linear) else values.mean(axis=(0, 1))
-    )
+    planes = values.reshape(-1, values.shape[-1]).T
+    return planes.flatten() if isinstance(_last_weighted(graph), Linear) else planes.mean(axis=1)
 
 
 def _last_weighted(graph: Graph) -> Weighted:
@@ -38,6 +37,8 @@ def _last_weighted(graph: Graph) -> Weighted:
 
 def map_layer(graph: Graph) -> str:
     """The last map of 3×3 or more that all the later layers depend on alone; else the last of any size."""
+    if len(graph.logits.shape) > 3:
+        raise InputError("activation maps are drawn for 2-D images, and this model takes volumes")
     if graph.logits.shape[1:] != (1, 1):
         raise InputError("a mask shows for itself what the model sees; there is no activation map for it")
     needed, maps = {graph.logits.name}, []

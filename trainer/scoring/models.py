@@ -1,5 +1,6 @@
 """Checkpoints as something to run: one, or several as an ensemble, on all of this process's cores."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -37,15 +38,16 @@ class Models:
     ) -> None:
         """For about that many `images`. By default, `tta` is as the first was trained."""
         self.first, graphs = checkpoints[0], list(map(predicting_graph, checkpoints))
-        spec, topology, (_, height, width) = self.first.spec, read_topology(), self.first.preprocessing.input_shape
+        spec, topology, pixels = self.first.spec, read_topology(), math.prod(self.first.preprocessing.input_shape[1:])
         self.task, self.graph, place = task_of(spec.data), graphs[0], place_rank(topology, [topology.cpus], 0, "auto")
         _refuse_unlike(checkpoints, graphs)
+        most = 1 if spec.data.volumes else 4 if spec.data.per_pixel else 32
         self.settings = Settings(
-            capacity=max(min((4 if spec.data.per_pixel else 32), (1 << 21) // (height * width)), 1),
+            capacity=max(min(most, (1 << 21) // pixels), 1),
             threads=place.threads,
             cpus=place.cpus if pinned else (),
             training=False,
-            reproducible=images * height * width < _TUNE_FROM_PIXELS,
+            reproducible=images * pixels < _TUNE_FROM_PIXELS,
             objective=Objective(spec.loss, spec.data.kind.has_targets),
         )
         members: list[Member] = []
@@ -84,6 +86,7 @@ def _refuse_unlike(checkpoints: Sequence[Checkpoint], graphs: Sequence[Graph]) -
             "classes": checkpoint.classes,
             "input": rule.input_shape,
             "way of resizing": (rule.resize, rule.crop_fraction),
+            "spacing and normalisation": (rule.spacing, rule.normalise, rule.clip),
             "type of pixel": rule.pixel_type,
             "kind of output": (graph.logits.shape, "sigmoid" if graph.outputs[0].sigmoid else "plain"),
         }

@@ -39,22 +39,30 @@ def overlay(pixels: np.ndarray, legend: Legend, predicted: np.ndarray, truth: np
     """
     image = thumbnail(pixels, SIDE)
     whole = {"predicted": predicted} if truth is None else {"truth": np.maximum(truth, IGNORED), "predicted": predicted}
-    counts = {kind: dict(zip(*np.unique(mask, return_counts=True), strict=True)) for kind, mask in whole.items()}
-    colours = {int(index): _colour(int(index), legend) for index in sorted(set().union(*counts.values()))}
-    small = {kind: _resized(mask, image.height, image.width) for kind, mask in whole.items()}
-    layers = {kind: _painted(mask, colours) for kind, mask in small.items()}
-    if truth is not None:
-        layers["wrong"] = _painted((small["truth"] != small["predicted"]) & (small["truth"] >= 0), {1: _WRONG_COLOUR})
-    entries = [
-        {"index": index, "name": legend.names[index] if index >= 0 else "ignored", "colour": colour}
-        | {kind: counts[kind].get(index, 0) / mask.size for kind, mask in whole.items()}
-        for index, colour in colours.items()
-    ]
+    entries = legend_entries(legend, whole)
     kind = "jpeg" if max(image.size) > SIDE // 4 else "png"  # as PNG, 25 photographs would take 10 MB
-    return {"image": data_url(image, kind), "masks": layers, "legend": entries}
+    return {"image": data_url(image, kind), "masks": layers_of(whole, image, entries), "legend": entries}
 
 
-def _colour(index: int, legend: Legend) -> str | None:
+def legend_entries(legend: Legend, masks: dict[str, np.ndarray]) -> list[dict[str, Any]]:
+    counts = {kind: dict(zip(*np.unique(mask, return_counts=True), strict=True)) for kind, mask in masks.items()}
+    return [
+        {"index": index, "name": legend.names[index] if index >= 0 else "ignored", "colour": colour_of(index, legend)}
+        | {kind: counts[kind].get(index, 0) / mask.size for kind, mask in masks.items()}
+        for index in sorted({int(index) for own in counts.values() for index in own})
+    ]
+
+
+def layers_of(masks: dict[str, np.ndarray], image: Image.Image, entries: list[dict[str, Any]]) -> dict[str, str]:
+    """Data URLs of the image's size. Where the truth is known, one more shows what is `wrong`."""
+    small = {kind: _resized(mask, image.height, image.width) for kind, mask in masks.items()}
+    layers = {kind: _painted(mask, {one["index"]: one["colour"] for one in entries}) for kind, mask in small.items()}
+    if "truth" in small:
+        layers["wrong"] = _painted((small["truth"] != small["predicted"]) & (small["truth"] >= 0), {1: _WRONG_COLOUR})
+    return layers
+
+
+def colour_of(index: int, legend: Legend) -> str | None:
     """A class has the same one in every picture."""
     if index in (IGNORED, legend.background):
         return _IGNORED_COLOUR if index == IGNORED else None

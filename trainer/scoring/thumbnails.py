@@ -5,6 +5,7 @@ The arguments are a task and a folder with its inputs, and it prints JSON:
 - `samples` takes `spec.yaml` and `samples.json`, a list of names, and gives a data URL for each.
 - `overlays` takes `model.h5` too, and gives each one's true and predicted masks as an overlay.
 - `overlay` takes `model.h5` and `image`, and gives its overlay, with the predicted mask's own `file`.
+  A scan's name has its ending too.
 """
 
 import base64
@@ -18,7 +19,7 @@ import numpy as np
 
 from fusefleet.checkpoints.format import Checkpoint, read_checkpoint
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.spec import parse_spec
+from fusefleet.configs.spec import JobSpec, parse_spec
 from fusefleet.trainer.data.files.decoding import decode
 from fusefleet.trainer.data.files.drawing import write_mask
 from fusefleet.trainer.data.files.form import Form
@@ -32,12 +33,21 @@ SMALL_SIDE = 224
 
 def samples(folder: Path) -> list[str | None]:
     """None for a sample that has gone, or can no longer be read."""
-    return [one and data_url(thumbnail(one.pixels, SMALL_SIDE)) for one in _read(folder, SMALL_SIDE)]
+    spec, names = _request(folder)
+    if spec.data.volumes:
+        from fusefleet.trainer.scoring.slices import middle_slices
+
+        return middle_slices(spec.data, names, SMALL_SIDE)
+    return [one and data_url(thumbnail(one.pixels, SMALL_SIDE)) for one in read_samples(spec, names, SMALL_SIDE)]
 
 
 def overlays(folder: Path) -> list[dict[str, Any] | None]:
-    model = read_checkpoint(folder / "model.h5")
-    found = _read(folder, SIDE, legend := Legend.of_model(model))
+    model, (spec, names) = read_checkpoint(folder / "model.h5"), _request(folder)
+    if model.preprocessing.is_for_volumes:
+        from fusefleet.trainer.scoring.slices import case_overlays
+
+        return case_overlays(model, spec.data.model_copy(update={"volumes": True}), names)
+    found = read_samples(spec, names, SIDE, legend := Legend.of_model(model))
     masks = _masks(model, [sample.path or sample.pixels for sample in found if sample])
 
     def draw(sample: Sample, mask: np.ndarray | UnreadableError) -> dict[str, Any] | None:
@@ -56,7 +66,11 @@ def _masks(model: Checkpoint, images: list[Path | np.ndarray]) -> Iterator[np.nd
 
 
 def one_overlay(folder: Path) -> dict[str, Any]:
-    model, image = read_checkpoint(folder / "model.h5"), folder / "image"
+    model, image = read_checkpoint(folder / "model.h5"), next(folder.glob("image*"))
+    if model.preprocessing.is_for_volumes:
+        from fusefleet.trainer.scoring.slices import scan_overlay
+
+        return scan_overlay(model, image)
     (mask,) = _masks(model, [image])
     if isinstance(mask, UnreadableError):
         raise InputError(str(mask))
@@ -67,9 +81,8 @@ def one_overlay(folder: Path) -> dict[str, Any]:
     return overlay(decode(image, form).pixels, legend, mask, None) | {"file": file}
 
 
-def _read(folder: Path, side: int, legend: Legend | None = None) -> list[Sample | None]:
-    spec, names = parse_spec((folder / "spec.yaml").read_bytes()), json.loads((folder / "samples.json").read_text())
-    return read_samples(spec, names, side, legend)
+def _request(folder: Path) -> tuple[JobSpec, list[str]]:
+    return parse_spec((folder / "spec.yaml").read_bytes()), json.loads((folder / "samples.json").read_text())
 
 
 def main(task: str, folder: Path) -> None:

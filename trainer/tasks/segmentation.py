@@ -43,7 +43,9 @@ class Segmentation(Task):
         return MaskTally(split, data.legend)
 
     def answer(self, result: np.ndarray, outputs: Outputs, top: int | None = None) -> Answer:
-        scores = highest(np.bincount(result.ravel(), minlength=len(outputs.names)) / result.size, outputs.names, top)
+        planes = result.reshape(-1, *result.shape[-2:])  # bincount makes a copy of eight bytes a pixel
+        counts = np.sum([np.bincount(plane.ravel(), minlength=len(outputs.names)) for plane in planes], axis=0)
+        scores = highest(counts / result.size, outputs.names, top)
         return {"label": next(iter(scores)), "scores": scores, "mask": result}
 
     def as_row(self, answer: Answer, names: Names, top: int | None) -> list[tuple[str, str | float]]:

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from fusefleet.configs.graph import Convolving, ConvTranspose, Frame, Graph, Linear, Node, Norm, Pointwise
-from fusefleet.configs.models import builtin_layers
+from fusefleet.configs.models import IMAGE_SIZES, builtin_layers
 from fusefleet.configs.ops import ConvBnLayer, Init
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data.dataset import Dataset
@@ -28,7 +28,8 @@ def random_state(graph: Graph, spec: JobSpec, data: Dataset | None = None) -> St
     state = {row.name: np.zeros(row.shape, row.dtype) for row in graph.parameters}
     own = {
         f"{layer.name}.conv" if isinstance(layer, ConvBnLayer) else layer.name: layer.init
-        for layer in spec.model.layers or (builtin_layers(spec.model.arch) if spec.model.arch else ())
+        for layer in spec.model.layers
+        or (builtin_layers(str(spec.model.arch)) if spec.model.arch in IMAGE_SIZES else ())
         if layer.init is not None
     }
     silent = _branch_ends(graph) if spec.model.zero_gamma else set()

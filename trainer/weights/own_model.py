@@ -37,14 +37,14 @@ def open_own_model(spec: JobSpec, weights: Pretrained | None) -> tuple[Graph, Pr
 def sized_for(spec: JobSpec, graph: Graph) -> JobSpec:
     """The spec that opens the data: what it leaves to be found is as the model needs it."""
     data, (channels, *size) = spec.data, graph.nodes[0].shape
-    if data.image_size not in (None, tuple(size)):
+    if data.image_size not in (None, tuple(size), tuple(size[1:]) if len(set(size)) == 1 else None):
         raise InputError(
             f"data.image_size: the model was converted for {show(tuple(size))}; leave the key out, or convert the "
             f"model again for {show(data.image_size or ())}"
         )
     found: dict[str, object] = {"image_size": tuple(size)}
     is_synthetic = data.builtin == "synthetic"
-    can_convert = channels in (1, 3) and data.path and holds_image_files(Path(data.path))
+    can_convert = channels in (1, 3) and len(size) == 2 and data.path and holds_image_files(Path(data.path))
     if data.channels is None and (is_synthetic or can_convert):
         found["channels"] = channels
     if data.classes is None and is_synthetic:
@@ -60,7 +60,7 @@ def refuse_misfit(graph: Graph, data: Dataset, per_pixel: bool) -> None:
         problem = (
             f"gives {show(graph.logits.shape)}, but masks need a score for each class at each of the image's pixels"
         )
-    elif not per_pixel and size != [1, 1]:
+    elif not per_pixel and max(size) > 1:
         problem = f"gives maps of {show(tuple(size))}; for a label on each pixel, set `data.task: segmentation`"
     elif not scores_classes(classes, len(data.classes)):
         problem = f"tells {classes} classes apart, but the data has {len(data.classes)}; convert it for that many"

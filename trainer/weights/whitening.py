@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.dataset import Dataset
 from fusefleet.trainer.data.draws import permutation
 
@@ -13,6 +14,8 @@ def whiten(weight: np.ndarray, data: Dataset) -> None:
     """Fills [filters, C, H, W] with the patches' main directions at unit variance, and with their negatives."""
     from fusefleet.trainer.data.loader import fill  # numba takes a while to load
 
+    if data.rule.is_for_volumes:
+        raise InputError("`init: whiten` is for 2-D images; for volumes, choose another")
     (channels, height, width), split = data.input_shape, data.train
     samples = permutation(data.seed, "whitening", 0, len(split))[: max(_VALUES // (height * width), 8)]
     images = np.empty((len(samples), height, width, channels), np.float32)

@@ -72,9 +72,13 @@ class Cache:
                 with replacing(self.folder / f"{key}.index", durable=False, mode=0o600) as file:
                     file.write(hashlib.sha256(content).digest() + content)
 
+    def path(self, key: str) -> Path:
+        """Of the shard's pixels, which may be gone."""
+        return self.folder / f"{key}.pixels"
+
     def holds(self, key: str, size: int) -> bool:
         """Whether the shard's pixels are all there. It also marks them as used just now."""
-        path = self.folder / f"{key}.pixels"
+        path = self.path(key)
         with suppress(OSError):
             os.utime(path)
         with suppress(OSError):
@@ -87,7 +91,7 @@ class Cache:
             with ExitStack() as opened:
                 if (file := self._open.get(key)) is None:
                     keeper = self._held if len(self._open) < _OPEN_FILES else opened
-                    file = keeper.enter_context((self.folder / f"{key}.pixels").open("rb", buffering=0))
+                    file = keeper.enter_context(self.path(key).open("rb", buffering=0))
                     if keeper is self._held:
                         self._open[key] = file
                 content = os.pread(file.fileno(), size, offset)
@@ -132,7 +136,7 @@ class Cache:
             if file and self.make_room(0):  # the partial file counts already
                 with suppress(OSError):
                     os.fsync(file.fileno())
-                    partial.replace(self.folder / f"{key}.pixels")
+                    partial.replace(self.path(key))
 
     def make_room(self, size: int) -> bool:
         """Evicts what was used longest ago, but nothing in use. After one refusal, this user asks for no more."""

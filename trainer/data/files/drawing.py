@@ -82,17 +82,22 @@ def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> N
         else:
             own, second = (data.task.caption(one, data.classes) for one in (label, other))
             cells.append((image, own + (f" + {share:.0%} {second}" if share >= 0.005 and not shape else "")))
-    size = [max(round(side * _CELL / max(height, width)), 1) for side in (width, height)]
+    wide, high = (max(round(side * _CELL / max(height, width)), 1) for side in (width, height))
+    save_sheet(path, cells, (wide, high), _COLUMNS)
+
+
+def save_sheet(path: Path, cells: Sequence[tuple[np.ndarray, str]], size: tuple[int, int], columns: int) -> None:
+    """Each cell has its pixels, which are shown at `size` (width, height), and its caption."""
     across, down = _CELL + _GAP, size[1] + _CAPTION + _GAP
-    sheet = Image.new("RGB", (_COLUMNS * across, math.ceil(len(cells) / _COLUMNS) * down), (224, 224, 224))
+    sheet = Image.new("RGB", (columns * across, math.ceil(len(cells) / columns) * down), (224, 224, 224))
     font = None
     with suppress(OSError, ImportError):  # Pillow's own has no accents
         font = ImageFont.truetype("DejaVuSans.ttf", 11)
     for number, (pixels, caption) in enumerate(cells):
         cell = Image.new("RGB", (_CELL, size[1] + _CAPTION), (224, 224, 224))
-        cell.paste(Image.fromarray(np.ascontiguousarray(pixels)).resize((size[0], size[1]), Image.Resampling.BOX))
+        cell.paste(Image.fromarray(np.ascontiguousarray(pixels)).resize(size, Image.Resampling.BOX))
         ImageDraw.Draw(cell).text((1, size[1] + 1), " ".join(caption.split()), "black", font)
-        sheet.paste(cell, (number % _COLUMNS * across + _GAP // 2, number // _COLUMNS * down + _GAP // 2))
+        sheet.paste(cell, (number % columns * across + _GAP // 2, number // columns * down + _GAP // 2))
     save_png(sheet, path)
 
 

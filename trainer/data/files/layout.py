@@ -8,7 +8,7 @@ from fusefleet.configs.data_paths import TABLE_SUFFIXES
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.reading import Layout, Place
 from fusefleet.trainer.data.files.pairing import find_pairs, holds_pairs, masks_among
-from fusefleet.trainer.data.files.tree import FORMATS, Tree, join, name_of, shown
+from fusefleet.trainer.data.files.tree import Tree, join, name_of, shown
 from fusefleet.trainer.data.names import PLAIN_SPLITS, are_numbered, role_named, split_named, splits_among, words
 
 
@@ -33,7 +33,7 @@ def find_layout(tree: Tree, per_pixel: bool, classes: Collection[str] = ()) -> L
     needed = 2 if tables_in(tree) and not classes else 1
     if (train := places.get("train")) and "*" not in train.images and len(tree.folders(train.images)) < needed:
         raise InputError(
-            f"{tree.root / train.images} has no class folders with {FORMATS} images; put each class's images in a "
+            f"{tree.root / train.images} has no class folders with {tree.formats} images; put each class's images in a "
             f"folder of its own, or give a table of their names and labels{_table_hint(tree)}"
         )
     return Layout(**places)

@@ -14,9 +14,6 @@ from fusefleet.trainer.data.files.layout import find_layout, literal_layout, tab
 from fusefleet.trainer.data.files.pairing import masks_among, suggest_keys
 from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.files.tree import (
-    FORMATS,
-    PLAIN_SUFFIXES,
-    SUFFIXES,
     Tree,
     below,
     join,
@@ -25,13 +22,14 @@ from fusefleet.trainer.data.files.tree import (
 )
 from fusefleet.trainer.data.names import are_numbered, class_name, split_named, splits_among
 from fusefleet.trainer.data.source import Progress
+from fusefleet.trainer.data.volumes.tree import tree_for
 
 # Endings of images and scans that are not read.
 _UNREAD = (".heic", ".heif", ".avif", ".jp2", ".dcm", ".nii", ".nii.gz", ".nrrd", ".mha", ".npy", ".npz", ".h5", ".mat")
 
 
 def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Collection[str] = ()) -> Listing:
-    tree = Tree(folder, PLAIN_SUFFIXES if data.is_literal else SUFFIXES, progress)
+    tree = tree_for(folder, data, progress)
     listing = Listing(folder, data)
     if data.images or data.masks:
         _list_given(tree, listing)
@@ -103,7 +101,7 @@ def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -
             if folders and path not in tree.folders(top)
         ]
         if others := [name_of(path) for folder in folders for path in tree.others(folder)]:
-            listing.notes.append(f"{tree.root / top}: left out, since they are not {FORMATS}: {some(others)}")
+            listing.notes.append(f"{tree.root / top}: left out, since they are not {tree.formats}: {some(others)}")
         for folder in [] if listing.data.is_literal else folders:
             if len(folders) > 2 and {*map(name_of, tree.folders(folder)), name_of(folder)} >= {*map(name_of, folders)}:
                 listing.notes.append(f"{tree.root / folder} repeats the folders beside it, so it is left out")
@@ -115,7 +113,7 @@ def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -
             if path not in accounted
         ]
     if not entries:
-        raise InputError(f"{tree.root / top} has no class folders with {FORMATS} images")
+        raise InputError(f"{tree.root / top} has no class folders with {tree.formats} images")
     accounted.update(entry.path for entry in entries)
     return entries if listing.data.is_literal else _without_masks(tree, top, entries, listing)
 
@@ -156,7 +154,7 @@ def _pairs(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> l
     masks = _by_key(tree, found)
     images = _by_key(tree, {path: parts for path, parts in tree.matches(place.images).items() if path not in found})
     if not images:
-        raise InputError(f"{tree.root / place.images} holds no {FORMATS} images")
+        raise InputError(f"{tree.root / place.images} holds no {tree.formats} images")
     if lonely := [path for key, path in images.items() if key not in masks]:
         problem = f"{tree.root / place.labels} has no mask for {some(lonely)}"
         if len(lonely) == len(images):
@@ -191,7 +189,7 @@ def _note_the_rest(tree: Tree, listing: Listing, accounted: set[str]) -> None:
         listing.notes.append(f"{tree.root}: left out, since they {why}: {_by_folder(rest)}")
     named = listing.data.per_pixel  # else those in class folders are named already
     if named and (unread := [path for path in tree.others() if path.lower().endswith(_UNREAD)]):
-        listing.notes.append(f"{tree.root}: left out, since they are not {FORMATS}: {_by_folder(unread)}")
+        listing.notes.append(f"{tree.root}: left out, since they are not {tree.formats}: {_by_folder(unread)}")
     if tables := tables_in(tree):
         listing.notes.append(
             f"{tree.root}: not read, since `data.path` is the folder: {some(list(map(shown, tables)))}"

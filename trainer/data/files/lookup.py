@@ -6,11 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 
 from fusefleet.configs.errors import InputError, some
 from fusefleet.trainer.data.files.roots import require_inside_roots
-from fusefleet.trainer.data.files.tree import SUFFIXES, Tree, join, name_of, without_ending
+from fusefleet.trainer.data.files.tree import ALL_SUFFIXES, Tree, join, name_of, without_ending
 from fusefleet.trainer.data.names import class_name, role_named, splits_among
 
 _MAX_FOLDERS = 20_000  # a table may lie in a folder that holds much else
@@ -19,9 +18,9 @@ _MAX_FOLDERS = 20_000  # a table may lie in a folder that holds much else
 class Lookup:
     """Looks in `folder`, and if the file is not there, at any depth below it. Paths start from the table's folder."""
 
-    def __init__(self, root: Path, folder: str = ".", *, is_mask: bool = False, is_literal: bool = False) -> None:
-        """`folder` may be a pattern, whose stars then match the cells."""
-        self.tree, self._pattern = Tree(root, lenient=True), folder if "*" in folder else None
+    def __init__(self, tree: Tree, folder: str = ".", *, is_mask: bool = False, is_literal: bool = False) -> None:
+        """`folder` may be a pattern, whose stars then match the cells. The tree must be lenient."""
+        self.tree, self._pattern = tree, folder if "*" in folder else None
         self._folder = os.path.dirname(folder.partition("*")[0]) or "." if self._pattern else folder
         self._is_mask, self._is_literal = is_mask, is_literal
         self._chosen: set[tuple[str, str]] = set()  # folders, each with the split of the rows that took it
@@ -114,7 +113,7 @@ class Lookup:
 
 
 def is_image_name(cell: str) -> bool:
-    return cell.lower().endswith(SUFFIXES)
+    return cell.lower().endswith(ALL_SUFFIXES)
 
 
 def _as_path(cell: str) -> str:

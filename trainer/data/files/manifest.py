@@ -18,6 +18,7 @@ from fusefleet.trainer.data.files.table import read_sheets
 from fusefleet.trainer.data.files.tree import name_of, shown, without_ending
 from fusefleet.trainer.data.names import are_numbered, class_name, folded, split_named, words
 from fusefleet.trainer.data.source import Progress, quietly
+from fusefleet.trainer.data.volumes.tree import tree_for
 
 _FILE_FACTS = {"width", "height", "size", "channels", "format", "license", "licence"}  # columns that are no labels
 _SEVERAL = "for several labels, set `data.task: multilabel`"
@@ -56,7 +57,8 @@ def portable_table(path: Path, data: DataSpec) -> tuple[list[list[str]], dict[st
         name = _inside(entry.path)
         cells = [(columns.path, name), *[(columns.label, _inside(entry.label))] * data.per_pixel]
         if data.masks:
-            files[f"masks/{without_ending(name)}{Path(entry.label).suffix}"] = path.parent / entry.label
+            ending = entry.label[len(without_ending(entry.label)) :]
+            files[f"masks/{without_ending(name)}{ending}"] = path.parent / entry.label
             files[f"images/{name}"], cells = path.parent / entry.path, [(column, name) for column, _ in cells]
         else:
             files |= {new: path.parent / old for (_, new), old in zip(cells, (entry.path, entry.label), strict=False)}
@@ -76,7 +78,7 @@ def _inside(path: str) -> str:
 def refuse_other_labels(path: Path, listing: Listing) -> None:
     """`part_1/` and `part_2/` are no classes, if the table at `path` says what each of their images is."""
     folders = {os.path.normpath(f"{listing.folder}/{one.path}"): one.label for one in listing.splits.get("train", ())}
-    lookup = Lookup(path.parent)
+    lookup = Lookup(tree_for(path.parent, listing.data, lenient=True))
     try:
         table = find_table(path, next(read_sheets(path), []), lookup)
         found = (
@@ -112,7 +114,12 @@ def refuse_other_labels(path: Path, listing: Listing) -> None:
 
 def _lookups(path: Path, data: DataSpec) -> tuple[Lookup, Lookup]:
     images, masks = (
-        Lookup(path.parent, locate(path.parent, folder or "."), is_mask=is_mask, is_literal=data.is_literal)
+        Lookup(
+            tree_for(path.parent, data, lenient=True),
+            locate(path.parent, folder or "."),
+            is_mask=is_mask,
+            is_literal=data.is_literal,
+        )
         for folder, is_mask in ((data.images, False), (data.masks, True))
     )
     return images, masks

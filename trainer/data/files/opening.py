@@ -62,7 +62,7 @@ def read_training_files(
     splits = {name: listing.splits[name] for name in ("train", "val") if name in listing.splits}
     classes, groups = task_of(data).names_in(splits["train"], listing), groups_by_split(listing)
 
-    size, is_complete = data.image_size or (origin.input_shape[1:] if origin else None), progress is not None
+    size, is_complete = data.plane_size or (origin.input_shape[1:] if origin else None), progress is not None
     if size is None or not is_complete:
         own_sizes = [probe.own_size for probe in _probe(listing)]
         size = size or _default_size(spec, set(own_sizes))

@@ -214,6 +214,8 @@ def _look_like_masks(tree: Tree, place: Place, *, is_named: bool = True) -> bool
 
     masks = tree.matches(place.labels or "")
     says_more = not all(role_named(word) or splits_among([word]) for word in words(name_of(place.labels or "")))
+    if tree.holds_volumes:  # which are too large for a glance
+        return is_named and not says_more
     values, areas = look(list(masks), needs_levels=says_more or not is_named)  # `ski_mask` says more than `mask`
     if values > 32 and areas < 0.25:
         return False

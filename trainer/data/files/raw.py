@@ -34,7 +34,7 @@ class Raw:
 
 def stack_error(count: int, what: str) -> UnreadableError:
     return UnreadableError(
-        f"it is a stack of {count:,} {what}, and volumes are not supported; "
+        f"it is a stack of {count:,} {what}; if they are the slices of a volume, set `data.pages: depth`; "
         "if they are its channels, set `data.pages: channels`, or else `data.pages: first`"
     )
 

@@ -16,7 +16,7 @@ from fusefleet.trainer.data.source import white
 
 MAX_BYTES = 2 << 30
 # An OME or Micro-Manager file can name other files, which may lie outside a server's data roots.
-_ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
+ALONE: dict[str, Any] = {"_multifile": False, "is_mmstack": False, "is_ndtiff": False}
 _JPEG = (COMPRESSION.JPEG, COMPRESSION.OJPEG, COMPRESSION.ALT_JPEG, COMPRESSION.JPEG_LOSSY)
 _STACKS = {"Z": "slices", "T": "frames in time"}
 _FEW = 32  # an array's last axis is taken for channels below this length
@@ -25,7 +25,7 @@ logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # what cannot be read 
 
 
 def read_tiff(path: Path, form: Form, reserve: Reserve) -> Raw:
-    with TiffFile(path, **_ALONE) as file:
+    with TiffFile(path, **ALONE) as file:
         page = file.pages.first
         parts, axes = _parts(file, form)
         shape = (len(parts), *parts[0].shape)

@@ -16,6 +16,8 @@ from fusefleet.trainer.data.source import Progress, quietly
 FORMATS = "JPEG, PNG, TIFF, BMP, WebP, GIF or PNM"
 PLAIN_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp")
 SUFFIXES = (*PLAIN_SUFFIXES, ".gif", ".ppm", ".pgm", ".pbm")
+VOLUME_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
+ALL_SUFFIXES = (*SUFFIXES, *VOLUME_SUFFIXES)
 _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found")
 _MAX_STARS = 4  # matching takes time as a path's length to this power
 
@@ -42,7 +44,9 @@ def name_of(path: str) -> str:
 
 
 def without_ending(path: str) -> str:
-    return path.rpartition(".")[0] if path.lower().endswith(SUFFIXES) else path
+    if not (lower := path.lower()).endswith(ALL_SUFFIXES):
+        return path
+    return path.rsplit(".", 2 if lower.endswith((".nii.gz", ".seg.nrrd")) else 1)[0]
 
 
 def below(folder: str, path: str) -> str:
@@ -52,6 +56,9 @@ def below(folder: str, path: str) -> str:
 
 class Tree:
     """Paths start from `root`, which is itself `.`. A `lenient` tree passes over what it may not read."""
+
+    formats = FORMATS
+    holds_volumes = False
 
     def __init__(
         self, root: Path, suffixes: tuple[str, ...] = SUFFIXES, progress: Progress = quietly, *, lenient: bool = False
@@ -128,7 +135,7 @@ class Tree:
             expression = re.compile(
                 "(.*?)".join(map(re.escape, class_name(text).split("*"))), re.IGNORECASE | re.DOTALL
             )
-            has_ending, found = text.lower().endswith(SUFFIXES), {}
+            has_ending, found = text.lower().endswith(ALL_SUFFIXES), {}
             for path in self.images(folder):
                 name = class_name(below(folder, path))
                 if match := expression.fullmatch(name if has_ending else without_ending(name)):

@@ -1,4 +1,5 @@
 // Masks over their image, with a legend. A drawing is {image, masks, legend}, as `scoring/overlays.py` makes it.
+// That of a scan also has `slices`, each {number, image, masks}, of its `depth`.
 
 import { h } from "../dom.js";
 import { percent } from "../format.js";
@@ -38,25 +39,43 @@ export function overlays({ image, masks }, kinds, name) {
 /** All of a drawing, with a slider for the masks' opacity and a button that saves it. */
 export function maskViewer(drawing, name, ...buttons) {
   const kinds = Object.keys(drawing.masks);
+  const panels = h("div", overlays(drawing, kinds, name));
+  let shown = drawing;
+  const show = (slice) => {
+    shown = { ...drawing, ...slice };
+    panels.replaceChildren(overlays(slice, kinds, name));
+  };
   const shares = kinds.filter((kind) => kind !== "wrong");
   const oninput = ({ target }) => element.style.setProperty("--opacity", target.value);
   const slider = h("input", { type: "range", max: 1, step: 0.05, value: OPACITY, oninput });
-  const save = action(async () => saveFile(await asPicture(drawing, +slider.value), `${stemOf(name)}-masks.png`));
+  const save = action(async () => saveFile(await asPicture(shown, +slider.value), `${stemOf(name)}-masks.png`));
   const rows = drawing.legend.map((entry) => [swatch(entry), ...shares.map((kind) => percent(entry[kind]))]);
   const element = h(
     "div.stack",
-    overlays(drawing, kinds, name),
-    h("div.row", h("label.field", "Opacity", slider), button("Save the picture", save), buttons),
+    panels,
+    h("div.row", drawing.slices && pager(drawing, show), h("label.field", "Opacity", slider), button("Save the picture", save), buttons),
     h("div.short", table("Shares of the pixels", ["Class", ...shares.map((kind) => [TITLES[kind], "number"])], rows)),
   );
   return element;
+}
+
+/** A slider through a scan's slices. The arrow keys move it by one. */
+function pager({ slices, number, depth }, show) {
+  const place = h("span.small.muted", { "aria-live": "polite" }, `${number} of ${depth}`);
+  const oninput = ({ target }) => {
+    const slice = slices[target.value];
+    place.textContent = `${slice.number} of ${depth}`;
+    show(slice);
+  };
+  const value = slices.findIndex((slice) => slice.number === number);
+  return [h("label.field", "Slice", h("input", { type: "range", max: slices.length - 1, value, oninput })), place];
 }
 
 export const stemOf = (name) =>
   name
     .split("/")
     .at(-1)
-    .replace(/\.\w+$/, "");
+    .replace(/(\.nii)?\.\w+$/, "");
 export const saveFile = (href, name) => h("a", { href, download: name }).click();
 
 /** A PNG's data URL: the overlays in a row, each under its title, and the legend below them. */

@@ -8,17 +8,21 @@ import { bar, busy, button, card, dropZone, empty, facts, problem, select } from
 import { maskViewer, saveFile, stemOf } from "./masks.js";
 
 const TOP = 8;
+const IMAGES = {
+  title: "Drop an image here, paste one, or choose a file",
+  hint: "JPEG, PNG, TIFF, BMP, WebP, GIF or PNM",
+  accept: "image/*",
+};
+const SCANS = {
+  title: "Drop a scan here, or choose a file",
+  hint: "NIfTI, NRRD, MetaImage or TIFF",
+  accept: ".nii,.gz,.nrrd,.mha,.tif,.tiff",
+};
 
 export function predictTab(root, signal, job, watch) {
   const [chooser, result] = [h("div"), h("div", { "aria-live": "polite" })];
-  const zone = dropZone(
-    {
-      title: "Drop an image here, paste one, or choose a file",
-      hint: "JPEG, PNG, TIFF, BMP, WebP, GIF or PNM",
-      accept: "image/*",
-    },
-    take,
-  );
+  const takesScans = job.spec.data.volumes;
+  const zone = dropZone(takesScans ? SCANS : IMAGES, take);
   root.append(chooser, Object.assign(zone, { hidden: true }), result);
   let [checkpoint, image, turn] = ["best", null, 0];
   document.addEventListener("paste", ({ clipboardData: { files } }) => files[0] && !zone.hidden && take(files[0]), {
@@ -51,6 +55,8 @@ export function predictTab(root, signal, job, watch) {
     try {
       if (taskOf(job).per_pixel)
         show(masked(file, await send(`/v1/dashboard/jobs/${job.id}/overlay?${query}`)));
+      else if (takesScans)
+        show(h("div.stack.tight", scores(file, await send(`/v1/jobs/${job.id}/predict?${query}&top=${TOP}`))));
       else show(explained(file, await send(`/v1/jobs/${job.id}/predict?${query}&top=${TOP}&explain=true`)));
     } catch (error) {
       show(beside(file, problem({ message: `${file.name}: ${error.message}` })));
@@ -83,6 +89,6 @@ function scores(file, found) {
 }
 
 function masked({ name }, drawing) {
-  const save = button("Save the mask", () => saveFile(drawing.file, `${stemOf(name)}-mask.png`));
+  const save = button("Save the mask", () => saveFile(drawing.file, `${stemOf(name)}-mask${drawing.ending ?? ".png"}`));
   return h("div.stack.segmented", h("p.muted.small.breaks", name), maskViewer(drawing, name, save));
 }

@@ -1,0 +1,9 @@
+"""How fast this machine trains, roughly, without timing anything."""
+
+from fusefleet.kernels.codegen.target import host
+
+_FLOPS_A_LANE = 8e9  # of one core in a second, counted by the direct algorithm; a middling server
+
+
+def flops_per_second(cores: int) -> float:
+    return _FLOPS_A_LANE * host().isa.lanes * cores
