@@ -15,7 +15,7 @@ from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.hdf5 import create_hdf5, open_hdf5
 from fusefleet.checkpoints.strict_json import to_json
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.graph import CONSTANT, Graph, Shape
+from fusefleet.configs.graph import CONSTANT, Graph, Pair, Shape
 from fusefleet.configs.graph_check import dump_graph, parse_graph
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.upgrade import upgrade_spec
@@ -50,6 +50,11 @@ class Preprocessing:
     @property
     def is_for_volumes(self) -> bool:
         return len(self.input_shape) == 4
+
+    @property
+    def plane(self) -> Pair:
+        """The input's height and width."""
+        return self.input_shape[-2], self.input_shape[-1]
 
     def as_json(self) -> dict[str, Any]:
         """That of images has none of the keys for volumes."""

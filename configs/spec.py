@@ -71,7 +71,7 @@ class JobSpec(Section):
     def _suit_a_planned_model(cls, given: Any) -> Any:
         """pydantic runs this before those above it."""
         arch = _key(given, "model", "arch") if isinstance(given, dict) else None
-        return with_planned_defaults(given, arch) if arch in PLANNED_ARCHS else given
+        return with_planned_defaults(given, str(arch)) if arch in PLANNED_ARCHS else given
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:

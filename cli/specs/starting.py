@@ -1,11 +1,14 @@
 """The spec that `--data` stands for."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fusefleet.cli.specs.overrides import Document, patch, value_at
+from fusefleet.configs.errors import InputError
 from fusefleet.configs.models import AIRNETS
-from fusefleet.configs.recipes.planned import defaults_for
+from fusefleet.configs.recipes.planned import SOLVER, defaults_for
 from fusefleet.configs.recipes.starter import job_name, network_named, starter_spec
+from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.tasks import WITH_MASKS
 
@@ -32,24 +35,31 @@ def first_document(
 
 def _for_named_model(data: Path, arch: str | None, weights: str | None, task: str, said: Document) -> Document:
     """Volumes take neither the crops of images nor their batches. Their job plans what is left open."""
-    from fusefleet.configs.sections.data import DataSpec
     from fusefleet.trainer.data.volumes.finding import holds_volumes
 
-    spec, keys = (
-        starter_spec(data, arch, weights, task),
-        {key: value_at(said, f"data.{key}") for key in ("volumes", "pages")},
-    )
-    keys["pages"] = keys["pages"] or "auto"
-    if not (arch in PLANNED_ARCHS or holds_volumes(data, DataSpec(path=str(data)).model_copy(update=keys))):
-        return spec
-    per_pixel = task == WITH_MASKS or spec["data"].get("task") == WITH_MASKS
-    model = network_named(arch or ("unet3d" if per_pixel else "resnet3d")) | {"weights": weights}
-    section = {"path": str(data), "task": WITH_MASKS if per_pixel else task}
-    if not per_pixel:
-        return {"model": model, "data": section, "train": {"batch_size": 8}}
-    ours = defaults_for(arch if arch == "unet2d" else "unet3d")
-    train = {key: ours["train"][key] for key in ("batch_size", "loss")}
-    return {"model": model, "data": section | ours["data"], "train": train, "checkpoint": ours["checkpoint"]}
+    keys = {key: value for key in ("volumes", "pages") if (value := value_at(said, f"data.{key}")) is not None}
+    model = _planned_model_of(weights, arch) or network_named(arch)
+    is_planned = model.get("arch") in PLANNED_ARCHS
+    if not (is_planned or holds_volumes(data, DataSpec(path=str(data)).model_copy(update=keys))):
+        return starter_spec(data, arch, weights, task)
+    usual = "unet3d" if task == WITH_MASKS else "resnet3d"
+    ours = defaults_for(model["arch"] if is_planned else usual)
+    train = {key: value for key, value in ours["train"].items() if key not in SOLVER}  # weights are fine-tuned gently
+    model = (model if arch or is_planned else {"arch": usual}) | {"weights": weights}
+    return ours | {"model": model, "data": {"path": str(data), "task": task} | ours.get("data", {}), "train": train}
+
+
+def _planned_model_of(weights: str | None, arch: str | None) -> Document | None:
+    """A checkpoint of a planned model fits only the levels that it has."""
+    if not (weights and weights.endswith(".h5")):
+        return None
+    from fusefleet.checkpoints.format import read_spec
+
+    with suppress(InputError):
+        model = read_spec(Path(weights)).model
+        if model.arch in PLANNED_ARCHS and arch in (None, model.arch):
+            return model.model_dump(mode="json", include={"arch", "levels"}, exclude_none=True)
+    return None
 
 
 def find_data_as_said(path: Path, overrides: list[str] | None) -> tuple[Path, str]:

@@ -9,7 +9,10 @@ SOLVER = {
     "schedule": {"name": "poly", "warmup_steps": "auto"},
 }
 # Nothing here mirrors, since whether that is safe depends on the data.
-MOVES = [{"name": "affine", "degrees": 15.0, "scale": [0.85, 1.15], "translate": 0.0, "p": 0.5}]
+MOVES = [
+    {"name": "affine", "degrees": 15.0, "scale": [0.85, 1.15], "translate": 0.0, "p": 0.5},
+    {"name": "elastic", "cells": 3, "strength": 0.15, "p": 0.2},
+]
 SHADES = [
     {"name": "color_jitter", "brightness": 0.1, "contrast": 0.1, "saturation": 0.0},
     {"name": "gamma", "p": 0.2},
@@ -31,10 +34,14 @@ def defaults_for(arch: str) -> dict[str, dict[str, Any]]:
 
 
 def with_planned_defaults(document: dict[str, Any], arch: str) -> dict[str, Any]:
-    """Takes a spec that is not yet checked. One that names a solver gets nothing of ours, and so no schedule."""
-    filled = dict(document)
+    """Takes a spec that is not yet checked. One that has a solver, or weights to fine-tune, gets no solver of ours."""
+    filled, has_weights = dict(document), isinstance(model := document["model"], dict) and model.get("weights")
     for section, keys in defaults_for(arch).items():
         if isinstance(given := document.get(section, {}), dict):
-            ours = {key: value for key, value in keys.items() if not (key in SOLVER and "optimizer" in given)}
+            ours = {
+                key: value
+                for key, value in keys.items()
+                if not (key in SOLVER and (has_weights or "optimizer" in given))
+            }
             filled[section] = ours | given
     return filled

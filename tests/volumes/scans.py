@@ -99,7 +99,7 @@ def batch(job, samples=None, epoch=1):
 
 
 def threshold_model(job, path):
-    """A checkpoint of `HEAD` that gives each voxel the class of the nearest brightness. It needs `normalise: dataset`."""
+    """A checkpoint of `HEAD` that gives a voxel the class of the nearest brightness. It needs `normalise: dataset`."""
     rule, classes = job.data.preprocessing, job.data.classes
     levels = (100 * np.arange(len(classes)) + 4 - rule.mean[0]) / rule.std[0]
     weight = np.zeros((len(classes), rule.input_shape[0], 1, 1, 1), np.float32)

@@ -82,7 +82,7 @@ def test_a_mask_that_was_cut_down_to_its_labels_is_put_in_its_place(clean, tmp_p
 
 def test_masks_hold_whole_numbers(clean):
     save(clean / "masks/case1.nii.gz", np.float32(MASK) / 2)
-    with pytest.raises(InputError, match="masks/case1.nii.gz holds fractions"):
+    with pytest.raises(InputError, match=r"masks/case1.nii.gz holds fractions"):
         job_on(clean)
 
 
@@ -181,7 +181,7 @@ def test_a_tiff_s_tags_tell_channels_from_depth(tmp_path):
     imagej("ZCYX")(tmp_path / "a.tif", voxels)
     assert np.array_equal(open_scan(tmp_path / "a.tif").read(), np.moveaxis(voxels, 1, 3))
     imagej("TZYX")(tmp_path / "a.tif", voxels)
-    with pytest.raises(InputError, match="a.tif: it holds 5 stacks, as frames in time"):
+    with pytest.raises(InputError, match=r"a.tif: it holds 5 stacks, as frames in time"):
         open_scan(tmp_path / "a.tif", True)
 
 
@@ -239,9 +239,11 @@ def test_whole_volumes_have_classes_or_amounts(tmp_path):
         (1, 10, 10, 12),
         [0, 0, 1, 1],
     )
-    (table := tmp_path / "ages.csv").write_text("id,age\n" + "".join(f"{n},{40.5 + n}\n" for n in range(4)))
+    for number in range(4, 24):
+        save(tmp_path / "more" / f"{number}.nii", anatomy(number)[0])
+    (table := tmp_path / "ages.csv").write_text("id,age\n" + "".join(f"{n},{40.5 + n}\n" for n in range(24)))
     assert find_data(table)[1] == "regression"
-    assert job_on(table, CLASSIFIER, task="regression").data.calibration.mean == (42,)
+    assert job_on(table, CLASSIFIER, task="regression").data.calibration.mean == (52,)
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.nii.gz", "a.nrrd", "a.mha"])

@@ -150,10 +150,10 @@ def test_large_images_get_a_plan_of_patches_too(fusefleet, tmp_path):
 
 
 def test_a_model_for_the_other_kind_of_data_is_refused(tmp_path):
-    with pytest.raises(InputError, match="holds volumes; for those, set `model.arch: unet3d`"):
+    with pytest.raises(InputError, match=r"holds volumes; for those, set `model.arch: unet3d`"):
         job_on(pairs(tmp_path / "d"), {"arch": "unet2d"})
     np.savez(tmp_path / "a.npz", images=np.zeros((4, 8, 8, 3)), masks=np.zeros((4, 8, 8)))
-    with pytest.raises(InputError, match="`model.arch: unet3d` is for volumes"):
+    with pytest.raises(InputError, match=r"`model.arch: unet3d` is for volumes"):
         job_on(tmp_path / "a.npz", {"arch": "unet3d"})
 
 

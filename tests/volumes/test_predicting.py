@@ -214,6 +214,7 @@ def test_an_upload_trains_and_the_route_answers_with_the_scan_s_own_format(tmp_p
 def test_from_a_folder_of_scans_to_masks(fusefleet, tmp_path):
     pairs(tmp_path / "d", count=8, shape=(16, 12, 8), names=("imagesTr", "labelsTr"), values=VALUES)
     flags = "--data", "d", "--arch", "unet3d", "--out", "run", "--set", "train.reproducible=true"
+    flags += "--set", "fleet.threads=1"
     fusefleet("train", *flags, "--set", "train.steps=200")
     fusefleet("train", *flags, "--set", "train.steps=300", "--resume")
     saved = read_checkpoint(tmp_path / "run/best.h5")
@@ -222,6 +223,9 @@ def test_from_a_folder_of_scans_to_masks(fusefleet, tmp_path):
     scan, mask = anatomy(9, (16, 12, 8), VALUES)
     fusefleet("predict", "run/best.h5", save(tmp_path / "scans/a.nii.gz", scan).parent, "--out", "masks")
     assert (np.asarray(nibabel.load("masks/a.nii.gz").dataobj) == mask).mean() > 0.99
+    more = "--weights", "run/best.h5", "--set", "train.steps=2", "--set", "fleet.ranks=2", "--set", "fleet.threads=1"
+    fusefleet("train", "--data", "d", "--out", "tuned", "--set", "train.reproducible=true", *more)
+    assert read_checkpoint(tmp_path / "tuned/best.h5").metrics["case_dice"] > 0.8
 
 
 @pytest.mark.long
@@ -231,7 +235,7 @@ def test_whole_volumes_are_classified(fusefleet, tmp_path):
             tmp_path / "d" / ("ill" if number % 2 else "well") / f"{number}.nii",
             anatomy(number, values=[1] * (number % 2))[0],
         )
-    fusefleet("train", "--data", "d", "--out", "run", "--set", "train.reproducible=true")
+    fusefleet("train", "--data", "d", "--out", "run", "--set", "train.reproducible=true", "--set", "fleet.threads=1")
     answer = json.loads(
         fusefleet("predict", "run/model.h5", save(tmp_path / "a.nii", anatomy(99, values=[1])[0]), "--features").out
     )

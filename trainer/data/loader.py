@@ -47,7 +47,7 @@ def fill(
 
         return fill_volumes(dataset, split, samples, images[: len(samples)], labels[: len(samples)], epoch, augment)
     rule, seed, count, places = dataset.preprocessing, dataset.seed, len(samples), samples % len(split)
-    size, rows, chance = rule.input_shape[1:], split.rows[places], Chance(seed, epoch, samples, augment)
+    size, rows, chance = rule.plane, split.rows[places], Chance(seed, epoch, samples, augment)
     images, labels = images[:count], labels[:count]
     sizes, moves = split.images.sizes(rows), random_moves(seed, epoch, samples, augment)
     if images.shape[1:3] != size:

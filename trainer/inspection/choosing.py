@@ -61,13 +61,15 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
         choice.reasons |= reasons
         _leave_room(choice.spec["train"], train)
         return choice
+    if kind.per_pixel:  # and an airnet, which the job's check refuses
+        return choice
     try:
         length = {key: train[key] for key in LENGTHS if key in train}
         spec = validate_spec(choice.spec | {"data": choice.spec["data"] | data, "train": length})
         seen = glance(spec)
     except InputError:
         return choice
-    size = spec.data.image_size or seen.size
+    size = spec.data.plane_size or seen.size
     can_fine_tune = max(size) > _SMALL and seen.channels in (1, 3) and not arch
     if can_fine_tune and local and _is_at_hand(IMAGENET):
         _fine_tune(choice, spec, seen, size)
@@ -85,19 +87,19 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
 
 
 def _planned_arch(path: Path, per_pixel: bool, data: Document, arch: str | None) -> str | None:
-    if arch in PLANNED_ARCHS:
-        return arch
+    if arch:
+        return arch if arch in PLANNED_ARCHS else None
     with suppress(InputError):
         keys = {key: value for key, value in data.items() if key != "path"} | {"path": str(path)}
         keys |= {"task": WITH_MASKS} if per_pixel else {}
-        if not arch and holds_volumes(path, validate_spec({"model": {"arch": "unet"}, "data": keys}).data):
+        if holds_volumes(path, validate_spec({"model": {"arch": "unet"}, "data": keys}).data):
             return "unet3d" if per_pixel else "resnet3d"
     return "unet2d" if per_pixel else None
 
 
 def _from_scratch(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, int], arch: str | None) -> None:
     kind, is_easy = spec.data.kind, seen.ease > _EASY
-    size = spec.data.image_size or _fitted(own, min(max(*own, 16), _SMALL), 8 if max(own) > _SMALL else 1)
+    size = spec.data.plane_size or _fitted(own, min(max(*own, 16), _SMALL), 8 if max(own) > _SMALL else 1)
     epochs = {name: _epochs_in(spec, seen, name, size) for name in ([arch] if arch else reversed(AIRNETS))}
     if spec.train.time_budget:  # the largest is too much for few images
         fitting = [
@@ -131,9 +133,9 @@ def _from_scratch(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, i
 
 def _fine_tune(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, int]) -> None:
     kind, sides = spec.data.kind, [side for side in _SIDES if side < max(own) + 32]
-    epochs = {side: _epochs_in(spec, seen, "resnet18", spec.data.image_size or (side, side)) for side in sides}
+    epochs = {side: _epochs_in(spec, seen, "resnet18", spec.data.plane_size or (side, side)) for side in sides}
     side = next((side for side in sides if epochs[side] >= _FEWEST_EPOCHS), sides[-1])
-    size = spec.data.image_size or (side, side)
+    size = spec.data.plane_size or (side, side)
     _length(choice, spec, seen, "fine-tuning", epochs[side])
     least = 0.8 if kind.has_targets else 0.5
     augment = [] if kind.is_numeric else [{"name": "random_resized_crop", "scale": [least, 1.0]}]
@@ -210,8 +212,8 @@ def _fitted(size: tuple[int, int], longest: int, multiple: int) -> tuple[int, in
 
 
 def _why_size(spec: JobSpec, size: tuple[int, int], seen: Glance) -> str:
-    if spec.data.image_size or size == seen.size:
-        return "as you set it" if spec.data.image_size else "the images' own"
+    if spec.data.plane_size or size == seen.size:
+        return "as you set it" if spec.data.plane_size else "the images' own"
     return f"the nearest to the images' {seen.size[0]}×{seen.size[1]} that suits the model and the time"
 
 

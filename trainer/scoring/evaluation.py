@@ -89,7 +89,7 @@ def _score_tiles(
     """The tiles that `predict` takes. Where they overlap, only one counts."""
     assert split.masks and isinstance(tally, MaskTally)
     for sample, (height, width) in zip(samples.tolist(), split.images.sizes(split.rows[samples]), strict=True):
-        boxes, parts = tiles(height, width, data.input_shape[1:])
+        boxes, parts = tiles(height, width, data.rule.plane)
         for places in eval_batches(len(boxes), len(engine.labels)):
             rows, labels = np.full(len(places), split.rows[sample]), engine.labels[: len(places)]
             render(split.images, rows, boxes[places], data.preprocessing, engine.images[: len(places)])

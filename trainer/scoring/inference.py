@@ -70,7 +70,7 @@ class Predictor:
             places.append(found if isinstance(found, UnreadableError) else count)
             if not isinstance(found, UnreadableError):
                 sizes = np.array([found[0].pixels.shape[:2]])
-                self._render(*found, plain_boxes(sizes, rule.input_shape[1:], rule.resize, rule.crop_fraction), count)
+                self._render(*found, plain_boxes(sizes, rule.plane, rule.resize, rule.crop_fraction), count)
                 count += 1
         scores = engine.evaluate(count)
         logits = scores.logits[:, 0, 0].astype(np.float64)
@@ -88,7 +88,7 @@ class Predictor:
             for top, band in enlarged_bands(scores.logits[0], scores.predictions[0], picture.own_size):
                 mask[top : top + len(band)] = band
             return Prediction(mask, engine.images[0], {name: own[0] for name, own in scores.watched.items()})
-        (boxes, parts), watched = tiles(*picture.own_size, self._rule.input_shape[1:]), dict[str, np.ndarray]()
+        (boxes, parts), watched = tiles(*picture.own_size, self._rule.plane), dict[str, np.ndarray]()
         for places in eval_batches(len(boxes), len(engine.labels)):
             self._render(picture, rule, boxes[places])
             scores = engine.evaluate(len(places))

@@ -32,7 +32,7 @@ def middle_slices(data: DataSpec, names: Sequence[str], side: int) -> list[str |
         greys = grey_levels(plane_of(voxels, 0, len(voxels) // 2), voxels)
         return data_url(_true_to_scale(greys, case, 0, side))
 
-    return [case and draw(case) for case in _cases(data, names)]
+    return [draw(case) if case else None for case in _cases(data, names)]
 
 
 def case_overlays(model: Checkpoint, data: DataSpec, names: Sequence[str]) -> list[dict[str, Any] | None]:
@@ -54,7 +54,7 @@ def case_overlays(model: Checkpoint, data: DataSpec, names: Sequence[str]) -> li
         return _overlay(case, legend, {"truth": truth, "predicted": predicted})
 
     with Models([model], 1) as models:
-        return [case and draw(case, ScanPredictor(models)) for case in _cases(data, names)]
+        return [draw(case, ScanPredictor(models)) if case else None for case in _cases(data, names)]
 
 
 def scan_overlay(model: Checkpoint, path: Path) -> dict[str, Any]:

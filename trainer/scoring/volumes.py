@@ -130,7 +130,7 @@ class ScanPredictor:
                 scorer, rule, voxels, scan.shape, len(self._models.first.classes), scored=require_finite
             )
             return ScanPrediction(mask, scorer.images[0], {}, scan)
-        scorer.images[0], scorer.labels[0] = (voxels - np.float32(rule.mean)) / np.float32(rule.std), -1
+        scorer.images[0], scorer.labels[0] = (voxels - rule.mean) / rule.std, -1
         require_finite(scorer.labels, scores := scorer.evaluate(1))
         watched = {name: own[0] for name, own in scores.watched.items()}
         return ScanPrediction(scores.logits[0].ravel().astype(np.float64), scorer.images[0], watched, scan)

@@ -6,7 +6,7 @@ Finished scores are interpolated at the scan's own voxels, which keeps outlines 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
 
@@ -97,7 +97,7 @@ def predict_mask(
     deep, down, across = map(_Axis.of, voxels.shape, size, own_shape)
     ring = min(size[0] + 1, len(voxels))  # slice z has its scores at z % ring
 
-    def logits_at(corners: list[Corner]) -> Iterator[np.ndarray]:
+    def logits_at(corners: Sequence[Corner]) -> Iterator[np.ndarray]:
         for first in range(0, len(corners), len(scorer.images)):
             batch = corners[first : first + len(scorer.images)]
             for corner, image, labels in zip(batch, scorer.images, scorer.labels, strict=False):

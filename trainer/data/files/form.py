@@ -32,5 +32,5 @@ def form_of(rule: Preprocessing, data: DataSpec, *, grey: bool) -> Form:
     form = Form(grey=grey, pages=data.pages, transparency=data.transparency)
     if rule.resize == "none":
         return form
-    size, fraction = rule.input_shape[1:], rule.crop_fraction
+    size, fraction = rule.plane, rule.crop_fraction
     return replace(form, size=size, resize=rule.resize, crop_fraction=fraction, interpolation=rule.interpolation)

@@ -37,6 +37,7 @@ def read_description(root: Path, scan: Path) -> Description:
 def _labels(given: dict[str, object]) -> dict[str, str]:
     """The Decathlon lists names by value, and nnU-Net values by name. Its regions of several values name no class."""
     is_by_value = all(key.isdecimal() and isinstance(name, str) for key, name in given.items())
+    pairs: list[tuple[object, object]]
     pairs = list(given.items()) if is_by_value else [(value, name) for name, value in given.items()]
     pairs = [(value[0] if isinstance(value, list) and len(value) == 1 else value, name) for value, name in pairs]
     labels: dict[str, str] = {}

@@ -72,7 +72,7 @@ def place_in(scan: Scan, other: Scan) -> tuple[int, ...] | None:
 
 def with_companions(scans: dict[str, Path]) -> dict[str, Path]:
     """For an upload: all the files of these scans, which are given by their new names."""
-    files = {}
+    files: dict[str, Path] = {}
     for name, path in scans.items():
         if path.is_dir():
             files |= {f"{name}/{file.name}": file for file in sorted(path.iterdir())}

@@ -135,8 +135,7 @@ def _contents(
     cases, data = [case for own in listed.cases.values() for case in own], listed.data
     require_channels(cases[0].scan, rule.input_shape[0])
     source = Volumes(cases, facts, rule)
-    if progress:
-        source.fill_cache(progress)
+    listed.notes += source.fill_cache(progress) if progress else []
     masks, known = source if data.per_pixel else None, list(facts.values())
     parts = {
         split: Part(source, own, listed.labels[split], masks, groups=listed.groups.get(split)).with_entries(quietly)

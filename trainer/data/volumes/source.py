@@ -79,10 +79,10 @@ class Volumes:
         yield np.array([(self.facts[row].digest, self.facts[row].mask_digest) for row in rows], np.uint64)
         yield self.sizes(rows)
 
-    def fill_cache(self, progress: Progress) -> None:
-        """With as many as it has room for."""
+    def fill_cache(self, progress: Progress) -> list[str]:
+        """With as many as it has room for. Gives a warning if the others will be slow."""
         if not (cache := self._cache):
-            return
+            return []
         has_room = True
 
         def is_done(row: int) -> bool:
@@ -98,6 +98,12 @@ class Volumes:
             has_room = is_done(row) and has_room
 
         share_out(self.cases, self._keys, cache, is_done, make, progress)
+        if has_room or (size := sum(map(self._bytes, range(len(self.cases))))) <= _KEPT_BYTES:
+            return []
+        return [
+            f"the cache in {cache.folder} has no room for {size / 1e9:,.1f} GB of volumes, so some are read again for "
+            "each patch, which is slow; raise FUSEFLEET_IMAGE_CACHE_GB, or set FUSEFLEET_IMAGE_CACHE to a larger disk"
+        ]
 
     def prepared(self, row: int) -> Prepared:
         """Any thread may call this. What the cache holds is mapped, so that only a patch's part is read."""

@@ -1,6 +1,7 @@
 """What a pass over a case finds. It is kept in the cache, so that each file is read for it only once."""
 
 import json
+import math
 import os
 import threading
 import time
@@ -43,7 +44,8 @@ def survey(case: Case) -> Facts:
     voxels, digest, mask_digest = case.voxels(), xxhash.xxh3_64(), xxhash.xxh3_64()
     lows, highs = [], []
     for slab in slabs(voxels.shape):
-        digest.update(block := np.ascontiguousarray(voxels[slab], np.float32))
+        block = np.ascontiguousarray(voxels[slab], np.float32)
+        digest.update(block.data)
         planes = np.moveaxis(block, 3, 0)
         lows.append([plane.min() for plane in planes])
         highs.append([plane.max() for plane in planes])
@@ -54,7 +56,7 @@ def survey(case: Case) -> Facts:
         for slab in slabs(mask.shape):
             flat = mask[slab].ravel()
             starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])  # a mask has few runs of one value
-            mask_digest.update(np.stack([starts, flat[starts].astype(np.int64)]))
+            mask_digest.update(np.stack([starts, flat[starts].astype(np.int64)]).data)
             values, which = np.unique(flat[starts], return_inverse=True)
             for value, count in zip(
                 values.tolist(), np.bincount(which, np.diff(starts, append=len(flat))), strict=True
@@ -104,7 +106,11 @@ def key_of(case: Case, *more: object) -> str:
 def survey_all(cases: Sequence[Case], progress: Progress) -> list[Facts]:
     """Small arrays are quicker to read again than to look up."""
     if not is_worth_caching(cases[0]):
-        return [progress("loading", done, len(cases)) or survey(case) for done, case in enumerate(cases)]
+        facts: list[Facts] = []
+        for case in cases:
+            progress("loading", len(facts), len(cases))
+            facts.append(survey(case))
+        return facts
     keys, found = list(map(key_of, cases)), dict[int, Facts]()
     cache = Cache(keys, cases[0].scan.files[0])
 
@@ -122,12 +128,12 @@ def survey_all(cases: Sequence[Case], progress: Progress) -> list[Facts]:
 
 
 def is_worth_caching(case: Case) -> bool:
-    return case.scan.save is not None or np.prod(case.scan.shape) > 1 << 20
+    return case.scan.save is not None or math.prod(case.scan.shape) > 1 << 20
 
 
 def peak_bytes(case: Case) -> int:
     """What reading and preparing it takes at most, roughly."""
-    return int(np.prod(case.scan.shape)) * (case.scan.channels * (2 * case.scan.dtype.itemsize + 4) + 8)
+    return math.prod(case.scan.shape) * (case.scan.channels * (2 * case.scan.dtype.itemsize + 4) + 8)
 
 
 def share_out(

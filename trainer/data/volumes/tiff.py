@@ -122,7 +122,7 @@ def _spacing(file: TiffFile) -> tuple[tuple[float, ...] | None, Tags]:
     if not said:
         return None, tags
     steps = own.get("spacing", 1), 1 / page.resolution[1], 1 / page.resolution[0]
-    units = [_MILLIMETRES.get(own.get(key, own.get("unit")), 1) for key in ("zunit", "yunit", "unit")]
+    units = [_MILLIMETRES.get(own.get(key, own.get("unit", "")), 1) for key in ("zunit", "yunit", "unit")]
     return tuple(abs(float(step)) * unit for step, unit in zip(steps, units, strict=True)), tags
 
 
