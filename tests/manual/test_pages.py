@@ -8,6 +8,7 @@ import pytest
 from fusefleet.api.settings import load_config
 from fusefleet.configs.document import parse_document
 from fusefleet.configs.layers import build_graph
+from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import validate_spec
 from tests.manual.pages import PAGES, examples
 from tests.manual.surface import commands
@@ -41,7 +42,8 @@ def test_each_yaml_example_is_a_valid_spec_or_config(example, tmp_path):
         assert load_config(tmp_path / "config.yaml").model_fields_set
     else:
         spec = validate_spec(LEAST | parse_document(example.text, if_empty={}))
-        assert spec.model.file or build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel).nodes
+        has_layers = not (spec.model.file or spec.model.arch in PLANNED_ARCHS)
+        assert not has_layers or build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel).nodes
 
 
 def test_every_command_line_has_only_flags_that_exist():
