@@ -7,6 +7,7 @@ import shutil
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK as sitk
 import tifffile
 
 from fusefleet.cli.jobs.uploading import table_files
@@ -15,7 +16,7 @@ from fusefleet.trainer.data.files.roots import VARIABLE
 from fusefleet.trainer.data.starting import find_data
 from fusefleet.trainer.data.volumes.formats import open_scan
 from fusefleet.trainer.data.volumes.source import Volumes
-from tests.volumes.scans import RAS, anatomy, batch, job_on, pairs, save, save_series, turned
+from tests.volumes.scans import RAS, anatomy, batch, itk_image, job_on, pairs, save, save_series, turned
 
 SCAN, MASK = anatomy()
 CLASSIFIER = {
@@ -125,6 +126,20 @@ def test_numbered_cases_are_not_channels(clean, tmp_path):
         for name, voxels in zip(("images", "masks"), anatomy(number), strict=True):
             save(tmp_path / "numbered" / name / f"scan_{number:04}.nii.gz", voxels)
     same_input(tmp_path / "numbered", clean)
+
+
+def test_a_folder_for_each_case_is_no_class(clean, tmp_path):
+    for number in range(3):
+        scan, mask = anatomy(number)
+        for name, voxels in {"imaging": scan, "segmentation": mask}.items():
+            save(tmp_path / f"plain/case{number}/{name}.nii.gz", voxels)
+        for name, voxels in {"t1": scan, "t2": -scan, "seg": mask}.items():
+            save(tmp_path / f"named/case{number}/case{number}_{name}.nii.gz", voxels)
+    assert find_data(tmp_path / "plain")[1] == "segmentation"
+    same_input(tmp_path / "plain", clean)
+    with pytest.raises(InputError, match="holds masks such as case0/case0_seg"):
+        job_on(tmp_path / "named", CLASSIFIER, task="classification")
+    same_input(tmp_path / "named", clean, images="*/*_t1.nii.gz", masks="*/*_seg.nii.gz")
 
 
 def test_negative_hounsfield_units_are_kept(tmp_path):
@@ -258,6 +273,16 @@ def test_a_header_that_claims_a_huge_size_is_refused_and_so_is_half_a_file(tmp_p
         open_scan(path)
     path.write_bytes(content[: len(content) * 3 // 4])
     with pytest.raises(InputError, match=name):
+        open_scan(path).read()
+
+
+@pytest.mark.parametrize("name", ["a.nii.gz", "a.nrrd", "a.mha"])
+def test_damage_to_compressed_voxels_is_noticed(tmp_path, name):
+    sitk.WriteImage(itk_image(SCAN, RAS), path := tmp_path / name, useCompression=True)
+    content = bytearray(path.read_bytes())
+    content[-200] ^= 255
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=f"{name}: it cannot be read"):
         open_scan(path).read()
 
 

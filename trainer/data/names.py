@@ -23,7 +23,7 @@ _SPLITS = PLAIN_SPLITS | {
     "ts": "test",
     "holdout": "test",
 }
-_IMAGES = {"image", "img", "im", "input", "photo", "picture", "frame", "scan", "raw", "original"}
+_IMAGES = {"image", "imaging", "img", "im", "input", "photo", "picture", "frame", "scan", "raw", "original"}
 MASK_WORDS = {"mask", "label", "annotation", "annot", "ann", "gt", "truth", "groundtruth", "segmentation", "trimap"}
 _LABELS = MASK_WORDS | {"target", "seg", "manual", "lbl", "segmented", "anno", "msk"}
 _FILLERS = {"set", "data", "dataset", "split", "file", "folder", "public", "private", "x", "y"}

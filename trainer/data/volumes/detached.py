@@ -5,6 +5,7 @@ ITK follows such a name wherever it leads. So we read it first, and pass on only
 
 import mmap
 import re
+import zlib
 from pathlib import Path
 
 from fusefleet.trainer.data.files.raw import UnreadableError
@@ -32,11 +33,21 @@ def data_file(path: Path) -> tuple[Path, bool]:
     return file_path, is_packed
 
 
-def refuse_second_name(path: Path) -> None:
-    """MetaImage's header has no marked end, so ITK could take a name further down for the real one."""
+def verify_metaimage(path: Path, voxels: Path) -> None:
+    """ITK could take a name further down for the real one, and goes on with whatever a damaged stream has given."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if content.find(_META_KEY, content.find(_META_KEY) + 1) >= 0:
+        if content.find(_META_KEY, (named := content.find(_META_KEY)) + 1) >= 0:
             raise UnreadableError("its header names its data file twice")
+        if not re.search(rb"CompressedData\s*=\s*[Tt1]", content[:named]):
+            return
+        start = content.find(b"\n", named) + 1 if voxels == path else 0
+    stream = zlib.decompressobj(32 + zlib.MAX_WBITS)  # zlib's or gzip's
+    with voxels.open("rb") as file:
+        file.seek(start)
+        while not stream.eof:
+            if not (piece := file.read(1 << 14)):
+                raise UnreadableError("it is cut short")
+            stream.decompress(piece)
 
 
 def _of_nrrd(start: bytes) -> tuple[bytes | None, bool]:

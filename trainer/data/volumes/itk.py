@@ -12,7 +12,7 @@ import SimpleITK
 
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.files.roots import require_inside_roots
-from fusefleet.trainer.data.volumes.detached import data_file, refuse_second_name
+from fusefleet.trainer.data.volumes.detached import data_file, verify_metaimage
 from fusefleet.trainer.data.volumes.scan import MOST_DEFLATED, SOFTWARE, Scan, check_header, reversed_axes
 
 sitk: Any = SimpleITK  # its own annotations are incomplete
@@ -32,7 +32,7 @@ def open_itk(path: Path) -> Scan:
 
     def load() -> np.ndarray:
         if not is_nrrd:
-            refuse_second_name(path)
+            verify_metaimage(path, voxels)
         array = sitk.GetArrayFromImage(reader.Execute())
         return np.moveaxis(array, 0, 3) if len(sizes) == 4 else array.reshape(*sizes[::-1], components)
 

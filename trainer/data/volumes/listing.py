@@ -17,7 +17,8 @@ from fusefleet.trainer.data.arrays import read_arrays, verify_checksums
 from fusefleet.trainer.data.files.entries import Entry
 from fusefleet.trainer.data.files.grouping import groups_by_split
 from fusefleet.trainer.data.files.opening import list_files
-from fusefleet.trainer.data.files.tree import shown
+from fusefleet.trainer.data.files.tree import name_of, shown
+from fusefleet.trainer.data.names import role_named
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.volumes.cases import Case
 from fusefleet.trainer.data.volumes.described import Description, read_description
@@ -62,6 +63,8 @@ def _of_files(
     report, task = progress or quietly, task_of(data)
     listing = list_files(path, data, report, () if data.per_pixel else classes or ())
     splits = _chosen(path, list(listing.splits), wanted, classes is not None)
+    if not (data.per_pixel or data.is_literal or listing.table):
+        _refuse_masks_as_samples(path, listing.splits[splits[0]])
     names = task.names_in(listing.splits["train"], listing) if classes is None else classes
     listed = Listed(listing.data, names, list(listing.splits), groups=groups_by_split(listing), notes=listing.notes)
     listed.description = read_description(listing.folder, listing.folder / listing.splits[splits[0]][0].path)
@@ -82,6 +85,17 @@ def _of_files(
     for scan in scans:
         require_channels(scan, usual)
     return listed
+
+
+def _refuse_masks_as_samples(path: Path, entries: list[Entry]) -> None:
+    """A folder for each patient looks like a folder for each class."""
+    masks = [entry for entry in entries if role_named(name_of(entry.path)) == "labels"]
+    if len(masks) < len(entries) and 2 * len({one.label for one in masks}) > len({one.label for one in entries}):
+        raise InputError(
+            f"{path} holds masks such as {shown(masks[0].path)}. Say which files are which, as in "
+            '`data.images: "*/*_t1.nii.gz"` and `data.masks: "*/*_seg.nii.gz"`; several channels are named '
+            "CASE_0000, CASE_0001 and so on. If the folders are classes, set `data.layout: literal`"
+        )
 
 
 def require_channels(scan: Scan, channels: int) -> None:

@@ -38,6 +38,8 @@ def open_nifti(path: Path) -> Scan:
         with _stream(path) as stream:
             stream.seek(offset)
             voxels = read_stream(stream, shape, dtype, str(path))
+            while is_packed and stream.read(1 << 20):  # damage may lengthen it, and its checksum is at the end
+                pass
         if slope is not None and (slope, intercept) != (1, 0):
             voxels = voxels.astype(np.float32, copy=False)
             voxels *= slope
