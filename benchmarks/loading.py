@@ -22,7 +22,8 @@ from fusefleet.configs.topology import read_topology
 
 BATCH, SIDE, ROUNDS, MOST = 32, 224, 7, 0.1
 BASE = ["flip", "random_resized_crop"]
-ALONE = "rot90 affine elastic trivial_augment color_jitter gamma gaussian_blur gaussian_noise random_erasing cutmix mixup"
+ALONE = ["rot90", "affine", "elastic", "trivial_augment", "color_jitter", "gamma", "gaussian_blur", "gaussian_noise"]
+ALONE += ["random_erasing", "cutmix", "mixup"]
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -40,7 +41,7 @@ def main() -> None:
 
         write_jpegs(Path(folder), 4 * BATCH, (500, 375), 4)
         images, labels = np.zeros((BATCH, SIDE, SIDE, 3), np.float32), np.zeros(BATCH, np.int32)
-        for more in ([], *([name] for name in ALONE.split()), ALONE.split()):
+        for more in ([], *([name] for name in ALONE), ALONE):
             data = {"path": folder, "image_size": SIDE, "val_fraction": 0, "augment": BASE + more}
             job = open_job(validate_spec({"model": {"arch": "resnet18"}, "data": data}), progress=lambda *_: None)
             load = partial(fill, job.data, job.samples, np.arange(BATCH), images, labels, augment=job.spec.data.augment)
@@ -48,7 +49,7 @@ def main() -> None:
             name = "all at once" if more[1:] else " ".join(more) or "flip and crop alone"
             shares[name] = statistics.median(rounds[1:])
             print(f"{name:20} {shares[name]:.1%}", flush=True)
-    sys.exit(0 if max(shares[name] for name in ALONE.split()) <= MOST else 1)
+    sys.exit(0 if max(shares[name] for name in ALONE) <= MOST else 1)
 
 
 if __name__ == "__main__":

@@ -110,7 +110,11 @@ def test_a_million_steps_reach_the_browser_as_a_thousand_points(page, visit, ser
     loss.get_by_role("group").focus()
     page.keyboard.type("+" * 18)
     expect(page.get_by_text("Steps 499,998 to 500,002")).to_be_visible()
-    loss.locator(".u-over").hover()
+    for _ in range(300):  # the finer points may still be on their way
+        loss.locator(".u-over").hover()
+        if loss.locator(".legend").text_content() == "step 500,000training77":
+            break
+        page.wait_for_timeout(100)
     expect(loss.locator(".legend")).to_have_text("step 500,000training77")
     page.remove_listener("response", keep)
     assert max(int(reply.headers["content-length"]) for reply in replies) < 100_000

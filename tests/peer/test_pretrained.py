@@ -33,7 +33,7 @@ def test_our_logits_are_pytorchs_and_our_export_loads_there(arch, tmp_path):
         {"model": {"arch": arch, "weights": f"hf:{repository}"}, "data": {"path": str(tmp_path / "d.npz")}}
     )
     job = open_job(spec)
-    data, state = job.data, initial_state(job.graph, spec, job.data.classes)
+    data, state = job.data, initial_state(job.graph, spec, job.data)
     checkpoint = Checkpoint(
         step=0,
         model=state,
