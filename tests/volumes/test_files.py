@@ -1,6 +1,8 @@
 """Scans as people save them give the same input as clean ones, or a message that names the cause."""
 
+import base64
 import gzip
+import io
 import json
 import shutil
 
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 import tifffile
+from PIL import Image
 
 from fusefleet.cli.jobs.uploading import table_files
 from fusefleet.configs.errors import InputError
@@ -16,6 +19,7 @@ from fusefleet.trainer.data.files.roots import VARIABLE
 from fusefleet.trainer.data.starting import find_data
 from fusefleet.trainer.data.volumes.formats import open_scan
 from fusefleet.trainer.data.volumes.source import Volumes
+from fusefleet.trainer.scoring.slices import middle_slices
 from tests.volumes.scans import RAS, anatomy, batch, itk_image, job_on, pairs, save, save_series, turned
 
 SCAN, MASK = anatomy()
@@ -254,6 +258,8 @@ def test_whole_volumes_have_classes_or_amounts(tmp_path):
         (1, 10, 10, 12),
         [0, 0, 1, 1],
     )
+    drawn, gone = middle_slices(job.spec.data, ["ill/1.nrrd", "ill/9.nrrd"], 64)
+    assert gone is None and Image.open(io.BytesIO(base64.b64decode(drawn.partition(",")[2]))).size == (10, 12)
     for number in range(4, 24):
         save(tmp_path / "more" / f"{number}.nii", anatomy(number)[0])
     (table := tmp_path / "ages.csv").write_text("id,age\n" + "".join(f"{n},{40.5 + n}\n" for n in range(24)))

@@ -12,6 +12,7 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.planned_models import plan_levels
 from fusefleet.trainer.data.volumes import planning
 from fusefleet.trainer.data.volumes.listing import array_scan
+from fusefleet.trainer.inspection.first_spec import first_spec
 from fusefleet.trainer.scoring.ensemble import flips_for
 from tests.trainer.photos import PUBLIC, needs_public_images
 from tests.volumes.scans import anatomy, batch, job_on, pairs, save
@@ -118,6 +119,7 @@ def test_init_writes_a_plan_that_can_be_changed_and_check_shows_it(fusefleet, tm
         "zscore",
     )
     assert len(planned(fusefleet, folder, "--set", "data.spacing=[2,2,2]")["model"]["levels"]) == 3
+    assert yaml.safe_load(first_spec(folder, "scans"))["data"] == spec["data"] | {"path": "scans"}  # as an upload
     spec["model"]["levels"][1] |= {"kernel": [1, 3, 3], "filters": 24}
     (tmp_path / "spec.yaml").write_text(json.dumps(spec))
     said = fusefleet("check", "spec.yaml", "--sheet", "sheet.png").out
@@ -165,3 +167,14 @@ def test_the_hippocampus_gets_the_patch_that_nnunet_gives_it(fusefleet):
         [1] * 3,
         4,
     )
+
+
+@pytest.mark.long
+def test_images_with_masks_learn_by_their_plan(fusefleet, tmp_path):
+    for number in range(8):
+        for name, voxels in zip(("images", "masks"), anatomy(number, (16, 16, 8)), strict=True):
+            (tmp_path / "d" / name).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.uint8(voxels[..., 3])).save(tmp_path / "d" / name / f"{number}.png")
+    keys = "train.steps=150", "train.reproducible=true", "fleet.threads=1", "data.val_fraction=0"
+    assert "unet2d" in fusefleet("train", "--data", "d", "--out", "run", *(f"--set={key}" for key in keys)).err
+    assert json.loads(fusefleet("evaluate", "run/model.h5", "d", "--json").out)["case_dice"] > 0.9

@@ -149,6 +149,12 @@ def test_python_onnx_and_the_dashboard_s_slices_give_the_same_mask(fusefleet, mo
     assert all(one["masks"]["truth"] == one["masks"]["predicted"] for one in drawing["slices"])
 
 
+def test_a_model_file_for_volumes_keeps_its_patch_and_its_spacing(model, tmp_path):
+    job = job_on(pairs(tmp_path / "finer", values=VALUES, affine=RAS @ np.diag([1, 1, 0.5, 1])), {"file": str(model)})
+    assert job.data.preprocessing == read_checkpoint(model).preprocessing
+    assert job.data.train.images.sizes(np.arange(1)).tolist() == [[4, 10, 12]]
+
+
 def scorer_of(size, logits_of, capacity=2):
     images = np.zeros((capacity, *size, 1), np.float32)
     return SimpleNamespace(

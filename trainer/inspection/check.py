@@ -65,7 +65,7 @@ def plan_of(job: Job, cores: int) -> dict[str, Any] | None:
         return None
     levels = levels_of(spec.model, size, rule.spacing, len(job.data.classes)) if is_planned else ()
     batch, share = min(spec.train.batch_size, len(job.samples)), spec.data.foreground_share
-    seconds = batch * flops_of(job.graph) / flops_per_second(cores)
+    seconds = batch * flops_of(job.graph) / flops_per_second(cores, of_volumes=rule.is_for_volumes)
     return {
         "spacing": list(rule.spacing) or None,
         "normalise": list(rule.normalise) or None,

@@ -3,7 +3,8 @@
 from fusefleet.kernels.codegen.target import host
 
 _FLOPS_A_LANE = 8e9  # of one core in a second, counted by the direct algorithm; a middling server
+_DEPTH_GAIN = 2  # what Winograd saves along the third axis
 
 
-def flops_per_second(cores: int) -> float:
-    return _FLOPS_A_LANE * host().isa.lanes * cores
+def flops_per_second(cores: int, *, of_volumes: bool = False) -> float:
+    return _FLOPS_A_LANE * host().isa.lanes * cores * (_DEPTH_GAIN if of_volumes else 1)
