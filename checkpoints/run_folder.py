@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
-from fusefleet.checkpoints.event_log import Record, append_event, read_events
+from fusefleet.checkpoints.event_log import Record, append_event, lines_after
 from fusefleet.checkpoints.shelf import CheckpointInfo, Shelf
 from fusefleet.checkpoints.strict_json import read_json, write_json
 from fusefleet.configs.errors import InputError
@@ -81,11 +81,15 @@ class RunFolder(Shelf):
 
     # Events and logs
 
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
     def append_event(self, event: Event) -> int:
-        return append_event(self.path / "events.jsonl", event)
+        return append_event(self.events, event)
 
     def read_events(self, after: int = 0, limit: int | None = None) -> list[Record]:
-        return read_events(self.path / "events.jsonl", after, limit)
+        return [line.event for line in lines_after(self.events, after, limit)]
 
     def log_path(self, rank: int) -> Path:
         return self.path / "logs" / f"rank-{rank}.log"

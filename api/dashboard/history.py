@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from fusefleet.api.dashboard.track import Event, Track, read_events
+from fusefleet.api.dashboard.track import Event, Track
+from fusefleet.checkpoints.event_log import lines_between, undoes_after
 from fusefleet.configs.tasks import METRICS
 
 MAX_JOBS = 24  # each takes up to a few MiB
@@ -48,7 +49,7 @@ class History:
         if size < self._offset:
             self._forget()
         until = min(size, self._offset + BYTES_AT_ONCE)
-        for start, end, event in read_events(self._path, self._offset, until) if size else ():
+        for start, end, event, _ in lines_between(self._path, self._offset, until):
             self._offset = end
             self._take(start, end, event)
         self._share_read = self._offset / size if until <= self._offset < size else 1.0
@@ -77,8 +78,8 @@ class History:
         """The `layer_stats` of that step or the nearest; by default, of the last."""
         steps = list(self._snapshots)
         chosen = max(steps, key=lambda own: own if step is None else -abs(own - step), default=None)
-        lines = () if chosen is None else read_events(self._path, *self._snapshots[chosen])
-        layers = [event for _, _, event in lines if event.get("type") == "layer_stats"]
+        lines = () if chosen is None else lines_between(self._path, *self._snapshots[chosen])
+        layers = [line.event for line in lines if line.event.get("type") == "layer_stats"]
         return {"read": self._share_read, "steps": steps, "step": chosen, "layers": layers}
 
     def _take(self, start: int, end: int, event: Event) -> None:
@@ -90,15 +91,15 @@ class History:
             self._timed.clear()
         if step is None:
             return
+        if (standing := undoes_after(event)) is not None:
+            for track in self._tracks.values():
+                track.go_back_to(standing)
+            self._drop_snapshots_after(step)
         if kind in self._tracks:
             self._tracks[kind].add(start, end, event)
             if kind == "step":
                 self._timed.extend([] if self._is_starting_up else [event])
                 self._is_starting_up = False
-        elif kind == "resumed":
-            for track in self._tracks.values():
-                track.go_back_to(step)
-            self._drop_snapshots_after(step)
         elif kind == "blowup":
             self._blowups.append({key: event.get(key) for key in _MARK})
             self._blowup_count += 1

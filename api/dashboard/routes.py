@@ -36,7 +36,7 @@ router = APIRouter()
 @contextmanager
 def _history(request: Request, run: RunFolder) -> Iterator[History]:
     try:
-        with request.app.state.histories.of(run.path / "events.jsonl") as history:
+        with request.app.state.histories.of(run.events) as history:
             yield history
     except FileNotFoundError:
         raise Problem(404, "not_found", "this job has just been deleted") from None

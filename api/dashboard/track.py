@@ -1,12 +1,13 @@
 """One type of event as curves, in bounded memory: buckets of steps that each know their extremes and their bytes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json
+
+from fusefleet.checkpoints.event_log import lines_between, undoes_after
 
 MAX_BUCKETS = 16384
 MAX_POINTS = 1000  # in a reply, give or take its edges
@@ -17,23 +18,8 @@ Event = dict[str, Any]
 FIRST, LAST, START, END, EVENTS = range(5)  # steps; offsets in the file; a count
 
 
-def read_events(path: Path, start: int, end: int) -> Iterator[tuple[int, int, Event]]:
-    """Each whole line that starts within these bytes: its start, its end, and its event, which is {} for damage."""
-    with path.open("rb", buffering=1 << 16) as file:
-        file.seek(start)
-        for line in file:
-            if start >= end or not line.endswith(b"\n"):  # the last may still be being written
-                return
-            try:
-                event = from_json(line)
-            except ValueError:
-                event = {}
-            is_sound = type(event) is dict and type(event.get("step", 0)) is int
-            yield start, (start := start + len(line)), event if is_sound else {}
-
-
 class Track:
-    """Only the steps that count: those that a `resumed` event takes back move to `_undone`."""
+    """Only the steps that count: those that a later event takes back move to `_undone`."""
 
     def __init__(self, path: Path, kind: str, fields: Sequence[str]) -> None:
         self._path, self._kind, self._fields = path, kind, fields
@@ -43,8 +29,7 @@ class Track:
         self._last = -1
 
     def add(self, start: int, end: int, event: Event) -> None:
-        if (step := event["step"]) <= self._last:  # a run that found no checkpoint starts again without a `resumed`
-            self.go_back_to(step - 1)
+        self.go_back_to((step := event["step"]) - 1)  # a step may be evaluated again, after a resume from it
         self._fresh.append(self._point(start, end, event))
         self._last = step
         if len(self._fresh) >= MAX_BUCKETS:
@@ -101,12 +86,13 @@ class Track:
         """Their events, one to a row. Whatever was undone between two of them is undone within their bytes."""
         points: list[tuple[Any, ...]] = []
         last = buckets[-1, LAST]
-        for start, end, event in read_events(self._path, int(buckets[0, START]), int(buckets[-1, END])):
-            if (kind := event.get("type")) in (self._kind, "resumed") and "step" in event:
-                while points and points[-1][0] > event["step"] - (kind == self._kind):
-                    points.pop()
-                if kind == self._kind and event["step"] <= last:
-                    points.append(self._point(start, end, event))
+        for start, end, event, _ in lines_between(self._path, int(buckets[0, START]), int(buckets[-1, END])):
+            is_own = event.get("type") == self._kind and "step" in event
+            standing = event["step"] - 1 if is_own else undoes_after(event)
+            while standing is not None and points and points[-1][0] > standing:
+                points.pop()
+            if is_own and event["step"] <= last:
+                points.append(self._point(start, end, event))
         return self._as_table(points)
 
     def _as_table(self, points: list[tuple[Any, ...]]) -> np.ndarray:

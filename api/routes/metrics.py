@@ -22,7 +22,7 @@ async def download_metrics(
     format: Annotated[Literal["csv", "tensorboard"], Query(description="A table, or an event file.")] = "csv",
 ) -> StreamingResponse:
     """The loss, rate, speed and scores of each logged step, without the steps that a restart or a rollback undid."""
-    job, table = record.job, history.rows(run.path / "events.jsonl")
+    job, table = record.job, history.rows(run.events)
     if format == "csv":
         chunks, media_type, name = history.as_csv(table), "text/csv", f"{job.id}-metrics.csv"
     else:

@@ -63,7 +63,7 @@ def list_events(
         return b"".join(b"id: %d\ndata: %b\n\n" % pair for pair in pairs), seqs[-1] if seqs else seq
 
     headers = _LIVE | {"Content-Type": f"{EVENT_STREAM}; charset=utf-8", "Vary": "Accept"}
-    path = run.path / "events.jsonl"
+    path = run.events
     return coordinator.following.response(record.job.id, path, read, seq, headers, keep_alive=b": keep-alive\n\n")
 
 

@@ -129,7 +129,7 @@ def take_report(job_id: str, launch: int, report: Report, coordinator: TheCoordi
         if report.log:
             with run.log_path(report.rank).open("ab") as file:
                 file.write(report.log[max(file.tell() - report.log_offset, 0) :])
-        copy_events(run.path / "events.jsonl", [event.model_dump() for event in report.events])
+        copy_events(run.events, [event.model_dump() for event in report.events])
         if report.status:
             run.write_status(report.status)
         if report.failure:

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
-
+from fusefleet.checkpoints.event_log import lines_between, undoes_after
 from fusefleet.configs.tasks import METRICS
 
 Row = dict[str, Any]
@@ -23,24 +22,27 @@ _METRICS = {
     "val_loss": ("eval", "loss", "val/loss"),
     **{score: ("eval", score, f"val/{score}") for score in METRICS},
 }
+_KINDS = ("step", "eval")
 _COLUMNS = ("step", "epoch", "time", *_METRICS)
 
 
 def rows(path: Path) -> Iterator[Row]:
     """Of the events that are in the file now. Steps that a restart or a rollback undid are left out."""
     size = path.stat().st_size if path.exists() else 0
-    returns: list[tuple[int, int]] = []  # (seq, step) of each `resumed` event that no later one goes behind
-    for event in _events(path, size, b'"resumed"'):
-        if event["type"] == "resumed":
-            while returns and returns[-1][1] >= event["step"]:
+    returns, latest = list[tuple[int, int]](), 0  # (seq, step) of each going back that no later one goes behind
+    for line in lines_between(path, 0, size):
+        if (step := undoes_after(line.event)) is not None and step < latest:
+            while returns and returns[-1][1] >= step:
                 returns.pop()
-            returns.append((event["seq"], event["step"]))
+            returns.append((line.event["seq"], latest := step))
+        if line.event.get("type") in _KINDS:
+            latest = max(latest, line.event.get("step", 0))
     returns.reverse()
     row: Row = {}
-    for event in _events(path, size):
+    for event in (line.event for line in lines_between(path, 0, size) if "step" in line.event):
         while returns and returns[-1][0] <= event["seq"]:
             returns.pop()
-        if event["type"] not in ("step", "eval") or (returns and event["step"] > returns[-1][1]):
+        if event.get("type") not in _KINDS or (returns and event["step"] > returns[-1][1]):
             continue
         if row and row["step"] != event["step"]:
             yield row
@@ -49,21 +51,6 @@ def rows(path: Path) -> Iterator[Row]:
         row |= {name: event[key] for name, (kind, key, _) in _METRICS.items() if kind == event["type"] and key in event}
     if row:
         yield row
-
-
-def _events(path: Path, size: int, holding: bytes = b"") -> Iterator[Row]:
-    if not size:
-        return
-    with path.open("rb") as file:
-        for line in file:
-            if (size := size - len(line)) < 0 or not line.endswith(b"\n"):
-                return
-            try:
-                event = from_json(line) if holding in line else None
-            except ValueError:  # a power cut can leave a run of zeros
-                continue
-            if isinstance(event, dict) and {"seq", "type", "step"} <= event.keys():
-                yield event
 
 
 def as_csv(table: Iterable[Row]) -> Iterator[bytes]:

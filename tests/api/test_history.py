@@ -9,6 +9,7 @@ import tracemalloc
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
+from fusefleet.api.dashboard.history import History
 from fusefleet.api.storage.history import as_csv, as_tensorboard, rows
 
 
@@ -75,3 +76,11 @@ def test_a_long_run_is_never_held_whole(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < log.stat().st_size / 2
     finally:
         tracemalloc.stop()
+
+
+def test_a_run_that_starts_again_with_no_checkpoint_undoes_all_its_steps(tmp_path):
+    log = write_log(tmp_path / "log", [*steps(1, 3, 1.0), evaluated(3, 7.0), *steps(4, 4, 1.0), *steps(1, 3, 2.0)])
+    assert [(row["step"], row["loss"], "val_loss" in row) for row in rows(log)] == [(n, 2.0, False) for n in (1, 2, 3)]
+    (shown := History(log)).catch_up()
+    curves = shown.curves(0, math.inf)
+    assert (curves["step"]["loss"]["mean"], curves["eval"]["step"]) == ([2.0] * 3, [])

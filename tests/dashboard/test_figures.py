@@ -54,7 +54,7 @@ def twins(server, store):
         events = [{"type": "step", "step": n, "loss": start - n + 8 * (n % 2)} for n in range(1, steps + 1)]
         events += [{"type": "eval", "step": n, "loss": n / 100} for n in range(25, steps + 1, 25)]
         (run := server.home / "jobs" / job.id / "run").mkdir(parents=True)
-        (run / "events.jsonl").write_text("".join(f"{json.dumps(event)}\n" for event in events))
+        (run / "events.jsonl").write_text("".join(json.dumps({"seq": 1} | event) + "\n" for event in events))
     return jobs
 
 

@@ -13,7 +13,7 @@ from fusefleet.api.dashboard.history import History
 
 def append(path, *events):
     with path.open("a") as file:
-        file.writelines(json.dumps(event) + "\n" for event in events)
+        file.writelines(json.dumps(event and {"seq": 1} | event) + "\n" for event in events)
 
 
 def caught_up(kept, low=0, high=math.inf):
@@ -65,7 +65,7 @@ def test_damage_nulls_and_half_a_line_are_stepped_over(tmp_path):
     assert caught_up(kept)["step"]["step"] == []
     append(path, {"type": "eval", "step": 1, "loss": None, "accuracy": 0.5}, [], {"type": "step", "step": "x"})
     with path.open("ab", buffering=0) as file:
-        file.write(b'\0\0\0\n{"type": "eval", "step": 2, "lo')
+        file.write(b'\0\0\0\n{"seq": 1, "type": "eval", "step": 2, "lo')
         assert caught_up(kept)["eval"]["accuracy"] == {"mean": [0.5]}
         file.write(b'ss": 3e38}\n')
     assert caught_up(kept)["eval"]["loss"] == {"mean": [None, 3e38]}
