@@ -1,6 +1,7 @@
 """Small scans with a known answer, saved by the libraries that users have."""
 
 import json
+import locale
 
 import nibabel
 import numpy as np
@@ -50,6 +51,7 @@ def save_series(folder, voxels, affine=RAS, series="1.2.3", skip=None):
     """DICOM slices with no ending, whose names are not in their order."""
     folder.mkdir(parents=True, exist_ok=True)
     image, writer = itk_image(voxels, affine), sitk.ImageFileWriter()
+    own_locale = locale.setlocale(locale.LC_ALL)
     writer.KeepOriginalImageUIDOn()
     writer.SetImageIO("GDCMImageIO")
     for z in set(range(voxels.shape[2])) - {skip}:
@@ -64,6 +66,7 @@ def save_series(folder, voxels, affine=RAS, series="1.2.3", skip=None):
             plane.SetMetaData(tag, text)
         writer.SetFileName(str(folder / f"IM{series[-1]}{z * 7 % 13}"))
         writer.Execute(plane)
+    locale.setlocale(locale.LC_ALL, own_locale)  # the DICOM writer leaves the process in ASCII
     return folder
 
 
