@@ -11,7 +11,7 @@ from fusefleet.kernels.codegen.cache import digest
 from fusefleet.kernels.codegen.compiler import Progress
 from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
 from fusefleet.kernels.convolution.choices import Machine
-from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
+from fusefleet.kernels.convolution.lowering import choices_for, kernels_for, may_run_in_halves
 from fusefleet.kernels.convolution.passes import BothGradients, Pass
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.memory import allocate
@@ -38,7 +38,7 @@ class Tuner:
         """Compiles all that `choose` will time, on all the pool's CPUs, so that none is busy during the timing."""
         compiler, open_jobs = self.pool.compiler, {self._name(job): job for job in reversed(jobs)}
         whole = [job for name, job in open_jobs.items() if self.timed and name not in compiler.cache]
-        parts = [part for job in whole for part in _parts(job)]
+        parts = [part for job in whole for part in self._parts(job)]
         kernels = [
             kernel
             for job in parts
@@ -52,7 +52,7 @@ class Tuner:
         stored = self.pool.compiler.cache.get(self._name(job), lambda: self._encode(self._best(job)), wait)
         if stored is None:
             return None
-        parts = {part.name: part for part in _parts(job)}
+        parts = {part.name: part for part in self._parts(job)}
         return [(parts[part], Choice(**fields)) for part, fields in json.loads(stored).items()]
 
     def _name(self, job: Pass) -> str:
@@ -65,7 +65,7 @@ class Tuner:
 
     def _best(self, job: Pass) -> Way:
         ways: list[Way] = [[(job, choice)] for choice in choices_for(job, self.machine)]
-        if isinstance(job, BothGradients) and (self.timed or not ways):
+        if isinstance(job, BothGradients) and (not ways or (self.timed and may_run_in_halves(job, self.machine))):
             ways.append([chosen for half in job.halves for chosen in self._best(half)])
         return ways[int(np.argmin(self._seconds(ways)))] if self.timed and len(ways) > 1 else ways[0]
 
@@ -94,9 +94,8 @@ class Tuner:
                 best[index] = min(best[index], programs[index].seconds(batch))
         return best
 
-
-def _parts(job: Pass) -> tuple[Pass, ...]:
-    return job, *(job.halves if isinstance(job, BothGradients) else ())
+    def _parts(self, job: Pass) -> tuple[Pass, ...]:
+        return job, *(job.halves if isinstance(job, BothGradients) and may_run_in_halves(job, self.machine) else ())
 
 
 def _detached(job: Pass, stand_ins: dict[Buffer, Buffer], share: float) -> Pass:

@@ -45,10 +45,18 @@ class Layer:
         schemes = [Scheme(self.shape, m, backward, depth_m) for m in sizes for depth_m in self._depth_sizes(m)]
         if not self.shape.is_volume:
             return schemes
-        # A volume has many more schemes, and each takes long to time.
         cycles = {scheme: _cycles(scheme, batch) for scheme in schemes}
         ranked = sorted(schemes, key=cycles.__getitem__)
-        return [scheme for scheme in ranked[:3] if cycles[scheme] <= _WORTH_TIMING * cycles[ranked[0]]]
+        return [scheme for scheme in ranked[:2] if cycles[scheme] <= _WORTH_TIMING * cycles[ranked[0]]]
+
+    def shortlist(self, algorithms: list[list[Choice]]) -> list[Choice]:
+        """The likeliest algorithm in all its variants, and each of the others in one.
+
+        A volume's passes take long to time, and their variants differ little, so it gets two choices at most.
+        """
+        first, *others = algorithms or [[]]
+        variants = list(dict.fromkeys(first))[: 2 - len(others) if self.shape.is_volume else None]
+        return list(dict.fromkeys(variants + [choices[0] for choices in others]))
 
     def _depth_sizes(self, m: int) -> list[int]:
         depth = self.shape.depth
@@ -69,9 +77,3 @@ def _cycles(scheme: Scheme, batch: int) -> float:
     return products * scheme.terms * shape.channels * filters * (0.6 * rows + 20) + points * (
         8 + 2 * bool(scheme.depth_m)
     )
-
-
-def likeliest(algorithms: list[list[Choice]]) -> list[Choice]:
-    """The first algorithm in all its variants, and each of the others in one."""
-    first, *others = algorithms or [[]]
-    return list(dict.fromkeys(first + [choices[0] for choices in others]))

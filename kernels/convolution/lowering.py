@@ -20,7 +20,7 @@ from fusefleet.kernels.convolution.depthwise import CollectDepthwise, Correlatin
 from fusefleet.kernels.convolution.direct import Direct
 from fusefleet.kernels.convolution.direct_weights import DirectWeights
 from fusefleet.kernels.convolution.geometry import Gather
-from fusefleet.kernels.convolution.layer import Layer, likeliest
+from fusefleet.kernels.convolution.layer import Layer
 from fusefleet.kernels.convolution.packing import Pack, packed_buffer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
 from fusefleet.kernels.convolution.scheme import Scheme
@@ -51,6 +51,11 @@ def choices_for(work: Pass, machine: Machine) -> list[Choice]:
         others = list(dict.fromkeys([winograd[0], *(choice for choice in winograd if choice.shared), *on_unit[:1]]))
         return others + in_pairs if winograd[0].shared else in_pairs + others
     return winograd + on_unit[:1] if floats[:1] == winograd[:1] != [] else on_unit + floats[:1]
+
+
+def may_run_in_halves(work: BothGradients, machine: Machine) -> bool:
+    """Whether that is worth timing beside one kernel for both. In a volume it is only where many threads need sums."""
+    return not work.layer.shape.is_volume or machine.threads >= _MANY_THREADS or not choices_for(work, machine)
 
 
 def _paired_choices(work: Pass, machine: Machine, floats: list[Choice]) -> list[Choice]:
@@ -137,7 +142,7 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
     layer, shape, backward = work.layer, work.layer.shape, not isinstance(work, Forward)
     schemes = layer.schemes(isinstance(work, InputGradient | BothGradients), machine.batch)
     if isinstance(work, WeightGradient):
-        return likeliest([weight_choices(shape, one.m, machine, layer.effort, one.depth_m) for one in schemes])
+        return layer.shortlist([weight_choices(shape, one.m, machine, layer.effort, one.depth_m) for one in schemes])
     if isinstance(work, BothGradients):
         if shape.is_pointwise and not (layer.bf16 and machine.isa.bf16_unit):
             return pointwise_choices(Gather.backward(shape), machine, layer.effort)
@@ -146,9 +151,11 @@ def _dense_choices(work: Pass, machine: Machine) -> list[Choice]:
         # Each thread has sums of its own for all the weights, so they must stay within reach of the caches.
         most = max(4 * machine.l2_bytes, _ALL_SUMS // machine.threads) // (4 * shape.channels * shape.filters)
         schemes = [one for one in (schemes if shape.is_volume else schemes[:1]) if one.m]
-        return likeliest([winograd_choices(one, machine, True) for one in schemes if one.points * one.terms <= most])
+        return layer.shortlist(
+            [winograd_choices(one, machine, True) for one in schemes if one.points * one.terms <= most]
+        )
     direct = direct_choices(Gather.of(shape, backward), machine, _effort(work))
-    return likeliest([winograd_choices(one, machine) if one.m else direct for one in schemes])
+    return layer.shortlist([winograd_choices(one, machine) if one.m else direct for one in schemes])
 
 
 def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlation | None = None) -> list[Kernel]:

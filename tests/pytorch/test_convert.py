@@ -168,7 +168,7 @@ def test_what_would_train_differently_is_refused(middle, complaint):
 def test_a_wrong_shape_is_explained():
     with pytest.raises(InputError, match=r"fails on a batch of shape \(2, 4, 9, 10\), in `stem`"):
         to_model_file(make("relu"), (4, 9, 10))
-    with pytest.raises(InputError, match="no batch, and no volumes"):
+    with pytest.raises(InputError, match="For images give three, with no batch"):
         to_model_file(make("relu"), (1, 3, 9, 10))
 
 

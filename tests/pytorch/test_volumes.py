@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from fusefleet.checkpoints.export.onnx_model import to_onnx
 from fusefleet.checkpoints.format import Checkpoint, Preprocessing
-from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import pruned
 from fusefleet.configs.learning import with_output_weights
 from fusefleet.configs.spec import validate_spec
@@ -96,11 +95,6 @@ class Classifier(nn.Module):
 def test_a_module_of_volumes_follows_float64(kind):
     torch.manual_seed(0)
     assert max(errors_beside_float64(kind(), (2, 5, 6, 4)).values()) < 2e-5
-
-
-def test_a_shape_with_a_batch_is_explained():
-    with pytest.raises(InputError, match="For images give three, with no batch"):
-        to_model_file(nn.Conv2d(3, 4, 1), (1, 3, 8, 8))
 
 
 def library_model(name):

@@ -10,6 +10,7 @@ from fusefleet.trainer.plan.footprint import bare_plan
 _BYTES = 4.5
 _FLOPS_A_LANE = 3
 _WINOGRAD = 2.5  # times the direct algorithm's speed
+_ALONG_DEPTH = 1.8  # times that, in a volume
 _PAIRED = 1.5  # times that, with its products on the dot product
 _UNITS = {"amx": 3.8, "dot": 1.8, "mmla": 3}  # times float32's; the last is a projection, with no steps measured
 
@@ -28,8 +29,10 @@ def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
             # Without a unit, converting by integer instructions takes about as long as the bytes that are saved.
             total += traffic * (2 if bf16 and not target.isa.bf16_unit else 1)
             if isinstance(work := task.work, Pass):
-                shape, speed = work.layer.shape, max(_WINOGRAD if work.layer.winograd_sizes else 1, unit if bf16 else 1)
-                if work.layer.rough_gradients and work.layer.winograd_sizes and not isinstance(work, Forward):
+                shape, is_winograd = work.layer.shape, bool(work.layer.winograd_sizes)
+                floats = _WINOGRAD * (_ALONG_DEPTH if shape.depth.kernel == 3 else 1) if is_winograd else 1
+                speed = max(floats, unit if bf16 else 1)
+                if work.layer.rough_gradients and is_winograd and not (shape.is_volume or isinstance(work, Forward)):
                     speed *= paired
                 flops = shape.flops * capacity * (2 if isinstance(work, BothGradients) else 1)
                 total += flops / (target.isa.lanes * _FLOPS_A_LANE * (1 / 8 if shape.is_depthwise else speed))
