@@ -1,6 +1,7 @@
 """Aligned memory, and the arena in which buffers that are never live together share their bytes."""
 
 import contextlib
+import itertools
 import mmap
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,9 @@ from fusefleet.kernels.codegen.values import LINE, round_up
 
 # An odd number of lines between buffers, so that tensors walked in step do not fight over cache sets.
 _GAP = 17 * LINE
+_WASTE = 0.04  # of the arena. If taking the largest buffers first leaves more unused, their order in time is tried too
+
+_Lives = Mapping[Buffer, tuple[int, int]]  # the first call of each, and its last
 
 
 def allocate(count: int, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -42,15 +46,33 @@ def place(uses: Sequence[Sequence[Buffer]], in_place: Mapping[Buffer, Buffer]) -
         owner[buffer] = owner[old] if old is not None and reuses else buffer
     end = {root: last[buffer] for buffer, root in owner.items()}  # a chain's last link comes last
 
-    # Largest first, each into the lowest gap among the buffers that are live with it.
+    lives = {root: (first[root], end[root]) for root in end}
+    offsets, total = _packed(lives, sorted(lives, key=lambda b: (-b.nbytes, first[b] - end[b])))
+    if total > _most_live(lives, len(uses)) * (1 + _WASTE):
+        in_order = _packed(lives, sorted(lives, key=first.__getitem__))
+        offsets, total = min((offsets, total), in_order, key=lambda packing: packing[1])
+    return {buffer: offsets[root] for buffer, root in owner.items()}, total
+
+
+def _packed(lives: _Lives, order: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
+    """Puts each in turn into the lowest gap among the buffers that are live with it."""
     extents: dict[Buffer, tuple[int, int]] = {}
-    for buffer in sorted(end, key=lambda b: (-b.nbytes, first[b] - end[b])):
-        size, offset = round_up(buffer.nbytes, LINE) + _GAP, 0
-        live = (extent for b, extent in extents.items() if first[b] <= end[buffer] and first[buffer] <= end[b])
+    for buffer in order:
+        size, offset, (first, last) = round_up(buffer.nbytes, LINE) + _GAP, 0, lives[buffer]
+        live = (extent for b, extent in extents.items() if lives[b][0] <= last and first <= lives[b][1])
         for start, stop in sorted(live):
             if offset + size <= start:
                 break
             offset = max(offset, stop)
         extents[buffer] = (offset, offset + size)
     total = max((stop for _, stop in extents.values()), default=0)
-    return {buffer: extents[root][0] for buffer, root in owner.items()}, total
+    return {buffer: start for buffer, (start, _) in extents.items()}, total
+
+
+def _most_live(lives: _Lives, calls: int) -> int:
+    """The bytes that no arena can do without."""
+    changes = [0] * (calls + 1)
+    for buffer, (first, last) in lives.items():
+        changes[first] += buffer.nbytes
+        changes[last + 1] -= buffer.nbytes
+    return max(itertools.accumulate(changes))

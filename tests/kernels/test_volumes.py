@@ -1,10 +1,15 @@
 """Every pass of a convolution over three axes, beside float64."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from fusefleet.kernels.codegen.target import ISAS
+from fusefleet.kernels.convolution.choices import Machine, direct_choices, winograd_choices
+from fusefleet.kernels.convolution.geometry import Gather
+from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from tests.kernels.harness import WIDTHS, rig
 from tests.kernels.test_conv import check
@@ -87,3 +92,23 @@ def test_random_shapes(seed):
         batch, algorithm = int(rng.integers(1, capacity + 1)), "winograd" if winograd and seed % 4 != 3 else "direct"
         shape = ConvShape.over(axes, channels, filters, groups)
         check(r, shape, batch, algorithm, capacity, "bf16" in isa, lambda c: c and [c[rng.integers(len(c))]])
+
+
+@pytest.mark.parametrize("threads", [2, 32])
+def test_threads_split_one_volume(threads):
+    """By Winograd's algorithm and by the direct one, each has a block of a single sample to itself at least."""
+    machine = Machine(ISAS["avx512"], 1 << 20, threads, batch=1)
+    shape = volume((40, 56, 40), 32, 32)
+    (tiled, *_), (direct, *_) = (
+        winograd_choices(Scheme(shape, 4, depth_m=4), machine),
+        direct_choices(Gather.forward(shape), machine, 0),
+    )
+    assert math.ceil(14 * 10 / tiled.tiles) * math.ceil(40 / tiled.images) >= threads
+    assert Gather.forward(shape).blocks(1, direct.images, direct.band) >= threads
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("shape", [volume((8, 12, 12), 320, 320), volume((6, 14, 10), 256, 128)], ids=str)
+def test_winograd_error_at_the_depth_of_nnu_net_s_layers(shape):
+    with rig(threads=2) as r:
+        check(r, shape, 2, "auto", capacity=16)
