@@ -237,6 +237,38 @@ def values_at(k: Emitter, source: Source, places: Sequence[Place]) -> list[Value
 
 
 @dataclass(frozen=True)
+class Joined(Source):
+    """The channels of several sources, one after another. No vector may reach from one of them into the next."""
+
+    parts: tuple[Source, ...]
+
+    def reader(self, k: Emitter, lanes: Lanes) -> Reader:
+        readers, channel = [], k.constant(lanes.channel)
+        for part in self.parts:
+            is_here = (channel >= 0) & (channel < part.shape[2])
+            readers.append((is_here, part.reader(k, Lanes(is_here.choose(channel, 0), None, lanes.sample))))
+            channel -= part.shape[2]
+
+        def read(pixel: Index) -> Value:
+            found = k.variable(k.vector())
+            for is_here, own in readers:
+                with k.when(is_here):
+                    found.value = own(pixel)
+            return found.value
+
+        return read
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Each has only its own part's channels."""
+        return tuple(dict.fromkeys(tensor for part in self.parts for tensor in part.tensors))
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return *self.parts[0].shape[:2], sum(part.shape[2] for part in self.parts)
+
+
+@dataclass(frozen=True)
 class Bundled(Source):
     """The `channels` of a grouped conv's present bundle."""
 

@@ -7,6 +7,7 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph_check import dump_graph, parse_graph
 from fusefleet.configs.learning import with_output_weights
 from fusefleet.trainer.engine import BlowUp, Engine
+from fusefleet.trainer.plan.footprint import bare_plan
 from tests.trainer.nets import assert_follows_float64
 from tests.trainer.plain import HEAD, conv, fill, layer, make_graph, random_state, settings
 
@@ -42,6 +43,34 @@ def test_a_unet_with_deep_supervision_follows_float64():
     assert graph.table["stem.weight"].shape == (16, 2, 1, 3, 3)
     assert parse_graph(dump_graph(graph).encode()) == graph
     assert_follows_float64(graph, count=2, capacity=2, threads=2)
+
+
+def skipping(algorithm):
+    layers = [
+        conv("stem", filters=32, kernel=1, padding=0),
+        layer("norm", "instance_norm"),
+        layer("act", "leaky_relu"),
+        conv("other", filters=64, kernel=1, padding=0),
+        layer("join", "concat", "other", "act"),
+        conv("mix", algorithm=algorithm),
+        layer("after", "instance_norm"),
+        conv("head", filters="classes", kernel=1, padding=0),
+    ]
+    return make_graph({"layers": layers}, (2, 3, 5, 4), per_pixel=True)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "keys"),
+    [
+        ("winograd", {"bounds": True}),
+        pytest.param("direct", {"isa": "avx2", "bounds": True}, marks=pytest.mark.long),
+        pytest.param("direct", {"isa": "amx", "precision": "bf16", "tolerance": 0.03}, marks=pytest.mark.long),
+    ],
+)
+def test_a_conv_reads_a_skip_where_it_lies(algorithm, keys):
+    graph = skipping(algorithm)
+    assert not [task for task in bare_plan(graph, 2, False)[0].tasks if task.layer == "join"]
+    assert_follows_float64(graph, count=2, capacity=2, **keys)
 
 
 def test_pooling_and_resizing_follow_float64():

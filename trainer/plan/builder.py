@@ -21,7 +21,7 @@ from fusefleet.kernels.totals import AddUp, MergeSamples
 from fusefleet.trainer.plan.algebra import CHEAP, cost, sliced, total
 from fusefleet.trainer.plan.batch import Batch
 from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.plan.storing import is_stored
+from fusefleet.trainer.plan.storing import is_read_in_parts, is_stored
 from fusefleet.trainer.plan.tasks import Phase, Task
 
 
@@ -67,7 +67,7 @@ class Builder:
         self._updates = dict(model.solver.updates) if setup.training and setup.updating else {}
         self._homes: dict[str, Tensor] = {}  # a layer that a concat reads is stored in its slice of that concat
         for node in reversed(self.nodes):
-            if isinstance(node, Concat):
+            if isinstance(node, Concat) and not self.stays_in_parts(node):
                 parts = self.slices(node, self._homes.setdefault(node.name, self.tensor(node.name)))
                 self._homes |= {name: part for name, part in parts if name not in self.outputs}
         self._written: dict[Buffer, list[Tensor]] = defaultdict(list)
@@ -107,6 +107,10 @@ class Builder:
     def measures(self, node: Norm) -> bool:
         """Whether it takes the statistics of its input, and not running ones."""
         return node.running is None or (self.setup.training and not node.use_global_stats)
+
+    def stays_in_parts(self, node: Concat) -> bool:
+        parts, is_needed_whole = [self.graph[name] for name in node.inputs], node.name in self.outputs
+        return self.setup.training and not is_needed_whole and is_read_in_parts(node, parts, self.readers[node.name])
 
     def slices(self, node: Concat, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
         first = 0

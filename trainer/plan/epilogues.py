@@ -16,7 +16,7 @@ from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.leaves import Broadcast
 from fusefleet.kernels.sinks import Sink, Total
 from fusefleet.kernels.solver import Update
-from fusefleet.kernels.sources import Apply, Source, Tensor, checked
+from fusefleet.kernels.sources import Apply, Joined, Source, Tensor, checked
 from fusefleet.trainer.plan.algebra import hides, size, substitute
 from fusefleet.trainer.plan.tasks import Task
 
@@ -57,6 +57,8 @@ class Timeline:
 
     def maker(self, leaf: Source) -> int:
         """The task after which a leaf of an expression can be read, or -1."""
+        if isinstance(leaf, Joined):
+            return max(map(self.maker, leaves(*leaf.parts)))
         tensor = leaf.tensor if isinstance(leaf, Broadcast) else leaf
         if isinstance(tensor, Tensor) and tensor.buffer in self._stores:
             stores = self._stores[tensor.buffer].items()

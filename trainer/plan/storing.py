@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from fusefleet.configs.graph import Conv, Convolving, Node, Pointwise, Pool, Resize
+from fusefleet.configs.graph import Concat, Conv, Convolving, Node, Pointwise, Pool, Resize
 from fusefleet.kernels.sources import Source
 from fusefleet.trainer.plan.algebra import CHEAP, cost, size
 
 _TRIP = 40  # instructions that take as long as to write a vector to memory and read it back
 _MOST_TERMS, _MOST_TENSORS = 100, 4  # in an expression that is left to grow
+_WIDEST_VECTOR = 32  # channels
 
 
 def is_stored(node: Node, value: Source, readers: Sequence[Node], training: bool) -> bool:
@@ -24,6 +25,24 @@ def is_stored(node: Node, value: Source, readers: Sequence[Node], training: bool
         return False
     # At inference no norm waits for its batch, so the kernel before it can store the value at no cost.
     return not training or cost(value) * (sum(_evaluations(node, reader) for reader in readers) - 1) > _TRIP
+
+
+def is_read_in_parts(node: Concat, parts: Sequence[Node], readers: Sequence[Node]) -> bool:
+    """Whether the convs that read a concat in training take each part from where it lies.
+
+    A U-Net's skip is then not kept a second time until backward. That is worth a branch at each read only in a volume.
+    """
+    is_aligned = all(part.shape[0] % _WIDEST_VECTOR == 0 for part in parts)
+    by_convs = all(isinstance(reader, Conv) and reader.groups == 1 for reader in readers)
+    return len(node.shape) == 4 and len(parts) == 2 and is_aligned and by_convs
+
+
+def gradient_tensors(node: Conv) -> int:
+    """The most that a conv's gradient may read without being stored.
+
+    In a volume a norm's two are made into one, in the place of either, before the conv needs room for its own result.
+    """
+    return 1 if len(node.shape) == 4 and max(node.kernel) > 1 and node.inputs != ("input",) else 2
 
 
 def _reads_once(reader: Node) -> bool:

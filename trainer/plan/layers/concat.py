@@ -1,7 +1,8 @@
 """Each input is a slice of the output's channels. A layer that is stored anyway writes straight into its slice."""
 
 from fusefleet.configs.graph import Concat
-from fusefleet.trainer.plan.algebra import sliced
+from fusefleet.kernels.sources import Joined, Source
+from fusefleet.trainer.plan.algebra import CHEAP, cost, sliced
 from fusefleet.trainer.plan.builder import Builder
 
 # Of a gradient that is not stored. Dropout's draws, which cannot be sliced, cost more than this.
@@ -9,10 +10,18 @@ _MOST_TENSORS, _MOST_INSTRUCTIONS = 5, 32
 
 
 def forward(b: Builder, node: Concat) -> None:
+    if b.stays_in_parts(node):
+        b.values[node.name] = Joined(tuple(_cheap(b, name) for name in node.inputs))
+        return
     b.values[node.name] = whole = b.joined(node)
     for name, part in b.slices(node, whole):
         if b.values[name] != part:
             b.store(b.values[name], node.name, part)
+
+
+def _cheap(b: Builder, name: str) -> Source:
+    value = b.values[name]
+    return value if len(value.tensors) == 1 and cost(value) <= CHEAP else b.stored(name)
 
 
 def backward(b: Builder, node: Concat) -> None:

@@ -11,6 +11,7 @@ from fusefleet.kernels.totals import AddUp, Merge
 from fusefleet.trainer.plan.algebra import CHEAP, cost
 from fusefleet.trainer.plan.builder import Builder
 from fusefleet.trainer.plan.layers.norm import removes_bias
+from fusefleet.trainer.plan.storing import gradient_tensors
 from fusefleet.trainer.plan.tasks import Task
 
 
@@ -19,7 +20,7 @@ def forward(b: Builder, node: Conv) -> None:
 
 
 def backward(b: Builder, node: Conv) -> None:
-    dy, (before,) = b.gradient(node), node.inputs
+    dy, (before,) = b.gradient(node, gradient_tensors(node)), node.inputs
     dx = b.tensor(before) if b.flow.onward(node) else None
     differentiate(b, node, layer_of(b, node, b.shape(before), node.shape), b.values[before], dy, dx)
     if dx:
