@@ -44,6 +44,11 @@ def test_bad_input_is_refused_before_anything_is_timed(fusefleet, arguments, mes
     assert message in result.err
 
 
+@pytest.mark.parametrize(("text", "sides"), [("v", (4, 6, 8)), ("v:96", (96, 96, 96)), ("v:2x3x5:1", (2, 3, 5))])
+def test_a_case_of_volumes_has_three_sides(text, sides):
+    assert contestant.parse_case(text, [contestant.Case("v", (4, 6, 8), 2)]).sides == sides
+
+
 def test_a_fleet_is_timed_and_named_as_the_best(fusefleet):
     [result] = json.loads(fusefleet("bench", *SMALL, "--fleet", "2x1", "--pytorch", "none", "--json").out)["results"]
     [trial] = result["trials"]

@@ -63,8 +63,8 @@ def test_winograd_in_blocks_that_the_volume_does_not_fill(isa, shape, depth_m):
     picked = []
 
     def small_blocks(choices):
-        picked.extend(own := [one for one in choices if one.winograd and one.winograd_depth == depth_m][:1])
-        return [replace(choice, tiles=3, images=depth_m or 3) for choice in own]
+        picked.extend(own := [one for one in choices if one.winograd][:1])
+        return [replace(choice, tiles=3, images=depth_m or 3, winograd_depth=depth_m) for choice in own]
 
     with rig(isa, threads=3, bounds=True) as r:
         check(r, shape, 2, "auto" if shape.stride != (1, 1) else "winograd", capacity=3, pick=small_blocks)

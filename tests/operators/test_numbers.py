@@ -113,6 +113,11 @@ def test_winograd_serves_three_axes():
     check("conv", (2, 3, 4, 6, 5), (5, 3, 2, 3, 3), "winograd", **options)
 
 
+def test_a_grouped_transposed_conv_over_three_axes():
+    options = {"stride": (2, 1, 2), "dilation": (2, 1, 1), "padding": ((1, 0), (0, 0), (0, 1)), "groups": 2}
+    check("conv_transpose", (2, 4, 3, 2, 3), (4, 3, 2, 1, 3), output_padding=(1, 0, 1), **options)
+
+
 def test_a_conv_large_enough_to_be_timed():
     check("conv", (3, 96, 40, 41), (112, 96, 1, 1))
 
