@@ -76,7 +76,7 @@ TASKS = {
             summary="a mask for each image",
             losses=("cross_entropy", "dice_ce", "dice", "bce", "focal"),
             scores=("mean_iou", "accuracy", "dice", "foreground_dice", "case_dice"),
-            shown=("mean_iou", "accuracy"),
+            shown=("mean_iou", "accuracy", "case_dice"),
             per_pixel=True,
         ),
     )

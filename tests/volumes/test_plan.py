@@ -110,6 +110,23 @@ def test_classes_named_left_and_right_are_not_mirrored(fusefleet, tmp_path, name
     assert not job_on(folder, {"arch": "unet3d"}).spec.data.augments("flip", "vflip", "dflip")
 
 
+@pytest.mark.parametrize("ending", [".nii.gz", ".png", ".npz"])
+@pytest.mark.parametrize("is_sided", [True, False])
+def test_numbered_classes_that_keep_to_their_sides_are_not_mirrored(fusefleet, tmp_path, ending, is_sided):
+    masks = np.zeros((12, 16, 16, 16), np.uint8)
+    for number, mask in enumerate(masks):
+        mask[2:6, 5:11, 5:11], mask[10:14, 6:11, 5:11] = (1, 2) if is_sided or number % 3 else (2, 1)
+    scans = masks * 50 + np.arange(12, dtype=np.uint8)[:, None, None, None]
+    if ending == ".npz":
+        np.savez(tmp_path / "d.npz", images=scans[..., 8].swapaxes(1, 2), masks=masks[..., 8].swapaxes(1, 2))
+    for name, volumes in (("images", scans), ("masks", masks)) if ending != ".npz" else ():
+        for number, volume in enumerate(volumes):
+            (path := tmp_path / "d" / name / f"{number}{ending}").parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(volume[..., 8].T).save(path) if ending == ".png" else save(path, volume)
+    spec = planned(fusefleet, tmp_path / ("d.npz" if ending == ".npz" else "d"))
+    assert ("flip" in spec["data"]["augment"]) != is_sided
+
+
 def test_init_writes_a_plan_that_can_be_changed_and_check_shows_it(fusefleet, tmp_path):
     folder = pairs(tmp_path / "d", shape=(32, 32, 30), affine=CUBIC)
     spec = planned(fusefleet, folder)

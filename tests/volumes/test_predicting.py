@@ -235,6 +235,16 @@ def test_from_a_folder_of_scans_to_masks(fusefleet, tmp_path):
 
 
 @pytest.mark.long
+def test_amounts_are_learnt_from_whole_volumes(fusefleet, tmp_path):
+    for number in range(24):
+        save(tmp_path / "d" / f"{number}.nii", anatomy(number, values=[1])[0] + np.int16(10 * number))
+    (tmp_path / "d/t.csv").write_text("scan,age\n" + "".join(f"{n}.nii,{20.5 + 2 * n}\n" for n in range(24)))
+    keys = "train.reproducible=true", "fleet.threads=1", "data.val_fraction=0"
+    fusefleet("train", "--data", "d/t.csv", "--out", "run", *(f"--set={key}" for key in keys))
+    assert json.loads(fusefleet("evaluate", "run/model.h5", "d/t.csv", "--json").out)["r2"] > 0.8
+
+
+@pytest.mark.long
 def test_whole_volumes_are_classified(fusefleet, tmp_path):
     for number in range(16):
         save(

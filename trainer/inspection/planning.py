@@ -21,21 +21,26 @@ from fusefleet.trainer.data.files.decoding import decode
 from fusefleet.trainer.data.files.form import Form
 from fusefleet.trainer.data.files.opening import list_files
 from fusefleet.trainer.data.files.raw import UnreadableError
+from fusefleet.trainer.data.loader import render_masks
 from fusefleet.trainer.data.names import words
 from fusefleet.trainer.data.opening import holds_image_files, open_dataset
 from fusefleet.trainer.data.patches import FOREGROUND_SHARE, epoch_samples
 from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.data.volumes.planning import voxels_in_memory
 from fusefleet.trainer.data.volumes.source import Volumes
+from fusefleet.trainer.inspection.sides import sided_axes
 from fusefleet.trainer.scoring.windows import count_windows
 
 Document = dict[str, Any]
 Reasons = dict[str, str]
 
 _SIDES = {"left", "right", "lt", "rt", "l", "r", "lh", "rh", "lv", "rv"}
+_FLIPS = {"flip": 2, "vflip": 1, "dflip": 0}  # their axes
+_MASK_PROBES = 6  # of volumes
 _VOXELS_A_CORE = 1 << 15  # of a batch; with fewer, threads mostly wait for each other
 _MAX_EPOCHS, _MAX_STEPS = 100, 25_000
 _WHOLE_IMAGE, _PATCH_SIDE, _PROBES = 320 * 320, 256, 24
+_SMALL = (48, 48)
 _WAYS = {
     "zscore": "each scan by its own mean and deviation",
     "ct": "CT, clipped to the range of the labelled voxels",
@@ -106,13 +111,21 @@ def _mirrors(data: Dataset, source: Volumes) -> tuple[list[str], str]:
         return [], "no mirroring, since the classes tell left from right"
     if not data.spec.per_pixel:
         return [], "no mirroring, which may change a label"
-    if source.cases[0].scan.affine is not None:
-        return ["flip"], "mirroring of left and right alone, since a body has a top and a front"
-    return ["flip", "vflip", "dflip"], "mirroring along every axis"
+    rows = data.train.rows[:: len(data.train) // _MASK_PROBES + 1]
+    sided, is_body = (
+        sided_axes(source.cases[row].mask_values() for row in rows),
+        source.cases[0].scan.affine is not None,
+    )
+    flips = [name for name, axis in _FLIPS.items() if axis not in sided and (name == "flip" or not is_body)]
+    if len(flips) < (1 if is_body else 3):
+        return flips, "no mirroring along an axis on which two classes each keep to their side"
+    return flips, "mirroring " + (
+        "of left and right alone, since a body has a top and a front" if is_body else "along every axis"
+    )
 
 
 def _plan_images(spec: Document, given: JobSpec, train: Document) -> Reasons:
-    sizes, images = _image_sizes(given)
+    sizes, masks, images = _probed(given)
     usual = np.median(sizes, axis=0).astype(int).tolist()
     size = given.data.plane_size or (usual if len(set(sizes)) == 1 else fitting_size(usual, (1, 1)))
     is_patched = not given.data.image_size and math.prod(usual) > _WHOLE_IMAGE
@@ -121,7 +134,7 @@ def _plan_images(spec: Document, given: JobSpec, train: Document) -> Reasons:
     names = given.data.class_names or (
         given.data.mask_values.values() if isinstance(given.data.mask_values, dict) else ()
     )
-    is_sided = any(_SIDES & set(words(name)) for name in names)
+    is_sided = any(_SIDES & set(words(name)) for name in names) or 1 in sided_axes(masks)
     levels = levels_of(given.model, size, (), len(names))
     spec["model"]["levels"] = [level.model_dump(mode="json") for level in levels]
     spec["data"] |= {"image_size": list(size)} | ({"foreground_share": FOREGROUND_SHARE} if is_patched else {})
@@ -132,26 +145,33 @@ def _plan_images(spec: Document, given: JobSpec, train: Document) -> Reasons:
     return {
         "Model": _describe(given, levels),
         "Size": f"{_by(size)}; {how}",
-        "Augmentation": "small turns, zooms, and changes of brightness and sharpness" + "; mirroring" * (not is_sided),
+        "Augmentation": "small turns, zooms, and changes of brightness and sharpness; "
+        + ("no mirroring, since the classes tell left from right" if is_sided else "mirroring"),
         "Length": _length(spec, train, samples, batch, min(max(20_000 // samples, 10), 40)),
     }
 
 
-def _image_sizes(spec: JobSpec) -> tuple[list[tuple[int, ...]], int]:
-    """Those of a few training images, and how many there are."""
+def _probed(spec: JobSpec) -> tuple[list[tuple[int, ...]], list[np.ndarray], int]:
+    """The sizes of a few training images, small copies of their masks, and how many images there are."""
     data = spec.data
     if not holds_image_files(path := Path(str(data.path))):
         split = open_dataset(spec).train
-        return [tuple(split.images.own_sizes(split.rows[:1])[0].tolist())], len(split)
-    listing, sizes = list_files(path, data, quietly), list[tuple[int, ...]]()
+        rows = split.rows[:: len(split) // _PROBES + 1]
+        own, small = split.images.own_sizes(rows), np.zeros((len(rows), *_SMALL), np.int32)
+        if split.masks:
+            render_masks(split.masks, rows, np.hstack([0.0 * own, split.masks.source.sizes(rows)]), small)
+        return [tuple(own[0].tolist())], list(small), len(split)
+    listing, sizes, masks = list_files(path, data, quietly), list[tuple[int, ...]](), []
     entries = listing.splits.get("train", [])
     for entry in entries[:: len(entries) // _PROBES + 1]:
         with suppress(UnreadableError):
             form = Form(size=(8, 8), resize="shrink", pages=data.pages, transparency="drop")
             sizes.append(decode(listing.folder / entry.path, form).own_size)
+            mask = decode(listing.folder / entry.label, Form(size=_SMALL, resize="whole", pages=data.pages).for_masks())
+            masks.append(mask.entries["value"][mask.pixels[..., 0]])
     if not sizes:
         raise InputError(f"{path}: no training image can be read")
-    return sizes, len(entries)
+    return sizes, masks, len(entries)
 
 
 def _length(spec: Document, train: Document, samples: int, batch: int, most_epochs: int) -> str:
