@@ -1,8 +1,9 @@
 """Max and average pooling. Padding counts in an average and never wins a max."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
 from fusefleet.kernels.codegen.values import I32, Value, ceil_div, maximum, minimum
@@ -28,6 +29,18 @@ class Window:
 
     def corner(self, axis: int, output: Value) -> Value:
         return output * self.stride[axis] - self.padding[axis]
+
+    def tiles(self, inputs: Grid, outputs: Grid) -> bool:
+        """Whether it is small and each input lies in exactly one window, so that a kernel needs no loop for it."""
+        whole = tuple(side * kernel for side, kernel in zip(outputs.size, self.kernel, strict=True))
+        return self.area <= 16 and self.kernel == self.stride and not any(self.padding) and whole == tuple(inputs.size)
+
+    def tile(self, output: Sequence[Value]) -> Iterable[tuple[Value, ...]]:
+        corners = [self.corner(axis, at) for axis, at in enumerate(output)]
+        return product(*([at + n for n in range(side)] for at, side in zip(corners, self.kernel, strict=True)))
+
+    def owner(self, inside: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(at // step for at, step in zip(inside, self.stride, strict=True))
 
     def inputs(self, axis: int, output: Value, size: int) -> tuple[Value, Value]:
         """The range of inputs that an output reads."""
@@ -90,6 +103,7 @@ class PoolForward:
     def emit(self, k: Emitter) -> None:
         window, winners = self.window, self.winners
         inputs, outputs = Grid.both(self.x, self.sink.target, self.depths)
+        tiles = window.tiles(inputs, outputs)
 
         def maker(group: Sequence[Lanes]) -> Callable[[Value], Sequence[Value]]:
             readers = [self.x.reader(k, lanes) for lanes in group]
@@ -98,7 +112,7 @@ class PoolForward:
                 image, output = outputs.locate(pixel)
                 results = [k.variable(k.vector(-math.inf if winners else 0)) for _ in group]
                 places = [k.variable(k.vector(0, I32)) for _ in group]
-                for inside in _places(k, window.inputs, output, inputs):
+                for inside in window.tile(output) if tiles else _places(k, window.inputs, output, inputs):
                     source = inputs.pixel(image, inside)
                     for read, result, place in zip(readers, results, places, strict=True):
                         value = read(source)
@@ -132,6 +146,7 @@ class PoolBackward:
     def emit(self, k: Emitter) -> None:
         window, winners = self.window, self.winners
         outputs, inputs = Grid.both(self.dy, self.sink.target, self.depths)
+        tiles = window.tiles(inputs, outputs)
 
         def maker(group: Sequence[Lanes]) -> Callable[[Value], Sequence[Value]]:
             readers = [self.dy.reader(k, lanes) for lanes in group]
@@ -139,7 +154,7 @@ class PoolBackward:
             def make(pixel: Value) -> Sequence[Value]:
                 image, inside = inputs.locate(pixel)
                 totals = [k.variable(k.vector()) for _ in group]
-                for output in _places(k, window.outputs, inside, outputs):
+                for output in [window.owner(inside)] if tiles else _places(k, window.outputs, inside, outputs):
                     source = outputs.pixel(image, output)
                     for lanes, read, total in zip(group, readers, totals, strict=True):
                         value = read(source)
