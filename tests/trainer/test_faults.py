@@ -216,7 +216,7 @@ def cancel_in_an_evaluation_and_be_killed(run):
 
     evaluate, patience = loop.evaluate, loop.LONG_EVALUATION_S
 
-    def interrupted(engine, data, split, fleet, progress):
+    def interrupted(scorer, outputs, data, split, fleet, progress, tuning):
         loop.evaluate, loop.LONG_EVALUATION_S = evaluate, patience
         run.request_stop("cancel")
         progress("evaluating", 1, 2)
