@@ -21,7 +21,7 @@ from fusefleet.trainer.data.masks.legend import Legend
 from fusefleet.trainer.data.volumes.listing import channels_last
 from fusefleet.trainer.scoring import explaining
 from fusefleet.trainer.scoring.inference import Image, Prediction
-from fusefleet.trainer.scoring.models import Models
+from fusefleet.trainer.scoring.models import Models, is_worth_tuning
 from fusefleet.trainer.scoring.volumes import ScanPrediction, predictor_for
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class Model:
     def _each(self, given: Images, make: Callable[[Models, Prediction], T], *watched: str) -> list[T]:
         images, results = self._images(given), []
         with self._lock:
-            predictor = predictor_for(models := self._models(*watched))
+            predictor = predictor_for(models := self._models(*watched, images=len(images)))
             for number, (image, found) in enumerate(zip(images, predictor.predict(images), strict=True)):
                 if isinstance(found, UnreadableError):
                     raise InputError(f"{image if isinstance(image, Path) else f'image {number}'}: {found}")
@@ -104,11 +104,14 @@ class Model:
             warnings.warn(remark, stacklevel=3)
         return results
 
-    def _models(self, *watched: str) -> Models:
+    def _models(self, *watched: str, images: int = 1) -> Models:
         if watched and self._checkpoints[1:]:
             raise InputError("features and activation maps are one model's; give only one checkpoint")
+        known = self._opened.get(watched)
+        if known and known.settings.reproducible and is_worth_tuning(self._first, images):
+            self._opened.pop(watched).close()
         if watched not in self._opened:  # the caller's own threads must keep their cores
-            models = Models(self._checkpoints, 1, tta=self._tta, watched=watched, pinned=False)
+            models = Models(self._checkpoints, images, tta=self._tta, watched=watched, pinned=False)
             self._opened[watched] = self._held.enter_context(models)
         return self._opened[watched]
 

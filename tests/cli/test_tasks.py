@@ -15,6 +15,7 @@ from PIL import Image
 from fusefleet.checkpoints.format import read_checkpoint
 from fusefleet.inference import InputError, Model
 from fusefleet.trainer.inspection import choosing
+from fusefleet.trainer.scoring import models
 from tests.tasks.spots import LAYERS, SPEC, spots, write_spots
 from tests.trainer.photos import class_folders, save
 
@@ -37,7 +38,7 @@ def through_onnx(fusefleet, pixels):
     return dict(zip((one.name for one in session.get_outputs()), session.run(None, {"image": pixels}), strict=True))
 
 
-def test_multilabel(fusefleet, tmp_path):
+def test_multilabel(fusefleet, tmp_path, monkeypatch):
     assert "with mAP" in trained(fusefleet, tmp_path, "multilabel", ["red", "green"]).out
     saved, scores = (
         read_checkpoint(tmp_path / "run" / "best.h5"),
@@ -69,6 +70,9 @@ def test_multilabel(fusefleet, tmp_path):
         assert heat[np.unravel_index(image[..., 0].argmax(), heat.shape)] > 0.3 > np.median(heat)
         with pytest.raises(InputError, match=r"gone\.png: no such file"):
             model.predict(["new.png", "gone.png"])
+        monkeypatch.setattr(models, "_TUNE_FROM_PIXELS", 2 * np.prod(saved.preprocessing.input_shape[1:]))
+        assert [one["labels"] for one in model.predict([image] * 2)] == [["red"]] * 2
+        assert not model._models().settings.reproducible  # so many images are worth timing the kernels for
     script = "import sys, fusefleet.inference as f; f.Model('run').predict('new.png'); print('mpi4py' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 

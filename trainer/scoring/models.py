@@ -23,6 +23,10 @@ from fusefleet.trainer.tasks.base import Outputs
 _TUNE_FROM_PIXELS = 1 << 28  # for fewer, timing the kernels takes longer than it saves
 
 
+def is_worth_tuning(checkpoint: Checkpoint, images: int) -> bool:
+    return images * math.prod(checkpoint.preprocessing.input_shape[1:]) >= _TUNE_FROM_PIXELS
+
+
 class Models:
     """In float32. The first checkpoint says how images are read."""
 
@@ -47,7 +51,7 @@ class Models:
             threads=place.threads,
             cpus=place.cpus if pinned else (),
             training=False,
-            reproducible=images * pixels < _TUNE_FROM_PIXELS,
+            reproducible=not is_worth_tuning(self.first, images),
             objective=Objective(spec.loss, spec.data.kind.has_targets),
         )
         members: list[Member] = []
