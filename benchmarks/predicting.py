@@ -1,4 +1,4 @@
-"""`Model.predict` beside `fusefleet predict`, from the command to the last answer: `python -m benchmarks.predicting`."""
+"""`Model.predict` beside `fusefleet predict`, start-up included: `python -m benchmarks.predicting`."""
 
 import statistics
 import subprocess
