@@ -16,7 +16,7 @@ from fusefleet.trainer.data.dataset import Dataset, Split
 from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.framing import is_mirrored
 from fusefleet.trainer.data.patches import FOREGROUND_SHARE
-from fusefleet.trainer.data.volumes.passes import cut_patch
+from fusefleet.trainer.data.volumes.passes import copy_patch, cut_patch
 from fusefleet.trainer.data.volumes.planning import ANISOTROPY
 from fusefleet.trainer.data.volumes.source import Prepared, Volumes
 
@@ -49,7 +49,10 @@ def fill_volumes(
         middle = (size - 1) / 2
         matrix = np.column_stack([turns[n], corner + shifts[n] + middle - (turns[n] * middle).sum(axis=1)])
         classes = labels[n] if split.masks else _NO_CLASSES
-        cut_patch(volume.voxels, volume.labels, table, matrix, grids[n], images[n], classes)
+        if len(grids[n]) == 1 and np.array_equal(matrix, whole := matrix.astype(np.int64)):
+            copy_patch(volume.voxels, volume.labels, table, whole, images[n], classes)
+        else:
+            cut_patch(volume.voxels, volume.labels, table, matrix, grids[n], images[n], classes)
     if not split.masks:
         labels[:] = data.task.targets(split.labels[places], data.calibration)
     images -= np.array(rule.mean, np.float32)

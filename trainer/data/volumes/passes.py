@@ -56,6 +56,25 @@ def cut_patch(
 
 
 @compiled
+def copy_patch(
+    voxels: ndarray, labels: ndarray, table: ndarray, matrix: ndarray, out: ndarray, classes: ndarray
+) -> None:
+    """As `cut_patch`, for a `matrix` of integers: shifts, flips and quarter turns need no interpolation."""
+    depth, height, width, channels = voxels.shape
+    for z in range(out.shape[0]):
+        for y in range(out.shape[1]):
+            for x in range(out.shape[2]):
+                k = matrix[0, 0] * z + matrix[0, 1] * y + matrix[0, 2] * x + matrix[0, 3]
+                j = matrix[1, 0] * z + matrix[1, 1] * y + matrix[1, 2] * x + matrix[1, 3]
+                i = matrix[2, 0] * z + matrix[2, 1] * y + matrix[2, 2] * x + matrix[2, 3]
+                is_inside = 0 <= k < depth and 0 <= j < height and 0 <= i < width
+                for c in range(channels):
+                    out[z, y, x, c] = voxels[k, j, i, c] if is_inside else np.nan
+                if labels.size:
+                    classes[z, y, x] = table[labels[k, j, i]] if is_inside else -1
+
+
+@compiled
 def _bend(grid: ndarray, z: float, y: float, x: float, shift: ndarray) -> None:
     """The grid's shift at a place from 0 to 1, eased between its points so that no fold shows."""
     cells = grid.shape[0] - 1
