@@ -22,6 +22,8 @@ class Region:
     pitch: int = 0
     turn: Index = 0
     turns: int = 1
+    # Once a core with another L3 has read a line, an AMD core may get it as shared each time, and stall on the store.
+    to_write: bool = False
 
     @property
     def lines(self) -> tuple[int, int]:
@@ -49,10 +51,12 @@ class Region:
             )
             if whole and each > _UNROLLED:
                 for line in k.range(each):
-                    k.prefetch(at + line * LINE)
+                    k.prefetch(at + line * LINE, self.to_write)
             else:
                 for n in range(each):
-                    k.prefetch(at + (n * LINE if whole else n // run * self.pitch * size + n % run * LINE))
+                    k.prefetch(
+                        at + (n * LINE if whole else n // run * self.pitch * size + n % run * LINE), self.to_write
+                    )
 
 
 class Pace:

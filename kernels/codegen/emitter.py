@@ -245,9 +245,9 @@ class Emitter:
         for offset in self.range(0, elements, self.lanes):
             self.store(at + offset, self.vector(0, I32 if at.dtype == "bf16x2" else F32))
 
-    def prefetch(self, at: Pointer) -> None:
-        """Asks for a line to be brought to the L2 cache. Any address is safe."""
-        self.call("llvm.prefetch", ir.VoidType(), at.raw, I32(0), I32(2), I32(1))
+    def prefetch(self, at: Pointer, to_write: bool = False) -> None:
+        """Asks for a line to be brought to the L2 cache, or nearer and for this core alone. Any address is safe."""
+        self.call("llvm.prefetch", ir.VoidType(), at.raw, I32(int(to_write)), I32(2), I32(1))
 
     def channels(
         self, first: Index, vectors: int, total: int, step: int | None = None, sample: Index | None = None

@@ -74,7 +74,7 @@ def correlate(
                 sums = item + layout.offset(0, panel, tile, plane)
                 turn = (panel * layout.tiles + tile) * layout.planes + plane
                 ahead = spread(next_block, turn, choice.part * layout.tiles * layout.planes)
-                ahead += [] if resident else [Region(sums, layout.tile_size)]
+                ahead += [] if resident else [Region(sums, layout.tile_size, to_write=True)]
                 start, row = a + tile * choice.rows, plane // planes_across
                 if layout.shape.depth.kernel > 1:
                     start, row = start + row // kernel[0] * (deep.tap_step * inputs.area), row % kernel[0]

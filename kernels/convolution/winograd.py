@@ -68,7 +68,9 @@ class Correlation:
                     turn = (term * choice.part + panel) * layout.tiles + tile
                     regions = spread(ahead.regions, product * turns + turn, self.turns)
                     if not resident:  # a volume's products may be too short to wait for their own sums
-                        regions.append(Region(sums + layout.tile_size * stacks.is_volume, layout.tile_size))
+                        regions.append(
+                            Region(sums + layout.tile_size * stacks.is_volume, layout.tile_size, to_write=True)
+                        )
                     if operands > k.target.l2_bytes // 2:
                         regions += spread(
                             [Region(x.at(product + 1), x.size), Region(dy.at(point + 1), dy.size)], turn, turns

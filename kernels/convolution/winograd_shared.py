@@ -166,7 +166,7 @@ class WeightProducts:
                 )
                 a, b = x.at(product, first, tile * choice.rows), dy.at(point, first, panel * layout.width)
                 sums = k[self.sums] + layout.offset(0, panel, tile, product)
-                ahead = [Region(sums, layout.tile_size), Region(a + 16, 1, _BLOCK, x.pitch)]
+                ahead = [Region(sums, layout.tile_size, to_write=True), Region(a + 16, 1, _BLOCK, x.pitch)]
                 result = multiply(k, a, range(choice.rows), b, choice.vectors, depths, ahead)
                 put(k, result, sums, layout.width, first > 0)
 
