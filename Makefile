@@ -1,5 +1,5 @@
 PYTHON ?= python3
-FOLDERS := api checkpoints cli client comms configs inference kernels pytorch trainer
+FOLDERS := api checkpoints cli client comms configs external inference kernels pytorch run_folder system trainer
 UV := .tools/bin/uv
 BIN := .venv/bin
 PACKAGES := chromium curl dataset-fashion-mnist iproute2 jq munge openmpi-bin openssh-server slurm-wlm systemd

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from fastapi import Request
 
+from fusefleet.api.children import TOKEN_VARIABLE
 from fusefleet.api.problems import Problem
 from fusefleet.configs.errors import InputError
 
-TOKEN_VARIABLE = "FUSEFLEET_TOKEN"
 TOKEN_FILE = "token"
 
 
@@ -50,12 +50,12 @@ async def require_token_itself(request: Request) -> None:
 
 async def require_token(request: Request) -> None:
     """A dashboard's session will do as well, and so will a ticket for this very download."""
-    given, passes = bearer(request), request.app.state.passes
-    if is_token(request, given) or passes.is_session(given):
+    given, sessions = bearer(request), request.app.state.sessions
+    if is_token(request, given) or sessions.is_session(given):
         return
     query, has_ticket, ticket = request.url.query.rpartition("&ticket=")
     if given or not has_ticket:
         return await require_token_itself(request)
     path = request.url.path.removeprefix(f"{request.app.root_path}/").removeprefix("/")  # or a proxy has done so
-    if request.method not in ("GET", "HEAD") or not passes.is_ticket(ticket, f"/{path}?{query}"):
+    if request.method not in ("GET", "HEAD") or not sessions.is_ticket(ticket, f"/{path}?{query}"):
         raise unauthorized("this download's link has expired; start it again from the dashboard")

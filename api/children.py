@@ -1,12 +1,24 @@
-"""Child processes that cannot outlive the coordinator."""
+"""The coordinator's child processes: their command, their environment, and how they end with it."""
 
 import ctypes
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from fusefleet.configs.data_roots import ROOTS_VARIABLE, real_path
+
+# -P: a folder named like one of our imports in the working directory must not be taken for it.
+FUSEFLEET = (sys.executable, "-P", "-m", "fusefleet.cli")
+TOKEN_VARIABLE = "FUSEFLEET_TOKEN"
 _PR_SET_PDEATHSIG = 1
+
+
+def child_environment(data_roots: Sequence[Path], private: bool) -> dict[str, str]:
+    """Without the token, and with the data roots, to which workers hold the files that a user's data names."""
+    environment = {name: value for name, value in os.environ.items() if name not in (TOKEN_VARIABLE, ROOTS_VARIABLE)}
+    return environment | ({} if private else {ROOTS_VARIABLE: os.pathsep.join(map(str, map(real_path, data_roots)))})
 
 
 def dying_with_this_thread() -> Callable[[], None]:

@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 from fusefleet.api.storage.store import CannotStoreError
 from fusefleet.configs.errors import InputError, Mistake
 from fusefleet.configs.places import locate
+from fusefleet.system.text import encodable
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -78,8 +79,7 @@ def problem_response(problem: Problem, mistakes: Sequence[Mistake] = ()) -> JSON
     document = ProblemDocument(
         title=HTTPStatus(problem.status).phrase,
         status=problem.status,
-        # The detail quotes the user's text, and a JSON escape can spell a lone surrogate, which UTF-8 cannot hold.
-        detail=problem.detail.encode(errors="backslashreplace").decode(),
+        detail=encodable(problem.detail),
         code=problem.code,
         errors=list(mistakes),
     )

@@ -13,15 +13,16 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.admission.errands import Errands
 from fusefleet.api.admission.intake import Intake
+from fusefleet.api.admission.subprocesses import Subprocesses
 from fusefleet.api.app import create_app
 from fusefleet.api.auth import load_token
+from fusefleet.api.launchers.base import Site
 from fusefleet.api.listener import Listener, file_limit, listen
-from fusefleet.api.monitoring.prometheus import Meters
-from fusefleet.api.monitoring.traffic import DRAIN_S, Traffic
+from fusefleet.api.monitoring.middleware import DRAIN_S, RequestMiddleware
+from fusefleet.api.monitoring.prometheus import PrometheusMetrics
 from fusefleet.api.routes.context import Coordinator
-from fusefleet.api.routes.following import Following
+from fusefleet.api.routes.streams import FileStreams
 from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.settings import Settings
@@ -33,7 +34,7 @@ from fusefleet.configs.errors import InputError
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, app: FastAPI, traffic: Traffic, listener: Listener) -> None:
+    def __init__(self, config: uvicorn.Config, app: FastAPI, traffic: RequestMiddleware, listener: Listener) -> None:
         super().__init__(config)
         self._app, self._traffic, self._listener, self.is_ready = app, traffic, listener, threading.Event()
 
@@ -73,15 +74,15 @@ def serving(settings: Settings) -> Iterator[str]:
         give_versions(home)
         datasets = Datasets(home, settings.data_roots, store, settings.limits.upload)
         settings = replace(settings, data_roots=(*settings.data_roots, home.datasets))
-        capacity = Capacity.of_this_machine(settings.limits)
-        scheduler = Scheduler(settings, home, store, capacity)
-        errands, meters = Errands(settings, home.scratch), Meters(home, store, scheduler)
-        intake = Intake(settings, home, store, capacity, errands, datasets)
+        site = Site(home, Capacity.of_this_machine(settings.limits), settings.data_roots, settings.private)
+        scheduler = Scheduler(settings, site, store)
+        subprocesses, meters = Subprocesses(settings, home.scratch), PrometheusMetrics(home, store, scheduler)
+        intake = Intake(settings, site, store, subprocesses, datasets)
         token = settings.token or load_token(home.path)
-        following = Following(store, max_streams=file_limit() // 2)
-        coordinator = Coordinator(home, store, intake, scheduler, datasets, errands, meters, following)
+        streams = FileStreams(store, max_streams=file_limit() // 2)
+        coordinator = Coordinator(home, store, intake, scheduler, datasets, subprocesses, meters, streams)
         app = create_app(coordinator, settings, token)
-        traffic = Traffic(app, meters, token)
+        traffic = RequestMiddleware(app, meters, token)
         config = uvicorn.Config(
             traffic,
             loop="asyncio",

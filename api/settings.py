@@ -3,32 +3,31 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self, get_args
 
-from pydantic import ByteSize, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from fusefleet.api.launchers.config import BUILT_IN, Bytes, Launcher
+from fusefleet.api.launchers.base import Launcher
+from fusefleet.api.launchers.external import External
+from fusefleet.api.launchers.mpirun import Mpirun
+from fusefleet.api.launchers.slurm import Slurm
+from fusefleet.api.limits import Limits
 from fusefleet.configs.document import explain, parse_document, read_document
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.fields import Count, Flag, Positive, Section, suggest
+from fusefleet.configs.fields import Section, suggest
 from fusefleet.configs.sections.fleet import LauncherName
 
-
-class Limits(Section):
-    cores: Count | None = None  # for all jobs together; None: all that this process may use
-    memory: Bytes | None = None  # likewise
-    max_ranks: Count | None = None  # in one fleet; None: as many as there are cores
-    stop_seconds: Positive = 30.0  # how long a cancelled fleet has to save a checkpoint before it is killed
-    check_seconds: Positive = 1800.0  # a check may have to download a data set or weights
-    upload: Bytes = ByteSize(50 << 30)  # of one data set, packed or unpacked
-    hub_weights: Flag = True  # whether a job may have the coordinator download `hf:` weights
+AnyLauncher = Mpirun | Slurm  # the kinds that a config file may have. Each is also there by default, under its kind
+BUILT_IN: dict[str, Launcher] = {
+    launcher.kind: launcher for launcher in (one() for one in (*get_args(AnyLauncher), External))
+}
 
 
 class Config(Section):
     """The file of `serve --config`."""
 
     limits: Limits = Limits()
-    launchers: dict[LauncherName, Launcher] = Field(default_factory=dict)
+    launchers: dict[LauncherName, Annotated[AnyLauncher, Field(discriminator="kind")]] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _no_external(self) -> Self:
@@ -71,7 +70,10 @@ class Settings:
 
     def launcher(self, name: str) -> Launcher:
         if name not in (known := self.all_launchers()):
-            raise InputError(
-                f"fleet.launcher: this coordinator has no launcher `{name}`; {suggest(name, [*known, 'external'])}"
-            )
+            raise InputError(f"fleet.launcher: this coordinator has no launcher `{name}`; {suggest(name, list(known))}")
         return known[name]
+
+    def launcher_of_kind(self, name: str, kind: str) -> Launcher:
+        """For following a fleet. The operator may have changed or removed its launcher since it started."""
+        launcher = self.all_launchers().get(name)
+        return launcher if launcher and launcher.kind == kind else BUILT_IN[kind]

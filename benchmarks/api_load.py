@@ -30,11 +30,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from fusefleet.api.models import Job, State
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
 from fusefleet.client import Client
+from fusefleet.configs.replies import Job, State
 from fusefleet.configs.spec import validate_spec
 
 LIMIT_MS = 200

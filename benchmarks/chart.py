@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 
 from benchmarks.contests import Row
-from fusefleet.cli.bench.contestant import Case
+from fusefleet.cli.bench.contestant import Workload
 
 WIDTH, TOP, ROW, BAR, LONGEST = 880, 52, 58, 18, 200  # pixels
 OURS, THEIRS = "#1f6feb", "#afb8c1"
@@ -37,7 +37,7 @@ def draw(report: dict) -> str:
 
 def _case(row: Row, y: int) -> Iterator[str]:
     """Each pair of bars has its own scale: the models differ a hundredfold."""
-    model, _, shape = str(Case(**row["case"])).partition(" ")
+    model, _, shape = str(Workload(**row["case"])).partition(" ")
     yield _text(16, y + 14, model, bold=True)
     yield _text(16, y + BAR + 16, shape)
     for (x, _, key), ratio in zip(PANELS, (row["ratio"], row["memory_ratio"]), strict=True):

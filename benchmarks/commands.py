@@ -19,12 +19,12 @@ from contextlib import closing
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fusefleet.api.models import Job, State
 from fusefleet.api.server import serving
 from fusefleet.api.settings import Settings
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
+from fusefleet.configs.replies import Job, State
 
 LIMIT_S = 0.5
 COMMANDS = {  # and the exit status that each should have

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.library_models import USUAL
 from benchmarks.photos import write_jpegs
 from benchmarks.trainers import started
-from fusefleet.cli.bench.contestant import WARM_UP_STEPS, Case, Contestant, Entry
+from fusefleet.cli.bench.contestant import WARM_UP_STEPS, BenchConfig, Contestant, Workload
 from fusefleet.cli.bench.trainers import BATCHES
 
 Row = dict[str, Any]
@@ -31,14 +31,14 @@ class Rules:
     peers: tuple[str, ...]  # PyTorch's modes: eager, compile
 
     @property
-    def ours(self) -> Entry:
-        return Entry("fusefleet", self.threads, self.precision)
+    def ours(self) -> BenchConfig:
+        return BenchConfig("fusefleet", self.threads, self.precision)
 
-    def peer(self, mode: str) -> Entry:
-        return Entry(mode, self.threads, self.precision, tuned_malloc=True)
+    def peer(self, mode: str) -> BenchConfig:
+        return BenchConfig(mode, self.threads, self.precision, tuned_malloc=True)
 
 
-def speed(case: Case, rules: Rules) -> Row:
+def speed(case: Workload, rules: Rules) -> Row:
     """Speed and peak memory against the fastest of PyTorch's modes, and for volumes of its layouts too."""
     peers = {mode: rules.peer(mode) for mode in rules.peers}
     if case.is_volume:
@@ -61,19 +61,19 @@ def speed(case: Case, rules: Rules) -> Row:
     }
 
 
-def threads(case: Case, rules: Rules) -> Row:
+def threads(case: Workload, rules: Rules) -> Row:
     """All threads against one."""
     runs = _race(case, {"all threads": rules.ours, "one thread": replace(rules.ours, threads=1)}, rules)
     return _compare(runs, "all threads", "one thread")
 
 
-def guard(case: Case, rules: Rules) -> Row:
+def guard(case: Workload, rules: Rules) -> Row:
     """With the guard against without."""
     runs = _race(case, {"guard on": rules.ours, "guard off": replace(rules.ours, guard=False)}, rules)
     return _compare(runs, "guard on", "guard off")
 
 
-def images(case: Case, rules: Rules) -> Row:
+def images(case: Workload, rules: Rules) -> Row:
     """From a folder of JPEGs, augmented and once they are cached, against synthetic data."""
     with tempfile.TemporaryDirectory() as folder:
         write_jpegs(
@@ -83,13 +83,16 @@ def images(case: Case, rules: Rules) -> Row:
     return _compare(runs, "JPEGs", "synthetic")
 
 
-def inference(case: Case, rules: Rules) -> Row:
+def inference(case: Workload, rules: Rules) -> Row:
     """Batched inference against onnxruntime."""
-    entries = {"fusefleet": Entry("inference", rules.threads), "onnxruntime": Entry("onnxruntime", rules.threads)}
+    entries = {
+        "fusefleet": BenchConfig("inference", rules.threads),
+        "onnxruntime": BenchConfig("onnxruntime", rules.threads),
+    }
     return _compare(_race(case, entries, rules), *entries)
 
 
-def start(case: Case, rules: Rules) -> Row:
+def start(case: Workload, rules: Rules) -> Row:
     """Seconds from a process's birth to the end of its first step (empty caches), or to its start (warm ones)."""
     row = {
         "cold_first_step_s": _first_step(case, rules.ours)[1],
@@ -100,12 +103,12 @@ def start(case: Case, rules: Rules) -> Row:
     return row
 
 
-CONTESTS: dict[str, Callable[[Case, Rules], Row]] = {
+CONTESTS: dict[str, Callable[[Workload, Rules], Row]] = {
     contest.__name__: contest for contest in (speed, threads, guard, images, inference, start)
 }
 
 
-def prepared(case: Case, folder: Path, cold: bool) -> tuple[Case, float]:
+def prepared(case: Workload, folder: Path, cold: bool) -> tuple[Workload, float]:
     """With empty caches if `cold`. A library's model gets its file, and the seconds that a new process took for it."""
     folder.mkdir()
     case, birth = replace(case, caches=str(folder) if cold else None), time.perf_counter()
@@ -118,7 +121,7 @@ def prepared(case: Case, folder: Path, cold: bool) -> tuple[Case, float]:
     return replace(case, file=file, arrays=arrays), seconds
 
 
-def _write_volumes(case: Case, folder: Path) -> str:
+def _write_volumes(case: Workload, folder: Path) -> str:
     """Random bytes and labels, as PyTorch gets."""
     rng, shape, path = np.random.default_rng(0), (BATCHES * case.batch, *case.sides), folder / "volumes.npz"
     images, labels = rng.integers(256, size=(*shape, case.channels)), rng.integers(case.classes, size=shape)
@@ -131,7 +134,7 @@ def _above_imports(run: Row) -> float:
     return run["peak_mib"] - run["imported_mib"]
 
 
-def _first_step(case: Case, entry: Entry) -> tuple[float, float]:
+def _first_step(case: Workload, entry: BenchConfig) -> tuple[float, float]:
     """When the first step begins and ends."""
     birth = time.perf_counter()
     with started(case, entry) as contestant:
@@ -139,7 +142,7 @@ def _first_step(case: Case, entry: Entry) -> tuple[float, float]:
         return ready, ready + contestant.take_steps(1)
 
 
-def _race(case: Case, entries: dict[str, Entry], rules: Rules) -> dict[str, Row]:
+def _race(case: Workload, entries: dict[str, BenchConfig], rules: Rules) -> dict[str, Row]:
     """The entries take turns, so that a machine whose speed drifts treats them alike."""
     with ExitStack() as stack:
         field = {name: stack.enter_context(_warm(case, entry)) for name, entry in entries.items()}
@@ -155,7 +158,7 @@ def _race(case: Case, entries: dict[str, Entry], rules: Rules) -> dict[str, Row]
         }
 
 
-def _warm(case: Case, entry: Entry) -> AbstractContextManager[Contestant]:
+def _warm(case: Workload, entry: BenchConfig) -> AbstractContextManager[Contestant]:
     """A contestant whose caches an earlier process has filled, so that compiling is no part of its peak memory."""
     if entry.trainer != "eager" and not (entry.trainer == "compile" and case.caches):  # `start` has filled those
         with started(case, entry) as primer:

@@ -21,11 +21,11 @@ import numpy as np
 
 from benchmarks.contests import prepared
 from benchmarks.steps import parse_case
-from fusefleet.cli.bench.contestant import Case, Entry
+from fusefleet.cli.bench.contestant import BenchConfig, Workload
 from fusefleet.cli.bench.trainers import SGD, spec_of
-from fusefleet.configs.topology import Placement
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.runtime.walker import GROUP
+from fusefleet.system.topology import Placement
 from fusefleet.trainer.data.feeder import pieces_for
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.engine import Engine
@@ -96,8 +96,8 @@ def main() -> None:
         print(_worst(steps[named], server, options.worst))
 
 
-def measure(case: Case, threads: int, precision: str, rounds: int) -> Step:
-    job, batch = open_job(spec_of(case, Entry("fusefleet", threads, precision))), case.batch
+def measure(case: Workload, threads: int, precision: str, rounds: int) -> Step:
+    job, batch = open_job(spec_of(case, BenchConfig("fusefleet", threads, precision))), case.batch
     with Engine(job.graph, replace(settings_for(job, 1, Placement(threads, ())), reproducible=True)) as engine:
         engine.load(initial_state(job.graph, job.spec))
         fill(job.data, job.data.train, np.arange(batch), engine.images, engine.labels)

@@ -6,19 +6,19 @@ python -m benchmarks.library_models NAME SIZE FILE    converts one; SIZE is as 2
 import sys
 from typing import Any
 
-from fusefleet.cli.bench.contestant import Case
+from fusefleet.cli.bench.contestant import Workload
 
 USUAL = {
     case.model: case
     for case in (
-        Case("efficientnet_b0", 224, 32),
-        Case("mobilenet_v3_small", 224, 32),
-        Case("densenet121", 224, 16),
-        Case("smp_unet", 224, 16, classes=4),
-        Case("nnunet", 256, 8, classes=3, channels=1),
-        Case("convnext_tiny", 224, 16),
-        Case("nnunet3d", (40, 56, 40), 2, classes=3, channels=1),
-        Case("segresnet", (64, 64, 64), 2, classes=3, channels=1),
+        Workload("efficientnet_b0", 224, 32),
+        Workload("mobilenet_v3_small", 224, 32),
+        Workload("densenet121", 224, 16),
+        Workload("smp_unet", 224, 16, classes=4),
+        Workload("nnunet", 256, 8, classes=3, channels=1),
+        Workload("convnext_tiny", 224, 16),
+        Workload("nnunet3d", (40, 56, 40), 2, classes=3, channels=1),
+        Workload("segresnet", (64, 64, 64), 2, classes=3, channels=1),
     )
 }
 

@@ -19,14 +19,14 @@ from benchmarks import hosts as two
 from benchmarks.pair import Pair, started
 from benchmarks.scaling import Layer, Network, scaled, step_seconds
 from benchmarks.steps import parse_case
-from fusefleet.cli.bench.contestant import Case, Entry
+from fusefleet.cli.bench.contestant import BenchConfig, Workload
 from fusefleet.cli.bench.trainers import spec_of
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.trainer.inspection.profile import profile_job
 from fusefleet.trainer.job import open_job
 
 BUCKETS_MIB = (1, 5, 25)  # the last is PyTorch's default
-OURS = Entry("fusefleet", threads=1)
+OURS = BenchConfig("fusefleet", threads=1)
 TCP_LATENCY_S = 30e-6  # assumed of a switched data-centre network
 
 
@@ -83,7 +83,7 @@ def main() -> None:
     _project(layers, case.batch // 2, cpu_per_byte)
 
 
-def _layers(case: Case) -> list[Layer]:
+def _layers(case: Workload) -> list[Layer]:
     """As one core runs its half of the batch."""
     job = open_job(spec_of(replace(case, batch=case.batch // 2), OURS))
     seconds: dict[tuple[str, bool], float] = defaultdict(float)
@@ -103,8 +103,8 @@ def _slow_down(hosts: two.Hosts, allreduce: Pair, size: int, seconds: float) -> 
     return rate
 
 
-def _best_peer(case: Case, hosts: two.Hosts) -> Entry:
-    entries = [Entry("eager", threads=1, bucket_mib=mib) for mib in BUCKETS_MIB]
+def _best_peer(case: Workload, hosts: two.Hosts) -> BenchConfig:
+    entries = [BenchConfig("eager", threads=1, bucket_mib=mib) for mib in BUCKETS_MIB]
     with ExitStack() as held:
         runs = _race(
             {f"{entry.bucket_mib} MiB": held.enter_context(started(case, entry, hosts)) for entry in entries}, 2, 1

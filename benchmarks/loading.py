@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.photos import write_jpegs
-from fusefleet.cli.bench.contestant import Case, Entry
+from fusefleet.cli.bench.contestant import BenchConfig, Workload
 from fusefleet.cli.bench.trainers import ours
 from fusefleet.configs.spec import validate_spec
-from fusefleet.configs.topology import read_topology
+from fusefleet.system.topology import read_topology
 
 BATCH, SIDE, ROUNDS, MOST = 32, 224, 7, 0.1
 BASE = ["flip", "random_resized_crop"]
@@ -34,8 +34,8 @@ def seconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     cores, shares = read_topology().usable_cores, {}
-    case = Case(model="resnet18", size=SIDE, batch=BATCH, classes=1000)
-    with tempfile.TemporaryDirectory() as folder, ours(case, Entry("ours", cores)) as trainer:
+    case = Workload(model="resnet18", size=SIDE, batch=BATCH, classes=1000)
+    with tempfile.TemporaryDirectory() as folder, ours(case, BenchConfig("ours", cores)) as trainer:
         from fusefleet.trainer.data.loader import fill
         from fusefleet.trainer.job import open_job
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO
 
 from benchmarks import hosts as two
-from fusefleet.cli.bench.contestant import TUNED_MALLOC, Case, Entry
+from fusefleet.cli.bench.contestant import TUNED_MALLOC, BenchConfig, Workload
 
 
 class Pair:
@@ -30,7 +30,7 @@ class Pair:
 
 
 @contextmanager
-def started(case: Case, entry: Entry, hosts: two.Hosts | None) -> Iterator[Pair]:
+def started(case: Workload, entry: BenchConfig, hosts: two.Hosts | None) -> Iterator[Pair]:
     with ExitStack() as held:
         folder = held.enter_context(tempfile.TemporaryDirectory())
         door = held.enter_context(socket.create_server(f"{folder}/door", family=socket.AF_UNIX))
@@ -54,7 +54,7 @@ def started(case: Case, entry: Entry, hosts: two.Hosts | None) -> Iterator[Pair]
         yield Pair([held.enter_context(held.enter_context(door.accept()[0]).makefile("rw")) for _ in range(2)])
 
 
-def _serve(folder: str, case: Case, entry: Entry) -> None:
+def _serve(folder: str, case: Workload, entry: BenchConfig) -> None:
     from benchmarks import trainers
 
     rank = int(os.environ.get("RANK") or os.environ["PMI_RANK"])
@@ -78,4 +78,4 @@ def _serve(folder: str, case: Case, entry: Entry) -> None:
 
 if __name__ == "__main__":
     case_fields, entry_fields = json.loads(sys.argv[2])
-    _serve(sys.argv[1], Case(**case_fields), Entry(**entry_fields))
+    _serve(sys.argv[1], Workload(**case_fields), BenchConfig(**entry_fields))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.cli.bench.contestant import TUNED_MALLOC
+from fusefleet.run_folder.folder import RunFolder
 from fusefleet.trainer.data import fashion_mnist
 
 ROOT = Path(__file__).parents[1]

@@ -24,8 +24,8 @@ from benchmarks.contests import CONTESTS, Row, Rules, prepared
 from benchmarks.library_models import USUAL
 from fusefleet.cli.bench import contestant
 from fusefleet.cli.bench.command import cpu_name
-from fusefleet.cli.bench.contestant import Case
-from fusefleet.configs.topology import read_topology
+from fusefleet.cli.bench.contestant import Workload
+from fusefleet.system.topology import read_topology
 
 DEFAULT_MODELS = ("resnet20", "resnet18", "resnet50", "resnext50_32x4d", "mobilenet_v2", "unet")
 
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse_case(text: str) -> Case:
+def parse_case(text: str) -> Workload:
     return contestant.parse_case(text, [*contestant.USUAL, *USUAL.values()])
 
 

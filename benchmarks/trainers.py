@@ -9,50 +9,50 @@ from pathlib import Path
 from typing import Any
 
 from fusefleet.cli.bench import contestant, trainers
-from fusefleet.cli.bench.contestant import Case, Contestant, Entry, Trainer
+from fusefleet.cli.bench.contestant import BenchConfig, Contestant, Trainer, Workload
 from fusefleet.cli.bench.trainers import spec_of
 
 
-def started(case: Case, entry: Entry) -> AbstractContextManager[Contestant]:
+def started(case: Workload, entry: BenchConfig) -> AbstractContextManager[Contestant]:
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
     server = sys.executable, "-m", "benchmarks.trainers"
     return contestant.started(case, entry, {"PYTHONPATH": path}, server)
 
 
 @contextmanager
-def allreduce(case: Case, entry: Entry) -> Iterator[Trainer]:
+def allreduce(case: Workload, entry: BenchConfig) -> Iterator[Trainer]:
     """Of the model's gradient, in one piece and with nothing else to do."""
     from fusefleet.comms.fleet import join
     from fusefleet.trainer.job import open_job
-    from fusefleet.trainer.plan.model import Model
+    from fusefleet.trainer.plan.model import ModelState
 
     fleet, job = join(), open_job(spec_of(case, entry))
-    gradient = Model(job.graph, job.spec.train.optimizer).parameters.gradient
+    gradient = ModelState(job.graph, job.spec.train.optimizer).parameters.gradient
     yield Trainer(lambda: fleet.sum(gradient), {})
 
 
-def _untrained(case: Case, entry: Entry) -> Any:
-    from fusefleet.checkpoints.format import Checkpoint
+def _untrained(case: Workload, entry: BenchConfig) -> Any:
+    from fusefleet.checkpoints.format import CheckpointData
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.weights.fitting import initial_state
 
     job = open_job(spec_of(case, entry))
     known = {"classes": job.data.classes, "preprocessing": job.data.preprocessing, "spec": job.spec, "graph": job.graph}
-    return Checkpoint(step=0, model=initial_state(job.graph, job.spec), solver={}, data_fingerprint="", **known)
+    return CheckpointData(step=0, model=initial_state(job.graph, job.spec), solver={}, data_fingerprint="", **known)
 
 
 @contextmanager
-def inference(case: Case, entry: Entry) -> Iterator[Trainer]:
+def inference(case: Workload, entry: BenchConfig) -> Iterator[Trainer]:
     """From float32 images in 0..1 to logits, as the exported model goes."""
     import numpy as np
 
     from fusefleet.checkpoints.export import graph_of
-    from fusefleet.configs.topology import place_rank, read_topology
-    from fusefleet.trainer.engine import Engine, Settings
+    from fusefleet.system.topology import place_rank, read_topology
+    from fusefleet.trainer.engine import Engine, EngineSettings
 
     checkpoint, topology = _untrained(case, entry), read_topology()
     place = place_rank(topology, [topology.cpus], 0, entry.threads)
-    with Engine(graph_of(checkpoint), Settings(case.batch, place.threads, place.cpus, training=False)) as engine:
+    with Engine(graph_of(checkpoint), EngineSettings(case.batch, place.threads, place.cpus, training=False)) as engine:
         engine.load(checkpoint.model)
         images = np.random.default_rng(0).random(engine.images.shape, np.float32)
 
@@ -64,7 +64,7 @@ def inference(case: Case, entry: Entry) -> Iterator[Trainer]:
 
 
 @contextmanager
-def onnxruntime(case: Case, entry: Entry) -> Iterator[Trainer]:
+def onnxruntime(case: Workload, entry: BenchConfig) -> Iterator[Trainer]:
     """Our export, with all of onnxruntime's optimisations."""
     import io
 
@@ -82,7 +82,7 @@ def onnxruntime(case: Case, entry: Entry) -> Iterator[Trainer]:
     yield Trainer(lambda: session.run(None, {"image": images}), {"version": onnxruntime.__version__})
 
 
-def pytorch(case: Case, entry: Entry) -> AbstractContextManager[Trainer]:
+def pytorch(case: Workload, entry: BenchConfig) -> AbstractContextManager[Trainer]:
     """Also of a library's model, and as one of two ranks."""
     import torch
 

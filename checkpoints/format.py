@@ -11,14 +11,14 @@ import h5py
 import numpy as np
 from pydantic import TypeAdapter
 
-from fusefleet.checkpoints.course import Course
 from fusefleet.checkpoints.hdf5 import create_hdf5, open_hdf5
-from fusefleet.checkpoints.strict_json import to_json
+from fusefleet.checkpoints.run_state import RunState
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import CONSTANT, Graph, Pair, Shape
 from fusefleet.configs.graph_check import dump_graph, parse_graph
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.upgrade import upgrade_spec
+from fusefleet.system.strict_json import to_json
 
 FORMAT = "fusefleet"
 FORMAT_VERSION = 2
@@ -80,7 +80,7 @@ class SampleDigests:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint:
+class CheckpointData:
     """There is no random state to keep: order and augmentation follow from the seed and the step."""
 
     step: int  # the last one taken or skipped
@@ -92,7 +92,7 @@ class Checkpoint:
     data_fingerprint: str
     plan: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float | None] = field(default_factory=dict)  # the evaluation of this very step, if any
-    course: Course = field(default_factory=Course)
+    run_state: RunState = field(default_factory=RunState)
     graph: Graph | None = None  # without one, as in version 1, the spec's layers give it
     samples: SampleDigests | None = None
     calibration: Calibration = Calibration()
@@ -123,7 +123,7 @@ class NonFiniteStateError(ArithmeticError):
     """The state holds a NaN or an Inf, so it was not written."""
 
 
-def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], None] = lambda: None) -> None:
+def write_checkpoint(path: Path, checkpoint: CheckpointData, progress: Callable[[], None] = lambda: None) -> None:
     """Whatever happens, `path` is left either as it was or as the whole new checkpoint."""
     constants = {name: tensor for name, tensor in checkpoint.model.items() if name.startswith(CONSTANT)}
     state = {name: tensor for name, tensor in checkpoint.model.items() if name not in constants}
@@ -134,7 +134,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint, progress: Callable[[], 
         "data": {"fingerprint": checkpoint.data_fingerprint},
         "plan": checkpoint.plan,
         "metrics": checkpoint.metrics,
-        "course": asdict(checkpoint.course),
+        "course": asdict(checkpoint.run_state),
     }
     if checkpoint.calibration != Calibration():
         documents["calibration"] = asdict(checkpoint.calibration)
@@ -184,7 +184,7 @@ def _write_array(group: h5py.Group, name: str, array: np.ndarray) -> None:
         group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path) -> CheckpointData:
     """Read and verify all of a checkpoint. A damaged or foreign file is an InputError that names it."""
     with open_hdf5(path) as file:
         reader = _Reader(path, file)
@@ -195,7 +195,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if graph and model.keys() != graph.table.keys():
             raise InputError(f"{path} is damaged: its tensors are not those of its graph")
         classes = tuple(str(name, "utf-8") for name in reader.array(file["classes"]))
-        return Checkpoint(
+        return CheckpointData(
             step=int(file.attrs["step"]),
             model=model,
             graph=graph,
@@ -208,7 +208,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             data_fingerprint=document("data")["fingerprint"],
             plan=TypeAdapter(dict[str, Any]).validate_python(document("plan")),
             metrics=TypeAdapter(dict[str, float | None]).validate_python(document("metrics")),
-            course=TypeAdapter(Course).validate_python(document("course") if "course" in file else {}),
+            run_state=TypeAdapter(RunState).validate_python(document("course")),
         )
 
 

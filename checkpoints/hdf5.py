@@ -9,8 +9,8 @@ from typing import Any
 
 import h5py
 
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.errors import InputError
+from fusefleet.system.atomic import replacing
 
 MAX_OBJECTS = 100_000
 # From the 1.10 layout on, HDF5 checksums its own headers and chunk indices as well as the data.

@@ -12,13 +12,13 @@ import safetensors.numpy
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.checkpoints.export import graph_of
 from fusefleet.checkpoints.format import Preprocessing, read_checkpoint
 from fusefleet.checkpoints.safetensors_file import MODEL_KEY, read_metadata, read_safetensors
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.graph import Graph, tensor_shapes
 from fusefleet.configs.graph_check import dump_graph, parse_graph
+from fusefleet.system.atomic import replacing
 
 VERSION = "1"
 _MAX_HEADER_BYTES = 32 << 20

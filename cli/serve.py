@@ -69,8 +69,9 @@ def serve(
 
     import platformdirs
 
-    from fusefleet.api.auth import TOKEN_FILE, TOKEN_VARIABLE
-    from fusefleet.api.dashboard.passes import new_secret
+    from fusefleet.api.auth import TOKEN_FILE
+    from fusefleet.api.children import TOKEN_VARIABLE
+    from fusefleet.api.dashboard.sessions import new_secret
     from fusefleet.api.dashboard.sign_in import first_link
     from fusefleet.api.host_check import LOOPBACK
     from fusefleet.api.listener import raise_file_limit

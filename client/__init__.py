@@ -2,6 +2,6 @@
 
 from fusefleet.client.client import Client
 from fusefleet.client.errors import ApiError, ClientError, UnreachableError
-from fusefleet.client.types import Checkpoint, Dataset, Job
+from fusefleet.configs.replies import Checkpoint, Dataset, Job
 
 __all__ = ["ApiError", "Checkpoint", "Client", "ClientError", "Dataset", "Job", "UnreachableError"]

@@ -16,8 +16,10 @@ from fusefleet.client.connection import Backoff, Connection
 from fusefleet.client.downloads import Partial
 from fusefleet.client.errors import ApiError, ClientError
 from fusefleet.client.packing import Body, Source
+from fusefleet.client.parsing import Event, from_reply
 from fusefleet.client.specs import spec_body
-from fusefleet.client.types import Checkpoint, Dataset, Event, Job, from_reply
+from fusefleet.configs.replies import Checkpoint, Dataset, Job
+from fusefleet.system.text import encodable
 
 if TYPE_CHECKING:
     from fusefleet.configs.spec import JobSpec
@@ -191,7 +193,7 @@ class Client(Connection):
         params: dict[str, Any] = {"checkpoint": checkpoint} | ({} if tta is None else {"tta": tta})
         params |= {name: value for name, value in (("top", top), ("features", features), ("explain", explain)) if value}
         if not isinstance(image, bytes):
-            params["path"], image = os.fsencode(image).decode(errors="replace"), Path(image).read_bytes()
+            params["path"], image = encodable(os.fspath(image)), Path(image).read_bytes()
         return self._ask("POST", _route(job_id, "predict"), content=image, params=params, timeout=self._patient)
 
     def upload(

@@ -43,7 +43,7 @@ class Span(NamedTuple):
     end: float
 
 
-class UnderWay(Protocol):
+class InFlight(Protocol):
     def advance(self) -> bool:
         """Move messages along, and say whether there is nothing more to move."""
 
@@ -84,7 +84,7 @@ class Fleet:
         self.waited_s = 0.0
         self.is_waiting = False  # for the other ranks; so in a stall, this one is not the cause
         # Holding them also keeps their arrays alive, even if whoever began them is gone.
-        self.under_way: dict[UnderWay, None] = {}
+        self.under_way: dict[InFlight, None] = {}
         self.timeline: list[Span] | None = None  # while one is being recorded
         self.poll_gap_s = SHORTEST_GAP_S  # the least compute between two polls from a kernel
         self._error: BaseException | None = None

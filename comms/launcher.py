@@ -10,7 +10,7 @@ class LaunchError(Exception):
 
 
 @dataclass(frozen=True)
-class Launcher:
+class StartedBy:
     name: str
     size: int  # how many ranks it says that it started
     abi: str | None  # mpi4py's name for the libraries that it can start; None if that depends on the site
@@ -25,16 +25,16 @@ _SIGNS = (
 )
 
 
-def recognise(environ: Mapping[str, str]) -> Launcher | None:
+def recognise(environ: Mapping[str, str]) -> StartedBy | None:
     """The launcher that left this environment, or None for a process started by hand."""
     for variable, name, abi in _SIGNS:
         if variable in environ:
             size = environ.get("PMI_SIZE", environ[variable]) if abi == "mpich" else environ[variable]
-            return Launcher(name, int(size), abi)
+            return StartedBy(name, int(size), abi)
     return None
 
 
-def choose_abi(launcher: Launcher | None, asked: str | None) -> str | None:
+def choose_abi(launcher: StartedBy | None, asked: str | None) -> str | None:
     """The value for MPI4PY_MPIABI, given the one that the user set. None leaves the choice to mpi4py."""
     if launcher is None or launcher.abi is None:
         return asked
@@ -47,7 +47,7 @@ def choose_abi(launcher: Launcher | None, asked: str | None) -> str | None:
     return asked or ("openmpi" if launcher.abi == "openmpi" else None)
 
 
-def check_size(launcher: Launcher | None, size: int, library: str) -> None:
+def check_size(launcher: StartedBy | None, size: int, library: str) -> None:
     """Under a foreign launcher every process believes that it is rank 0 of 1, and would train alone."""
     if launcher is not None and launcher.size != size:
         raise LaunchError(

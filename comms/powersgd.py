@@ -15,7 +15,7 @@ import numpy as np
 from fusefleet.comms import low_rank
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.pipeline import Stages
-from fusefleet.comms.reduction import Reduction
+from fusefleet.comms.reduction import Allreduce
 from fusefleet.kernels.runtime.memory import allocate
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class LowRankMatrix:
     chunk: int
     span: slice  # of the gradient, and of its error in the residual
     factor: slice  # of the residual: the last step's q
@@ -36,7 +36,7 @@ class Matrix:
         return flat[self.factor].reshape(self.start.shape)
 
 
-class PowerSgd(Reduction):
+class PowerSgd(Allreduce):
     """Chunks hold whole `tensors`, each a span and its number of filters. Only a chunk's leaders have its residual."""
 
     def __init__(
@@ -48,7 +48,7 @@ class PowerSgd(Reduction):
         rank: int,
     ) -> None:
         super().__init__(fleet, gradient, chunks, "none", sharded=False)
-        self._matrices: list[list[Matrix]] = [[] for _ in chunks]
+        self._matrices: list[list[LowRankMatrix]] = [[] for _ in chunks]
         self._whole: list[list[slice]] = [[] for _ in chunks]  # what factors would not halve
         size, sent = gradient.size, 0
         for chunk, own in enumerate(tensors):
@@ -60,7 +60,7 @@ class PowerSgd(Reduction):
                     continue
                 start = np.random.default_rng(span.start).standard_normal((rank, rows), np.float32)
                 low_rank.orthonormalise(start)
-                self._matrices[chunk].append(Matrix(chunk, span, slice(size, size := size + start.size), start))
+                self._matrices[chunk].append(LowRankMatrix(chunk, span, slice(size, size := size + start.size), start))
                 sent += rank * (rows + filters)
         self.matrices = [matrix for own in self._matrices for matrix in own]
         self.residual, self._next = allocate(size), allocate(size)

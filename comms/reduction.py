@@ -26,7 +26,7 @@ _WIRE_SHARE = {"none": 1, "bf16": 1 / 2, "int8": 1 / 4}
 _ALIGN = 256  # of a share, so that it is whole blocks of int8
 
 
-class Reduction:
+class Allreduce:
     """`chunks` are spans of `gradient`. If `sharded`, a rank ends with the sum of only its own `share` of each."""
 
     def __init__(

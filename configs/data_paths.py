@@ -4,7 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods")
+TEXT_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (*TEXT_TABLE_SUFFIXES, ".xlsx", ".xls", ".ods")
+
+
+def resolve_path(given: str, folder: Path) -> str:
+    """A path as the user wrote it, made absolute from the home folder for `~/`, and else from `folder`."""
+    return str(Path.home() / given[2:] if given.startswith("~/") else folder / given)
 
 
 def is_table(path: Path) -> bool:

@@ -206,7 +206,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "val": "The samples to validate on.",
         "test": "Only `fusefleet evaluate` reads these.",
     },
-    reading.Place: {
+    reading.SplitLocation: {
         "images": "A folder of class folders, a folder or a pattern of images, or an array's name.",
         "labels": "A folder or a pattern of masks, or an array's name.",
     },
@@ -373,8 +373,8 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "weight_decay": "This much of each weight is added to its update.",
         "adapt_vectors": _ADAPT_VECTORS,
     },
-    train.Constant: {"": "The optimizer's own rate.", "warmup_steps": _WARMUP},
-    train.Step: {"": "`StepLR`.", "warmup_steps": _WARMUP, "step_size": "Steps between drops.", "gamma": _DROP},
+    train.ConstantRate: {"": "The optimizer's own rate.", "warmup_steps": _WARMUP},
+    train.StepDecay: {"": "`StepLR`.", "warmup_steps": _WARMUP, "step_size": "Steps between drops.", "gamma": _DROP},
     train.MultiStep: {
         "": "`MultiStepLR`.",
         "warmup_steps": _WARMUP,

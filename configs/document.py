@@ -1,14 +1,13 @@
 """A spec as text: YAML 1.2 or JSON to plain values within fixed limits, and complaints in the text's own terms."""
 
-import codecs
-import io
 import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusefleet.configs.errors import MAX_MISTAKES, InputError, Mistake, encodable
-from fusefleet.configs.plain_yaml import TOO_DEEP, Budget, parse_yaml
+from fusefleet.configs.errors import MAX_MISTAKES, InputError, Mistake
+from fusefleet.configs.yaml12 import TOO_DEEP, SizeLimit, parse_yaml
+from fusefleet.system.text import decode_text, encodable
 
 if TYPE_CHECKING:  # `fusefleet submit` reads a spec, and starts twice as fast without pydantic
     from pydantic import ValidationError
@@ -38,7 +37,7 @@ def parse_document(text: str | bytes, *, if_empty: Any = None) -> Any:
     text = decode(text)
     try:
         document = json.loads(text, object_pairs_hook=_without_repeats)
-        _measure(document, Budget(), depth=0)
+        _measure(document, SizeLimit(), depth=0)
     except RecursionError:
         raise InputError(TOO_DEEP) from None
     except ValueError:  # YAML reads JSON too, and can give the line of a mistake
@@ -52,8 +51,7 @@ def decode(text: str | bytes) -> str:
     if isinstance(text, str):
         return text.removeprefix("\ufeff")
     try:
-        # Windows PowerShell writes UTF-16.
-        return text.decode("utf-16" if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decode_text(text)
     except UnicodeDecodeError:
         raise InputError("a spec must be YAML or JSON text; save it as UTF-8") from None
 
@@ -64,21 +62,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _measure(value: Any, budget: Budget, depth: int) -> None:
-    budget.spend(depth)
+def _measure(value: Any, limit: SizeLimit, depth: int) -> None:
+    limit.count(depth)
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _measure(item, budget, depth + 1)
-
-
-def to_yaml(document: Any) -> str:
-    from ruamel.yaml import YAML
-
-    yaml = YAML(typ="safe", pure=True)
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.width = 1 << 16
-    text = io.StringIO()
-    yaml.dump(document, text)
-    return text.getvalue()
+        _measure(item, limit, depth + 1)
 
 
 def explain(error: "ValidationError", document: Any, what: str = "spec") -> InputError:

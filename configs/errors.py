@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fusefleet.system.text import encodable
+
 MAX_MISTAKES = 50  # that one check lists
 
 
@@ -13,6 +15,7 @@ class Mistake:
     path: str = ""  # such as `model.layers[2].kernel`; empty for the spec as a whole
     line: int | None = None  # from 1
     message: str
+    code: str = "invalid"  # or `unreachable_path`: no such file, or none that the coordinator may read
 
 
 class InputError(Exception):
@@ -39,11 +42,6 @@ def joined(errors: Sequence[InputError]) -> InputError:
     distinct = list({str(error): error for error in errors}.values())
     mistakes = [mistake for error in distinct for mistake in error.mistakes or [Mistake(message=str(error))]]
     return InputError("\n".join(map(str, distinct)), mistakes)
-
-
-def encodable(text: str) -> str:
-    """A message quotes its input, which can hold half a surrogate pair: no terminal or reply could carry that."""
-    return text.encode(errors="replace").decode()
 
 
 def some(names: Sequence[str], most: int = 5) -> str:

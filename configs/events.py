@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal
 
 Phase = Literal["forward", "backward", "weight_gradient", "reduce", "update"]
+Ending = Literal["completed", "stopped_early", "paused", "cancelled", "terminated"]
 Action = Literal["skip", "rollback", "fail"]
 
 
@@ -117,7 +118,8 @@ class CheckpointSaved(Event):
 class Finished(Event):
     type = "finished"
     step: int
-    message: str = ""  # `paused`, `cancelled` or `terminated`; for a complete run, nothing or `stopped early...`
+    outcome: Ending
+    message: str = ""  # the same for people; empty if it completed
 
 
 @dataclass(frozen=True, kw_only=True)

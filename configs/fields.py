@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-from fusefleet.configs.errors import encodable
+from fusefleet.system.text import encodable
 
 _MAX_UNKNOWN_KEYS = 10  # that are named in one section
 

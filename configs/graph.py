@@ -117,7 +117,7 @@ class Pointwise(Node):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Running:
+class RunningTensors:
     """The rows of the table that hold a batch norm's running statistics, and how they move."""
 
     mean: str
@@ -144,7 +144,7 @@ class Norm(Node):
     eps: float
     weight: str | None = None
     bias: str | None = None
-    running: Running | None = None  # over the batch; without them, inference measures its batch too
+    running: RunningTensors | None = None  # over the batch; without them, inference measures its batch too
     use_global_stats: bool = False  # training uses the running statistics too, and leaves them as they are
     sync: bool | Literal["auto"] = "auto"
     fix_gamma: bool = False  # its weight is kept at 1

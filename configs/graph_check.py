@@ -124,7 +124,7 @@ def _check_table(graph: Graph) -> None:
 def _check_statistics(graph: Graph) -> None:
     """Running statistics are kept apart from the weights, so no row may serve as both, or as two kinds of them."""
     uses = {name: "weight" for node in graph.nodes for name in node.parameters}
-    sets: dict[str, ours.Running] = {}
+    sets: dict[str, ours.RunningTensors] = {}
     for node in graph.nodes:
         if isinstance(node, ours.Norm) and (running := node.running):
             for use, name in ("mean", running.mean), ("variance", running.variance), ("count", running.count):

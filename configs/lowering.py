@@ -24,7 +24,7 @@ from fusefleet.configs.graph import (
     Pointwise,
     Pool,
     Resize,
-    Running,
+    RunningTensors,
     Slice,
     single_pixel,
 )
@@ -275,7 +275,7 @@ def _batch_norm(
         eps=defaults.eps if layer.eps is None else layer.eps,
         weight=f"{name}.weight",
         bias=f"{name}.bias",
-        running=Running(
+        running=RunningTensors(
             mean=f"{name}.running_mean",
             variance=f"{name}.running_var",
             count=f"{name}.num_batches_tracked",

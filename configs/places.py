@@ -3,11 +3,13 @@
 import re
 from dataclasses import replace
 
+from yaml import Node
+
 from fusefleet.configs.document import MAX_BYTES, decode
 from fusefleet.configs.errors import InputError, Mistake
-from fusefleet.configs.plain_yaml import Node, outline
 from fusefleet.configs.spaces import mend_spaces
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.yaml12 import entries, outline
 
 # The checks of a spec against its data and the machine, some in other processes, lead their messages with these.
 _KEY = re.compile(rf"((?:{'|'.join(JobSpec.model_fields)})(?:\.\w+|\[\d+\])*): (.*)", re.DOTALL)
@@ -30,7 +32,7 @@ def _from_message(message: str, root: Node | None) -> Mistake:
         return Mistake(path=found[1], message=found[2])
     if found := _LAYER.match(message):
         layers, _ = _find(root, "model.layers")
-        names = [(name := _find(layer, "name")[0]) and name.text for layer in (layers.children if layers else ())]
+        names = [(name := _find(layer, "name")[0]) and name.value for *_, layer in (entries(layers) if layers else ())]
         places = [f"model.layers[{index}]" for index, name in enumerate(names) if name == found[1]]
         return Mistake(path=places[-1] if places else "model", message=message)  # of two, the second is at fault
     return Mistake(message=message)
@@ -40,7 +42,7 @@ def _find(node: Node | None, path: str) -> tuple[Node | None, int | None]:
     """The value at `path` if there is one, and the line of the last key or item on the way to it."""
     line, rest = None, f".{path}" if path else ""
     while node and rest:
-        steps = [entry for entry in node.entries() if _leads(entry[0], rest)]
+        steps = [entry for entry in entries(node) if _leads(entry[0], rest)]
         if not steps:
             return None, line
         step, line, node = max(steps, key=lambda entry: len(entry[0]))  # an unknown key may hold a dot

@@ -1,11 +1,13 @@
 """The job spec: every key that a user can set, with its default."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from fusefleet.configs.document import explain, parse_document, read_document, to_yaml
+from fusefleet.configs.data_paths import resolve_path
+from fusefleet.configs.document import PATHS, explain, parse_document, read_document
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import Section, Text
 from fusefleet.configs.inheriting import inherit
@@ -18,6 +20,7 @@ from fusefleet.configs.sections.model import PLANNED_ARCHS, ModelSpec, is_refere
 from fusefleet.configs.sections.safety import CheckpointSpec, GuardSpec
 from fusefleet.configs.sections.train import AdamW, Muon, TrainSpec, with_solver
 from fusefleet.configs.tasks import TASKS
+from fusefleet.configs.yaml12 import to_yaml
 
 _LOSSES: TypeAdapter[AnyLoss] = TypeAdapter(Loss)
 
@@ -120,32 +123,22 @@ def load_spec(path: str | Path, stored: JobSpec | None = None) -> JobSpec:
         spec = validate_spec(inherit(parse_document(read_document(Path(path))), stored))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-
-    def resolve(given: str | None) -> str | None:
-        if given is None:
-            return None
-        return str(Path.home() / given[2:] if given.startswith("~/") else Path(path).absolute().parent / given)
-
-    weights = spec.model.weights
-    return with_paths(
-        with_model_file(spec, resolve(spec.model.file)),
-        data=resolve(spec.data.path),
-        weights=weights if is_reference(weights) else resolve(weights),
-    )
+    folder = Path(path).absolute().parent
+    return with_paths(spec, {key: resolve_path(given, folder) for key, given in paths_of(spec).items()})
 
 
-def with_paths(spec: JobSpec, *, data: str | None, weights: str | None) -> JobSpec:
-    """`spec` with the paths of its data and its weights replaced."""
-    return spec.model_copy(
-        update={
-            "data": spec.data.model_copy(update={"path": data}),
-            "model": spec.model.model_copy(update={"weights": weights}),
-        }
-    )
+def paths_of(spec: JobSpec) -> dict[str, str]:
+    """The files that it names, by key. `hf:` and `job:` weights are not files."""
+    weights = None if is_reference(spec.model.weights) else spec.model.weights
+    return {key: path for key, path in zip(PATHS, (spec.data.path, weights, spec.model.file), strict=True) if path}
 
 
-def with_model_file(spec: JobSpec, path: str | None) -> JobSpec:
-    return spec.model_copy(update={"model": spec.model.model_copy(update={"file": path})})
+def with_paths(spec: JobSpec, paths: Mapping[str, str | None]) -> JobSpec:
+    """`spec` with other values for keys such as `data.path`."""
+    for key, path in paths.items():
+        section, name = key.split(".")
+        spec = spec.model_copy(update={section: getattr(spec, section).model_copy(update={name: path})})
+    return spec
 
 
 def dump_spec(spec: JobSpec) -> str:

@@ -1,10 +1,11 @@
-"""Turns a spec that 0.1.0 stored into today's spec with the same meaning.
+"""Gives the specs and events that 0.1.0 stored their meaning in today's terms.
 
 Where a default has changed since, the old behaviour is written out as an ordinary value, so no other code has to know
 which release stored a spec. A new key needs nothing here if its default is what 0.1.0 did.
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 from fusefleet.configs.tasks import task_kind
@@ -34,3 +35,10 @@ def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
         if task_kind(data.get("task")).per_pixel:
             data.setdefault("mask_values", "numbers")
     return spec
+
+
+def outcome_of(finished: Mapping[str, Any]) -> str | None:
+    """A `finished` event's `outcome`. Those of 0.1.0 have only a message, which is one of these."""
+    outcomes = {"": "completed", "stopped early": "stopped_early"}
+    outcomes |= {stop: stop for stop in ("paused", "cancelled", "terminated")}
+    return finished.get("outcome") or outcomes.get(finished["message"].partition(":")[0])

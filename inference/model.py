@@ -20,7 +20,7 @@ from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.masks.legend import Legend
 from fusefleet.trainer.data.volumes.listing import channels_last
 from fusefleet.trainer.scoring import explaining
-from fusefleet.trainer.scoring.inference import Image, Prediction
+from fusefleet.trainer.scoring.inference import Image, ImagePrediction
 from fusefleet.trainer.scoring.models import Models, is_worth_tuning
 from fusefleet.trainer.scoring.volumes import ScanPrediction, predictor_for
 
@@ -61,7 +61,7 @@ class Model:
         That of a scan has the axes of its file, the slowest first: as SimpleITK and tifffile give them.
         """
 
-        def answer(models: Models, prediction: Prediction) -> dict[str, Any]:
+        def answer(models: Models, prediction: ImagePrediction) -> dict[str, Any]:
             found = models.task.answer(prediction.result, models.outputs)
             if "mask" in found and isinstance(prediction, ScanPrediction):
                 found["mask"] = prediction.scan.as_stored(found["mask"])
@@ -92,7 +92,7 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _each(self, given: Images, make: Callable[[Models, Prediction], T], *watched: str) -> list[T]:
+    def _each(self, given: Images, make: Callable[[Models, ImagePrediction], T], *watched: str) -> list[T]:
         images, results = self._images(given), []
         with self._lock:
             predictor = predictor_for(models := self._models(*watched, images=len(images)))

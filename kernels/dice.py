@@ -5,10 +5,10 @@ For one sample and class, the loss is 1 − (2 Σ p t + s) / (Σ p + Σ t + s), 
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, F64, ceil_div, minimum
-from fusefleet.kernels.loss import COUNTED, TARGET, Labels, Pixels, Row, evaluated
+from fusefleet.kernels.loss import COUNTED, TARGET, Labels, LossRow, Pixels, evaluated
 from fusefleet.kernels.sources import Source, Tensor
 
 BLOCK = 2048  # pixels that have sums of their own, so that the result does not depend on the threads
@@ -61,7 +61,7 @@ class DiceFactors:
                     at = k[self.sums] + ((sample * blocks + block) * classes + index) * 2
                     overlap.value += k.scalar(at).to(F64)
                     size.value += k.scalar(at + 1).to(F64)
-                weight = k.scalar(k[self.factors] + Row.DICE * classes + index).to(F64)
+                weight = k.scalar(k[self.factors] + LossRow.DICE * classes + index).to(F64)
                 dice = (overlap.value * 2 + _SMOOTH) / size.value
                 loss.value += weight * (1 - dice)
                 step = weight * k.scalar(k[self.scale]).to(F64) / size.value

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, F64, Value, maximum
 from fusefleet.kernels.sinks import MOMENT_ROWS
 from fusefleet.kernels.sources import padded

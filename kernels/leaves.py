@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, I32, Index, Value
 from fusefleet.kernels.sources import Reader, Source, Tensor, padded
 
@@ -61,7 +61,7 @@ class Broadcast(Source):
 
 
 @dataclass(frozen=True)
-class Kept(Source):
+class DropoutMask(Source):
     """Whether dropout keeps a value. That is a hash of its place and its sample's key, so no mask is stored."""
 
     keys: Buffer  # int32, for each sample

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, I32, Index, Value, ceil_div, maximum, minimum
 from fusefleet.kernels.primitives import PRIMITIVES
 from fusefleet.kernels.sources import Evaluator, Reader, Source, Tensor, apply
@@ -35,7 +35,7 @@ POSITIVE, NEGATIVE = Term("positive"), Term("negative")  # the class's weights
 HIT, MISS = Term("hit"), Term("miss")  # Dice's derivative by a probability is HIT × TARGET + MISS
 
 
-class Row(IntEnum):
+class LossRow(IntEnum):
     """Of a loss's `factors`, which have a number for each class."""
 
     POSITIVE = 0
@@ -125,7 +125,7 @@ def evaluated(k: Emitter, source: Source, known: dict[Source, Value]) -> Value:
 
 
 @dataclass(frozen=True)
-class Learning:
+class LossGradient:
     """What training adds."""
 
     gradient: Tensor
@@ -145,7 +145,7 @@ class Loss:
     factors: Buffer  # [Row, classes]
     losses: Buffer  # for each pixel
     predictions: Buffer  # for each pixel, the first class with the largest logit
-    learning: Learning | None = None
+    learning: LossGradient | None = None
 
     def emit(self, k: Emitter) -> None:
         pixels, learning = Pixels(k, self.logits, self.labels, self.softmax), self.learning
@@ -174,8 +174,8 @@ class Loss:
     def _factors(self, k: Emitter, sample: Index, index: Value) -> Mapping[Source, Value]:
         classes = self.logits.channels
         places = {
-            POSITIVE: k[self.factors] + Row.POSITIVE * classes,
-            NEGATIVE: k[self.factors] + Row.NEGATIVE * classes,
+            POSITIVE: k[self.factors] + LossRow.POSITIVE * classes,
+            NEGATIVE: k[self.factors] + LossRow.NEGATIVE * classes,
         }
         if self.learning and self.learning.dice:
             own = k[self.learning.dice] + sample * (2 * classes)
@@ -183,7 +183,7 @@ class Loss:
         return {term: k.scalar(at + index).splat(k.lanes) for term, at in places.items()}
 
     def _write_gradient(
-        self, k: Emitter, learning: Learning, pixels: Pixels, slopes: Value, first: Value, count: Value
+        self, k: Emitter, learning: LossGradient, pixels: Pixels, slopes: Value, first: Value, count: Value
     ) -> None:
         """From the slopes in the pixels' scratch, and their sum."""
         ratio = slopes / pixels.total if self.softmax else None

@@ -8,8 +8,9 @@ Each value is one chain of multiply-adds in a fixed order, so unlike CPUs keep t
 import math
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.codegen.values import F32, F64, I32, ceil_div, maximum, minimum
 from fusefleet.kernels.convolution.staging import pitch_for
 from fusefleet.kernels.solver import Setting
@@ -39,21 +40,21 @@ def orthogonalised(momentum: "Momentum", steps: int, direction: Buffer) -> list[
     tall = x if x.rows >= x.columns else Matrix.new(x.columns, x.rows)
     first, gram, factor = Matrix.new(side, side), Matrix.new(side, side), Buffer(1)
     kernels: list[Kernel] = [momentum, *([] if tall is x else [Transposed(x, tall)])]
-    kernels += [Product(tall, tall, first, of_transpose=True), ToUnitTrace(first, gram, factor)]
+    kernels += [MatMul(tall, tall, first, of_transpose=True), ToUnitTrace(first, gram, factor)]
 
     def product(a: Matrix, b: Matrix) -> Matrix:
-        kernels.append(Product(a, b, result := Matrix.new(side, side)))
+        kernels.append(MatMul(a, b, result := Matrix.new(side, side)))
         return result
 
     whole = None
     for step in range(1, steps + 1):
-        kernels.append(Product(gram, gram, own := Matrix.new(side, side), gain=_C, of_b=_B, diagonal=_A))
+        kernels.append(MatMul(gram, gram, own := Matrix.new(side, side), gain=_C, of_b=_B, diagonal=_A))
         whole = own if whole is None else product(whole, own)
         gram = product(product(own, gram), own) if step < steps else gram
     assert whole
     a, b = (x, whole) if tall is x else (whole, x)
     gain, target = math.sqrt(max(1, x.columns / x.rows)), Matrix(direction, x.rows, x.columns, x.columns)
-    return [*kernels, Product(a, b, target, of_transpose=tall is not x, gain=gain, factor=factor)]
+    return [*kernels, MatMul(a, b, target, of_transpose=tall is not x, gain=gain, factor=factor)]
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class ToUnitTrace:
 
 
 @dataclass(frozen=True)
-class Product:
+class MatMul:
     """target = (a × b × gain + b × of_b + diagonal) × factor"""
 
     a: Matrix

@@ -9,8 +9,15 @@ All of it is float64, summed in thread order. Ranks that synchronise add their t
 from dataclasses import dataclass
 from enum import IntEnum
 
+from fusefleet.kernels.batch_norm_formulas import (
+    gamma_gradient,
+    gradient_shift,
+    gradient_slope,
+    mean_and_variance,
+)
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer, ByChannel
+from fusefleet.kernels.codegen.kernel import ByChannel
 from fusefleet.kernels.codegen.values import F32, F64, Value, maximum
 from fusefleet.kernels.totals import Rows, each_vector
 
@@ -41,8 +48,8 @@ class Normalise(ByChannel):
         for rows in each_vector(k, self.channels):
             count, gamma, beta = rows.get(self.totals), rows.get(self.gamma), rows.get(self.beta)
             inverse = 1 / maximum(count, 1)
-            mean = rows.get(self.totals, 1) * inverse
-            variance = maximum(rows.get(self.totals, 2) * inverse - mean * mean, 0)
+            mean, variance = mean_and_variance(rows.get(self.totals, 1), rows.get(self.totals, 2), inverse)
+            variance = maximum(variance, 0)
             inv_std = 1 / k.math("sqrt", variance + self.eps)
             # A single value is its own mean: the output is beta, exactly.
             scale = (count > 1).choose(gamma * inv_std, 0).to(F32).to(F64)
@@ -74,9 +81,8 @@ class Fold(ByChannel):
 
 def _gradient_sums(rows: Rows, totals: Buffer, factors: Buffer) -> tuple[Value, Value]:
     """Σ g and Σ g × ŷ, where ŷ is the normalised input."""
-    total = rows.get(totals)
-    centred = rows.get(totals, 1) - total * rows.get(factors, Factor.MEAN_REST)
-    return total, centred * rows.get(factors, Factor.INV_STD)
+    total, rest, inv_std = rows.get(totals), rows.get(factors, Factor.MEAN_REST), rows.get(factors, Factor.INV_STD)
+    return total, gamma_gradient(total, rows.get(totals, 1), rest, inv_std)
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ class ParameterGradients(ByChannel):
 
 @dataclass(frozen=True)
 class InputFactors(ByChannel):
-    """dy = scale × (g − mean(g) − ŷ × mean(g ŷ)), rearranged as a × g + b × y + c."""
+    """The a, b and c of the input's gradient, a × g + b × y + c."""
 
     channels: int
     totals: Buffer
@@ -107,5 +113,5 @@ class InputFactors(ByChannel):
         for rows in each_vector(k, self.channels):
             scale, _, mean, rest, inv_std, inverse = (rows.get(self.factors, row) for row in Factor)
             total, product = _gradient_sums(rows, self.totals, self.factors)
-            slope = (scale * inv_std * product * inverse * -1).to(F32).to(F64)
-            rows.set(self.result, scale, slope, scale * total * inverse * -1 - slope * (mean + rest))
+            slope = gradient_slope(scale, inv_std, product, inverse).to(F32).to(F64)
+            rows.set(self.result, scale, slope, gradient_shift(scale, total, inverse, slope, mean + rest))

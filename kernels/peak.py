@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.codegen.values import I32
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.microkernels import UNITS
 from fusefleet.kernels.microkernels.base import GROUP, Product
 from fusefleet.kernels.runtime.memory import allocate
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor
@@ -68,7 +69,7 @@ class _MultiplyPairs:
             unit.multiply(k, product, lambda _: None)
 
 
-def measure_peak(pool: Pool) -> Peak:
+def measure_peak(pool: ThreadPool) -> Peak:
     isa = pool.compiler.target.isa
     chains = isa.registers - 4
     arithmetic = _seconds(pool, [_Multiply(Buffer.over(allocate(isa.registers * isa.lanes)), chains)], 1)
@@ -80,12 +81,12 @@ def measure_peak(pool: Pool) -> Peak:
     return Peak(flops, 4 * here.buffer.nbytes / copying, _bf16_flops(pool) if isa.bf16_unit else 0)
 
 
-def _bf16_flops(pool: Pool) -> float:
+def _bf16_flops(pool: ThreadPool) -> float:
     side, steps = 2 * GROUP, _ROUNDS // 16
     operations = 2 * side * side * UNITS[pool.compiler.target.isa.bf16_unit].depth * steps
     return operations * pool.threads / _seconds(pool, [_MultiplyPairs(steps)], 1)
 
 
-def _seconds(pool: Pool, kernels: list[Kernel], batch: int) -> float:
+def _seconds(pool: ThreadPool, kernels: list[Kernel], batch: int) -> float:
     program = Program(pool, kernels)
     return min(program.seconds(batch) for _ in range(5))

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F32, I32, I64, Value
 from fusefleet.kernels.elementwise import sweep
 from fusefleet.kernels.grid import Grid

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.bf16 import rounded
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F64, Index, Pointer, Value
 from fusefleet.kernels.sources import Apply, Constant, Evaluator, Place, Reader, Source, Tensor, padded, values_at
 
@@ -16,14 +16,14 @@ MOMENT_ROWS = 3  # count, Σ v, Σ v²
 
 
 @dataclass(frozen=True)
-class Result(Source):
+class KernelResult(Source):
     """In a sink's expressions, the value that its kernel has made."""
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
         return lambda _: k.vector()  # never emitted, since a column knows the value
 
 
-RESULT = Result()
+RESULT = KernelResult()
 
 
 @dataclass(frozen=True)

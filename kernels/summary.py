@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import F64, maximum, minimum
 from fusefleet.kernels.sources import Source
 

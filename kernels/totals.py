@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer, ByChannel
+from fusefleet.kernels.codegen.kernel import ByChannel
 from fusefleet.kernels.codegen.values import F32, F64, Index, Value, maximum
 from fusefleet.kernels.elementwise import sweep
 from fusefleet.kernels.sinks import RESULT, Partials, Sink

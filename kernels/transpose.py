@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, minimum
 
 

@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.cache import digest
 from fusefleet.kernels.codegen.compiler import Progress
-from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
+from fusefleet.kernels.codegen.kernel import with_buffers
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for, may_run_in_halves
 from fusefleet.kernels.convolution.passes import BothGradients, Pass
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.runtime.memory import allocate
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.runtime.views import with_views
 
@@ -28,7 +29,7 @@ _LONG_SECONDS = 0.1  # runs that add up to this are not worth repeating
 
 
 class Tuner:
-    def __init__(self, pool: Pool, batch: int, timed: bool) -> None:
+    def __init__(self, pool: ThreadPool, batch: int, timed: bool) -> None:
         """Not `timed`, it follows a fixed rule, so that separate runs give the same bits."""
         target = pool.compiler.target
         self.pool, self.timed = pool, timed
@@ -64,10 +65,12 @@ class Tuner:
         return json.dumps({job.name: dataclasses.asdict(choice) for job, choice in way}).encode()
 
     def _best(self, job: Pass) -> Way:
+        if not self.timed:
+            return likeliest(job, self.machine)
         ways: list[Way] = [[(job, choice)] for choice in choices_for(job, self.machine)]
-        if isinstance(job, BothGradients) and (not ways or (self.timed and may_run_in_halves(job, self.machine))):
+        if isinstance(job, BothGradients) and may_run_in_halves(job, self.machine):
             ways.append([chosen for half in job.halves for chosen in self._best(half)])
-        return ways[int(np.argmin(self._seconds(ways)))] if self.timed and len(ways) > 1 else ways[0]
+        return ways[int(np.argmin(self._seconds(ways)))] if len(ways) > 1 else ways[0]
 
     def _seconds(self, ways: Sequence[Way]) -> list[float]:
         """The best time of each. They take turns, and those far behind drop out."""
@@ -96,6 +99,13 @@ class Tuner:
 
     def _parts(self, job: Pass) -> tuple[Pass, ...]:
         return job, *(job.halves if isinstance(job, BothGradients) and may_run_in_halves(job, self.machine) else ())
+
+
+def likeliest(job: Pass, machine: Machine) -> Way:
+    """The fixed rule: the cost model's first choice."""
+    if (choices := choices_for(job, machine)) or not isinstance(job, BothGradients):
+        return [(job, choices[0])]
+    return [chosen for half in job.halves for chosen in likeliest(half, machine)]
 
 
 def _detached(job: Pass, stand_ins: dict[Buffer, Buffer], share: float) -> Pass:

@@ -3,12 +3,12 @@
 import torch
 
 from fusefleet.configs.graph import Concat
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.layout import Traced, Unsupported, ravel
 from fusefleet.pytorch.values import Value
 
 
-def after_write(graph: Builder, view: torch.Tensor, old: Value, target: torch.Tensor, new: Value) -> Value:
+def after_write(graph: GraphBuilder, view: torch.Tensor, old: Value, target: torch.Tensor, new: Value) -> Value:
     """The value of `view`, which was `old`, now that `target` is `new`. None stands for a constant."""
     addresses = torch.arange(target.untyped_storage().nbytes() // target.element_size())
     ours, theirs = (addresses.as_strided(one.shape, one.stride(), one.storage_offset()) for one in (view, target))

@@ -11,7 +11,7 @@ import torch
 from fusefleet.configs.expressions import Expression, X, constant, operand, parameter
 from fusefleet.configs.graph import CONSTANT, AnyNode, Conv, Input, Node, Pointwise, Shape, single_pixel
 from fusefleet.pytorch.gathering import gather
-from fusefleet.pytorch.layout import Placement, Traced, Unsupported, by_position, numbering, place
+from fusefleet.pytorch.layout import ResultLayout, Traced, Unsupported, by_position, numbering, place
 from fusefleet.pytorch.values import Formula, Stored, Value
 
 Squashing = Literal["softmax", "log_softmax", "sigmoid"]
@@ -19,7 +19,7 @@ Squashing = Literal["softmax", "log_softmax", "sigmoid"]
 _PLAIN = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "start": 0}
 
 
-class Builder:
+class GraphBuilder:
     def __init__(self, input_shape: Shape) -> None:
         self.nodes: dict[str, AnyNode] = {"input": Input(name="input", inputs=(), shape=input_shape)}
         self.axes = len(input_shape) - 1  # the spatial ones, which every node has
@@ -77,7 +77,7 @@ class Builder:
         shape = (len(weight), *x.shape[1:])
         return self.add(Conv, [x], shape, weight=self.constant(weight), bias=self.row(bias))
 
-    def node(self, x: Value, placement: Placement | None = None) -> Node:
+    def node(self, x: Value, placement: ResultLayout | None = None) -> Node:
         """A node that holds `x` as the placement says; by default, as PyTorch's layers read it."""
         if not isinstance(x, Traced):
             raise Unsupported("its input does not come from the images")
@@ -114,7 +114,7 @@ class Builder:
         return Traced(node, x.index)
 
     def _pointwise(
-        self, name: str, function: Callable[..., Expression], operands: Sequence[Value], placement: Placement
+        self, name: str, function: Callable[..., Expression], operands: Sequence[Value], placement: ResultLayout
     ) -> Traced:
         inputs: list[Node] = []
         expression = function(*(self._term(one, placement, inputs) for one in operands))
@@ -127,7 +127,7 @@ class Builder:
         node = self.add(Pointwise, inputs, placement.shape, function=name, expression=expression)
         return Traced(node, placement.index)
 
-    def _term(self, value: Value, placement: Placement, inputs: list[Node]) -> Expression:
+    def _term(self, value: Value, placement: ResultLayout, inputs: list[Node]) -> Expression:
         """The leaf that stands for an operand. Nodes are added to `inputs`."""
         channels, pixel = placement.shape[0], single_pixel(placement.shape)
         match value:

@@ -16,13 +16,13 @@ from fusefleet.checkpoints.model_file import ModelFile, write_model_file
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.graph import Graph, Output, Parameter, Shape, pruned
 from fusefleet.configs.graph_check import MAX_ELEMENTS, dump_graph, parse_graph
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.checking import check_against
 from fusefleet.pytorch.layout import BATCH, Unsupported, numbering
 from fusefleet.pytorch.libraries import picture_rule, timm_rule
 from fusefleet.pytorch.outputs import output_for
 from fusefleet.pytorch.state import table_of, unwrapped
-from fusefleet.pytorch.tracing import Problem, Refused, Tracer
+from fusefleet.pytorch.tracing import ConversionRefused, RefusedCall, Tracer
 
 
 def convert(
@@ -65,7 +65,7 @@ def to_model_file(
         arrays = {row.name: state[row.name].detach().numpy().astype(row.dtype) for row in rows}
         if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
             raise InputError(f"these tensors of the module hold NaN or Inf: {some(broken)}")
-        builder = Builder(shape)
+        builder = GraphBuilder(shape)
         tracer = Tracer(module, builder, state)
         outputs = _trace(tracer, builder, images)
         graph = pruned(Graph(tuple(builder.nodes.values()), (), outputs))
@@ -102,7 +102,7 @@ def _copy_of(module: nn.Module) -> nn.Module:
     return twin
 
 
-def _trace(tracer: Tracer, builder: Builder, images: torch.Tensor) -> tuple[Output, ...]:
+def _trace(tracer: Tracer, builder: GraphBuilder, images: torch.Tensor) -> tuple[Output, ...]:
     try:
         returned = tracer.run(images)
     except InputError:
@@ -117,19 +117,19 @@ def _trace(tracer: Tracer, builder: Builder, images: torch.Tensor) -> tuple[Outp
         numbering.cache_clear()
     problems, outputs = set(tracer.problems), list[Output]()
     for name, tensor in returned.items():
-        if isinstance(value := tracer.value_of(tensor), Refused):
+        if isinstance(value := tracer.value_of(tensor), ConversionRefused):
             problems |= value.problems
             continue
         try:
             outputs.append(output_for(builder, name, value, is_first=not outputs))
         except Unsupported as error:
-            problems.add(Problem(1 << 30, f"output `{name}`", "", str(error)))
+            problems.add(RefusedCall(1 << 30, f"output `{name}`", "", str(error)))
     if problems:
         raise InputError(_refusal(problems))
     return tuple(outputs)
 
 
-def _refusal(problems: Iterable[Problem]) -> str:
+def _refusal(problems: Iterable[RefusedCall]) -> str:
     places: dict[str, dict[str, None]] = {}
     for problem in sorted(problems):
         what = problem.operator + (f" ({problem.reason})" if problem.reason else "")

@@ -9,12 +9,12 @@ from fusefleet.configs.graph import Concat, Frame, Node, Rearrange, Resize, Shap
 from fusefleet.pytorch.layout import BATCH, Misplaced, ravel, unravel
 
 if TYPE_CHECKING:
-    from fusefleet.pytorch.builder import Builder
+    from fusefleet.pytorch.builder import GraphBuilder
 
 _MAX_SLICES = 16  # channels in more pieces than this are picked by a 1×1 conv
 
 
-def gather(graph: "Builder", node: Node, index: torch.Tensor, shape: Shape) -> Node:
+def gather(graph: "GraphBuilder", node: Node, index: torch.Tensor, shape: Shape) -> Node:
     """A node of `shape`, each of whose elements is the one of `node` that `index` names. The index broadcasts."""
     size, own = math.prod(node.shape), index[0]
     if len(index) != BATCH or own.max() >= size or not torch.equal(index[1], own + size):
@@ -52,7 +52,7 @@ def _as_permutation(index: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ..
     return (view, order) if torch.equal(result.flatten(), index) else None
 
 
-def _channels(graph: "Builder", node: Node, wanted: list[int]) -> Node:
+def _channels(graph: "GraphBuilder", node: Node, wanted: list[int]) -> Node:
     starts = [at for at, channel in enumerate(wanted) if not at or channel != wanted[at - 1] + 1]
     if len(starts) > _MAX_SLICES:
         return graph.mix(node, torch.eye(node.shape[0])[wanted])
@@ -61,7 +61,7 @@ def _channels(graph: "Builder", node: Node, wanted: list[int]) -> Node:
     return parts[0] if len(parts) == 1 else graph.add(Concat, parts, (len(wanted), *node.shape[1:]))
 
 
-def _slice(graph: "Builder", node: Node, first: int, count: int) -> Node:
+def _slice(graph: "GraphBuilder", node: Node, first: int, count: int) -> Node:
     if count == node.shape[0]:
         return node
     if isinstance(node, Concat):  # what lies within one of its parts is taken from that part
@@ -73,7 +73,7 @@ def _slice(graph: "Builder", node: Node, first: int, count: int) -> Node:
     return graph.add_once(Slice, node, (count, *node.shape[1:]), first=first)
 
 
-def _pixels(graph: "Builder", node: Node, picks: list[list[int]]) -> Node:
+def _pixels(graph: "GraphBuilder", node: Node, picks: list[list[int]]) -> Node:
     axes, shape = list(zip(picks, node.shape[1:], strict=True)), (node.shape[0], *map(len, picks))
     if all(len(own) % size == 0 and own == [at * size // len(own) for at in range(len(own))] for own, size in axes):
         return node if shape == node.shape else graph.add_once(Resize, node, shape, mode="nearest")

@@ -91,7 +91,7 @@ class Traced:
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class ResultLayout:
     """Where the elements of a result go in a new node of `shape`. Its `index` holds each number once."""
 
     shape: Shape
@@ -125,24 +125,24 @@ def is_permutation(index: torch.Tensor, count: int) -> bool:
     return index.numel() == count and bool(torch.bincount(index.flatten(), minlength=count).all())
 
 
-def by_roles(shape: Sequence[int], roles: Sequence[int], axes: int) -> Placement:
+def by_roles(shape: Sequence[int], roles: Sequence[int], axes: int) -> ResultLayout:
     """Each axis has one role, and axes that share one are merged in order. The node has so many spatial `axes`."""
     sizes = [math.prod(size for size, own in zip(shape, roles, strict=True) if own == role) for role in range(2 + axes)]
     if sizes[N] != BATCH:
         raise Misplaced("it mixes the samples of a batch")
     order, node_shape = sorted(range(len(shape)), key=roles.__getitem__), tuple(sizes[C:])
     index = numbering(node_shape).view([shape[axis] for axis in order])
-    return Placement(node_shape, index.permute([order.index(axis) for axis in range(len(shape))]))
+    return ResultLayout(node_shape, index.permute([order.index(axis) for axis in range(len(shape))]))
 
 
-def by_position(shape: Sequence[int], axes: int) -> Placement:
+def by_position(shape: Sequence[int], axes: int) -> ResultLayout:
     """As PyTorch's layers read a tensor: batch, channels, then any spatial axes."""
     if not 1 <= len(shape) <= 2 + axes:
         raise Misplaced(f"its tensor has {len(shape)} axes")
     return by_roles(shape, range(len(shape)), axes)
 
 
-def place(shape: Sequence[int], operands: Sequence[Traced]) -> Placement:
+def place(shape: Sequence[int], operands: Sequence[Traced]) -> ResultLayout:
     """For an elementwise result of `shape`: a layout that keeps its operands' channels and spatial axes apart."""
     axes = operands[0].axes
     roles: list[set[int]] = [set() for _ in shape]
@@ -158,11 +158,11 @@ def place(shape: Sequence[int], operands: Sequence[Traced]) -> Placement:
             if found := _on_its_pixels(operand, channels):
                 return found
             if operand.is_whole:  # flattened, so its own node's layout will do
-                return Placement(operand.node.shape, operand.index)
+                return ResultLayout(operand.node.shape, operand.index)
     return by_position(shape, axes)
 
 
-def place_channels(x: Traced, axis: int, channels: int) -> Placement:
+def place_channels(x: Traced, axis: int, channels: int) -> ResultLayout:
     """For a tensor like `x`, whose `axis` is to be the channels and has that many. The other axes are its pixels."""
     axis %= len(x.shape)
     shape = (*x.shape[:axis], channels, *x.shape[axis + 1 :])
@@ -176,7 +176,7 @@ def place_channels(x: Traced, axis: int, channels: int) -> Placement:
     return by_roles(shape, [C if one == axis else next(others) for one in range(len(shape))], x.axes)
 
 
-def _on_its_pixels(x: Traced, channels: dict[int, int]) -> Placement | None:
+def _on_its_pixels(x: Traced, channels: dict[int, int]) -> ResultLayout | None:
     """With these axes, of these lengths, as the channels; if the others go once through all of its node's pixels."""
     size, count, axes = x.node.shape[1:], math.prod(channels.values()), range(len(x.shape))
     first = tuple(slice(1 if axis in channels else None) for axis in axes)
@@ -184,4 +184,4 @@ def _on_its_pixels(x: Traced, channels: dict[int, int]) -> Placement | None:
     if not is_permutation(ravel([sample, *place], size), BATCH * math.prod(size)):
         return None
     planes = torch.arange(count, dtype=torch.int32).view([channels.get(axis, 1) for axis in axes])
-    return Placement((count, *size), ravel([sample, planes, *place], (count, *size)))
+    return ResultLayout((count, *size), ravel([sample, planes, *place], (count, *size)))

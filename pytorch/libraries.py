@@ -35,7 +35,7 @@ def timm_rule(config: dict[str, Any]) -> Preprocessing:
     return picture_rule(config["input_size"], config["mean"], config["std"], crop_fraction, config["interpolation"])
 
 
-class Source:
+class ModuleFactory:
     """A way to make a module. Making one of these checks the name, but builds nothing."""
 
     rule: Preprocessing | None = None  # how its pretrained weights took their images
@@ -50,7 +50,7 @@ class Source:
         raise NotImplementedError
 
 
-class Timm(Source):
+class Timm(ModuleFactory):
     def __init__(self, reference: str, pretrained: bool) -> None:
         super().__init__(reference, pretrained)
         name = self.name
@@ -68,7 +68,7 @@ class Timm(Source):
         return self._timm.create_model(self.name, pretrained=self.pretrained, in_chans=channels, num_classes=classes)
 
 
-class Torchvision(Source):
+class Torchvision(ModuleFactory):
     def __init__(self, reference: str, pretrained: bool) -> None:
         super().__init__(reference, pretrained)
         name = self.name
@@ -101,7 +101,7 @@ class Torchvision(Source):
         return module
 
 
-class Smp(Source):
+class Smp(ModuleFactory):
     multiple = 32
 
     def __init__(self, reference: str, pretrained: bool) -> None:
@@ -125,7 +125,7 @@ class Smp(Source):
         return self._smp.create_model(self._arch, self._encoder, weights, channels, classes)
 
 
-class OwnCode(Source):
+class OwnCode(ModuleFactory):
     """A module, or a class or function that makes one, in code that is installed or lies in the present folder."""
 
     def __init__(self, reference: str, pretrained: bool) -> None:
@@ -149,7 +149,7 @@ class OwnCode(Source):
         return module
 
 
-def find_source(reference: str, pretrained: bool) -> Source:
+def find_source(reference: str, pretrained: bool) -> ModuleFactory:
     kinds = {"timm": Timm, "torchvision": Torchvision, "smp": Smp}
     return kinds.get(reference.partition(":")[0], OwnCode)(reference, pretrained)
 

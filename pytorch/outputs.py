@@ -8,7 +8,7 @@ import torch
 from fusefleet.configs import expressions as ex
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Node, Output, Pointwise, Pool, Resize
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.layout import Traced
 from fusefleet.pytorch.values import Value
 
@@ -28,7 +28,7 @@ def named_tensors(returned: Any, ndim: int) -> dict[str, torch.Tensor]:
     return found
 
 
-def output_for(graph: Builder, name: str, value: Value, is_first: bool) -> Output:
+def output_for(graph: GraphBuilder, name: str, value: Value, is_first: bool) -> Output:
     """The loss does its own squashing, so a last softmax or sigmoid is taken off."""
     graph.path = ""
     node, is_sigmoid = graph.node(value), False
@@ -42,7 +42,7 @@ def output_for(graph: Builder, name: str, value: Value, is_first: bool) -> Outpu
     return Output(name=name, node=node.name, loss_weight=float(is_first), sigmoid=is_sigmoid)
 
 
-def _averaged(graph: Builder, node: Node) -> str | None:
+def _averaged(graph: GraphBuilder, node: Node) -> str | None:
     """The squashing whose probabilities were resized or pooled to give this node."""
     while isinstance(node, Resize | Pool):
         node = graph.nodes[node.inputs[0]]

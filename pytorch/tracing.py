@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fusefleet.configs.graph import Input
 from fusefleet.pytorch.aliases import after_write
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.layout import Misplaced, Traced, Unsupported, by_position
 from fusefleet.pytorch.operators import RULES
 from fusefleet.pytorch.outputs import named_tensors
@@ -34,7 +34,7 @@ _SEQUENTIAL = {"lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attent
 
 
 @dataclass(frozen=True, order=True)
-class Problem:
+class RefusedCall:
     number: int  # of the call
     operator: str
     path: str
@@ -42,17 +42,17 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Refused:
+class ConversionRefused:
     """A tensor that comes of operators that cannot be converted. It matters only if it reaches an output."""
 
-    problems: frozenset[Problem]
+    problems: frozenset[RefusedCall]
     stand_in: Traced | None  # with which later operators are tried, to find their problems too
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, module: nn.Module, graph: Builder, state: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, module: nn.Module, graph: GraphBuilder, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self.problems: set[Problem] = set()  # those that matter wherever they are
+        self.problems: set[RefusedCall] = set()  # those that matter wherever they are
         self.has_own_backward = False  # some `autograd.Function` was called
         self._root, self._graph, self._calls = module, graph, 0
         self._outer: str | None = None  # the operator whose decomposition is running
@@ -115,11 +115,11 @@ class Tracer(TorchDispatchMode):
 
     def _convert(self, operator: Any, name: str, args: Any, kwargs: Any, result: Any, values: list[Value]) -> Value:
         """The value of each tensor in the result."""
-        problems = frozenset().union(*(one.problems for one in values if isinstance(one, Refused)))
+        problems = frozenset().union(*(one.problems for one in values if isinstance(one, ConversionRefused)))
         try:
             if name not in RULES:
                 raise Unsupported
-            if all(one.stand_in for one in values if isinstance(one, Refused)):
+            if all(one.stand_in for one in values if isinstance(one, ConversionRefused)):
                 found = self._follow_rule(operator, name, args, kwargs, result)
             else:
                 found = None
@@ -131,7 +131,9 @@ class Tracer(TorchDispatchMode):
         def judged(tensor: Any, value: Value) -> Value:
             own = {self._problem(name, str(value))} if isinstance(value, Unsupported) else set()
             return (
-                Refused(problems | own, value if isinstance(value, Traced) else _stand_in(tensor, self._graph.axes))
+                ConversionRefused(
+                    problems | own, value if isinstance(value, Traced) else _stand_in(tensor, self._graph.axes)
+                )
                 if problems | own
                 else value
             )
@@ -144,7 +146,7 @@ class Tracer(TorchDispatchMode):
     def _follow_rule(self, operator: Any, name: str, args: Any, kwargs: Any, result: Any) -> Value:
         def known(given: Any) -> Value:
             value = self.value_of(given)
-            value = value.stand_in if isinstance(value, Refused) else value
+            value = value.stand_in if isinstance(value, ConversionRefused) else value
             if torch.is_grad_enabled():
                 return value
             if not torch._C._is_fwd_grad_enabled():  # which is so inside an `autograd.Function`
@@ -187,13 +189,13 @@ class Tracer(TorchDispatchMode):
                 try:
                     self._values[tensor] = after_write(self._graph, tensor, old, target, value)
                 except Unsupported as error:
-                    earlier = [one.problems for one in (old, value) if isinstance(one, Refused)]
+                    earlier = [one.problems for one in (old, value) if isinstance(one, ConversionRefused)]
                     problems = frozenset().union(*earlier) or frozenset({self._problem(name, str(error))})
-                    self._values[tensor] = Refused(problems, _stand_in(tensor, self._graph.axes))
+                    self._values[tensor] = ConversionRefused(problems, _stand_in(tensor, self._graph.axes))
         self._values[target] = value
 
-    def _problem(self, operator: str, reason: str) -> Problem:
-        return Problem(self._calls, self._outer or operator, self._graph.path, "" if self._outer else reason)
+    def _problem(self, operator: str, reason: str) -> RefusedCall:
+        return RefusedCall(self._calls, self._outer or operator, self._graph.path, "" if self._outer else reason)
 
     @contextmanager
     def _following_modules(self) -> Iterator[None]:

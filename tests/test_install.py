@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from fusefleet.client import Client
-from fusefleet.configs.document import to_yaml
+from fusefleet.configs.yaml12 import to_yaml
 from tests.api.harness import PATIENCE_S, end_processes_under, stopped, tiny_spec, training, until
 from tests.image import DOCKER, ROOT, build, run, stages, write_context
 

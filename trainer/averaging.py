@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.plan.parameters import copies
 from fusefleet.trainer.plan.solver import AVERAGE
 
@@ -12,7 +12,7 @@ RAW = "raw/"  # among the solver's tensors: those of the model that goes on trai
 
 
 class Averaging:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: ModelState) -> None:
         self._model, self._weights = model, model.parameters.weights[: model.parameters.gradient.size]
         self._raw: tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]] | None = None
 

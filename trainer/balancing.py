@@ -5,11 +5,11 @@ import numpy as np
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.losses import Bce
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.plan.losses import Objective
 
 
-def chances_for(data: Dataset, samples: Split) -> np.ndarray | None:
+def chances_for(data: JobData, samples: Split) -> np.ndarray | None:
     """How often each sample comes in an epoch, on average; None for once each."""
     if data.spec.sampling == "uniform":
         return None
@@ -18,7 +18,7 @@ def chances_for(data: Dataset, samples: Split) -> np.ndarray | None:
     return chances * (len(chances) / chances.sum())
 
 
-def objective_for(spec: JobSpec, data: Dataset, samples: Split, chances: np.ndarray | None, logits: int) -> Objective:
+def objective_for(spec: JobSpec, data: JobData, samples: Split, chances: np.ndarray | None, logits: int) -> Objective:
     """`balanced` weights are for the classes as they are drawn, so that nothing is evened out twice."""
     kind, loss, classes = spec.data.kind, spec.loss, len(data.classes)
     weights, positives = spec.train.class_weights, loss.pos_weight if isinstance(loss, Bce) else None

@@ -13,23 +13,23 @@ from fusefleet.configs.events import Event
 from fusefleet.configs.graph import Graph, Pointwise, Shape
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.microkernels.trial import proven_host
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
+from fusefleet.trainer import guard
 from fusefleet.trainer.averaging import Averaging, as_trained
 from fusefleet.trainer.data.draws import draw
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.exchange import timeline
 from fusefleet.trainer.exchange.choosing import gradients_for
 from fusefleet.trainer.exchange.step import Action, Exchange
-from fusefleet.trainer.plan.batch import Batch
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.guard import BlowUp
+from fusefleet.trainer.plan.batch import BatchBuffers
+from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.plan.planner import Planned, Planner
 from fusefleet.trainer.plan.solver import AVERAGE
 from fusefleet.trainer.reports.layer_statistics import LayerStatistics
-from fusefleet.trainer.safety import guard
-from fusefleet.trainer.safety.guard import BlowUp
-from fusefleet.trainer.settings import Settings
+from fusefleet.trainer.settings import EngineSettings
 
-__all__ = ["BlowUp", "Engine", "Outcome", "Scores", "Settings"]
+__all__ = ["BlowUp", "Engine", "EngineSettings", "Outcome", "Scores"]
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class _Parts:
 class _Size:
     """What depends on the size of the images."""
 
-    pool: Pool
-    model: Model
-    batch: Batch
+    pool: ThreadPool
+    model: ModelState
+    batch: BatchBuffers
     planned: Planned
     exchange: Exchange
 
@@ -77,13 +77,13 @@ class Engine:
     """Fill `images`, `labels` (-1 or NaN to ignore one) and `samples` (their numbers, for dropout), then run."""
 
     def __init__(
-        self, graph: Graph, settings: Settings, fleet: Fleet | None = None, progress: Progress | None = None
+        self, graph: Graph, settings: EngineSettings, fleet: Fleet | None = None, progress: Progress | None = None
     ) -> None:
         self._settings, progress = settings, progress or quietly
         self._fleet = fleet if fleet and fleet.size > 1 else None
-        self.model = Model(graph, settings.optimizer, settings.training, settings.ema)
+        self.model = ModelState(graph, settings.optimizer, settings.training, settings.ema)
         batch, self._averaging = (
-            Batch(graph, settings.capacity, settings.objective, settings.watched),
+            BatchBuffers(graph, settings.capacity, settings.objective, settings.watched),
             Averaging(self.model),
         )
         self.samples = np.zeros(settings.capacity, np.int64)
@@ -97,7 +97,7 @@ class Engine:
 
         target, self.notes = (settings.target, ()) if settings.target else proven_host()
         target = dataclasses.replace(target, guard=settings.guard)
-        self.pool = Pool(Compiler(target), settings.threads, settings.cpus)
+        self.pool = ThreadPool(Compiler(target), settings.threads, settings.cpus)
         try:
             self._gradients = gradients_for(self.model, self.pool, self._fleet, settings)
             self._planner = planner = Planner(self.pool, self.model, batch, settings, self._fleet, progress)
@@ -112,7 +112,10 @@ class Engine:
         """From now on it trains with this graph for smaller images, or with its own. `images` and `labels` change."""
         shape = graph.nodes[0].shape if graph else None
         if graph and shape not in self._sizes:
-            model, batch = self.model.resized(graph), Batch(graph, self._settings.capacity, self._settings.objective)
+            model, batch = (
+                self.model.resized(graph),
+                BatchBuffers(graph, self._settings.capacity, self._settings.objective),
+            )
             self._sizes[shape] = self._sized(model, batch, self._planner.resized(model, batch))
         self._size = size = self._sizes[shape]
         self._batch, self._head, self._exchange = size.batch, size.batch.heads[0], size.exchange
@@ -123,7 +126,7 @@ class Engine:
         self._updates = np.array([call.task.phase == "update" for call in self.calls])
         self._backward = 1 + max(i for i, call in enumerate(self.calls) if call.task.phase == "forward")
 
-    def _sized(self, model: Model, batch: Batch, planned: Planned) -> _Size:
+    def _sized(self, model: ModelState, batch: BatchBuffers, planned: Planned) -> _Size:
         exchange = Exchange(self._fleet, self.pool, planned.calls, planned.program, model, self._gradients)
         return _Size(self.pool, model, batch, planned, exchange)
 

@@ -18,7 +18,7 @@ from fusefleet.configs.resizing import resized, sizes_for
 from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.balancing import chances_for, objective_for, warn_of_double_balance
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.patches import epoch_samples
 from fusefleet.trainer.data.sampling import Batch, total_steps, train_batches, warn_of_tiny_batch
@@ -33,9 +33,9 @@ _USUAL_FLOPS = 2e11  # a second
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     spec: JobSpec
-    data: Dataset
+    data: JobData
     samples: Split  # those of an epoch: the training split, with an image repeated for each of its patches
     graph: Graph
     total_steps: int  # with a `time_budget`, only a guess
@@ -52,7 +52,7 @@ class Job:
         return train_batches(self.spec, len(self.samples), first_step, self.chances)
 
 
-class Resumed(Protocol):
+class StoredModel(Protocol):
     """What a resumed job takes from its checkpoint."""
 
     @property
@@ -68,8 +68,8 @@ def open_job(
     *,
     check_weights: bool = True,
     progress: Progress | None = None,
-    resumed: Resumed | None = None,
-) -> Job:
+    resumed: StoredModel | None = None,
+) -> TrainingJob:
     """Whatever is wrong with the data, the model or the starting weights is an InputError here, before any run.
 
     Without `progress` this is a quick look, which reads only a part of a large data set: a run must give it.
@@ -94,7 +94,7 @@ def open_job(
     notes = fit(graph, spec, source, data.classes)[1] if source and check_weights else ()
     samples = epoch_samples(spec.data, data)
     chances = chances_for(data, samples)
-    return Job(
+    return TrainingJob(
         spec,
         data,
         samples,
@@ -107,7 +107,7 @@ def open_job(
     )
 
 
-def _built_graph(spec: JobSpec, data: Dataset, size: PerAxis) -> Graph:
+def _built_graph(spec: JobSpec, data: JobData, size: PerAxis) -> Graph:
     """A planned model has the levels that suit the data's own size, whatever this `size` is."""
     model, weights, classes, (channels, *whole) = (
         spec.model,
@@ -133,7 +133,7 @@ def _steps_in_budget(spec: JobSpec, graph: Graph, samples: int) -> int:
     return min(int((spec.train.time_budget or 0) / seconds) + 1, 2**30)
 
 
-def _smaller_graphs(spec: JobSpec, graph: Graph, data: Dataset) -> tuple[Graph, ...]:
+def _smaller_graphs(spec: JobSpec, graph: Graph, data: JobData) -> tuple[Graph, ...]:
     whole, graphs = graph.nodes[0].shape[1:], []
     for size in sizes_for(spec.train.resolution, (whole[0], whole[1])) if spec.train.resolution else ():
         try:

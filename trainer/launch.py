@@ -7,25 +7,26 @@ import time
 from contextlib import ExitStack
 from dataclasses import replace
 
-from fusefleet.checkpoints.course import Course
-from fusefleet.checkpoints.format import Checkpoint
-from fusefleet.checkpoints.resuming import changes, find_resume_point
+from fusefleet.checkpoints.format import CheckpointData
+from fusefleet.checkpoints.run_state import RunState
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Finished, Resumed, Started
+from fusefleet.configs.resume_rules import changes
 from fusefleet.configs.spec import JobSpec
-from fusefleet.configs.topology import place_rank, read_topology
-from fusefleet.trainer.engine import Engine, Settings
-from fusefleet.trainer.job import Job, open_job
-from fusefleet.trainer.loop import Loop, ending, owes_evaluation
+from fusefleet.run_folder.resuming import find_resume_point
+from fusefleet.system.topology import place_rank, read_topology
+from fusefleet.trainer.engine import Engine, EngineSettings
+from fusefleet.trainer.job import TrainingJob, open_job
+from fusefleet.trainer.loop import Loop, ending, needs_evaluation
 from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.reports.splits import write_splits
 from fusefleet.trainer.safety.agreement import all_or_none, refuse_unlike
 from fusefleet.trainer.safety.saver import Saver
-from fusefleet.trainer.safety.stops import Stopped, Stops
+from fusefleet.trainer.safety.stops import Stopped, StopRequests, stopped_at
 from fusefleet.trainer.settings import settings_for
 from fusefleet.trainer.start import (
     Plan,
-    Position,
+    ResumePoint,
     compare_plans,
     engine_plan,
     fleet_plan,
@@ -36,9 +37,9 @@ from fusefleet.trainer.weights.fitting import initial_state
 
 
 class Launch:
-    def __init__(self, spec: JobSpec, fleet: Fleet, stops: Stops, report: Reporter, reason: str) -> None:
+    def __init__(self, spec: JobSpec, fleet: Fleet, stops: StopRequests, report: Reporter, reason: str) -> None:
         self._spec, self._fleet, self._stops, self._report, self._reason = spec, fleet, stops, report, reason
-        self._checkpoint: Checkpoint | None = None  # rank 0's, to go on from
+        self._checkpoint: CheckpointData | None = None  # rank 0's, to go on from
         self._notes: list[str] = []  # held back, since a refused launch must leave the events as they were
         self._changed: dict[str, str] = {}  # the keys that differ from the checkpoint's spec, and how
         self._has_started, self._launched_at = False, time.monotonic()
@@ -48,24 +49,24 @@ class Launch:
         with ExitStack() as held:
             try:
                 job, start = self._open()
-                message = ending(job, start.step, start.course) if start else None
-                if start and message is not None and not owes_evaluation(job, start):
+                finished = ending(job, start.step, start.run_state) if start else None
+                if start and finished and not needs_evaluation(job, start):
                     report.event(self._resumed(start))
-                    return Finished(step=start.step, message=message)
+                    return finished
                 settings = engine_settings(job, fleet, start.plan if start else None)
                 report.log(f"rank {fleet.rank} of {fleet.size}, process {os.getpid()}: {replace(settings, plan=None)}")
                 with all_or_none(fleet):
                     engine = held.enter_context(Engine(job.graph, settings, fleet, self._progress))
             except Stopped as stopped:
-                return Finished(step=report.step, message=str(stopped))
+                return stopped_at(report.step, str(stopped))
             self._load(job, engine)
             saver = held.enter_context(Saver(job, engine, fleet, self._announce(engine, settings, start), report))
             if start is None:
-                saver.save(0, Course())
+                saver.save(0, RunState())
                 saver.wait()  # a disk that cannot take it should fail the job now
-            return Loop(job, engine, fleet, saver, self._stops, report, self._launched_at).train(start or Position())
+            return Loop(job, engine, fleet, saver, self._stops, report, self._launched_at).train(start or ResumePoint())
 
-    def _open(self) -> tuple[Job, Position | None]:
+    def _open(self) -> tuple[TrainingJob, ResumePoint | None]:
         """No checkpoint is touched until the job is known to fit them."""
         spec, fleet, report, folder = self._spec, self._fleet, self._report, self._report.folder
         with all_or_none(fleet):
@@ -90,21 +91,21 @@ class Launch:
                 report.log(note)
             if spec.data.path:
                 write_splits(folder.splits_path, job.data)
-            folder.go_on_from(start.step if start else None, spec.checkpoint)
+            folder.resume_from(start.step if start else None, spec.checkpoint)
         changed = changes(self._checkpoint.spec, spec) if self._checkpoint else {}
         self._changed = fleet.all_gather(changed)[0]
         for change in changed.values():
             report.say(change)
         return job, start
 
-    def _load(self, job: Job, engine: Engine) -> None:
+    def _load(self, job: TrainingJob, engine: Engine) -> None:
         checkpoint, self._checkpoint, self._has_started = self._checkpoint, None, True
         if checkpoint:
             engine.load(checkpoint.model, checkpoint.solver)
         else:
             engine.load(initial_state(job.graph, job.spec, job.data) if self._fleet.rank == 0 else None)
 
-    def _announce(self, engine: Engine, settings: Settings, start: Position | None) -> Plan:
+    def _announce(self, engine: Engine, settings: EngineSettings, start: ResumePoint | None) -> Plan:
         report = self._report
         started = Started(
             ranks=self._fleet.size,
@@ -125,7 +126,7 @@ class Launch:
             report.note(note)
         return plan
 
-    def _resumed(self, start: Position) -> Resumed:
+    def _resumed(self, start: ResumePoint) -> Resumed:
         return Resumed(step=start.step, reason=self._reason, changes=tuple(self._changed.values()) or None)
 
     def _progress(self, phase: str, done: int, total: int) -> None:
@@ -136,7 +137,7 @@ class Launch:
             self._stops.check()
 
 
-def _refuse_unlike_jobs(job: Job, fleet: Fleet) -> None:
+def _refuse_unlike_jobs(job: TrainingJob, fleet: Fleet) -> None:
     """Each host reads the data for itself, and a file can be missing or unreadable on just one."""
     data = job.data
     mine = f"{len(data.train)} + {len(data.val or ())} samples of {data.input_shape} in {len(data.classes)} classes"
@@ -149,7 +150,7 @@ def _refuse_unlike_jobs(job: Job, fleet: Fleet) -> None:
         refuse_unlike(fleet, f"a spec whose digest is {digest}", "give all hosts the same spec")
 
 
-def engine_settings(job: Job, fleet: Fleet, plan: Plan | None = None) -> Settings:
+def engine_settings(job: TrainingJob, fleet: Fleet, plan: Plan | None = None) -> EngineSettings:
     """Collective, since the ranks on a host divide its CPUs. `plan` is the stored one, on a resume."""
     topology, mine = read_topology(), engine_plan(plan or {}, fleet.rank)
     masks = [cpus for host, cpus in fleet.all_gather((fleet.host, topology.cpus)) if host == fleet.host]

@@ -2,7 +2,7 @@
 
 import math
 
-from fusefleet.configs.sections.train import Constant, Cosine, Inv, MultiStep, OneCycle, Poly, Step, TrainSpec
+from fusefleet.configs.sections.train import ConstantRate, Cosine, Inv, MultiStep, OneCycle, Poly, StepDecay, TrainSpec
 
 _AUTO_WARMUP = 0.05  # of the run
 # The defaults of PyTorch's OneCycleLR.
@@ -20,9 +20,9 @@ def learning_rate(train: TrainSpec, step: int, total_steps: float) -> float:
     warmup = math.ceil(_AUTO_WARMUP * total_steps) if schedule.warmup_steps == "auto" else schedule.warmup_steps
     ramp = step / warmup if step < warmup else 1.0
     match schedule:
-        case Constant():
+        case ConstantRate():
             return ramp * peak
-        case Step():
+        case StepDecay():
             return ramp * peak * schedule.gamma ** (done // schedule.step_size)
         case MultiStep():
             return ramp * peak * schedule.gamma ** sum(done >= milestone for milestone in schedule.milestones)

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.train import AnyOptimizer, Sgd
-from fusefleet.configs.topology import MIN_SAMPLES_PER_RANK, Placement
+from fusefleet.system.topology import MIN_SAMPLES_PER_RANK, Placement
 from fusefleet.trainer.plan.losses import Objective
 
 if TYPE_CHECKING:
     from fusefleet.kernels.codegen.target import Target
-    from fusefleet.trainer.job import Job
+    from fusefleet.trainer.job import TrainingJob
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineSettings:
     capacity: int  # the most samples that a rank takes at a time
     threads: int = 1
     cpus: tuple[int, ...] = ()  # one to pin each thread to, or none
@@ -40,11 +40,11 @@ class Settings:
     plan: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
-def settings_for(job: Job, ranks: int, placement: Placement) -> Settings:
+def settings_for(job: TrainingJob, ranks: int, placement: Placement) -> EngineSettings:
     spec, train, sync = job.spec, job.spec.train, job.spec.model.batch_norm.sync
     largest = min(train.batch_size, len(job.samples))
     usual = largest if train.last_batch == "even" else train.batch_size
-    return Settings(
+    return EngineSettings(
         capacity=math.ceil(largest / (train.accumulate * ranks)),
         threads=placement.threads,
         cpus=placement.cpus,

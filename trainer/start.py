@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fusefleet.checkpoints.course import Course
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
+from fusefleet.checkpoints.run_state import RunState
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Started
 from fusefleet.configs.graph import Graph
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.trainer.engine import Engine
-from fusefleet.trainer.job import Job
+from fusefleet.trainer.job import TrainingJob
 
 Plan = Mapping[str, Any]
 
@@ -35,11 +35,11 @@ _OWN = "own"  # in a plan: by rank, the engine's plan where it is not rank 0's, 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Position:
+class ResumePoint:
     """All that every rank needs to know of a checkpoint, besides its tensors."""
 
     step: int = 0
-    course: Course = field(default_factory=Course)
+    run_state: RunState = field(default_factory=RunState)
     evaluated: bool = False
     plan: Plan = field(default_factory=dict)
     preprocessing: Preprocessing | None = None
@@ -47,12 +47,12 @@ class Position:
     classes: int = 0
 
 
-def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | None:
+def share_position(checkpoint: CheckpointData | None, fleet: Fleet) -> ResumePoint | None:
     """That of rank 0's checkpoint, on every rank."""
     mine = checkpoint and asdict(
-        Position(
+        ResumePoint(
             step=checkpoint.step,
-            course=checkpoint.course,
+            run_state=checkpoint.run_state,
             evaluated=bool(checkpoint.metrics),
             plan=checkpoint.plan,
             preprocessing=checkpoint.preprocessing,
@@ -61,10 +61,10 @@ def share_position(checkpoint: Checkpoint | None, fleet: Fleet) -> Position | No
         )
     )
     found = fleet.all_gather(mine)[0]
-    return TypeAdapter(Position).validate_python(found) if found else None
+    return TypeAdapter(ResumePoint).validate_python(found) if found else None
 
 
-def refuse_other_data(checkpoint: Checkpoint, job: Job) -> None:
+def refuse_other_data(checkpoint: CheckpointData, job: TrainingJob) -> None:
     if (checkpoint.data_fingerprint, checkpoint.classes) != (job.data.fingerprint, job.data.classes):
         raise InputError(
             f"the data in {job.spec.data.path or job.spec.data.builtin} is not what this run was trained on: samples, "

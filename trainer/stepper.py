@@ -11,13 +11,13 @@ from fusefleet.configs.resizing import stage_at
 from fusefleet.trainer.data.feeder import Feeder
 from fusefleet.trainer.data.sampling import Batch, share
 from fusefleet.trainer.engine import Engine, Outcome
-from fusefleet.trainer.job import Job
+from fusefleet.trainer.job import TrainingJob
 
 _MEASURED_SAMPLES = 1024  # for the BN statistics of averaged weights
 
 
 class Stepper:
-    def __init__(self, job: Job, engine: Engine, fleet: Fleet) -> None:
+    def __init__(self, job: TrainingJob, engine: Engine, fleet: Fleet) -> None:
         self._job, self._engine, self._fleet = job, engine, fleet
         self._feeders: dict[tuple[int, ...], Feeder] = {}  # by the images' shape
         self.resize(1)

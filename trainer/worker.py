@@ -12,25 +12,25 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fusefleet.checkpoints.lock import locked
-from fusefleet.checkpoints.run_folder import Failure, RunFolder
 from fusefleet.comms.fleet import Fleet, join
 from fusefleet.comms.launcher import LaunchError
 from fusefleet.comms.shared_memory import check_shared_memory
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, load_spec, validate_spec
+from fusefleet.run_folder.folder import Failure, RunFolder
+from fusefleet.run_folder.lock import locked
 from fusefleet.trainer.launch import Launch
 from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.safety.agreement import Refused, all_or_none, refuse_unlike_programs
 from fusefleet.trainer.safety.failures import BAD_INPUT, DONE, FAILED, failure_from
 from fusefleet.trainer.safety.heartbeat import Heartbeat
 from fusefleet.trainer.safety.recovery import GaveUp
-from fusefleet.trainer.safety.stops import Stops
+from fusefleet.trainer.safety.stops import StopRequests
 
 JOIN_S = 600.0  # for the ranks to meet; until then there is no heartbeat to show which one is missing
 
 
-def meet() -> Fleet | None:
+def join_fleet() -> Fleet | None:
     """None, once the reason has been printed, if the ranks cannot work together."""
     with _deadline():
         try:
@@ -56,12 +56,12 @@ def run_worker(
     `load` reads the spec, given the stored one that a resume inherits from.
     `on_failure` is called once a failure is recorded, since the process may then end without returning.
     """
-    if (fleet := meet()) is None:
+    if (fleet := join_fleet()) is None:
         return BAD_INPUT
     with ExitStack() as held:
         held.enter_context(_deadline())
         folder, is_new, is_ours = RunFolder(out), not out.exists(), False
-        stops = Stops(folder, fleet.rank)
+        stops = StopRequests(folder, fleet.rank)
         try:
             with all_or_none(fleet):
                 if fleet.rank == 0:
@@ -73,14 +73,14 @@ def run_worker(
             with all_or_none(fleet):
                 spec, report = load(spec_path, stored), Reporter(folder, fleet.rank, on_failure)
             faulthandler.cancel_dump_traceback_later()
-            return _live(spec, fleet, stops, report, reason or "resumed by hand")
+            return _run_rank(spec, fleet, stops, report, reason or "resumed by hand")
         except Refused as error:
             if fleet.rank == 0:
                 print(f"error: {error}", file=sys.stderr)
             fleet.all_gather(None)  # until every rank has stopped writing
             with suppress(OSError):
                 if is_ours and (resume or reason is not None):  # no event: the run itself is as it was
-                    folder.release_room()
+                    folder.release_disk_space()
                     folder.write_failure(Failure(rank=0, code="bad_input", message=str(error), repeats=True))
                 elif is_ours:  # so that the same command works once the mistake is mended
                     folder.discard(keep_folder=not is_new)
@@ -104,12 +104,12 @@ def _deadline() -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _live(spec: JobSpec, fleet: Fleet, stops: Stops, report: Reporter, reason: str) -> int:
+def _run_rank(spec: JobSpec, fleet: Fleet, stops: StopRequests, report: Reporter, reason: str) -> int:
     faulthandler.enable(report.log_file)  # a fault in generated code then leaves a stack in the log
     with Heartbeat(report, fleet, spec.guard.stall_seconds):
         try:
             if fleet.rank == 0:
-                report.folder.reserve_room()
+                report.folder.reserve_disk_space()
             report.event(Launch(spec, fleet, stops, report, reason).run())
             status = DONE
         except GaveUp as gave_up:
@@ -124,6 +124,6 @@ def _live(spec: JobSpec, fleet: Fleet, stops: Stops, report: Reporter, reason: s
             if fleet.size > 1:
                 fleet.abort(status)
         if fleet.rank == 0:
-            report.folder.release_room()
+            report.folder.release_disk_space()
         fleet.all_gather(None)  # a launcher may end all ranks when one exits with an error, so wait for rank 0
         return status

@@ -16,13 +16,13 @@ _DIRECTORY_ENTRY = b"PK\1\2"
 _MAX_PADDING = 64 << 20  # tar fills its last record with zeros, and a tape's records are large
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     name: str
     size: int
     content: IO[bytes] | str | None  # or the name of an earlier member with the same content; None for a folder
 
 
-def zip_members(archive: zipfile.ZipFile, encoding: str | None) -> Iterator[Member]:
+def zip_members(archive: zipfile.ZipFile, encoding: str | None) -> Iterator[ArchiveMember]:
     for member in archive.infolist():
         if _DIRECTORY_ENTRY in member.comment + member.extra:  # a wrong length has swallowed the entries after it
             raise zipfile.BadZipFile("its directory is broken")
@@ -30,7 +30,7 @@ def zip_members(archive: zipfile.ZipFile, encoding: str | None) -> Iterator[Memb
         if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
             raise _not_plain(name)
         with archive.open(member) as content:
-            yield Member(name, member.file_size, None if name.endswith(("/", "\\")) else content)
+            yield ArchiveMember(name, member.file_size, None if name.endswith(("/", "\\")) else content)
 
 
 def _zip_name(member: zipfile.ZipInfo, encoding: str | None) -> str:
@@ -66,13 +66,13 @@ class StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {tar.offset:,}") from None
 
 
-def tar_members(tar: tarfile.TarFile) -> Iterator[Member]:
+def tar_members(tar: tarfile.TarFile) -> Iterator[ArchiveMember]:
     """Of an archive that was opened with `StrictHeader`."""
     while member := tar.next():
         if member.islnk():  # which is how `tar -h` stores a file that two links lead to
-            yield Member(member.name, 0, member.linkname)
+            yield ArchiveMember(member.name, 0, member.linkname)
         elif member.isfile() or member.isdir():
-            yield Member(member.name, member.size, tar.extractfile(member))
+            yield ArchiveMember(member.name, member.size, tar.extractfile(member))
         else:
             raise _not_plain(member.name)
     rest = tar.fileobj.read(_MAX_PADDING)  # reaching the end also makes a decompressor compare its checksum

@@ -1,23 +1,18 @@
-"""What a request to resume may change in a job's spec."""
+"""Applies a request to resume to a job. `configs/resume_rules.py` says what it may change."""
 
 import os
-from collections.abc import Callable, Iterator
-from typing import Any, TypeGuard
+from collections.abc import Callable
+from typing import Any
 
-from fusefleet.api.models import State
 from fusefleet.api.problems import Problem
 from fusefleet.api.storage.record import Record
-from fusefleet.checkpoints.course import Rollbacks
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.checkpoints.run_state import Rollbacks
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import State
+from fusefleet.configs.resume_rules import outlasts_early_stop, refuse_changes
 from fusefleet.configs.sections.train import LENGTHS
-from fusefleet.configs.spec import JobSpec, validate_spec
-
-CHANGEABLE = (
-    *("train.epochs", "train.steps", "train.time_budget", "train.early_stopping", "train.eval_every"),
-    *("train.optimizer.lr", "train.schedule", "train.log_every"),
-    *("fleet", "guard", "checkpoint"),
-)
+from fusefleet.configs.spec import JobSpec, paths_of, validate_spec
+from fusefleet.run_folder.folder import RunFolder
 
 
 def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpec]) -> JobSpec:
@@ -32,22 +27,15 @@ def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpe
         if schedule.get("name", name) != name:
             del stored["train"]["schedule"]  # each kind has keys of its own
     new = resolve(validate_spec(_merged(stored, changes)))
-    # Files that have moved may be named anew. The workers still refuse other samples than before.
-    paths = {"data.path": (old.data.path, new.data.path), "model.weights": (old.model.weights, new.model.weights)}
-    paths["model.file"] = old.model.file, new.model.file
-    moved = [key for key, (was, now) in paths.items() if _is_file(was) and _is_file(now) and not os.path.exists(was)]
-    allowed = tuple(f"{key}." for key in (*CHANGEABLE, *moved))
-    if fixed := [key for key in _differences(old.model_dump(), new.model_dump()) if not f"{key}.".startswith(allowed)]:
-        raise InputError(
-            f"{', '.join(fixed)}: a job cannot be resumed with this changed; only {', '.join(CHANGEABLE)} may. "
-            "For anything else, start a new job from this one's checkpoint with `model.weights`."
-        )
-    return new
+    # Only the ranks can compare samples, so a path is let go of only once its files have gone from there.
+    moved = {key for key, path in paths_of(old).items() if not os.path.exists(path)} & paths_of(new).keys()
+    refuse_changes(old, new, may_move=moved)
+    return new.model_copy(update={"data": new.data.model_copy(update={"found": old.data.found})})
 
 
 def has_stopped_early(record: Record) -> bool:
     word = record.last_word
-    return record.job.state is State.SUCCEEDED and word is not None and word.message.startswith("stopped early")
+    return record.job.state is State.SUCCEEDED and word is not None and word.outcome == "stopped_early"
 
 
 def rollbacks_in_force(record: Record, run: RunFolder) -> Rollbacks:
@@ -60,7 +48,7 @@ def rollbacks_in_force(record: Record, run: RunFolder) -> Rollbacks:
 def as_resumed(before: Record, changed: Record, run: RunFolder) -> Record:
     """`changed`, with what follows from the changes. It refuses a resume after which the job could take no step."""
     old, new = validate_spec(before.job.spec), validate_spec(changed.job.spec)
-    if has_stopped_early(before) and not _outlasts_early_stop(old, new):
+    if has_stopped_early(before) and not outlasts_early_stop(old, new):
         detail = (
             f"job {before.job.id} stopped early, and would stop again at once; raise `train.early_stopping.patience`, "
             "or give another length or learning rate"
@@ -71,28 +59,9 @@ def as_resumed(before: Record, changed: Record, run: RunFolder) -> Record:
     return changed
 
 
-def _outlasts_early_stop(old: JobSpec, new: JobSpec) -> bool:
-    was, now = old.train.early_stopping, new.train.early_stopping
-    renewing = [(one.train.length, one.train.optimizer, one.checkpoint.best_by) for one in (old, new)]
-    return not (was and now) or now.patience > was.patience or renewing[0] != renewing[1]
-
-
-def _is_file(path: str | None) -> TypeGuard[str]:
-    """As opposed to built-in data, or to `hf:` and `job:` weights."""
-    return path is not None and os.path.isabs(path)
-
-
 def _merged(old: Any, patch: Any) -> Any:
     if not isinstance(patch, dict):
         return patch
     old = old if isinstance(old, dict) else {}
     merged = old | {key: _merged(old.get(key), value) for key, value in patch.items()}
     return {key: value for key, value in merged.items() if value is not None}
-
-
-def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), (*path, key))
-    elif old != new:
-        yield ".".join(path)

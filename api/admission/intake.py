@@ -12,28 +12,29 @@ from typing import Any
 from starlette.concurrency import run_in_threadpool
 
 from fusefleet.api.admission.changes import changed_spec
-from fusefleet.api.admission.errands import Errands
 from fusefleet.api.admission.roots import confine, for_workers
-from fusefleet.api.launchers.cluster import Cluster, External, capacity_for
-from fusefleet.api.models import Facts, Job
-from fusefleet.api.scheduling.capacity import Capacity, with_size
+from fusefleet.api.admission.subprocesses import Subprocesses
+from fusefleet.api.launchers.base import Site
+from fusefleet.api.models import Facts
+from fusefleet.api.scheduling.capacity import FleetSizer, with_size
 from fusefleet.api.settings import Settings
 from fusefleet.api.storage.datasets import Datasets, Hold
-from fusefleet.api.storage.home import Home, JobFolder
+from fusefleet.api.storage.home import JobFolder
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import CannotStoreError, Store
 from fusefleet.api.storage.versions import data_uploads, with_versions, without_versions
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.found import without_found
-from fusefleet.configs.spec import JobSpec, validate_spec, with_model_file, with_paths
+from fusefleet.configs.replies import Job
+from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
 
 
 class Intake:
     def __init__(
-        self, settings: Settings, home: Home, store: Store, capacity: Capacity, errands: Errands, datasets: Datasets
+        self, settings: Settings, site: Site, store: Store, subprocesses: Subprocesses, datasets: Datasets
     ) -> None:
-        self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
-        self._errands, self._datasets = errands, datasets
+        self._settings, self._home, self._store, self._site = settings, site.home, store, site
+        self._subprocesses, self._datasets = subprocesses, datasets
 
     @asynccontextmanager
     async def candidate(self, spec: JobSpec) -> AsyncIterator[tuple[Record, Facts]]:
@@ -82,19 +83,19 @@ class Intake:
             ranks, threads = capacity.size(spec)
         names = data_uploads(_stored(spec)["data"], self._home)
         has_new_data = any(held.get(name) != record.job.uploads.get(name) for name in names)
-        record = record.with_job(spec=_stored(spec), uploads=dict(held))
+        record = record.with_job(name=spec.name, spec=_stored(spec), uploads=dict(held))
         if has_new_data:
             record = record.replace(has_unproven_data=latest is not None)
-        elif (ranks, threads, spec.train, spec.data) == (record.ranks, record.threads, old.train, old.data):
+        elif (ranks, threads) == (record.ranks, record.threads) and all(
+            getattr(spec, section) == getattr(old, section) for section in ("train", "data", "comms")
+        ):
             capacity.require_memory(record.memory, ranks)
             return record  # the last check still holds
         checked = for_workers(with_versions(spec, held, self._home), folder)
         if (weights := checked.model.weights) and not (weights.startswith("hf:") or os.path.exists(weights)):
-            checked = with_paths(checked, data=checked.data.path, weights=None)  # the checkpoint has replaced them
-        if (
-            checked.model.file and latest
-        ):  # it holds the graph, with its outputs weighted, whatever has become of the file
-            checked = with_model_file(checked, str(latest.path))
+            checked = with_paths(checked, {"model.weights": None})  # the checkpoint has replaced them
+        if checked.model.file and latest:  # which holds the graph, with its outputs weighted, even if the file is gone
+            checked = with_paths(checked, {"model.file": str(latest.path)})
             checked = checked.model_copy(update={"train": checked.train.model_copy(update={"output_weights": None})})
         facts = await self._check(checked, ranks, threads, shown=spec)
         if latest and not spec.train.time_budget and facts.total_steps < latest.step:
@@ -123,7 +124,7 @@ class Intake:
             before = versions
 
     async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
-        found = await self._errands.check(with_size(spec, ranks or 1, threads or 1))
+        found = await self._subprocesses.check(with_size(spec, ranks or 1, threads or 1))
         stored = _stored(shown)
         stored["data"] |= found.pop("data")
         facts = Facts(spec=stored, **found)
@@ -132,8 +133,8 @@ class Intake:
         self._capacity_for(shown).require_memory(facts.memory_bytes, ranks)
         return facts
 
-    def _capacity_for(self, spec: JobSpec) -> Capacity | Cluster | External:
-        return capacity_for(spec, self._settings, self._capacity)
+    def _capacity_for(self, spec: JobSpec) -> FleetSizer:
+        return self._settings.launcher(spec.fleet.launcher).checked_capacity(spec, self._site)
 
     def _fetch_weights(self, weights: str, folder: JobFolder) -> None:
         if weights.startswith("hf:") and not self._settings.limits.hub_weights:

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from fusefleet.api.admission.archives import Member, StrictHeader, tar_members, zip_members
+from fusefleet.api.admission.archives import ArchiveMember, StrictHeader, tar_members, zip_members
 from fusefleet.configs.errors import InputError
 
 MAX_RATIO, ANY_RATIO_BYTES = 100, 256 << 20  # past that size, an archive may unpack to only so many times its own
@@ -60,7 +60,7 @@ def unpack(upload: Path, target: Path, limit: int, encoding: str | None = None) 
         raise InputError(f"the archive cannot be unpacked: {error.strerror or error}") from None
 
 
-def _write(members: Iterator[Member], target: Path, budget: int) -> dict[str, int]:
+def _write(members: Iterator[ArchiveMember], target: Path, budget: int) -> dict[str, int]:
     spent, files, size, folders = 0, 0, 0, {target}
     target.mkdir()
     for name, length, content in members:

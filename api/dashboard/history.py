@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fusefleet.api.dashboard.track import Event, Track
-from fusefleet.checkpoints.event_log import lines_between, undoes_after
+from fusefleet.api.dashboard.step_series import Event, StepSeries
 from fusefleet.configs.tasks import METRICS
+from fusefleet.run_folder.event_log import lines_between, undoes_after
 
 MAX_JOBS = 24  # each takes up to a few MiB
 BYTES_AT_ONCE = 16 << 20  # a longer file takes several requests, and its curves fill in meanwhile
@@ -32,7 +32,7 @@ class History:
 
     def _forget(self) -> None:
         self._offset, self._share_read = 0, 1.0
-        self._tracks = {kind: Track(self._path, kind, fields) for kind, fields in _FIELDS.items()}
+        self._tracks = {kind: StepSeries(self._path, kind, fields) for kind, fields in _FIELDS.items()}
         self._blowups: deque[Event] = deque(maxlen=MAX_BLOWUPS)
         self._blowup_count = 0
         self._remarks: deque[Event] = deque(maxlen=MAX_REMARKS)

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse
 
-from fusefleet.api.models import State
+from fusefleet.api.models import adapter
 from fusefleet.api.routes.context import TheCoordinator
 from fusefleet.api.storage.store import Store
+from fusefleet.configs.replies import ACTIVE, Job, State
 
 _STEM_LENGTH = 190  # which leaves room for a number within the longest name
 
@@ -31,12 +32,12 @@ def jobs(
     """
     store = coordinator.store
     found, positions = store.states(search.split()), store.queue_positions()
-    is_stopped = {one.value: one.stopped for one in state or State}  # for each state that was asked for
+    is_stopped = {one.value: one not in ACTIVE for one in state or State}  # for each state that was asked for
     wanted = [job_id for job_id, own in found.items() if own in is_stopped]
     wanted.sort(key=lambda job_id: (is_stopped[found[job_id]], positions.get(job_id, 0)))
     records = filter(None, map(store.get, wanted[:limit]))
     reply: dict[str, Any] = {
-        "items": [store.shown(record.job).model_dump(mode="json") for record in records],
+        "items": [adapter(Job).dump_python(store.shown(record.job), mode="json") for record in records],
         "has_more": len(wanted) > limit,
         "counts": Counter(found.values()),
         "ticked": list(filter(store.get, ticked or ())),

@@ -15,9 +15,9 @@ from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.evaluations import read_evaluation
 from fusefleet.api.routes.predict import model_and_image
 from fusefleet.api.storage.versions import trained_spec
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import dump_spec
+from fusefleet.system.atomic import replacing
 
 KEPT_BATCHES = 4  # for each job
 
@@ -41,13 +41,13 @@ async def pictures(
         return Response(await run_in_threadpool(kept.read_bytes), media_type="application/json")
     roots = request.app.state.settings.data_roots
     spec = await run_in_threadpool(lambda: confine(spec, roots, needs_weights=False))
-    async with coordinator.errands.folder() as folder:
+    async with coordinator.subprocesses.folder() as folder:
         (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
         (folder / "samples.json").write_bytes(samples)
         if spec.data.per_pixel:
             await run_in_threadpool(link_checkpoint, run, f"step-{evaluation.step}", folder / "model.h5")
         command = *_DRAW, "overlays" if spec.data.per_pixel else "samples", folder
-        drawn = await coordinator.errands.run("drawing the samples", command, folder)
+        drawn = await coordinator.subprocesses.run("drawing the samples", command, folder)
     await run_in_threadpool(_keep, kept, drawn)
     return Response(drawn, media_type="application/json")
 
@@ -60,7 +60,7 @@ async def overlay(
     if not record.task.per_pixel:
         raise InputError(f"job {record.job.id} predicts no masks")
     async with model_and_image(request, record, run, coordinator, checkpoint) as image:
-        drawn = await coordinator.errands.run("predicting", (*_DRAW, "overlay", image.parent), image.parent)
+        drawn = await coordinator.subprocesses.run("predicting", (*_DRAW, "overlay", image.parent), image.parent)
     return Response(drawn, media_type="application/json")
 
 

@@ -20,11 +20,11 @@ from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
 from fusefleet.api.routes.jobs import read_spec_body
 from fusefleet.api.storage.datasets import no_such_upload
 from fusefleet.api.storage.versions import NAME
-from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.configs.document import to_yaml
 from fusefleet.configs.found import without_found
 from fusefleet.configs.recipes import Recipe, list_recipes
 from fusefleet.configs.spec import dump_spec, validate_spec
+from fusefleet.configs.yaml12 import to_yaml
+from fusefleet.run_folder.folder import RunFolder
 
 LOG_BYTES = 256 << 10  # in one reply
 
@@ -97,7 +97,7 @@ def spec_text(record: TheRecord, coordinator: TheCoordinator, clone: bool = Fals
 
 
 @router.get("/jobs/{job_id}/course")
-def course(record: TheRecord, run: TheRun) -> dict[str, Any]:
+def run_state(record: TheRecord, run: TheRun) -> dict[str, Any]:
     """What a resume has to reckon with, besides the spec."""
     rollbacks = rollbacks_in_force(record, run)
     return {"rollbacks": rollbacks.used, "lr_factor": rollbacks.lr_factor, "stopped_early": has_stopped_early(record)}
@@ -130,4 +130,4 @@ async def first_spec(name: Annotated[str, Path(pattern=f"^{NAME}$")], coordinato
         uploads / f"{name}@{dataset.version}",
         name,
     )
-    return {"text": (await coordinator.errands.run("looking at the upload", command, uploads)).decode()}
+    return {"text": (await coordinator.subprocesses.run("looking at the upload", command, uploads)).decode()}

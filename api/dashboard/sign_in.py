@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from fastapi import APIRouter, Depends, Query, Request
 
 from fusefleet.api.auth import bearer, is_token, require_token, require_token_itself, unauthorized
-from fusefleet.api.dashboard.passes import CODE_S, Passes
+from fusefleet.api.dashboard.sessions import CODE_S, Sessions
 from fusefleet.api.host_check import host_name
 from fusefleet.api.settings import Settings
 
@@ -16,11 +16,11 @@ _DOWNLOAD = r"^/v1/jobs/\w+/(checkpoints/[\w-]+|metrics|logs)\?\w+=\w+$"
 router = APIRouter()
 
 
-async def _passes(request: Request) -> Passes:
-    return request.app.state.passes
+async def _passes(request: Request) -> Sessions:
+    return request.app.state.sessions
 
 
-_Passes = Annotated[Passes, Depends(_passes)]
+_Passes = Annotated[Sessions, Depends(_passes)]
 
 
 def first_link(url: str, settings: Settings) -> str:
@@ -34,24 +34,24 @@ def first_link(url: str, settings: Settings) -> str:
 
 
 @router.post("/codes", dependencies=[Depends(require_token_itself)])
-def new_code(passes: _Passes) -> dict[str, str | int]:
-    return {"code": passes.new_code(), "seconds": CODE_S}
+def new_code(sessions: _Passes) -> dict[str, str | int]:
+    return {"code": sessions.new_code(), "seconds": CODE_S}
 
 
 @router.post("/session")
-def sign_in(request: Request, passes: _Passes) -> dict[str, str]:
+def sign_in(request: Request, sessions: _Passes) -> dict[str, str]:
     """The bearer is the token or a code. A session cannot make another, or signing out would not end it."""
-    if not (is_token(request, given := bearer(request)) or passes.redeem(given)):
+    if not (is_token(request, given := bearer(request)) or sessions.redeem(given)):
         raise unauthorized("this is neither the token nor a code that is still good")
-    return {"session": passes.new_session()}
+    return {"session": sessions.new_session()}
 
 
 @router.delete("/session", status_code=204, dependencies=[Depends(require_token)])
-def sign_out(request: Request, passes: _Passes) -> None:
-    passes.end_session(bearer(request))
+def sign_out(request: Request, sessions: _Passes) -> None:
+    sessions.end_session(bearer(request))
 
 
 @router.post("/tickets", dependencies=[Depends(require_token)])
-def new_ticket(target: Annotated[str, Query(pattern=_DOWNLOAD)], request: Request, passes: _Passes) -> dict[str, str]:
+def new_ticket(target: Annotated[str, Query(pattern=_DOWNLOAD)], request: Request, sessions: _Passes) -> dict[str, str]:
     """A browser streams a file to disk only from a plain link, which can carry no header."""
-    return {"url": f"{target}&ticket={passes.new_ticket(bearer(request), target)}"}
+    return {"url": f"{target}&ticket={sessions.new_ticket(bearer(request), target)}"}

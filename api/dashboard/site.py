@@ -11,7 +11,7 @@ from fastapi.responses import RedirectResponse
 from fusefleet.api.auth import require_token
 from fusefleet.api.dashboard import job_list, pictures, routes, sign_in
 from fusefleet.api.dashboard.history import Histories
-from fusefleet.api.dashboard.passes import Passes
+from fusefleet.api.dashboard.sessions import Sessions
 from fusefleet.api.problems import Problem
 from fusefleet.api.settings import Settings
 from fusefleet.configs.tasks import METRICS, TASKS
@@ -33,7 +33,7 @@ _HEADERS = {
 
 
 def add_dashboard(app: FastAPI, settings: Settings, token: str) -> None:
-    app.state.passes = Passes(token, settings.home / SESSIONS_FILE, settings.sign_in_code)
+    app.state.sessions = Sessions(token, settings.home / SESSIONS_FILE, settings.sign_in_code)
     app.state.histories = Histories()
     app.include_router(sign_in.router, prefix="/v1/dashboard", include_in_schema=False)
     for module in (routes, job_list, pictures):

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fusefleet.api.models import Progress, Rank, State
-from fusefleet.api.storage.record import LastWord, Record
-from fusefleet.checkpoints.run_folder import RankStatus, RunFolder
+from fusefleet.api.storage.record import FinalEvent, Record
+from fusefleet.configs.replies import Progress, Rank, State
 from fusefleet.configs.tasks import METRICS
+from fusefleet.configs.upgrade import outcome_of
+from fusefleet.run_folder.folder import RankStatus, RunFolder
 
 EVENTS_AT_ONCE = 1000
 
@@ -32,9 +33,10 @@ def with_events(record: Record, run: RunFolder) -> Record:
             if kind == "started":
                 state, last_word = State.RUNNING, None
             elif kind in ("finished", "failed"):
-                last_word = LastWord(type=kind, message=event["message"])
-            if kind == "finished" and not event["message"] and job.spec.get("train", {}).get("time_budget"):
-                record = record.with_job(total_steps=step)  # until now it was a guess
+                outcome = outcome_of(event) if kind == "finished" else None
+                last_word = FinalEvent(type=kind, message=event["message"], outcome=outcome)
+                if outcome == "completed" and job.spec.get("train", {}).get("time_budget"):
+                    record = record.with_job(total_steps=step)  # until now it was a guess
         known = record.blowups[-1] if record.blowups else 0
         blowups = tuple(event["seq"] for event in events if event["type"] == "blowup" and event["seq"] > known)
         record = _timed(_paced(record, events), events).replace(

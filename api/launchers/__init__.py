@@ -1,1 +1,1 @@
-"""Fleets beyond the coordinator's own host. All of them share its disk, under the same paths."""
+"""Ways to start a fleet, one to a file. `base.py` has their interface."""

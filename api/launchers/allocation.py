@@ -4,9 +4,10 @@ import re
 import subprocess
 from collections.abc import Mapping
 
-from fusefleet.api.launchers.config import SRUN, Launcher, Mpirun
+from fusefleet.api.launchers.base import Launcher
+from fusefleet.api.launchers.mpirun import SRUN, Mpirun
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.topology import read_topology
+from fusefleet.system.topology import read_topology
 
 
 def allocation_launchers(environ: Mapping[str, str]) -> dict[str, Launcher]:

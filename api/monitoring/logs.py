@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from fusefleet.configs.printable import printable
+from fusefleet.system.text import printable
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}  # the last is uvicorn's
 

@@ -7,11 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fusefleet.api.models import State
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
+from fusefleet.configs.replies import State
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.2, 1, 5, 30)
 _OF_A_JOB: dict[str, tuple[str, Callable[[Record], float | None]]] = {
@@ -32,7 +32,7 @@ _OF_A_HOST = {
 }
 
 
-class Meters(Collector):
+class PrometheusMetrics(Collector):
     def __init__(self, home: Home, store: Store, scheduler: Scheduler) -> None:
         self._home, self._store, self._scheduler, self._version = home, store, scheduler, version("fusefleet")
         self._registry = registry = CollectorRegistry()  # not the global one: a process may have several coordinators

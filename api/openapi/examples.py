@@ -1,11 +1,13 @@
 """An example of each body, parameter and reply."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
 
-from fusefleet.api.models import Checkpoint, Dataset, Facts, Host, Job, Layer, Rank, State
+from fusefleet.api.models import Facts, Host, Layer
+from fusefleet.configs.replies import Checkpoint, Dataset, Job, Rank, State
 from fusefleet.configs.spec import validate_spec
 from fusefleet.configs.tasks import METRICS
 
@@ -34,8 +36,8 @@ PARAMETERS = {  # by name, or by route and name
 }
 
 
-def _plain(model: BaseModel, **changes: Any) -> dict[str, Any]:
-    return model.model_copy(update=changes).model_dump(mode="json")
+def _plain(reply: Any, **changes: Any) -> dict[str, Any]:
+    return to_jsonable_python(replace(reply, **changes) if changes else reply)
 
 
 def _page(*items: dict[str, Any]) -> dict[str, Any]:
@@ -46,11 +48,11 @@ def replies() -> dict[str, tuple[str, Any]]:
     """For each route, what its reply is, and an example where that is JSON or text."""
     spec = validate_spec(SPEC).model_dump(mode="json", exclude_none=True)
     queued = Job(id=_ID, name="first", spec=spec, total_steps=376, queue_position=1, created_at=_NOW)
-    progress = {"state": State.RUNNING, "step": 120, "seconds_left": 21.5, "queue_position": None}
+    progress: dict[str, Any] = {"state": State.RUNNING, "step": 120, "seconds_left": 21.5, "queue_position": None}
     progress |= {"metrics": {"epoch": 2.0, "loss": 0.58, "lr": 0.08, "images_per_s": 760.0, "accuracy": 0.74}}
     progress |= {"seconds_trained": 7.4}
     progress |= {"started_at": _NOW + timedelta(seconds=1), "ranks": [Rank(rank=0, host="node1", pid=4711)]}
-    running = queued.model_copy(update=progress)
+    running = replace(queued, **progress)
     layer = Layer(name="conv1", op="conv", shape=[16, 28, 28], parameters=144, fusions=["update"], fused_into=[])
     facts = Facts.model_validate(
         {"spec": spec, "input_shape": [1, 28, 28], "classes": 10, "train_samples": 6000, "val_samples": 1000}

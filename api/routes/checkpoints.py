@@ -13,15 +13,17 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
-from fusefleet.api.admission.errands import Errands
-from fusefleet.api.fleets.fleet import FUSEFLEET
-from fusefleet.api.models import Checkpoint, Page, page_json
+from fusefleet.api.admission.subprocesses import Subprocesses
+from fusefleet.api.children import FUSEFLEET
+from fusefleet.api.models import Page, adapter, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.conditions import TheConditions
 from fusefleet.api.routes.context import CheckpointName, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.storage.digests import Digests
 from fusefleet.api.storage.home import JobFolder
-from fusefleet.checkpoints.run_folder import CheckpointInfo, RunFolder
+from fusefleet.configs.replies import Checkpoint
+from fusefleet.run_folder.checkpoint_store import CheckpointInfo
+from fusefleet.run_folder.folder import RunFolder
 
 FORMATS = {  # the ending, and the media type
     "hdf5": (".h5", "application/x-hdf5"),
@@ -66,9 +68,11 @@ class _OpenFileResponse(FileResponse):
 @router.get("/jobs/{job_id}/checkpoints", response_model=Page[Checkpoint])
 def list_checkpoints(run: TheRun) -> Response:
     """The checkpoints that are kept, oldest first."""
-    kept = (Checkpoint.model_validate(info, from_attributes=True) for info in run.list_checkpoints())
+    kept = (
+        Checkpoint(name=one.name, step=one.step, size=one.size, sha256=one.sha256) for one in run.list_checkpoints()
+    )
     # Given a model, FastAPI would take a second trip to a thread to check it.
-    return Response(page_json((each.model_dump_json().encode() for each in kept), None), media_type="application/json")
+    return Response(page_json(map(adapter(Checkpoint).dump_json, kept), None), media_type="application/json")
 
 
 @router.head("/jobs/{job_id}/checkpoints/{name}", include_in_schema=False)
@@ -96,7 +100,7 @@ async def download_checkpoint(
         info, file = await run_in_threadpool(_open, job.run, name)
         sha256 = info.sha256
     else:
-        info, file = await _exported(job, name, format, coordinator.errands)
+        info, file = await _exported(job, name, format, coordinator.subprocesses)
         sha256 = await run_in_threadpool(_digests.of, file)
     headers = {"ETag": f'"{sha256}"', "Cache-Control": "private, no-cache"}
     with ExitStack() as unless_sent:
@@ -120,16 +124,18 @@ def link_checkpoint(run: RunFolder, name: str, to: Path) -> CheckpointInfo:
     return info
 
 
-async def _exported(job: JobFolder, name: str, format: str, errands: Errands) -> tuple[CheckpointInfo, BufferedReader]:
+async def _exported(
+    job: JobFolder, name: str, format: str, subprocesses: Subprocesses
+) -> tuple[CheckpointInfo, BufferedReader]:
     """A job keeps its last export in each format, so that a download in ranges gets one file's bytes."""
     flags = ["--any-size"] if format == "onnx_any_size" else []
     suffix = f".{format}" if flags else FORMATS[format][0]  # under which it is kept, apart from the plain ONNX export
-    async with errands.folder() as folder:
+    async with subprocesses.folder() as folder:
         info = await run_in_threadpool(link_checkpoint, job.run, name, folder / "model.h5")
         made = folder / f"export{FORMATS[format][0]}"
         if file := await run_in_threadpool(_kept_export, job, info, suffix):
             return info, file
-        await errands.run("exporting", (*FUSEFLEET, "export", folder / "model.h5", "--to", made, *flags), folder)
+        await subprocesses.run("exporting", (*FUSEFLEET, "export", folder / "model.h5", "--to", made, *flags), folder)
         if file := await run_in_threadpool(_kept_export, job, info, suffix):  # another request has made it meanwhile
             return info, file
         sha256 = await run_in_threadpool(_digests.of, file := made.open("rb"))

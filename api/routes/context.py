@@ -5,16 +5,16 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
-from fusefleet.api.admission.errands import Errands
 from fusefleet.api.admission.intake import Intake
-from fusefleet.api.monitoring.prometheus import Meters
-from fusefleet.api.routes.following import Following
+from fusefleet.api.admission.subprocesses import Subprocesses
+from fusefleet.api.monitoring.prometheus import PrometheusMetrics
+from fusefleet.api.routes.streams import FileStreams
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.storage.datasets import Datasets
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Coordinator:
     intake: Intake
     scheduler: Scheduler
     datasets: Datasets
-    errands: Errands
-    meters: Meters
-    following: Following
+    subprocesses: Subprocesses
+    meters: PrometheusMetrics
+    streams: FileStreams
 
 
 async def _coordinator(request: Request) -> Coordinator:

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Path, Query, Request, Response
 from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.models import Dataset, Page
+from fusefleet.api.models import Page
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import save_body, while_connected
 from fusefleet.api.routes.conditions import Conditions, TheConditions
@@ -20,6 +20,7 @@ from fusefleet.api.routes.context import Coordinator, TheCoordinator
 from fusefleet.api.storage.datasets import no_such_upload, require_unused
 from fusefleet.api.storage.versions import NAME, VERSION_DIGITS
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import Dataset
 
 SPARE_BYTES = 256 << 20  # of the disk, which an upload leaves to the jobs
 STRANDED, MAX_STRANDED = "Fusefleet-Stranded-Jobs", 100  # proxies refuse long headers
@@ -53,12 +54,12 @@ async def upload_dataset(
     One that is refused, or whose client leaves before the answer, changes nothing. Send `If-None-Match: *` to replace
     nothing, or `If-Match` to replace just that version, even while jobs use it.
     """
-    datasets, errands, limit = coordinator.datasets, coordinator.errands, _room(coordinator)
+    datasets, subprocesses, limit = coordinator.datasets, coordinator.subprocesses, _room(coordinator)
     datasets.require_own_name(name)
     codec = [_codec(encoding)] if encoding else []
     _require(conditions, name, before := await run_in_threadpool(datasets.get, name))
     too_large = f"an upload may be at most {limit:,} bytes, by this coordinator's `limits.upload` and its free disk"
-    async with errands.folder() as folder:
+    async with subprocesses.folder() as folder:
         sha256 = await save_body(request, folder / "body", limit, too_large)
         version = (hashlib.sha256(f"{sha256} {codec[0]}".encode()).hexdigest() if codec else sha256)[:VERSION_DIGITS]
 
@@ -74,7 +75,7 @@ async def upload_dataset(
             response.status_code = 200
             return now
         command = sys.executable, "-P", "-m", "fusefleet.api.admission.unpack", folder / "body", folder / "new"
-        unpacking = errands.run("unpacking", (*command, str(_room(coordinator)), *codec), folder)
+        unpacking = subprocesses.run("unpacking", (*command, str(_room(coordinator)), *codec), folder)
         facts = json.loads(await while_connected(request, unpacking))
         made = Dataset(name=name, version=version, sha256=sha256, created_at=datetime.now(UTC), **facts)
         dataset, is_new = await run_in_threadpool(datasets.put, made, folder / "new", guard)

@@ -5,8 +5,8 @@ from pydantic import BaseModel, Field
 
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import CheckpointName, TheRun
-from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.checkpoints.strict_json import read_json
+from fusefleet.run_folder.folder import RunFolder
+from fusefleet.system.strict_json import read_json
 
 router = APIRouter(tags=["checkpoints"])
 

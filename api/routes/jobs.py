@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from fusefleet.api.admission.changes import as_resumed
 from fusefleet.api.admission.mistakes import mistakes_in
-from fusefleet.api.models import Facts, Job, Page, State, page_json
+from fusefleet.api.models import Facts, Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import while_connected
 from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord, TheRun
@@ -18,6 +18,7 @@ from fusefleet.api.scheduling.scheduler import wrong_state
 from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import Job, State
 from fusefleet.configs.spec import JobSpec, parse_spec
 
 router = APIRouter(tags=["jobs"])
@@ -92,9 +93,9 @@ def cancel_job(job_id: JobId, coordinator: TheCoordinator) -> Job:
 async def resume_job(request: Request, record: TheRecord, run: TheRun, coordinator: TheCoordinator) -> Job:
     """Queue a stopped job again, to go on from its last checkpoint.
 
-    The body is a part of a spec. It may change the length, the learning rate, `fleet`, `guard` and `checkpoint`.
+    The body is a part of a spec. The model, the data, the seed, the batches and the kind of optimizer must stay.
     """
-    if not record.job.state.stopped:
+    if not record.job.stopped:
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
     changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
     async with AsyncExitStack() as held:

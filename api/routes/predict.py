@@ -11,15 +11,15 @@ from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.fleets.fleet import FUSEFLEET
+from fusefleet.api.children import FUSEFLEET
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import save_body
 from fusefleet.api.routes.checkpoints import link_checkpoint
 from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.storage.record import Record
 from fusefleet.checkpoints.format import read_spec
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
+from fusefleet.run_folder.folder import RunFolder
 
 MAX_IMAGE_BYTES, MAX_SCAN_BYTES = 64 << 20, 1 << 30
 _SCANS = {b"\x1f\x8b": ".nii.gz", b"NRRD": ".nrrd", b"II": ".tif", b"MM": ".tif"}
@@ -67,7 +67,7 @@ async def predict(
         command += ["--out", folder / "out"] if record.task.per_pixel or explain else []
         flags = {"--tta": tta, "--no-tta": tta is False, "--features": features, "--explain": explain}
         command += [flag for flag, is_on in flags.items() if is_on]
-        line = json.loads(await coordinator.errands.run("predicting", command, folder)) | {"path": path}
+        line = json.loads(await coordinator.subprocesses.run("predicting", command, folder)) | {"path": path}
         for picture in line.keys() & {"mask", "explanation"}:
             line[picture] = base64.b64encode(
                 (folder / "out" / (image.name if image.suffix else "image.png")).read_bytes()
@@ -82,7 +82,7 @@ async def model_and_image(
     """The request's body as a file in an errand's folder, which has that checkpoint as `model.h5`."""
     if not await run_in_threadpool(run.list_checkpoints):
         raise Problem(409, "wrong_state", f"job {record.job.id} is {record.job.state}, and has no checkpoint yet")
-    async with coordinator.errands.folder() as folder:
+    async with coordinator.subprocesses.folder() as folder:
         await run_in_threadpool(link_checkpoint, run, checkpoint, folder / "model.h5")
         takes_scans = (await run_in_threadpool(read_spec, folder / "model.h5")).data.volumes
         what, most = ("a scan", MAX_SCAN_BYTES) if takes_scans else ("an image", MAX_IMAGE_BYTES)

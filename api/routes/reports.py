@@ -14,7 +14,7 @@ from fusefleet.api.models import Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Limit, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.storage.event_pages import event_lines, event_page
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 
 CHUNK_BYTES = 1 << 16
 EVENTS_AT_ONCE = 1000
@@ -54,7 +54,7 @@ def list_events(
     if EVENT_STREAM not in request.headers.get("Accept", "").lower():
         return Response(event_page(run, after, limit), media_type="application/json", headers={"Vary": "Accept"})
     seq = after if last_event_id is None else last_event_id
-    if last_event_id is not None and record.job.state.stopped and not run.read_events(seq, 1):
+    if last_event_id is not None and record.job.stopped and not run.read_events(seq, 1):
         return Response(status_code=204)  # the only thing that keeps a browser from reconnecting for ever
 
     def read(seq: int) -> tuple[bytes, int]:
@@ -64,7 +64,7 @@ def list_events(
 
     headers = _LIVE | {"Content-Type": f"{EVENT_STREAM}; charset=utf-8", "Vary": "Accept"}
     path = run.events
-    return coordinator.following.response(record.job.id, path, read, seq, headers, keep_alive=b": keep-alive\n\n")
+    return coordinator.streams.response(record.job.id, path, read, seq, headers, keep_alive=b": keep-alive\n\n")
 
 
 @router.get("/jobs/{job_id}/blowups", response_model=Page[dict[str, Any]])
@@ -99,7 +99,7 @@ def get_logs(
     path = run.log_path(rank)
     headers = _LIVE | {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"}
     if follow:
-        return coordinator.following.response(record.job.id, path, functools.partial(_read_at, path), offset, headers)
+        return coordinator.streams.response(record.job.id, path, functools.partial(_read_at, path), offset, headers)
     return StreamingResponse(_rest(path, offset), headers=headers)
 
 

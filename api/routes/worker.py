@@ -17,11 +17,11 @@ from fastapi.responses import FileResponse
 from pydantic import Base64Bytes, BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
-from fusefleet.api.fleets import external
+from fusefleet.api.fleets import claims
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord
-from fusefleet.checkpoints.event_log import copy_events
-from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
+from fusefleet.run_folder.event_log import copy_events
+from fusefleet.run_folder.folder import Failure, RankStatus, RunFolder
 
 _MIRRORED = re.compile(
     r"checkpoints/step-\d{1,18}\.h5|evaluations/step-\d{1,18}\.json|(checkpoints|rollback|timeline)\.json|splits\.csv",
@@ -37,7 +37,7 @@ class Claim(BaseModel):
     ranks: Annotated[int, Field(ge=1, lt=2**20)]
 
 
-class Event(BaseModel, extra="allow"):
+class MirroredEvent(BaseModel, extra="allow"):
     seq: int
     time: float
     type: str
@@ -49,7 +49,7 @@ class Report(BaseModel):
     failure: Failure | None = None
     log: Base64Bytes = b""
     log_offset: Annotated[int, Field(ge=0)] = 0  # so that a repeated report adds nothing
-    events: list[Event] = []
+    events: list[MirroredEvent] = []
     wants_statuses: bool = False
     has_ended: bool = False
 
@@ -57,15 +57,15 @@ class Report(BaseModel):
 @router.post("/claim")
 def claim(body: Claim, record: TheRecord, request: Request, coordinator: TheCoordinator) -> dict[str, Any]:
     job_id, folder = record.job.id, coordinator.home.job(record.job.id)
-    if not external.is_external(record):
+    if record.launcher != "external":
         raise Problem(409, "not_external", f"job {job_id} is ours to start; submit it with `fleet.launcher: external`")
     if body.release != (ours := version("fusefleet")):
         raise Problem(409, "other_release", f"the fleet has fusefleet {body.release}, but the coordinator has {ours}")
-    spec, inputs = external.describe_inputs(record, coordinator.home, request.app.state.settings)
+    spec, inputs = claims.describe_inputs(record, coordinator.home, request.app.state.settings.data_roots)
     tops = {kind: offer.pop("top") for kind, offer in inputs.items()}
     with _fence, _on_disk():
-        record = coordinator.scheduler.amend(job_id, lambda now: external.claimed(now, body.ranks, folder, tops))
-        external.require_current(record, record.launch)
+        record = coordinator.scheduler.amend(job_id, lambda now: claims.claimed(now, body.ranks, folder, tops))
+        claims.require_current(record, record.launch)
         run = folder.run
         kept = [str(path.relative_to(run.path)) for path in (*run.path.glob("*.json"), *run.path.glob("checkpoints/*"))]
         return {
@@ -82,18 +82,18 @@ def claim(body: Claim, record: TheRecord, request: Request, coordinator: TheCoor
 def send_file(
     launch: int, kind: str, name: str, record: TheRecord, request: Request, coordinator: TheCoordinator
 ) -> FileResponse:
-    external.require_current(record, launch)
+    claims.require_current(record, launch)
     folder = coordinator.home.job(record.job.id)
     if kind == "run" and _MIRRORED.fullmatch(name) and (folder.out / name).is_file():
         return FileResponse(folder.out / name)
-    return FileResponse(external.input_file(folder, kind, name, request.app.state.settings))
+    return FileResponse(claims.input_file(folder, kind, name, request.app.state.settings.data_roots))
 
 
 @router.put("/{launch}/run/{name:path}", status_code=204)
 async def take_file(
     job_id: str, launch: int, name: str, sha256: str, request: Request, coordinator: TheCoordinator
 ) -> None:
-    external.require_current(coordinator.scheduler.get(job_id), launch)
+    claims.require_current(coordinator.scheduler.get(job_id), launch)
     if not _MIRRORED.fullmatch(name):
         raise Problem(404, "not_found", f"a run folder has no file {name}")
     run, digest = coordinator.home.job(job_id).run, hashlib.sha256()
@@ -115,7 +115,7 @@ async def take_file(
 
         await run_in_threadpool(install)
     except FileNotFoundError:  # another fleet's claim has cleared it away, or the job has been deleted
-        external.require_current(coordinator.scheduler.get(job_id), launch)
+        claims.require_current(coordinator.scheduler.get(job_id), launch)
         raise
     finally:
         staged.unlink(missing_ok=True)
@@ -135,7 +135,7 @@ def take_report(job_id: str, launch: int, report: Report, coordinator: TheCoordi
         if report.failure:
             run.write_failure(report.failure)
         if report.has_ended:
-            external.ended_mark(folder, launch).touch()
+            claims.ended_mark(folder, launch).touch()
     statuses = run.read_statuses() if report.wants_statuses else []
     return {"stop": coordinator.scheduler.get(job_id).job.stopping, "statuses": list(map(asdict, statuses))}
 
@@ -143,7 +143,7 @@ def take_report(job_id: str, launch: int, report: Report, coordinator: TheCoordi
 @contextmanager
 def _current(coordinator: Coordinator, job_id: str, launch: int) -> Iterator[None]:
     with _fence:
-        external.require_current(coordinator.scheduler.get(job_id), launch)
+        claims.require_current(coordinator.scheduler.get(job_id), launch)
         yield
 
 

@@ -1,18 +1,36 @@
 """How large a fleet may be, and which CPUs it gets."""
 
+import math
 import resource
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
 
-from fusefleet.api.settings import Limits
+from fusefleet.api.limits import Limits
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec
-from fusefleet.configs.topology import Topology, read_memory, read_topology, resolve_fleet
+from fusefleet.system.topology import Topology, read_memory, read_topology, resolve_fleet
+
+
+class FleetSizer:
+    """What a launcher can give one job. This one gives nothing, which suits a fleet that its user starts."""
+
+    def size(self, spec: JobSpec) -> tuple[int, int]:
+        """(ranks, threads for each), or an InputError if that could never run."""
+        return 0, 0
+
+    def allows(self, ranks: int, threads: int) -> bool:
+        """Whether a job may keep the size that it was given earlier."""
+        return ranks == 0
+
+    def require_memory(self, needed: int, ranks: int) -> None:
+        """An InputError if all the ranks together could never have so many bytes."""
 
 
 @dataclass(frozen=True)
-class Capacity:
+class Capacity(FleetSizer):
+    """The coordinator's own host."""
+
     topology: Topology
     memory: int
     max_ranks: int | None = None
@@ -29,7 +47,6 @@ class Capacity:
         return cls(topology, min(memory, limits.memory or memory), limits.max_ranks, min(caps, default=None))
 
     def size(self, spec: JobSpec) -> tuple[int, int]:
-        """(ranks, threads for each), or an error if that could never run here."""
         cores, most = self.topology.usable_cores, self._most_ranks
         ranks, threads = resolve_fleet(spec.fleet.ranks, spec.fleet.threads, spec.train.batch_size, self.topology)
         if spec.fleet.ranks == "auto" and ranks > most:
@@ -71,6 +88,41 @@ class Capacity:
         """The CPUs behind each usable core: its SMT siblings, and under a quota its part of the whole machine."""
         cores, count = self.topology.cores, self.topology.usable_cores
         return [set().union(*cores[len(cores) * n // count : len(cores) * (n + 1) // count]) for n in range(count)]
+
+
+@dataclass(frozen=True)
+class Cluster(FleetSizer):
+    """So many other hosts, for the job of `spec`."""
+
+    spec: JobSpec
+    hosts: int
+    cores: int  # of each
+    memory: int | None  # likewise
+    knows_cores: bool = True  # else `cores` is a guess, and a batch system will judge
+
+    def size(self, spec: JobSpec) -> tuple[int, int]:
+        fleet = spec.fleet
+        ranks = self.hosts if fleet.ranks == "auto" else fleet.ranks
+        if ranks < self.hosts:
+            raise InputError(f"fleet.ranks: {ranks} rank(s) cannot use {self.hosts} hosts; ask for fewer hosts")
+        each = math.ceil(ranks / self.hosts)
+        threads = max(1, self.cores // each) if fleet.threads == "auto" else fleet.threads
+        if each * threads > self.cores and self.knows_cores:
+            raise InputError(
+                f"fleet: {each} rank(s) of {threads} thread(s) on a host can never run: "
+                f"the hosts of `{fleet.launcher}` have {self.cores} core(s). Ask for fewer, or for more hosts."
+            )
+        return ranks, threads
+
+    def allows(self, ranks: int, threads: int) -> bool:
+        return (ranks, threads) == self.size(self.spec)
+
+    def require_memory(self, needed: int, ranks: int) -> None:
+        if self.memory is not None and (each := needed // ranks * math.ceil(ranks / self.hosts)) > self.memory:
+            raise InputError(
+                f"this job can never run there: it needs about {show_size(each)} of memory on a host, and the limit "
+                f"is {show_size(self.memory)}. Lower `train.batch_size`, or use more hosts."
+            )
 
 
 def with_size(spec: JobSpec, ranks: int, threads: int) -> JobSpec:

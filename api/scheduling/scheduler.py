@@ -7,19 +7,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from fusefleet.api.fleets.external import ExternalSupervisor, is_external
 from fusefleet.api.fleets.supervisor import Supervisor
-from fusefleet.api.launchers.cluster import LostHosts
-from fusefleet.api.models import STATE_AFTER, Host, Job, State
+from fusefleet.api.launchers.base import Site
+from fusefleet.api.models import Host
 from fusefleet.api.problems import Problem
-from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.scheduling.placer import Placer
 from fusefleet.api.settings import Settings
-from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
-from fusefleet.checkpoints.run_folder import Stop
+from fusefleet.configs.replies import STATE_AFTER, Job, State, Stop
 
 TICK_S = 0.2
 FLUSH_S = 10.0  # how often mere progress is written
@@ -31,12 +28,11 @@ log = logging.getLogger(__name__)
 class Scheduler:
     """The only writer of jobs. A turn of its loop costs the same however many jobs are stored or queued."""
 
-    def __init__(self, settings: Settings, home: Home, store: Store, capacity: Capacity) -> None:
-        self._settings, self._home, self._store, self._capacity = settings, home, store, capacity
-        self._launched: dict[str, Supervisor | ExternalSupervisor | None] = {}  # None until its first turn
+    def __init__(self, settings: Settings, site: Site, store: Store) -> None:
+        self._settings, self._site, self._home, self._store = settings, site, site.home, store
+        self._launched: dict[str, Supervisor | None] = {}  # None until its first turn
         self._waiting: set[str] = set()  # the jobs at the heads of the queues
-        self._lost = LostHosts()
-        self._placer = Placer(settings, home, capacity, self._lost)
+        self._placer = Placer(settings, site)
         self._lock = threading.Lock()  # held from reading a record to writing it back
         self._wake = threading.Event()
         self._stopping = False
@@ -44,13 +40,13 @@ class Scheduler:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        for job_id, folder in self._home.condemned().items():
+        for job_id, folder in self._home.marked_deleted().items():
             shutil.rmtree(folder, ignore_errors=True)
             self._store.delete(job_id)
         self._launched = dict.fromkeys(record.job.id for record in self._store.launched())
         if self._settings.private:
             self._pause_at_once()  # what a killed command left
-        self._tend_all()  # before the first request, so that no dead job is shown as running
+        self._advance_all()  # before the first request, so that no dead job is shown as running
         thread = threading.Thread(target=self._loop, name="scheduler", daemon=True)
         thread.start()
         try:
@@ -95,7 +91,7 @@ class Scheduler:
                 return job
             if job.state in (State.QUEUED, State.PAUSED):
                 record = record.stopped(STATE_AFTER[how])
-            elif job.state.stopped or job.stopping == "cancel":
+            elif job.stopped or job.stopping == "cancel":
                 raise wrong_state(job, how)
             else:
                 record = record.replace(stop_asked_at=time.time()).with_job(stopping=how)
@@ -108,10 +104,10 @@ class Scheduler:
             if (now := self.get(before.job.id)) != before:
                 raise Problem(409, "wrong_state", f"job {now.job.id} was changed meanwhile, and is {now.job.state}")
             record = changed.replace(reason=f"resumed when {now.job.state}", restarts_forgiven=now.job.restarts)
-            record = record.replace(cpus=(), hosts=(), in_slurm=False)
+            record = record.replace(cpus=(), hosts=())
             record = record.with_job(state=State.QUEUED, error=None, finished_at=None, ranks=[])
             self._store.save(record)
-            self._lost.forget()  # whoever resumes a job may well have mended its host
+            self._site.unreachable.clear()  # whoever resumes a job may well have mended its host
         log.info("job %s is queued again", record.job.id, extra=_about(record.job))
         return record.job
 
@@ -128,7 +124,7 @@ class Scheduler:
         with self._changing():
             if (job := self.get(job_id).job).state in (State.STARTING, State.RUNNING):
                 raise wrong_state(job, "delete", "; cancel it first")
-            folder = self._home.condemn(job_id)
+            folder = self._home.mark_deleted(job_id)
             self._store.delete(job_id)
         shutil.rmtree(folder, ignore_errors=True)
         log.info("job %s is deleted", job_id, extra={"job": job_id})
@@ -145,8 +141,8 @@ class Scheduler:
         flushed_at = time.monotonic()
         while not self._stopping:
             self._wake.clear()
-            self._tend_all()
-            with self._lock, self._surviving("start the next job"):
+            self._advance_all()
+            with self._lock, self._logging_errors("start the next job"):
                 if self._store.is_behind or time.monotonic() - flushed_at > FLUSH_S:
                     self._store.flush()
                     flushed_at = time.monotonic()
@@ -156,21 +152,19 @@ class Scheduler:
         if self._settings.private:
             self._pause_at_once()
 
-    def _tend_all(self) -> None:
+    def _advance_all(self) -> None:
         for job_id in list(self._launched):
-            with self._lock, self._surviving(f"follow job {job_id}"):
-                self._tend(self.get(job_id))
+            with self._lock, self._logging_errors(f"follow job {job_id}"):
+                self._advance(self.get(job_id))
 
-    def _tend(self, before: Record) -> None:
+    def _advance(self, before: Record) -> None:
         job_id = before.job.id
         supervisor = self._launched[job_id] = self._supervisor(before)
-        record = supervisor.tend(before)
+        record = supervisor.advance(before)
         if record.launch != before.launch:
             log.warning("job %s has crashed, and will restart: %s", job_id, record.reason, extra=_about(record.job))
             self._launched[job_id] = None
             self._wake.set()
-            if not set(record.cpus) <= set(self._capacity.topology.cpus):  # an earlier coordinator had others
-                record = record.with_job(state=State.QUEUED)
         if record.job.state not in (State.STARTING, State.RUNNING):
             del self._launched[job_id]
         if (record.job.state, record.launch) != (before.job.state, before.launch):
@@ -178,14 +172,13 @@ class Scheduler:
         elif record != before:
             self._store.note(record)
 
-    def _supervisor(self, record: Record) -> Supervisor | ExternalSupervisor:
-        if is_external(record):
-            return self._launched[record.job.id] or ExternalSupervisor(record, self._settings, self._home)
-        return self._launched[record.job.id] or Supervisor(record, self._settings, self._home, self._store, self._lost)
+    def _supervisor(self, record: Record) -> Supervisor:
+        return self._launched[record.job.id] or Supervisor(record, self._settings, self._site, self._store)
 
     def _admit_next(self) -> bool:
         """Whether a job left its queue. Nothing overtakes the head of a queue, so a large job cannot starve."""
-        heads = [head for head in self._store.heads() if not is_external(head)]  # their users start those
+        not_ours = {name for name, launcher in self._settings.all_launchers().items() if not launcher.starts_fleets}
+        heads = [head for head in self._store.heads() if head.launcher not in not_ours]
         for job_id in self._waiting - {head.job.id for head in heads}:
             if overtaken := self._store.get(job_id):
                 self._store.note(overtaken.with_job(waiting_for=None))
@@ -211,12 +204,12 @@ class Scheduler:
 
     def _pause_at_once(self) -> None:
         for job_id in list(self._launched):
-            with self._lock, self._surviving(f"stop job {job_id}"):
+            with self._lock, self._logging_errors(f"stop job {job_id}"):
                 record = self.get(job_id)
                 supervisor = self._launched[job_id] = self._supervisor(record)
                 while not supervisor.kill():
                     time.sleep(0.01)
-                self._tend(record.with_job(stopping=record.job.stopping or "pause"))
+                self._advance(record.with_job(stopping=record.job.stopping or "pause"))
 
     def _put(self, record: Record) -> None:
         self._store.put(record)
@@ -224,7 +217,7 @@ class Scheduler:
         log.info("job %s: %s%s", job.id, job.state, f": {job.error.message}" if job.error else "", extra=_about(job))
 
     @contextmanager
-    def _surviving(self, task: str) -> Iterator[None]:
+    def _logging_errors(self, task: str) -> Iterator[None]:
         """One job's damaged folder must not leave the others unwatched, nor fill the disk with complaints."""
         try:
             yield

@@ -11,8 +11,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fusefleet.api.storage.home import Home
-from fusefleet.checkpoints.file_locks import try_lock
 from fusefleet.configs.errors import InputError
+from fusefleet.system.file_locks import try_lock
 
 BEAT_S, LISTEN_S = 0.5, 3.0
 

@@ -15,15 +15,17 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from fusefleet.api.models import Dataset, Holder, State
+from fusefleet.api.models import adapter
 from fusefleet.api.problems import Problem
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.store import Store, UploadUser
 from fusefleet.api.storage.versions import VERSIONED, data_uploads, describe, description_path
-from fusefleet.checkpoints.atomic import remove_partial_files, sync_folder
-from fusefleet.checkpoints.image_cache import forget_deleted_uploads
+from fusefleet.configs.replies import Dataset, Holder, State
+from fusefleet.system.atomic import remove_partial_files, sync_folder
+from fusefleet.system.image_cache import forget_deleted_uploads
 
 _NEEDS_ITS_FILES = (State.QUEUED, State.STARTING, State.RUNNING, State.PAUSED)
 
@@ -44,12 +46,12 @@ class Datasets:
     def all(self) -> list[Dataset]:
         with self._lock:
             holders, found = self._holders(), map(self._current, sorted(self._entries()))
-            return [dataset.model_copy(update={"jobs": holders[dataset.name]}) for dataset in found if dataset]
+            return [replace(dataset, jobs=holders[dataset.name]) for dataset in found if dataset]
 
     def get(self, name: str) -> Dataset | None:
         with self._lock:
             dataset = self._current(name)
-            return dataset and dataset.model_copy(update={"jobs": self._holders()[name]})
+            return dataset and replace(dataset, jobs=self._holders()[name])
 
     def require_own_name(self, name: str) -> None:
         if any(os.path.lexists(root / name) for root in self._other_roots):
@@ -69,7 +71,7 @@ class Datasets:
                 link.symlink_to(entry)
                 link.replace(self._folder / dataset.name)
                 sync_folder(self._folder)
-                return dataset.model_copy(update={"jobs": self._holders()[dataset.name]}), old is None
+                return replace(dataset, jobs=self._holders()[dataset.name]), old is None
         finally:
             self.collect()
 
@@ -152,7 +154,7 @@ class Datasets:
     def _current(self, name: str) -> Dataset | None:
         if version := self._target(name):
             with suppress(FileNotFoundError):
-                return Dataset.model_validate_json(description_path(self._folder, name, version).read_bytes())
+                return adapter(Dataset).validate_json(description_path(self._folder, name, version).read_bytes())
         return None
 
     def _target(self, name: str) -> str | None:

@@ -1,8 +1,8 @@
 """Pages of events, as the bytes of the file. Encoding them again would be most of the coordinator's work."""
 
 from fusefleet.api.models import page_json
-from fusefleet.checkpoints.event_log import lines_after
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.event_log import lines_after
+from fusefleet.run_folder.folder import RunFolder
 
 
 def event_page(run: RunFolder, after: int, limit: int) -> bytes:

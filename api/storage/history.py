@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fusefleet.checkpoints.event_log import lines_between, undoes_after
 from fusefleet.configs.tasks import METRICS
+from fusefleet.run_folder.event_log import lines_between, undoes_after
 
 Row = dict[str, Any]
 

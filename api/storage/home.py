@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -70,15 +70,15 @@ class Home:
     def job(self, job_id: str) -> JobFolder:
         return JobFolder(self.jobs / job_id)
 
-    def condemn(self, job_id: str) -> Path:
+    def mark_deleted(self, job_id: str) -> Path:
         """The moment at which a job is deleted. If removing its files is cut short, the next coordinator goes on."""
         folder = self.job(job_id).path
-        condemned = folder.with_suffix(".deleted")
+        marked_deleted = folder.with_suffix(".deleted")
         with suppress(FileNotFoundError):  # it never started
-            folder.rename(condemned)
-        return condemned
+            folder.rename(marked_deleted)
+        return marked_deleted
 
-    def condemned(self) -> dict[str, Path]:
+    def marked_deleted(self) -> dict[str, Path]:
         return {folder.stem: folder for folder in self.jobs.glob("*.deleted")}
 
     def free_bytes(self) -> int:

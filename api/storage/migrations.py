@@ -1,22 +1,40 @@
 """How a job store of any earlier release becomes today's. Each step is one transaction."""
 
+import json
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from fusefleet.api.models import Job, State
+from fusefleet.api.models import adapter
 from fusefleet.api.storage.home import Home
-from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.unversioned import unversioned_uploads
 from fusefleet.api.storage.versions import upload_of
-from fusefleet.checkpoints.atomic import replacing
-from fusefleet.configs.document import parse_document, to_yaml
+from fusefleet.configs.document import parse_document
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.upgrade import upgrade_spec
+from fusefleet.configs.replies import Job, State
+from fusefleet.configs.upgrade import outcome_of, upgrade_spec
+from fusefleet.configs.yaml12 import to_yaml
+from fusefleet.system.atomic import replacing
 
 Rewrite = Callable[[sqlite3.Connection, Home], None]  # what SQL cannot say
 
+_VERSION_4 = """
+    CREATE TABLE jobs (
+        seq             INTEGER PRIMARY KEY AUTOINCREMENT,  -- the order of submission, and the list's cursor
+        id              TEXT NOT NULL UNIQUE,
+        state           TEXT NOT NULL,
+        record          TEXT NOT NULL,                      -- a Record, as JSON
+        priority        INTEGER NOT NULL DEFAULT 0,
+        idempotency_key TEXT,
+        spec_digest     TEXT,
+        launcher        TEXT NOT NULL DEFAULT 'mpirun'
+    );
+    CREATE INDEX jobs_in_turn ON jobs (state, launcher, priority DESC, seq);
+    CREATE UNIQUE INDEX jobs_by_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
+"""
 _VERSION_5 = """
     CREATE INDEX jobs_with_uploads ON jobs (seq) WHERE json_extract(record, '$.job.uploads') != '{}';
     CREATE INDEX jobs_in_order ON jobs (seq, id, state);  -- so that listing them all reads no record
@@ -36,14 +54,28 @@ def _to_version_5(db: sqlite3.Connection, home: Home) -> None:
         ended_at = None if job.state is State.PAUSED else job.finished_at
         return None if ended_at and ended_at < dataset.created_at else dataset.version
 
-    for (seq,) in db.execute("SELECT seq FROM jobs").fetchall():
-        (text,) = db.execute("SELECT record FROM jobs WHERE seq = ?", (seq,)).fetchone()
-        job = (record := Record.model_validate_json(text)).job
+    for record in _rewritten(db):
+        job = adapter(Job).validate_python(record["job"])
         paths = job.spec["data"].get("path"), job.spec["model"].get("weights")
         held = {name: version_used(job, name) for path in paths if (name := upload_of(path, home))}
-        record = record.replace(job=job.model_copy(update={"spec": upgrade_spec(job.spec), "uploads": held}))
-        db.execute("UPDATE jobs SET record = ? WHERE seq = ?", (record.model_dump_json(), seq))
-        _upgrade_file(home.job(job.id).spec, is_awaited=not job.state.stopped)
+        record["job"] = adapter(Job).dump_python(replace(job, spec=upgrade_spec(job.spec), uploads=held), mode="json")
+        _upgrade_file(home.job(job.id).spec, is_awaited=not job.stopped)
+
+
+def _to_version_6(db: sqlite3.Connection, home: Home) -> None:
+    """A record names its launcher's kind, and its fleet's outcome."""
+    for record in _rewritten(db):
+        kind = "external" if record["job"]["spec"].get("fleet", {}).get("launcher") == "external" else "mpirun"
+        record["launcher_kind"] = "slurm" if record.pop("in_slurm", False) else kind
+        if (event := record.get("last_word")) and event["type"] == "finished":
+            event["outcome"] = outcome_of(event)
+
+
+def _rewritten(db: sqlite3.Connection) -> Iterator[dict[str, Any]]:
+    """Each record as plain JSON, which is stored again once the caller has changed it."""
+    for (seq,) in db.execute("SELECT seq FROM jobs").fetchall():
+        yield (record := json.loads(db.execute("SELECT record FROM jobs WHERE seq = ?", (seq,)).fetchone()[0]))
+        db.execute("UPDATE jobs SET record = ? WHERE seq = ?", (json.dumps(record, separators=(",", ":")), seq))
 
 
 def _upgrade_file(path: Path, is_awaited: bool) -> None:
@@ -54,38 +86,22 @@ def _upgrade_file(path: Path, is_awaited: bool) -> None:
                 file.write(to_yaml(upgrade_spec(spec)).encode())
 
 
-# Step n takes a database from version n to n + 1. Append only: a released step never changes.
-MIGRATIONS: tuple[str | tuple[str, Rewrite], ...] = (
-    """
-    CREATE TABLE jobs (
-        seq    INTEGER PRIMARY KEY AUTOINCREMENT,  -- the order of submission, and the list's cursor
-        id     TEXT NOT NULL UNIQUE,
-        state  TEXT NOT NULL,
-        record TEXT NOT NULL                       -- a Record, as JSON
-    );
-    CREATE INDEX jobs_by_state ON jobs (state, seq);
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
-    ALTER TABLE jobs ADD COLUMN idempotency_key TEXT;
-    ALTER TABLE jobs ADD COLUMN spec_digest TEXT;
-    DROP INDEX jobs_by_state;
-    CREATE INDEX jobs_in_turn ON jobs (state, priority DESC, seq);
-    CREATE UNIQUE INDEX jobs_by_key ON jobs (idempotency_key) WHERE idempotency_key IS NOT NULL;
-    UPDATE jobs SET record = json_insert(
-        record, '$.job.waiting_for', NULL, '$.job.stopping', NULL, '$.job.crashes', json('[]')
-    );
-    UPDATE jobs SET record = json_set(
-        record, '$.job.stopping', 'cancel', '$.stop_asked_at', json_extract(record, '$.cancelled_at')
-    ) WHERE state IN ('starting', 'running') AND json_extract(record, '$.cancelled_at') IS NOT NULL;
-    """,
-    """
-    ALTER TABLE jobs ADD COLUMN launcher TEXT NOT NULL DEFAULT 'mpirun';
-    DROP INDEX jobs_in_turn;
-    CREATE INDEX jobs_in_turn ON jobs (state, launcher, priority DESC, seq);
-    """,
-    """
-    UPDATE jobs SET record = json_insert(record, '$.job.seconds_left', NULL, '$.job.queue_position', NULL);
-    """,
-    (_VERSION_5, _to_version_5),
-)
+# By the version that each step reaches. The first release had version 4. A released step never changes.
+MIGRATIONS: dict[int, tuple[str, Rewrite | None]] = {
+    4: (_VERSION_4, None),
+    5: (_VERSION_5, _to_version_5),
+    6: ("", _to_version_6),
+}
+
+
+def migrate(db: sqlite3.Connection, path: Path) -> None:
+    (version,), newest = db.execute("PRAGMA user_version").fetchone(), max(MIGRATIONS)
+    if version and version not in MIGRATIONS:
+        writer = "a newer" if version > newest else "an unreleased"
+        raise InputError(f"{path} was written by {writer} fusefleet (store version {version}; this one has {newest})")
+    for reached, (script, rewrite) in MIGRATIONS.items():
+        if reached > version:
+            db.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached};")
+            if rewrite:
+                rewrite(db, Home(path.parent))
+            db.commit()

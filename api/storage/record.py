@@ -1,19 +1,21 @@
 """All that the coordinator remembers of a job."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, Self
 
 from pydantic import BaseModel
 
-from fusefleet.api.models import Job, JobError, State
+from fusefleet.configs.replies import Job, JobError, State
 from fusefleet.configs.tasks import TaskKind, task_kind
 
 
-class LastWord(BaseModel, frozen=True):
+class FinalEvent(BaseModel, frozen=True):
     """A fleet's `finished` or `failed` event."""
 
     type: str
     message: str
+    outcome: str | None = None  # of a `finished` event
 
 
 class Record(BaseModel, frozen=True):
@@ -29,9 +31,9 @@ class Record(BaseModel, frozen=True):
     # Its latest fleet.
     launch: int = 0  # counts them
     reason: str = "submitted"
+    launcher_kind: str = "mpirun"
     cpus: tuple[int, ...] = ()  # on the coordinator's host,
-    hosts: tuple[str, ...] = ()  # or whole other hosts,
-    in_slurm: bool = False  # or whatever Slurm gives it
+    hosts: tuple[str, ...] = ()  # or whole other hosts, or neither if the launcher picks them
     first_step: int = 0  # that of the checkpoint it was to go on from
     oom_kills: int | None = None  # the kernel's count while the fleet was last seen alive
     stop_asked_at: float | None = None  # Unix time, so that the deadline outlasts the coordinator
@@ -40,7 +42,7 @@ class Record(BaseModel, frozen=True):
     # What its events have said, up to `seq`.
     seq: int = 0
     blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
-    last_word: LastWord | None = None
+    last_word: FinalEvent | None = None
     timed_until: float | None = None  # the time of the last one that `seconds_trained` counts; None between fleets
     paced_from: tuple[int, float] | None = None  # the first logged step since it started or went back, and its time
     step_seconds: float | None = None  # the mean since then, with evaluations and checkpoints
@@ -57,10 +59,10 @@ class Record(BaseModel, frozen=True):
         return self.model_copy(update=changes)
 
     def with_job(self, **changes: Any) -> Self:
-        job = self.job.model_copy(update=changes)
+        job = replace(self.job, **changes)
         pace = self.step_seconds if job.state is State.RUNNING else None
         left = None if pace is None else round(pace * max(job.total_steps - job.step, 0), 1)
-        return self.replace(job=job.model_copy(update={"seconds_left": left}))
+        return self.replace(job=replace(job, seconds_left=left))
 
     def stopped(self, state: State, error: JobError | None = None) -> Self:
         return self.replace(stop_asked_at=None).with_job(

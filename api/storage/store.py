@@ -8,17 +8,18 @@ import threading
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from fusefleet.api.models import Job, State
-from fusefleet.api.storage.home import Home
+from fusefleet.api.models import adapter
 from fusefleet.api.storage.idempotency import Idempotency
-from fusefleet.api.storage.migrations import MIGRATIONS
+from fusefleet.api.storage.migrations import migrate
 from fusefleet.api.storage.record import Record
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import Job, State
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ class Store:
                 self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
                 self._db.execute("PRAGMA journal_mode = WAL")
                 self._db.execute("PRAGMA synchronous = FULL")
-                _migrate(self._db, path)
+                migrate(self._db, path)
                 on_error.pop_all()
         except (sqlite3.DatabaseError, OSError) as error:
             raise InputError(f"cannot open the job store {path}: {error}") from error
@@ -81,10 +82,10 @@ class Store:
             self._write(record.job.id, record)
 
     def put(self, record: Record) -> None:
-        self._owe(record.job.id, record)
+        self._write_or_defer(record.job.id, record)
 
     def delete(self, job_id: str) -> None:
-        self._owe(job_id, None)
+        self._write_or_defer(job_id, None)
 
     def note(self, record: Record) -> None:
         with self._lock:
@@ -151,7 +152,7 @@ class Store:
     def shown(self, job: Job) -> Job:
         """With its place in the queue. That is never stored, since one job's start would change thousands."""
         position = self.queue_positions().get(job.id) if job.state is State.QUEUED else None
-        return job.model_copy(update={"queue_position": position}) if position else job
+        return replace(job, queue_position=position) if position else job
 
     def page(self, cursor: int | None, limit: int, states: Collection[State] = ()) -> tuple[list[bytes], int | None]:
         """Up to `limit` jobs as JSON, newest first, and the cursor of the page after. No `states` means all."""
@@ -167,7 +168,7 @@ class Store:
                 if job_id in self._newer:
                     if (record := self._newer[job_id]) is None or (states and record.job.state not in states):
                         continue
-                    text = record.job.model_dump_json()
+                    text = adapter(Job).dump_json(record.job).decode()
                 if position := positions.get(job_id):  # no string can match this, as its quotes would be escaped
                     text = text.replace('"queue_position":null', f'"queue_position":{position}', 1)
                 jobs.append(text.encode())
@@ -203,7 +204,7 @@ class Store:
     def _behind_by(self) -> int:
         return len(self._newer) if self.is_behind else 0
 
-    def _owe(self, job_id: str, record: Record | None) -> None:
+    def _write_or_defer(self, job_id: str, record: Record | None) -> None:
         with self._lock:
             self._newer[job_id], self._positions = record, None
             self.writes += 1
@@ -262,17 +263,3 @@ def _columns(record: Record) -> tuple[str, str, int, str, str]:
         record.model_dump_json(),
         job.id,
     )
-
-
-def _migrate(db: sqlite3.Connection, path: Path) -> None:
-    (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version > len(MIGRATIONS):
-        raise InputError(
-            f"{path} was written by a newer fusefleet (store version {version}; this one reads up to {len(MIGRATIONS)})"
-        )
-    for reached, step in enumerate(MIGRATIONS[version:], start=version + 1):
-        script, rewrite = step if isinstance(step, tuple) else (step, None)
-        db.executescript(f"BEGIN; {script}; PRAGMA user_version = {reached};")
-        if rewrite:
-            rewrite(db, Home(path.parent))
-        db.commit()

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fusefleet.api.models import Dataset
+from fusefleet.api.models import adapter
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.versions import NAME, VERSION_DIGITS, describe
-from fusefleet.checkpoints.atomic import replacing, sync_folder
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import Dataset
+from fusefleet.system.atomic import replacing, sync_folder
 
 
 def unversioned_uploads(home: Home) -> Iterator[Dataset]:
@@ -24,7 +25,7 @@ def unversioned_uploads(home: Home) -> Iterator[Dataset]:
         except FileNotFoundError:
             yield _undescribed(home.datasets / name)
         else:
-            yield Dataset.model_validate({"version": facts["sha256"][:VERSION_DIGITS]} | facts)
+            yield adapter(Dataset).validate_python({"version": facts["sha256"][:VERSION_DIGITS]} | facts)
 
 
 def give_versions(home: Home) -> None:
@@ -33,7 +34,7 @@ def give_versions(home: Home) -> None:
         for dataset in list(unversioned_uploads(home)):
             link, entry = home.datasets / dataset.name, f"{dataset.name}@{dataset.version}"
             with replacing(_old_description(home, dataset.name)) as file:  # it may have had none
-                file.write(dataset.model_dump_json().encode())
+                file.write(adapter(Dataset).dump_json(dataset))
             describe(home.datasets, dataset)
             if link.exists() and not link.is_symlink():
                 link.rename(home.datasets / entry)

@@ -9,12 +9,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fusefleet.api.models import Dataset, Job
+from fusefleet.api.models import adapter
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import Dataset, Job
 from fusefleet.configs.spec import JobSpec, validate_spec
+from fusefleet.system.atomic import replacing
 
 NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 VERSION_DIGITS = 16
@@ -27,7 +28,7 @@ def description_path(folder: Path, name: str, version: str) -> Path:
 
 def describe(folder: Path, dataset: Dataset) -> None:
     with replacing(description_path(folder, dataset.name, dataset.version)) as file:
-        file.write(dataset.model_dump_json(exclude={"jobs"}).encode())
+        file.write(adapter(Dataset).dump_json(dataset, exclude={"jobs"}))
 
 
 def held_spec(job: Job, home: Home) -> JobSpec:

@@ -7,7 +7,7 @@ from typing import BinaryIO, Literal
 import numpy as np
 import safetensors.numpy
 
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import CheckpointData
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import CONSTANT, Graph, pruned, single_pixel, tensor_shapes
 from fusefleet.configs.layers import build_graph, for_task, scores_classes
@@ -18,7 +18,7 @@ SUFFIXES: dict[str, Format] = {".onnx": "onnx", ".safetensors": "safetensors", "
 _TEXT_COLUMNS = 9
 
 
-def export(checkpoint: Checkpoint, kind: Format, file: BinaryIO) -> None:
+def export(checkpoint: CheckpointData, kind: Format, file: BinaryIO) -> None:
     if kind == "onnx_any_size" and checkpoint.preprocessing.is_for_volumes:
         raise InputError(
             "a model for volumes is exported for one patch, since a scan's spacing and orientation are in its header; "
@@ -37,7 +37,7 @@ def export(checkpoint: Checkpoint, kind: Format, file: BinaryIO) -> None:
             _write_text(name, tensor, file)
 
 
-def graph_of(checkpoint: Checkpoint) -> Graph:
+def graph_of(checkpoint: CheckpointData) -> Graph:
     """The one that it stores, or else that of its spec's layers."""
     spec, shape, classes = checkpoint.spec, checkpoint.preprocessing.input_shape, len(checkpoint.classes)
     if checkpoint.graph is None and spec.model.file:
@@ -53,20 +53,20 @@ def graph_of(checkpoint: Checkpoint) -> Graph:
     return graph
 
 
-def predicting_graph(checkpoint: Checkpoint) -> Graph:
+def predicting_graph(checkpoint: CheckpointData) -> Graph:
     """Without the outputs that only training needs."""
     graph = graph_of(checkpoint)
     return pruned(replace(graph, outputs=graph.outputs[:1]))
 
 
-def state_dict(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+def state_dict(checkpoint: CheckpointData) -> dict[str, np.ndarray]:
     """As the PyTorch module has it: a tied tensor under each of its names, and none of the graph's constants."""
     rows = checkpoint.graph.parameters if checkpoint.graph else ()
     tied = {alias: checkpoint.model[row.name] for row in rows for alias in row.aliases}
     return {name: tensor for name, tensor in checkpoint.model.items() if not name.startswith(CONSTANT)} | tied
 
 
-def _metadata(checkpoint: Checkpoint) -> dict[str, str]:
+def _metadata(checkpoint: CheckpointData) -> dict[str, str]:
     calibration = {
         f"target_{key}" if key != "thresholds" else key: own for key, own in asdict(checkpoint.calibration).items()
     }

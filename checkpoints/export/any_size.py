@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, compose, helper, numpy_helper
 
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 
 Value = str  # a name in the graph
 _Span = tuple[Value | float, Value | float]  # a start and an extent
@@ -19,7 +19,7 @@ _LUMA = (0.299, 0.587, 0.114)
 _OVERLAP = 4  # neighbouring tiles share at least one part in this many
 
 
-def for_any_size(plain: bytes, checkpoint: Checkpoint, *, sigmoid: bool) -> bytes:
+def for_any_size(plain: bytes, checkpoint: CheckpointData, *, sigmoid: bool) -> bytes:
     """With `sigmoid`, each class has a probability of its own."""
     model, rule, nodes = onnx.load_from_string(plain), checkpoint.preprocessing, _Nodes("image")
     inner, channels = compose.add_prefix_graph(model.graph, _INNER), rule.input_shape[0]

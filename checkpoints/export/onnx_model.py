@@ -6,8 +6,8 @@ from importlib.metadata import version
 import numpy as np
 from onnx import TensorProto, helper
 
-from fusefleet.checkpoints.export.onnx_nodes import Writer, write_node
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.export.onnx_nodes import OnnxWriter, write_node
+from fusefleet.checkpoints.format import CheckpointData
 from fusefleet.configs import graph as ours
 from fusefleet.configs.errors import InputError
 
@@ -15,10 +15,10 @@ OPSET, IR_VERSION = 17, 8  # old enough for any runtime in use
 _MAX_BYTES = 2**31 - (1 << 24)  # protobuf's limit, less room for all but the tensors
 
 
-def to_onnx(graph: ours.Graph, checkpoint: Checkpoint, metadata: Mapping[str, str]) -> bytes:
+def to_onnx(graph: ours.Graph, checkpoint: CheckpointData, metadata: Mapping[str, str]) -> bytes:
     if sum(tensor.nbytes for tensor in checkpoint.model.values()) > _MAX_BYTES:
         raise InputError("an ONNX file holds at most 2 GiB; export this model as safetensors")
-    writer, rule = Writer(checkpoint.model), checkpoint.preprocessing
+    writer, rule = OnnxWriter(checkpoint.model), checkpoint.preprocessing
     by_channel = 1, -1, *ours.single_pixel(rule.input_shape)
     mean, std = (np.array(values, np.float32).reshape(by_channel) for values in (rule.mean, rule.std))
     nodes, last = {node.name: node for node in graph.nodes}, graph.logits

@@ -13,7 +13,7 @@ from fusefleet.configs.expressions import Expression, constant
 _PRIMITIVES = {"select": "Where"}  # the others have their own names
 
 
-class Writer:
+class OnnxWriter:
     """The values that it names hold a slash, which a layer's name cannot."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
@@ -45,7 +45,7 @@ class Writer:
         return name
 
 
-def write_node(node: ours.AnyNode, inputs: list[str], source: ours.Shape, writer: Writer) -> str:
+def write_node(node: ours.AnyNode, inputs: list[str], source: ours.Shape, writer: OnnxWriter) -> str:
     """`source` is the shape of its first input."""
     add, x, axes = writer.add, inputs[0], range(2, len(source) + 1)
     match node:
@@ -86,15 +86,15 @@ def ints(*values: int) -> np.ndarray:
     return np.array(values, np.int64)
 
 
-def _weights(node: ours.Weighted, source: ours.Shape, writer: Writer) -> list[str]:
+def _weights(node: ours.Weighted, source: ours.Shape, writer: OnnxWriter) -> list[str]:
     return [writer.tensor(row.name, *row.shape) for row in ours.rows_for(node, source)]
 
 
-def _by_channel(name: str, node: ours.Node, writer: Writer) -> str:
+def _by_channel(name: str, node: ours.Node, writer: OnnxWriter) -> str:
     return writer.tensor(name, -1, *ours.single_pixel(node.shape))
 
 
-def _evaluate(node: ours.Pointwise, inputs: list[str], writer: Writer) -> str:
+def _evaluate(node: ours.Pointwise, inputs: list[str], writer: OnnxWriter) -> str:
     @cache
     def value(term: Expression) -> Any:
         match term.op:
@@ -113,7 +113,7 @@ def _evaluate(node: ours.Pointwise, inputs: list[str], writer: Writer) -> str:
     return value(node.expression)
 
 
-def _normalise(node: ours.Norm, x: str, writer: Writer) -> str:
+def _normalise(node: ours.Norm, x: str, writer: OnnxWriter) -> str:
     add, channels, weight = writer.add, node.shape[0], None if node.fix_gamma else node.weight
     if node.running:
         gamma = writer.tensor(weight, -1) if weight else np.ones(channels, np.float32)
@@ -133,7 +133,7 @@ def _normalise(node: ours.Norm, x: str, writer: Writer) -> str:
     return add("Add", [x, _by_channel(node.bias, node, writer)]) if node.bias else x
 
 
-def _convolve(node: ours.Convolving, x: str, source: ours.Shape, writer: Writer) -> str:
+def _convolve(node: ours.Convolving, x: str, source: ours.Shape, writer: OnnxWriter) -> str:
     inputs, (low, high) = [x, *_weights(node, source, writer)], np.transpose(node.padding)
     window = {"kernel_shape": node.kernel, "strides": node.stride, "dilations": node.dilation, "group": node.groups}
     if isinstance(node, ours.Conv):
@@ -144,7 +144,7 @@ def _convolve(node: ours.Convolving, x: str, source: ours.Shape, writer: Writer)
     return writer.add("ConvTranspose", inputs, pads=pads, output_padding=extra, **window)
 
 
-def _resize(node: ours.Resize, x: str, source: ours.Shape, writer: Writer) -> str:
+def _resize(node: ours.Resize, x: str, source: ours.Shape, writer: OnnxWriter) -> str:
     add, ratios = writer.add, np.divide(node.shape[1:], source[1:])
     if node.mode == "area":
         *deep, rows, columns = map(_averages, source[1:], node.shape[1:])
@@ -184,7 +184,7 @@ def _averages(size: int, count: int) -> np.ndarray:
     return (((starts <= np.arange(size)) & (np.arange(size) < ends)) / (ends - starts)).astype(np.float32)
 
 
-def _frame(node: ours.Frame, x: str, source: ours.Shape, writer: Writer) -> str:
+def _frame(node: ours.Frame, x: str, source: ours.Shape, writer: OnnxWriter) -> str:
     if node.outside != "zeros":
         for axis, size in enumerate(source[1:]):
             x = writer.add("Gather", [x, ints(*node.picks(axis, size))], axis=2 + axis)
@@ -198,7 +198,7 @@ def _frame(node: ours.Frame, x: str, source: ours.Shape, writer: Writer) -> str:
     return writer.add("Slice", [x, ints(*start + before), ints(*end + before), axes, ints(*node.stride)])
 
 
-def _pool(node: ours.Pool, x: str, source: ours.Shape, writer: Writer) -> str:
+def _pool(node: ours.Pool, x: str, source: ours.Shape, writer: OnnxWriter) -> str:
     low, high = np.transpose(node.padding)
     if node.kernel == source[1:] and max(node.shape[1:]) == 1 and not low.any():
         return writer.add("GlobalMaxPool" if node.kind == "max" else "GlobalAveragePool", [x])

@@ -49,9 +49,9 @@ def bench(
 
     Example: fusefleet bench resnet50:224:256 --fleet 1x64 --fleet 8x8
     """
-    from fusefleet.cli.bench.contestant import Entry, parse_case
+    from fusefleet.cli.bench.contestant import BenchConfig, parse_case
     from fusefleet.cli.bench.trials import busy_share, check_case, parse_split, run_trial, splits_for
-    from fusefleet.configs.topology import read_topology
+    from fusefleet.system.topology import read_topology
 
     precisions = _chosen("--precision", precision, {"fp32": ["fp32"], "bf16": ["bf16"], "both": ["fp32", "bf16"]})
     modes = {"eager": ["eager"], "compile": ["compile"], "both": ["eager", "compile"], "none": []}
@@ -65,9 +65,9 @@ def bench(
     with open_meter("starting", each_phase=True) as meter:
         for case in cases:
             splits = dict.fromkeys(given or splits_for(topology, case.batch))
-            entries = [Entry("fusefleet", threads, own, ranks) for ranks, threads in splits for own in precisions]
+            entries = [BenchConfig("fusefleet", threads, own, ranks) for ranks, threads in splits for own in precisions]
             for mode in peers if has_pytorch else ():
-                entries += [Entry(mode, topology.usable_cores, own, tuned_malloc=True) for own in precisions]
+                entries += [BenchConfig(mode, topology.usable_cores, own, tuned_malloc=True) for own in precisions]
             trials = []
             for number, entry in enumerate(entries):
                 meter.show(f"{case}: {_name(entry.trainer)} {entry.ranks}x{entry.threads}", number, len(entries))
@@ -97,8 +97,8 @@ def _machine() -> dict[str, Any]:
     """Nothing that names the host or its user."""
     from importlib.metadata import version
 
-    from fusefleet.configs.topology import read_memory, read_topology
     from fusefleet.kernels.microkernels.trial import proven_host
+    from fusefleet.system.topology import read_memory, read_topology
 
     topology, target = read_topology(), proven_host()[0]
     machine = {"cpu": cpu_name(), "family": target.cpu, "isa": target.isa.name, "cores": topology.usable_cores}

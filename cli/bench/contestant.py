@@ -25,7 +25,7 @@ SERVER = (sys.executable, "-P", "-m", "fusefleet.cli.bench.trainers")
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     model: str
     size: int | Sequence[int]  # the side of an image, or the sides of a volume
     batch: int
@@ -51,14 +51,14 @@ class Case:
         return f"{self.model} {'×'.join(map(str, self.sides))}, batch {self.batch}"
 
 
-USUAL = (Case("resnet20", 32, 128, classes=10), Case("unet", 128, 8, classes=21))
+USUAL = (Workload("resnet20", 32, 128, classes=10), Workload("unet", 128, 8, classes=21))
 
 
-def parse_case(text: str, usual: Sequence[Case] = USUAL) -> Case:
+def parse_case(text: str, usual: Sequence[Workload] = USUAL) -> Workload:
     """For a `usual` case of volumes, SIZE is a cube's side or DxHxW."""
     if not (found := re.fullmatch(r"(\w+)(?::(\d{1,9}(?:x\d{1,9}x\d{1,9})?))?(?::(\d{1,9}))?", text, re.ASCII)):
         raise InputError(f"a step is named MODEL, MODEL:SIZE or MODEL:SIZE:BATCH, as in resnet18:160:64, not {text!r}")
-    case = next((case for case in usual if case.model == found[1]), Case(found[1], 224, 32))
+    case = next((case for case in usual if case.model == found[1]), Workload(found[1], 224, 32))
     if sides := tuple(map(int, found[2].split("x"))) if found[2] else ():
         if len(sides) > len(case.sides):
             raise InputError(f"{case.model} is timed on square images, so its SIZE is one number, not {found[2]}")
@@ -67,7 +67,7 @@ def parse_case(text: str, usual: Sequence[Case] = USUAL) -> Case:
 
 
 @dataclass(frozen=True)
-class Entry:
+class BenchConfig:
     trainer: str  # a key of the server's table
     threads: int
     precision: str = "fp32"
@@ -86,7 +86,7 @@ class Trainer(NamedTuple):
     rest: Callable[[], None] = lambda: None  # finishes what is under way, before another takes its turn
 
 
-Trainers = Mapping[str, Callable[[Case, Entry], AbstractContextManager[Trainer]]]
+Trainers = Mapping[str, Callable[[Workload, BenchConfig], AbstractContextManager[Trainer]]]
 
 
 class ContestantError(RuntimeError):
@@ -98,7 +98,7 @@ def peak_mib(process: int | str = "self") -> float:
 
 
 class Contestant:
-    def __init__(self, process: subprocess.Popen[str], entry: Entry) -> None:
+    def __init__(self, process: subprocess.Popen[str], entry: BenchConfig) -> None:
         self._process, self._entry = process, entry
         self.facts = self._reply()  # comes when it is ready for its first step
 
@@ -127,11 +127,11 @@ class Contestant:
 
 @contextmanager
 def started(
-    case: Case, entry: Entry, environment: Mapping[str, str] | None = None, server: Sequence[str] = SERVER
+    case: Workload, entry: BenchConfig, environment: Mapping[str, str] | None = None, server: Sequence[str] = SERVER
 ) -> Iterator[Contestant]:
     """`server` is a command that calls `serve`."""
     if entry.ranks > 1:
-        from fusefleet.api.fleets.fleet import find_mpiexec
+        from fusefleet.api.launchers.mpi import find_mpiexec
 
         server = [find_mpiexec(), "-launcher", "fork", "-hosts", "localhost", "-n", str(entry.ranks), *server]
     inherited = {name: value for name, value in os.environ.items() if name not in TUNED_MALLOC}
@@ -158,7 +158,7 @@ def started(
 def serve(trainers: Trainers) -> None:
     """The contestant's side. In a fleet, rank 0 takes the requests and replies."""
     case_fields, entry_fields = json.loads(sys.argv[1])
-    case, entry, replies = Case(**case_fields), Entry(**entry_fields), os.fdopen(os.dup(1), "w")
+    case, entry, replies = Workload(**case_fields), BenchConfig(**entry_fields), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # a library's chatter must not be taken for a reply
     with trainers[entry.trainer](case, entry) as trainer:
         fleet = None

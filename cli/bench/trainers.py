@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fusefleet.cli.bench.contestant import Case, Entry, Trainer, Trainers, peak_mib, serve
+from fusefleet.cli.bench.contestant import BenchConfig, Trainer, Trainers, Workload, peak_mib, serve
 
 if TYPE_CHECKING:
     from fusefleet.configs.spec import JobSpec
@@ -18,7 +18,7 @@ SGD = {"lr": 0.005, "momentum": 0.9, "weight_decay": 5e-4}
 BATCHES = 2  # of bytes in memory, used in turn
 
 
-def spec_of(case: Case, entry: Entry) -> "JobSpec":
+def spec_of(case: Workload, entry: BenchConfig) -> "JobSpec":
     from fusefleet.configs.spec import validate_spec
 
     data: dict[str, Any] = {"builtin": "synthetic", "classes": case.classes, "samples": BATCHES * case.batch}
@@ -40,7 +40,7 @@ def spec_of(case: Case, entry: Entry) -> "JobSpec":
 
 
 @contextmanager
-def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
+def ours(case: Workload, entry: BenchConfig) -> Iterator[Trainer]:
     """The worker's own path and imports, MPI included."""
     import fusefleet.trainer.worker  # first, as in a worker, where it precedes numpy
 
@@ -65,7 +65,7 @@ def ours(case: Case, entry: Entry) -> Iterator[Trainer]:
 
 
 @contextmanager
-def pytorch(case: Case, entry: Entry, build: Callable[[], Any] | None = None) -> Iterator[Trainer]:
+def pytorch(case: Workload, entry: BenchConfig, build: Callable[[], Any] | None = None) -> Iterator[Trainer]:
     """`build` makes another model than the built-in one's twin."""
     from fusefleet.pytorch import peer_models, peer_step
 

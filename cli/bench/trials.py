@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import psutil
 
-from fusefleet.cli.bench.contestant import Case, ContestantError, Entry, started
+from fusefleet.cli.bench.contestant import BenchConfig, ContestantError, Workload, started
 from fusefleet.cli.bench.trainers import spec_of
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.topology import Topology, read_memory, resolve_fleet
+from fusefleet.system.topology import Topology, read_memory, resolve_fleet
 from fusefleet.trainer.inspection.check import check_job
 
 TURNS = 5
@@ -50,14 +50,14 @@ def busy_share(topology: Topology) -> float:
     return min(sum(by_cpu[cpu] for cpu in topology.cpus if cpu < len(by_cpu)) / (100 * len(topology.cores)), 1)
 
 
-def check_case(case: Case) -> None:
+def check_case(case: Workload) -> None:
     try:
-        check_job(spec_of(case, Entry("fusefleet", threads=1)))
+        check_job(spec_of(case, BenchConfig("fusefleet", threads=1)))
     except InputError as error:
         raise InputError(f"{case}: {error}") from None
 
 
-def run_trial(case: Case, entry: Entry, seconds: float) -> Trial:
+def run_trial(case: Workload, entry: BenchConfig, seconds: float) -> Trial:
     trial = Trial(entry.trainer, entry.ranks, entry.threads, entry.precision)
     try:
         needed = check_job(spec_of(case, entry))["memory_bytes"] * (1 if entry.trainer == "fusefleet" else _PEER_MEMORY)

@@ -20,7 +20,7 @@ class Conversion:
 
     def run(self, spec: JobSpec) -> JobSpec:
         """Another process does it, since this one may go on to be the coordinator, and PyTorch is large."""
-        from fusefleet.api.fleets.fleet import FUSEFLEET
+        from fusefleet.api.children import FUSEFLEET
 
         require_torch()
         command = [*FUSEFLEET, "_convert", self.reference, *["--pretrained"] * self.pretrained]

@@ -5,11 +5,11 @@ from typing import Any
 
 from fusefleet.cli.terminal.printing import duration
 from fusefleet.client import Job
-from fusefleet.client.types import Event
+from fusefleet.client.parsing import Event
 from fusefleet.configs.tasks import METRICS, TASKS
 
 
-def standing(job: Job) -> str:
+def status_text(job: Job) -> str:
     """Its state, with all that is known of what it is doing or waiting for."""
     if job.stopping:
         return "pausing" if job.stopping == "pause" else "cancelling"
@@ -27,7 +27,7 @@ def length(job: Job) -> str:
 
 def position(job: Job) -> tuple[str, int, int, str | None]:
     """The phase, how much of it is done, out of how much, and that in words."""
-    if (phase := standing(job)) != "running":
+    if (phase := status_text(job)) != "running":
         return (phase, job.progress.done, job.progress.total, None) if job.progress else (phase, 0, 0, None)
     parts = [f"{job.step}/{job.total_steps}"]
     if "loss" in job.metrics:
@@ -55,7 +55,7 @@ def outcome(job: Job) -> str:
         return f"Job {job.id} failed at step {job.step}: {job.error.message}"
     if job.state == "succeeded":
         return f"Job {job.id} finished {job.step} steps" + (score(job) and f" with {score(job)}")
-    return f"Job {job.id} is {standing(job)} at step {job.step} of {job.total_steps}"
+    return f"Job {job.id} is {status_text(job)} at step {job.step} of {job.total_steps}"
 
 
 def describe(event: Event) -> str | None:
@@ -69,7 +69,7 @@ def describe(event: Event) -> str | None:
             return "; ".join([f"Going on from step {event['step']}", *event.get("changes", ())])
         case "blowup" if event["action"] != "fail":  # a failure has the last word anyway
             return event["message"]
-        case "finished" if event["message"].startswith("stopped early"):
+        case "finished" if event.get("outcome") == "stopped_early":
             return event["message"]
         case "eval":
             figures = ", ".join([*reversed(_figures(event)), f"loss {number(event['loss'], '.4f')}"])

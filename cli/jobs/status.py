@@ -1,7 +1,6 @@
 """`fusefleet jobs` and `status`."""
 
 from datetime import datetime
-from enum import StrEnum
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,21 +8,12 @@ import typer
 
 from fusefleet.cli.terminal.flags import JobId, Json, Server, Watch
 from fusefleet.cli.terminal.printing import complain, duration, printable, table
+from fusefleet.configs.replies import State
 
 if TYPE_CHECKING:
     from fusefleet.client import Checkpoint, Job
 
 _ROWS, _NAME_WIDTH, _LATEST = 30, 32, 5
-
-
-class State(StrEnum):
-    queued = "queued"
-    starting = "starting"
-    running = "running"
-    paused = "paused"
-    succeeded = "succeeded"
-    failed = "failed"
-    cancelled = "cancelled"
 
 
 def jobs(
@@ -81,18 +71,18 @@ def status(job_id: JobId, watch: Watch = False, server: Server = None, as_json: 
 
 
 def _row(job: "Job") -> tuple[str, ...]:
-    from fusefleet.cli.jobs.display import score, standing
+    from fusefleet.cli.jobs.display import score, status_text
 
     name = job.name if len(job.name) <= _NAME_WIDTH else f"{job.name[: _NAME_WIDTH - 3]}..."
     left = "" if job.seconds_left is None else duration(job.seconds_left)
-    return job.id, name, standing(job), f"{job.step}/{job.total_steps}", left, score(job), _local(job.created_at)
+    return job.id, name, status_text(job), f"{job.step}/{job.total_steps}", left, score(job), _local(job.created_at)
 
 
 def _facts(job: "Job", checkpoints: "list[Checkpoint]") -> dict[str, list[str]]:
-    from fusefleet.cli.jobs.display import number, standing
+    from fusefleet.cli.jobs.display import number, status_text
 
     left = "" if job.seconds_left is None else f", {duration(job.seconds_left)} left"
-    detail = "" if standing(job) == job.state else f": {standing(job)}"
+    detail = "" if status_text(job) == job.state else f": {status_text(job)}"
     metrics = ", ".join(f"{name} {number(value, '.5g')}" for name, value in job.metrics.items())
     hosts = dict.fromkeys(rank.host for rank in job.ranks)
     took = f", after training for {duration(job.seconds_trained)}" if job.seconds_trained else ""

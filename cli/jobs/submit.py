@@ -31,7 +31,7 @@ def submit(
       id=$(fusefleet submit spec.yaml --set train.epochs=3 --set name=short)
     """
     from fusefleet.cli.jobs.connecting import connect, on_ctrl_c, reply_json
-    from fusefleet.cli.jobs.display import standing
+    from fusefleet.cli.jobs.display import status_text
     from fusefleet.cli.jobs.uploading import with_uploads
     from fusefleet.cli.jobs.watching import watch_and_exit
     from fusefleet.cli.specs.overrides import read
@@ -50,7 +50,7 @@ def submit(
             watch_and_exit(client, job, 0, as_json)
     print(reply_json(job) if as_json else job.id, flush=True)
     if not as_json:
-        complain(f"Job {job.id} is {standing(job)}. To follow it: fusefleet status {job.id} --watch")
+        complain(f"Job {job.id} is {status_text(job)}. To follow it: fusefleet status {job.id} --watch")
 
 
 def resume(
@@ -58,7 +58,7 @@ def resume(
 ) -> None:
     """Queue a stopped job again, from its last checkpoint.
 
-    --set may change the length, the learning rate and its schedule, and the sections fleet, guard and checkpoint.
+    --set may change all but the model, the data, the seed, the batches and the kind of optimizer.
 
     Examples:
       fusefleet resume 3f9a1c0b7d2e --watch

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
 from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import length, score
@@ -18,15 +17,16 @@ from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
 from fusefleet.cli.specs.overrides import Document, checked, overridden, read
 from fusefleet.cli.specs.starting import find_data_as_said, first_document
 from fusefleet.cli.terminal.printing import complain, printable_lines
-from fusefleet.cli.terminal.progress import Meter
+from fusefleet.cli.terminal.progress import ProgressDisplay
 from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import ApiError, Client, ClientError, Job
-from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.inheriting import inherit
 from fusefleet.configs.recipes.starter import network_named
 from fusefleet.configs.spec import JobSpec, validate_spec
-from fusefleet.configs.topology import read_topology
+from fusefleet.configs.yaml12 import to_yaml
+from fusefleet.system.atomic import replacing
+from fusefleet.system.topology import read_topology
 
 HOME = "coordinator"
 SPEC = "spec.yaml"
@@ -144,10 +144,14 @@ def _output_folder(out: Path, keep: Callable[[], bool]) -> Iterator[None]:
 @contextmanager
 def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
     from fusefleet.api.launchers.allocation import allocation_launchers
+    from fusefleet.api.limits import Limits
     from fusefleet.api.server import serving
-    from fusefleet.api.settings import Limits, Settings
+    from fusefleet.api.settings import Settings
 
-    for name in ("uvicorn", "fusefleet.api.admission.errands"):  # they would call a check that Ctrl-C ended a fault
+    for name in (
+        "uvicorn",
+        "fusefleet.api.admission.subprocesses",
+    ):  # they would call a check that Ctrl-C ended a fault
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("fusefleet.api").setLevel(logging.ERROR)  # the display tells of crashes
     settings = Settings(
@@ -179,7 +183,7 @@ def _earlier_job(client: Client, out: Path, *, local: bool) -> Job | None:
     raise InputError(f"{out / SPEC} does not begin with `# Job ID`, so the job to resume is not known")
 
 
-def _resume(client: Client, job: Job, spec: Document, meter: Meter) -> tuple[Job, int]:
+def _resume(client: Client, job: Job, spec: Document, meter: ProgressDisplay) -> tuple[Job, int]:
     """The job, and the `seq` of its last event so far."""
     seq = last_seq(client, job.id)
     if not job.stopped:
@@ -194,7 +198,7 @@ def _resume(client: Client, job: Job, spec: Document, meter: Meter) -> tuple[Job
         return job, seq
 
 
-def _watch(client: Client, job: Job, seq: int, meter: Meter, save_spec_in: Path) -> Job:
+def _watch(client: Client, job: Job, seq: int, meter: ProgressDisplay, save_spec_in: Path) -> Job:
     """Follow the job until it stops. The first interruption pauses it; the second gives up waiting for that."""
     interrupted = asked = False
 
@@ -219,7 +223,7 @@ def _watch(client: Client, job: Job, seq: int, meter: Meter, save_spec_in: Path)
         return watch(client, job, seq, meter, pause_if_interrupted)
 
 
-def _collect(client: Client, job: Job, out: Path, meter: Meter) -> str:
+def _collect(client: Client, job: Job, out: Path, meter: ProgressDisplay) -> str:
     """Downloads what a stopped job has left, and returns that in words."""
     if not (checkpoints := client.checkpoints(job.id)):
         return "There is no checkpoint to keep."

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fusefleet.cli.specs.overrides import PATHS, Document, put, value_at
-from fusefleet.cli.terminal.progress import Meter
+from fusefleet.cli.terminal.progress import ProgressDisplay
 from fusefleet.client import ApiError, Client, Dataset
 from fusefleet.client.packing import Body
 from fusefleet.configs.data_paths import is_table
@@ -22,7 +22,7 @@ MANIFEST = "labels.csv"  # its name on the server
 T = TypeVar("T")
 
 
-def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable[[Document], T]) -> T:
+def with_uploads(client: Client, spec: Document, meter: ProgressDisplay, attempt: Callable[[Document], T]) -> T:
     """Makes the attempt, uploading whichever of the spec's local paths the server says that it cannot read."""
     spec, paths = copy.deepcopy(spec), {key: str(value_at(spec, key)) for key in PATHS}
     local = {key: Path(path) for key, path in paths.items() if os.path.isabs(path) and os.path.exists(path)}
@@ -50,11 +50,10 @@ def with_uploads(client: Client, spec: Document, meter: Meter, attempt: Callable
 
 def _unreadable(error: ApiError, local: Collection[str]) -> list[str]:
     """Of these keys, those that the server cannot read. If the spec has real mistakes too, they alone are raised."""
-    lines = error.detail.splitlines() if error.status == 422 else []
-    ours = [line for line in lines if line.partition(":")[0] in local and re.search("data root|does not exist", line)]
-    if ours and (others := [line for line in lines if line not in ours]):
-        raise InputError("\n".join(others)) from None
-    return [line.partition(":")[0] for line in ours]
+    ours = [one for one in error.errors if one.get("code") == "unreachable_path" and one["path"] in local]
+    if ours and (others := [one for one in error.errors if one not in ours]):
+        raise InputError("\n".join(": ".join(filter(None, (one["path"], one["message"]))) for one in others)) from None
+    return list(dict.fromkeys(one["path"] for one in ours))
 
 
 def _name(path: Path, body: Body) -> str:
@@ -97,7 +96,7 @@ def _has_config(path: Path) -> bool:
     return not is_model_file(path)
 
 
-def send(client: Client, name: str, body: Body, meter: Meter, **options: Any) -> Dataset:
+def send(client: Client, name: str, body: Body, meter: ProgressDisplay, **options: Any) -> Dataset:
     show = meter.transfer(f"uploading {name}")
 
     def progress(sent: int, total: int) -> None:

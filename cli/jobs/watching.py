@@ -11,7 +11,7 @@ import typer
 from fusefleet.cli.jobs.connecting import on_ctrl_c, reply_json
 from fusefleet.cli.jobs.display import describe, length, outcome, position
 from fusefleet.cli.terminal.printing import complain, printable_lines
-from fusefleet.cli.terminal.progress import Meter, open_meter
+from fusefleet.cli.terminal.progress import ProgressDisplay, open_meter
 from fusefleet.client import Client, ClientError, Job
 from fusefleet.client.connection import is_transient
 
@@ -19,7 +19,7 @@ POLL_S = 0.2
 SILENCE_S = 300.0  # how long a coordinator may be out of reach
 
 
-def job_meter(phase: str, as_json: bool) -> AbstractContextManager[Meter]:
+def job_meter(phase: str, as_json: bool) -> AbstractContextManager[ProgressDisplay]:
     return open_meter(phase, sys.stderr if as_json else sys.stdout, each_phase=True)
 
 
@@ -32,7 +32,9 @@ def last_seq(client: Client, job_id: str) -> int:
     return bisect.bisect_left(range(next(16**n for n in range(16) if is_past(16**n))), True, key=is_past)
 
 
-def watch(client: Client, job: Job, seq: int, meter: Meter, each_turn: Callable[[], None] = lambda: None) -> Job:
+def watch(
+    client: Client, job: Job, seq: int, meter: ProgressDisplay, each_turn: Callable[[], None] = lambda: None
+) -> Job:
     """Shows its progress, and its events after `seq`."""
     answered_at, retry_seconds = time.monotonic(), client.retry_seconds
     client.retry_seconds = 0  # this loop is more patient, and meanwhile heeds Ctrl-C and says what it waits for

@@ -23,8 +23,8 @@ def cache(
 
     Example: fusefleet cache --clear
     """
-    from fusefleet.checkpoints.image_cache import cache_folder, cached_files
-    from fusefleet.configs.cache_root import cache_root
+    from fusefleet.system.cache_root import cache_root
+    from fusefleet.system.image_cache import cache_folder, cached_files
 
     root = cache_root()
     # The root may be a folder that holds a user's own things too, so only what has our names is touched.

@@ -27,7 +27,7 @@ _TRIAL = {
 }
 
 
-class Unwell(Exception):
+class CheckFailed(Exception):
     """What is wrong, and what to do."""
 
 
@@ -55,7 +55,7 @@ def doctor(
         try:
             with open_meter(f"checking {name}"):
                 ok, detail = True, check()
-        except (Unwell, OSError, ImportError, RuntimeError) as error:
+        except (CheckFailed, OSError, ImportError, RuntimeError) as error:
             ok, detail = False, str(error)
         findings[name] = {"ok": ok, "detail": detail}
         if not as_json:
@@ -74,8 +74,8 @@ def _release() -> str:
 def _cpu() -> str:
     import psutil
 
-    from fusefleet.configs.topology import read_topology
     from fusefleet.kernels.microkernels.trial import proven_host
+    from fusefleet.system.topology import read_topology
 
     topology, (target, notes) = read_topology(), proven_host()
     quota = f", a quota of {topology.quota:g}" if topology.quota < len(topology.cpus) else ""
@@ -86,10 +86,10 @@ def _cpu() -> str:
 
 
 def _cache() -> str:
-    from fusefleet.kernels.codegen.cache import Cache
+    from fusefleet.kernels.codegen.cache import KernelCache
     from fusefleet.kernels.microkernels.trial import proven_host
 
-    folder = Cache(proven_host()[0]).folder
+    folder = KernelCache(proven_host()[0]).folder
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -108,13 +108,14 @@ def _kernels() -> str:
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(np.float64), (3, 3), (2, 3))
     error = np.abs(conv(x, weight).y - np.einsum("nchwij,fcij->nfhw", windows, weight)).max()
     if not error < 1e-2:
-        raise Unwell(f"a convolution is off by {error:.2g}; do not train here, and please report this CPU")
+        raise CheckFailed(f"a convolution is off by {error:.2g}; do not train here, and please report this CPU")
     return "a compiled convolution agrees with numpy"
 
 
 def _two_ranks(launcher: str | None) -> str:
-    from fusefleet.api.fleets.fleet import FUSEFLEET, find_mpiexec
-    from fusefleet.checkpoints.run_folder import RunFolder
+    from fusefleet.api.children import FUSEFLEET
+    from fusefleet.api.launchers.mpi import find_mpiexec
+    from fusefleet.run_folder.folder import RunFolder
 
     launcher = launcher or find_mpiexec()
     with tempfile.TemporaryDirectory() as folder:
@@ -123,10 +124,10 @@ def _two_ranks(launcher: str | None) -> str:
         status, output = _run([launcher, "-n", "2", *FUSEFLEET, "worker", str(spec), "--out", str(run.path)])
         if status or not (last := run.find_checkpoint("step-2")):
             ending = f"did not end in {PATIENCE_S} s" if status is None else f"ended with status {status}"
-            raise Unwell(f"a job of two ranks under {launcher} {ending}:\n" + "\n".join(output.splitlines()[-15:]))
+            raise CheckFailed(f"a job of two ranks under {launcher} {ending}:\n" + "\n".join(output.splitlines()[-15:]))
         plan = run.load_checkpoint(last.step).plan
     if plan["ranks"] != 2:
-        raise Unwell(f"{launcher} does not belong to the library {plan['mpi']}: its ranks did not meet")
+        raise CheckFailed(f"{launcher} does not belong to the library {plan['mpi']}: its ranks did not meet")
     return f"{plan['mpi']} under {launcher}: two ranks trained together"
 
 

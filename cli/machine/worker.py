@@ -39,7 +39,7 @@ def worker(
     from fusefleet.configs.errors import InputError
 
     if job is not None and not (spec or out or overrides):
-        from fusefleet.cli.machine.external import run_external
+        from fusefleet.external.worker import run_external
 
         raise typer.Exit(run_external(server or "", job, data_root))
     if spec is None or out is None or server or job or data_root:

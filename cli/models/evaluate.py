@@ -46,7 +46,7 @@ def evaluate(
 
     Example: fusefleet evaluate run/best.h5 photos/test
     """
-    from fusefleet.checkpoints.strict_json import to_json
+    from fusefleet.system.strict_json import to_json
     from fusefleet.trainer.data.scored import open_test_set
     from fusefleet.trainer.scoring import evaluation
     from fusefleet.trainer.scoring.models import Models
@@ -70,7 +70,7 @@ def evaluate(
         ]
         csv.writer(sys.stdout).writerows([_CASE_COLUMNS, *rows])
     elif as_json:
-        place: dict[str, Any] = {"step": model.step, "epoch": model.course.epoch, "samples": len(dataset.val)}
+        place: dict[str, Any] = {"step": model.step, "epoch": model.run_state.epoch, "samples": len(dataset.val)}
         place |= {"split": scored.split, "trained_on": scored.trained_on, "notes": notes}
         print(to_json(place | result.metrics | result.details))
     else:

@@ -25,7 +25,7 @@ def export(
     Example: fusefleet export run/best.h5 --to model.onnx
     """
     from fusefleet.checkpoints import export as formats
-    from fusefleet.checkpoints.atomic import replacing
+    from fusefleet.system.atomic import replacing
 
     if (kind := formats.SUFFIXES.get(to.suffix.lower())) is None:
         raise InputError(f"--to: {to} must end in one of {', '.join(formats.SUFFIXES)}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fusefleet.configs.errors import InputError
 
 if TYPE_CHECKING:
-    from fusefleet.checkpoints.format import Checkpoint
+    from fusefleet.checkpoints.format import CheckpointData
 
 READING_KEYS = (
     *("images", "masks", "layout", "columns", "channels_first"),
@@ -18,19 +18,19 @@ READING_KEYS = (
 )
 
 
-def load_checkpoint(path: Path, server: str | None) -> "Checkpoint":
+def load_checkpoint(path: Path, server: str | None) -> "CheckpointData":
     first, *others = load_checkpoints([path], server)
     if others:
         raise InputError(f"{path} holds {1 + len(others)} runs; choose one")
     return first
 
 
-def load_checkpoints(paths: Sequence[Path], server: str | None) -> list["Checkpoint"]:
+def load_checkpoints(paths: Sequence[Path], server: str | None) -> list["CheckpointData"]:
     """Each is a file, a folder as `checkpoints_at` takes it, or `job:ID/NAME` on a coordinator."""
     from fusefleet.checkpoints.finding import checkpoints_at
     from fusefleet.checkpoints.format import read_checkpoint
 
-    def load(path: Path) -> list["Checkpoint"]:
+    def load(path: Path) -> list["CheckpointData"]:
         if not _is_job(path):
             return list(map(read_checkpoint, checkpoints_at(path)))
         from fusefleet.cli.jobs.connecting import connect
@@ -53,7 +53,7 @@ def _is_job(path: Path) -> bool:
     return str(path).startswith("job:") and not os.path.lexists(path)
 
 
-def data_keys(model: "Checkpoint", overrides: list[str] | None) -> dict[str, Any]:
+def data_keys(model: "CheckpointData", overrides: list[str] | None) -> dict[str, Any]:
     """What `--set` says of how other data is read, as checked values of `data`'s keys."""
     from fusefleet.cli.specs.overrides import apply, checked
 

@@ -23,6 +23,7 @@ def check(
     spec: Spec,
     overrides: Overrides = None,
     sheet: Annotated[Path | None, typer.Option(metavar="PNG", help="Save a sheet of augmented samples.")] = None,
+    show_plan: Annotated[bool, typer.Option("--plan", help="Also list the calls of a training step.")] = False,
     as_json: Json = False,
 ) -> None:
     """Validate a spec and its data, and describe the job.
@@ -35,6 +36,7 @@ def check(
     from fusefleet.configs.found import without_found
     from fusefleet.trainer.data.census import census
     from fusefleet.trainer.inspection.check import facts_of, gain_of, plan_of
+    from fusefleet.trainer.inspection.plan_view import planned_steps
     from fusefleet.trainer.job import open_job
 
     if sheet:
@@ -48,6 +50,7 @@ def check(
         facts = facts_of(job) | census(job.data)
         facts |= {"preprocessing": job.data.preprocessing.as_json(), "notes": job.notes, "bf16_gain": gain_of(job)}
         facts |= {"plan": plan} if (plan := plan_of(job, facts["ranks"] * facts["threads"])) else {}
+        facts |= {"step": planned_steps(job, facts["ranks"], facts["threads"])} if show_plan else {}
         if sheet and job.data.rule.is_for_volumes:
             from fusefleet.trainer.data.volumes.sheet import write_volume_sheet
 
@@ -99,7 +102,12 @@ def _paragraphs(facts: dict[str, Any], spec: "JobSpec") -> list[str]:
         (str(number), _shape(one["kernel"]), _shape(one["stride"]), str(one["filters"]))
         for number, one in enumerate(facts.get("plan", {}).get("levels", ()))
     ]
+    step = [
+        (one["layer"], one["pass"], " ".join(one["calls"] + one["algorithms"]), " ".join(one["fused"]))
+        for one in facts.get("step", ())
+    ]
     return [
+        *([table(("layer", "pass", "calls", "fused in"), step, left=4)] if step else []),
         table(("layer", "op", "output", "parameters", "fusions"), layers, left=2, last=True),
         *([table(("level", "kernel", "stride", "filters"), levels, left=3)] if levels else []),
         table((noun, *(name + unit for name in splits), *amounts), classes) + more,

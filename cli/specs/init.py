@@ -1,6 +1,5 @@
 """`fusefleet init`."""
 
-import io
 import json
 import os
 import shlex
@@ -76,7 +75,7 @@ def init(
 def _chosen(data: Path, arch: str | None, overrides: list[str] | None) -> str:
     """Led by the reasons for its settings."""
     from fusefleet.cli.specs.starting import first_document
-    from fusefleet.configs.document import to_yaml
+    from fusefleet.configs.yaml12 import to_yaml
 
     if not data.exists():
         raise InputError(f"--data: {data} does not exist")
@@ -88,15 +87,10 @@ def _chosen(data: Path, arch: str | None, overrides: list[str] | None) -> str:
 
 
 def _edited(text: str, overrides: list[str]) -> str:
-    """With its comments."""
-    from ruamel.yaml import YAML
-
     from fusefleet.cli.specs.overrides import apply, checked
     from fusefleet.configs.document import parse_document
+    from fusefleet.configs.yaml_comments import to_yaml_like
 
-    yaml, edited = YAML(), io.StringIO()
-    yaml.width = 1 << 16
-    apply(document := yaml.load(text), overrides)
-    yaml.dump(document, edited)
-    checked(parse_document(edited.getvalue()), None)
-    return edited.getvalue()
+    apply(document := parse_document(text), overrides)
+    checked(document, None)
+    return to_yaml_like(document, text)

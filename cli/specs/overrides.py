@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusefleet.configs.data_paths import with_common_folder
+from fusefleet.configs.data_paths import resolve_path, with_common_folder
 from fusefleet.configs.document import PATHS, parse_document, read_document
 from fusefleet.configs.errors import FlawedTextError, InputError
 from fusefleet.configs.inheriting import alternatives_to, inherit
@@ -85,9 +85,9 @@ def overridden(
     for key in PATHS:
         if isinstance(given := value_at(document, key), str) and not _NO_PATH.match(given):
             start = Path.cwd() if key in changes or given != before[key] else folder
-            found = Path.home() / given[2:] if given.startswith("~/") else start / given
+            found = resolve_path(given, start)
             if not remote or os.path.exists(found):
-                put(document, key, str(found))
+                put(document, key, found)
     document = inherit(document, stored)
     for key, value in changes.items() if stored else ():
         if value is None and key.startswith("train.") and not any(other.startswith(f"{key}.") for other in changes):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 
-from fusefleet.configs.printable import printable
+from fusefleet.system.text import printable
 
 
 def printable_lines(text: str) -> str:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 LINE_EVERY_S = 5.0
 
 
-class Meter:
+class ProgressDisplay:
     """Without a `bar`, work that is over in a few seconds prints nothing, unless it is to name `each_phase`."""
 
     def __init__(self, stream: TextIO, bar: "Progress | None" = None, *, each_phase: bool = False) -> None:
@@ -55,11 +55,11 @@ class Meter:
 
 
 @contextmanager
-def open_meter(phase: str, stream: TextIO | None = None, *, each_phase: bool = False) -> Iterator[Meter]:
+def open_meter(phase: str, stream: TextIO | None = None, *, each_phase: bool = False) -> Iterator[ProgressDisplay]:
     """On standard error, unless another stream is given. `phase` is what a bar shows at first."""
     stream = stream or sys.stderr
     if not stream.isatty() or os.environ.get("TERM") in ("dumb", "unknown"):
-        yield Meter(stream, each_phase=each_phase)
+        yield ProgressDisplay(stream, each_phase=each_phase)
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -78,7 +78,7 @@ def open_meter(phase: str, stream: TextIO | None = None, *, each_phase: bool = F
     bar.add_task(printable(phase), total=None, detail="")
     bar.start()
     try:
-        yield Meter(stream, bar)
+        yield ProgressDisplay(stream, bar)
     finally:
         with suppress(OSError):
             bar.stop()

@@ -40,6 +40,14 @@ class FleetSpec(Section):
     max_restarts: CountOrZero = 3  # after crashes, since the job was submitted or last resumed
     priority: Annotated[int, Field(strict=True, gt=-(2**31), lt=2**31)] = 0  # the highest leaves the queue first
 
+    @property
+    def named_hosts(self) -> tuple[str, ...]:
+        return self.hosts if isinstance(self.hosts, tuple) else ()
+
+    @property
+    def host_count(self) -> int | None:
+        return len(self.hosts) if isinstance(self.hosts, tuple) else self.hosts
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if isinstance(self.hosts, tuple) and len(set(self.hosts)) < len(self.hosts):

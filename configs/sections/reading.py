@@ -12,7 +12,7 @@ IGNORE = "ignore"  # in `mask_values`, in place of a class's name
 _COLOUR = r"#[0-9a-f]{6}"
 
 
-class Place(Section):
+class SplitLocation(Section):
     """Where one split lies: folders or patterns below `path`, or the names of arrays."""
 
     images: LocalPath
@@ -20,12 +20,12 @@ class Place(Section):
 
 
 class Layout(Section):
-    train: Place | None = None
-    val: Place | None = None
-    test: Place | None = None
+    train: SplitLocation | None = None
+    val: SplitLocation | None = None
+    test: SplitLocation | None = None
 
     @property
-    def places(self) -> dict[str, Place]:
+    def places(self) -> dict[str, SplitLocation]:
         return {split: place for split, place in self if place}
 
 

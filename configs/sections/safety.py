@@ -35,6 +35,6 @@ class CheckpointSpec(Section):
         return -value if self.best_by == "loss" or METRICS[self.best_by].is_error else value
 
 
-def standing(score: float, loss: float | None, tie_break: str) -> tuple[float, float]:
+def ranking_key(score: float, loss: float | None, tie_break: str) -> tuple[float, float]:
     """Of two evaluations, the later is the better only if its standing is higher."""
     return score, -loss if tie_break == "loss" and loss is not None else -math.inf

@@ -90,12 +90,12 @@ Optimizer = Annotated[AnyOptimizer, Field(discriminator="name"), NameAlone]
 Warmup = Annotated[CountOrZero | Literal["auto"], expect("a number of steps, or `auto`")]
 
 
-class Constant(Section):
+class ConstantRate(Section):
     name: Literal["constant"] = "constant"
     warmup_steps: Warmup = 0
 
 
-class Step(Section):
+class StepDecay(Section):
     name: Literal["step"] = "step"
     warmup_steps: Warmup = 0
     step_size: Count
@@ -135,7 +135,7 @@ class OneCycle(Section):
 
 
 Schedule = Annotated[
-    Constant | Step | MultiStep | Poly | Inv | Cosine | OneCycle,
+    ConstantRate | StepDecay | MultiStep | Poly | Inv | Cosine | OneCycle,
     Field(discriminator="name"),
     NameAlone,
 ]

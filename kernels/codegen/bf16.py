@@ -1,15 +1,20 @@
 """Conversions between float32 and bf16, by the CPU's own instructions where it has them."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from llvmlite import ir
 
+from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.codegen.values import F32, I1, I16, I32, Value
 
-if TYPE_CHECKING:
-    from fusefleet.kernels.codegen.emitter import Emitter
+
+class EmitterLike(Protocol):
+    """What these conversions need of the emitter, whose loads and stores use them."""
+
+    builder: ir.IRBuilder
+    target: Target
+
+    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> Value: ...
 
 
 class _Bfloat(ir.Type):
@@ -31,7 +36,7 @@ BFLOAT = _Bfloat()
 class Widened(Value):
     """A float32 that was made from the bits of a bf16. It keeps them, so storing it as one costs no rounding."""
 
-    def __init__(self, k: Emitter, bits: Value) -> None:
+    def __init__(self, k: EmitterLike, bits: Value) -> None:
         if _is_native(k) and bits.lanes in (16, 32):
             halves = [_permuted(k, bits, first) for first in range(0, bits.lanes, 16)]
             wide = halves[0] if len(halves) == 1 else halves[0].shuffle(halves[1], list(range(32)))
@@ -41,7 +46,7 @@ class Widened(Value):
         self.narrow = bits
 
 
-def narrowed(k: Emitter, value: Value) -> Value:
+def narrowed(k: EmitterLike, value: Value) -> Value:
     """The bits of the nearest bf16, with ties to even. A NaN stays one."""
     if isinstance(value, Widened):
         return value.narrow
@@ -54,7 +59,7 @@ def narrowed(k: Emitter, value: Value) -> Value:
     return (value.equals(value).choose(word + ((word >> 16) & 1) + 0x7FFF, 0x7FC00000) >> 16).to(I16)
 
 
-def rounded(k: Emitter, value: Value) -> Value:
+def rounded(k: EmitterLike, value: Value) -> Value:
     """To the precision of bf16."""
     return Widened(k, narrowed(k, value))
 
@@ -69,17 +74,17 @@ def pairs(low: Value, high: Value) -> Value:
     return words(low.shuffle(high, [lane + half * low.lanes for lane in range(low.lanes) for half in (0, 1)]))
 
 
-def paired_halves(k: Emitter, both: Value) -> Value:
+def paired_halves(k: EmitterLike, both: Value) -> Value:
     """The `pairs` of a float32 vector's two halves, which are rounded together."""
     bits, half = narrowed(k, both), both.lanes // 2
     return pairs(*(bits.shuffle(bits, list(range(first, first + half))) for first in (0, half)))
 
 
-def _is_native(k: Emitter) -> bool:
+def _is_native(k: EmitterLike) -> bool:
     return bool(k.target.isa.bf16_unit) and k.target.is_native
 
 
-def _permuted(k: Emitter, bits: Value, first: int) -> Value:
+def _permuted(k: EmitterLike, bits: Value, first: int) -> Value:
     """Widens 16 lanes in one AVX-512 instruction, where LLVM would take two or three."""
     halves, wide = ir.VectorType(I16, 32), ir.VectorType(F32, 16)
     picks, upper = halves([first + lane // 2 for lane in range(32)]), ir.VectorType(I1, 32)([0, 1] * 16)

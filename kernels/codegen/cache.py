@@ -12,9 +12,9 @@ from typing import TypeVar, overload
 
 import filelock
 import llvmlite
-import platformdirs
 
 from fusefleet.kernels.codegen.target import Target
+from fusefleet.system.cache_root import cache_root
 
 Item = TypeVar("Item")
 Made = TypeVar("Made")
@@ -22,13 +22,12 @@ Made = TypeVar("Made")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-class Cache:
+class KernelCache:
     """Entries for one CPU, one LLVM and one text of the generator. Where it cannot write, it makes them anew."""
 
     def __init__(self, target: Target) -> None:
-        root = Path(os.environ.get("FUSEFLEET_CACHE") or platformdirs.user_cache_dir("fusefleet"))
         cpu = dataclasses.replace(target, guard=True)  # with the guard off, the same choices hold
-        self.folder = root / "kernels" / digest(f"{cpu} {llvmlite.__version__} {source_digest()}")
+        self.folder = cache_root() / "kernels" / digest(f"{cpu} {llvmlite.__version__} {source_digest()}")
 
     def __contains__(self, name: str) -> bool:
         return os.path.exists(self.folder / name)
@@ -98,6 +97,6 @@ def digest(text: str) -> str:
 def source_digest() -> str:
     """Of all that decides a kernel's code or a choice. The public operators only use kernels."""
     root = Path(__file__).parents[1]
-    users = ("operators", "reference.py", "__init__.py")
+    users = ("operators", "__init__.py")
     paths = (path for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in users)
     return digest("".join(path.read_text("utf-8") for path in paths))

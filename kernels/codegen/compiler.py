@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from llvmlite import binding
 
 from fusefleet.kernels.codegen import workers
-from fusefleet.kernels.codegen.cache import Cache, digest, sharing_work
+from fusefleet.kernels.codegen.cache import KernelCache, digest, sharing_work
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.kernel import Kernel, describe
 from fusefleet.kernels.codegen.target import Target
@@ -32,7 +32,7 @@ class Compiler:
     """The code that it has loaded lives as long as it does."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.cache = target, Cache(target)
+        self.target, self.cache = target, KernelCache(target)
         self._machine = self._new_machine()
         self._engine: binding.ExecutionEngine | None = None
         self._loaded: dict[str, Code] = {}

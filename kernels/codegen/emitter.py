@@ -13,11 +13,11 @@ import numpy as np
 from llvmlite import ir
 
 from fusefleet.kernels.codegen.bf16 import Widened, narrowed
-from fusefleet.kernels.codegen.bounds import BoundsChecks
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.codegen.values import (
     F32,
+    F64,
     I1,
     I32,
     I64,
@@ -78,7 +78,9 @@ class Emitter:
             for i, b in enumerate(buffers, 1)
         }
         self._probes: dict[int, Variable] = {}  # by their lanes
-        self._bounds = BoundsChecks(self) if target.bounds else None
+        if target.bounds:  # a stray access is noted and sent to a harmless place, so that its test fails and lives
+            self._harmless = self.stack(ir.ArrayType(F64, 2 * self.lanes))
+            self._strayed = self.variable(self.constant(0, I1))
         self.bundle: Index = 0  # of a grouped conv's channels; see `bundles`
 
     @property
@@ -96,8 +98,8 @@ class Emitter:
         """Ends the function, and exports `NAME_needs`: the bytes of scratch for a thread, and 1 for fixed shares."""
         for probe in (variable.value for variable in self._probes.values()):
             self._alarm(~self.reduce("and", probe.equals(probe)), NOT_FINITE)
-        if self._bounds:
-            self._alarm(self._bounds.broken.value, OUT_OF_BOUNDS)
+        if self.target.bounds:
+            self._alarm(self._strayed.value, OUT_OF_BOUNDS)
         self.builder.ret_void()
         self._prologue.branch(self._body)
         kind = ir.ArrayType(I64, 2)
@@ -179,7 +181,14 @@ class Emitter:
 
     def _access(self, at: Pointer, count: Value | int) -> ir.Value:
         """The address for `count` elements, or for those of a mask."""
-        return self._bounds.guard(at, count) if at.extent and self._bounds else at.raw
+        if not (at.extent and self.target.bounds):
+            return at.raw
+        if isinstance(count, Value):  # a mask: up to its last lane
+            count = self.reduce("umax", count.choose(self.lane_numbers() + 1, 0)).to(I64)
+        offset, size = at.address - at.extent[0], at.extent[1]
+        stray = ((offset < 0) | (offset + count * ITEM_BYTES[at.dtype] > size)) & (self.constant(count) > 0)
+        self._strayed.value |= stray
+        return self.builder.select(stray.raw, self._harmless, at.raw)
 
     def pointer(self, at: Pointer, dtype: str) -> Pointer:
         """The address that is stored at `at`."""

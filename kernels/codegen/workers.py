@@ -13,7 +13,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.codegen.target import Target
 
 _KERNELS_EACH = 24  # fewer would not repay a worker's start

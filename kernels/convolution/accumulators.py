@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, minimum
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape

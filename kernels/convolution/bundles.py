@@ -7,8 +7,9 @@ whose weights are zero outside the groups' blocks.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe, with_buffers
+from fusefleet.kernels.codegen.kernel import Kernel, describe, with_buffers
 from fusefleet.kernels.codegen.values import ceil_div, round_up
 from fusefleet.kernels.convolution.shape import ConvShape
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from fusefleet.kernels.codegen.bf16 import rounded
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import (
     F32,
     F64,

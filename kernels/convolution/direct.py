@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, even_share, minimum, round_up
 from fusefleet.kernels.convolution.direct_weights import correlate
 from fusefleet.kernels.convolution.geometry import Block, Blocks, Gather, Phases

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, minimum
 from fusefleet.kernels.convolution.accumulators import Accumulators
 from fusefleet.kernels.convolution.geometry import Axis, Block, Blocks, Gather

@@ -10,7 +10,7 @@ _WORTH_TIMING = 1.3  # times the cycles of a volume's likeliest scheme
 
 
 @dataclass(frozen=True)
-class Layer:
+class ConvProblem:
     shape: ConvShape
     algorithm: str = "auto"  # or direct, or winograd
     bf16: bool = False

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import Kernel, describe
 from fusefleet.kernels.convolution.accumulators import Accumulators, Collect
 from fusefleet.kernels.convolution.bf16.lowering import unit_choices, unit_kernels
 from fusefleet.kernels.convolution.bundles import Regroup, bundle_sizes, for_each_bundle, one_bundle
@@ -20,7 +21,7 @@ from fusefleet.kernels.convolution.depthwise import CollectDepthwise, Correlatin
 from fusefleet.kernels.convolution.direct import Direct
 from fusefleet.kernels.convolution.direct_weights import DirectWeights
 from fusefleet.kernels.convolution.geometry import Gather
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.packing import Pack, packed_buffer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, Pass, WeightGradient
 from fusefleet.kernels.convolution.scheme import Scheme
@@ -77,7 +78,7 @@ def _paired_choices(work: Pass, machine: Machine, floats: list[Choice]) -> list[
     return [replace(choice, paired=True) for choice in dict.fromkeys(choices)]
 
 
-def _runs_depthwise(layer: Layer) -> bool:
+def _runs_depthwise(layer: ConvProblem) -> bool:
     return layer.shape.is_depthwise and can_unroll(layer.shape) and layer.algorithm != "winograd"
 
 

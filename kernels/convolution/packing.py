@@ -10,8 +10,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from fusefleet.kernels.codegen.bf16 import paired_halves, rounded
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, minimum, round_up
 from fusefleet.kernels.convolution.geometry import Gather
 from fusefleet.kernels.convolution.scheme import Scheme

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.solver import Update
 from fusefleet.kernels.sources import Source, Tensor
@@ -11,7 +11,7 @@ from fusefleet.kernels.sources import Source, Tensor
 
 @dataclass(frozen=True)
 class Forward:
-    layer: Layer
+    layer: ConvProblem
     x: Source
     weights: Buffer
     sink: Sink
@@ -29,7 +29,7 @@ class Forward:
 class InputGradient:
     """Also the forward pass of a transposed conv."""
 
-    layer: Layer
+    layer: ConvProblem
     dy: Source
     weights: Buffer
     sink: Sink
@@ -43,7 +43,7 @@ class InputGradient:
 
 @dataclass(frozen=True)
 class WeightGradient:
-    layer: Layer
+    layer: ConvProblem
     x: Source
     dy: Source
     gradient: Buffer
@@ -69,7 +69,7 @@ class BothGradients:
         return self.of_weights, self.of_inputs
 
     @property
-    def layer(self) -> Layer:
+    def layer(self) -> ConvProblem:
         return self.of_inputs.layer
 
     @property

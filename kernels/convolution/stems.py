@@ -5,8 +5,8 @@ With each 2×2 pixels stacked as one of four times the channels, it is a stride-
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sources import Source, Tensor

@@ -6,8 +6,8 @@ conv's input and of its output. Inside the input gradient's kernel it takes that
 
 from dataclasses import dataclass, replace
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Value, ceil_div, minimum, round_up
 from fusefleet.kernels.convolution.accumulators import Accumulators
 from fusefleet.kernels.convolution.packing import plane_gap

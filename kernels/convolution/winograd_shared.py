@@ -7,8 +7,9 @@ weight is read by one thread, and no thread needs a copy of the weight gradient.
 from dataclasses import dataclass
 from typing import Literal
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.codegen.values import Value, ceil_div, maximum, minimum, round_up
 from fusefleet.kernels.convolution.accumulators import Accumulators
 from fusefleet.kernels.convolution.packing import plane_gap

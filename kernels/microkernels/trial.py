@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import Target, host
 from fusefleet.kernels.microkernels import UNITS
 from fusefleet.kernels.microkernels.base import GROUP, Product
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 
 _SIDE, _DEPTH = 2 * GROUP, 64
@@ -46,7 +46,7 @@ def _mistake(target: Target) -> str:
     halves = (np.ascontiguousarray(one.view(np.uint32) >> 16, np.uint16) for one in (a, paired))
     left, right = (Buffer(half.size, "bf16", half) for half in halves)
     product = np.zeros((_SIDE, _SIDE), np.float32)
-    with Pool(Compiler(target), 1) as pool:
+    with ThreadPool(Compiler(target), 1) as pool:
         Program(pool, [_Trial(left, right, Buffer.over(product))]).run(1)
     return "" if np.array_equal(product, (a[:, None] * b).sum(axis=2)) else "it got a trial product wrong"
 

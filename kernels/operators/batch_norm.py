@@ -4,7 +4,7 @@ from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array, Names, PerAxis
 from fusefleet.kernels.operators.layout import ChannelSums, empty, from_last, pixels, tensor, to_last
-from fusefleet.kernels.operators.normalisation import Norm, batch_moments, options
+from fusefleet.kernels.operators.normalisation import BatchNormMap, batch_moments, options
 from fusefleet.kernels.operators.results import BatchNormResult, Gradients
 from fusefleet.kernels.operators.running import is_frozen, running_statistics
 from fusefleet.kernels.operators.runtime import Runtime, shared_runtime
@@ -55,7 +55,9 @@ def batch_norm(
     )
     with shared_runtime() as rt:
         x = to_last(rt, x, o.axis)
-        norm = Norm(o, gamma, *((running.mean, running.var) if running.frozen else _measure(rt, x)), running.frozen)
+        norm = BatchNormMap(
+            o, gamma, *((running.mean, running.var) if running.frozen else _measure(rt, x)), running.frozen
+        )
         y = norm.forward(rt, x, beta, residual)
         output, statistics, gate = from_last(rt, y, o.axis), norm.statistics, y if o.relu else None
         running.follow(norm.mean, norm.var, pixels(x))
@@ -99,7 +101,7 @@ def batch_norm_backward(
     names, frozen = _wanted(wrt, False), is_frozen(training, use_global_stats)
     with shared_runtime() as rt:
         gate = None if y is None else to_last(rt, y, o.axis)
-        return _gradients(rt, Norm(o, gamma, mean, var, frozen), dy, to_last(rt, x, o.axis), gate, names)
+        return _gradients(rt, BatchNormMap(o, gamma, mean, var, frozen), dy, to_last(rt, x, o.axis), gate, names)
 
 
 def _wanted(wrt: Names, added: bool) -> frozenset[str]:
@@ -112,7 +114,9 @@ def _measure(rt: Runtime, x: Array) -> tuple[Array, Array]:
     return batch_moments(sums)
 
 
-def _gradients(rt: Runtime, norm: Norm, dy: Array, x: Array, gate: Array | None, names: frozenset[str]) -> Gradients:
+def _gradients(
+    rt: Runtime, norm: BatchNormMap, dy: Array, x: Array, gate: Array | None, names: frozenset[str]
+) -> Gradients:
     backward = norm.backward(rt, dy, x, gate, names)
     gradients = backward.named(rt, names)
     if "x" in names:

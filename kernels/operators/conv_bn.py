@@ -6,7 +6,7 @@ from fusefleet.kernels.operators import arguments, passes
 from fusefleet.kernels.operators.arguments import Array, Names, Padding, PerAxis
 from fusefleet.kernels.operators.geometry import Geometry, conv_geometry
 from fusefleet.kernels.operators.layout import ChannelSums, from_last, pixels, tensor, to_last
-from fusefleet.kernels.operators.normalisation import Norm, batch_moments, finish, options
+from fusefleet.kernels.operators.normalisation import BatchNormMap, batch_moments, finish, options
 from fusefleet.kernels.operators.results import BatchNormResult, Gradients
 from fusefleet.kernels.operators.running import running_statistics
 from fusefleet.kernels.operators.runtime import Runtime, shared_runtime
@@ -77,12 +77,12 @@ def conv_bn(
     with shared_runtime() as rt:
         x, weights, z = to_last(rt, x), passes.taps_first(rt, g, weight), None  # z: the conv's output
         if running.frozen:
-            norm = Norm(o, gamma, running.mean, running.var, frozen=True)
+            norm = BatchNormMap(o, gamma, running.mean, running.var, frozen=True)
             z = passes.forward(rt, g, x, weights, bias) if training else None
         else:
             moments = ChannelSums(rt, g.filters, moments=True)
             z = passes.forward(rt, g, x, weights, bias, moments)
-            norm = Norm(o, gamma, *batch_moments(moments), frozen=False)
+            norm = BatchNormMap(o, gamma, *batch_moments(moments), frozen=False)
         y = _folded(rt, g, norm, x, weights, bias, beta, residual) if z is None else norm.forward(rt, z, beta, residual)
         output, statistics, gate = from_last(rt, y), norm.statistics, y if o.relu else None
         running.follow(norm.mean, norm.var, 0 if z is None else pixels(z))
@@ -100,7 +100,7 @@ def conv_bn(
 def _folded(
     rt: Runtime,
     g: Geometry,
-    norm: Norm,
+    norm: BatchNormMap,
     x: Array,
     weights: Array,
     bias: Array | None,
@@ -115,7 +115,7 @@ def _folded(
 def _gradients(
     rt: Runtime,
     g: Geometry,
-    norm: Norm,
+    norm: BatchNormMap,
     dy: Array,
     x: Array,
     weights: Array,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array, Padding, PerAxis
@@ -49,8 +49,8 @@ class Geometry:
         return self.shape.depth.output * self.shape.output[0], self.shape.output[1]
 
     @property
-    def layer(self) -> Layer:
-        return Layer(self.shape, self.algorithm, bf16=self.dtype != np.float32)
+    def layer(self) -> ConvProblem:
+        return ConvProblem(self.shape, self.algorithm, bf16=self.dtype != np.float32)
 
 
 def conv_geometry(

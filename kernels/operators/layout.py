@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.values import LINE
 from fusefleet.kernels.leaves import PerChannel, rows_of
 from fusefleet.kernels.operators.runtime import Runtime

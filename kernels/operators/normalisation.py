@@ -7,6 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusefleet.kernels.batch_norm_formulas import (
+    gamma_gradient,
+    gradient_shift,
+    gradient_slope,
+    mean_and_variance,
+)
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array, PerAxis
@@ -74,11 +80,11 @@ def options(
 def batch_moments(sums: ChannelSums) -> tuple[Array, Array]:
     """The mean and the biased variance, from a sink's moments. An empty batch has zeros."""
     count, total, squares = sums.totals()
-    mean = total / np.maximum(count, 1)
-    return mean, np.maximum(squares / np.maximum(count, 1) - mean * mean, 0)
+    mean, variance = mean_and_variance(total, squares, 1 / np.maximum(count, 1))
+    return mean, np.maximum(variance, 0)
 
 
-class Norm:
+class BatchNormMap:
     """The map from a BN's input to its normalised output, once the statistics are known."""
 
     def __init__(self, o: Options, gamma: Array, mean: Array, var: Array, frozen: bool) -> None:
@@ -115,27 +121,27 @@ class Norm:
             gated = None if y is None else select(tensor(y) > 0, RESULT, 0)
             rt.run(Copy(source, Sink(source, gated, tuple(sums))), pixels(g))
         (dbeta,), (product,) = plain.totals(), centred.totals()
-        dgamma = (product - dbeta * self._rest) * self.inv_std if len(sums) > 1 else np.zeros_like(dbeta)
+        dgamma = gamma_gradient(dbeta, product, self._rest, self.inv_std) if len(sums) > 1 else np.zeros_like(dbeta)
         return Backward(self, g, x, dgamma, dbeta)
 
     def needs_input(self, names: frozenset[str]) -> bool:
         return ("gamma" in names and not self.o.fix_gamma) or (not self.frozen and bool(names & {"x", "weight"}))
 
     def input_gradient(self, g: Tensor, x: Tensor | None, values: int, dgamma: Array, dbeta: Array) -> Source:
-        """scale × (g − mean(g) − x̂ × mean(g x̂)), where x̂ is the normalised input; with frozen statistics, scale × g."""
+        """As an expression. Frozen statistics pass no gradient on, which leaves scale × g."""
         if self.frozen:
             return g * channel_rows(self.scale)[0]
         assert x is not None
         scale = self.scale * (values > 1)  # a single value is its own mean, whatever it is
-        slope = -scale * self.inv_std * dgamma / max(values, 1)
-        shift = -scale * dbeta / max(values, 1) - slope * self._rest
+        slope = gradient_slope(scale, self.inv_std, dgamma, inverse := 1 / max(values, 1))
+        shift = gradient_shift(scale, dbeta, inverse, slope, self._rest)  # the rest, since x is centred below
         a, b, c = channel_rows(scale, slope, shift)
         return b * self._centred(x) + (a * g + c)
 
 
 @dataclass(frozen=True)
 class Backward:
-    norm: Norm
+    norm: BatchNormMap
     g: Array  # the gradient behind the ReLU
     x: Array | None
     dgamma: Array

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.operators.geometry import Geometry

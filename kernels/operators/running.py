@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusefleet.kernels.batch_norm_formulas import (
+    batch_share,
+    updated_running,
+)
 from fusefleet.kernels.operators import arguments
 from fusefleet.kernels.operators.arguments import Array
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningStatistics:
     mean: Array
     var: Array
     count: Array | None
@@ -24,19 +28,11 @@ class Running:
             return
         if self.count is not None:
             self.count[...] += 1
-        factor = self._factor()
-        self.mean[...] = (1 - factor) * self.mean.astype(np.float64) + factor * mean
-        if values > 1 or not self.unbiased:  # one value has no unbiased variance
-            var = var * values / (values - 1) if self.unbiased else var
-            self.var[...] = (1 - factor) * self.var.astype(np.float64) + factor * var
-
-    def _factor(self) -> float:
-        if self.momentum is not None and not self.debias:
-            return self.momentum
-        assert self.count is not None
-        if not self.momentum:  # the cumulative average, which is also the debiased one's limit
-            return 1 / int(self.count)
-        return float(self.momentum / -np.expm1(int(self.count) * np.log1p(-self.momentum)))
+        # With no momentum it is the cumulative average, which is the debiased one's limit.
+        is_counted = self.count is not None and (self.debias or self.momentum is None)
+        share = batch_share(self.momentum or 0, int(self.count or 0) if is_counted else None)
+        before = np.stack([self.mean, self.var])
+        self.mean[...], self.var[...] = updated_running(before, mean, var, values, share, self.unbiased)
 
 
 def running_statistics(
@@ -50,8 +46,8 @@ def running_statistics(
     debias: bool,
     training: bool,
     use_global_stats: bool,
-) -> Running:
-    running = Running(
+) -> RunningStatistics:
+    running = RunningStatistics(
         arguments.per_channel("running_mean", running_mean, channels),
         arguments.per_channel("running_var", running_var, channels),
         None if count is None else arguments.array_of("count", count, np.int64, (), " (as np.zeros((), np.int64))"),

@@ -10,26 +10,27 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.codegen.kernel import Kernel, describe
 from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.convolution.lowering import kernels_for
 from fusefleet.kernels.convolution.passes import Pass
 from fusefleet.kernels.microkernels.trial import proven_host
-from fusefleet.kernels.operators.cpus import affinity, thread_count
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.tuner import Tuner
+from fusefleet.system.topology import affinity, read_topology
 
 MAX_PLANS = 1024
 MAX_PLAN_BYTES = 512 << 20  # of packed weights and their gradients' sums
 _WORTH_TIMING = 1e8  # flops; a smaller pass would never win back the time of compiling its other choices
 
 
-class Plan(Program):
+class ReusableProgram(Program):
     """A program that holds none of the caller's arrays, and runs on any others of their sizes."""
 
-    def __init__(self, pool: Pool, kernels: Sequence[Kernel], buffers: Sequence[Buffer]) -> None:
+    def __init__(self, pool: ThreadPool, kernels: Sequence[Kernel], buffers: Sequence[Buffer]) -> None:
         super().__init__(pool, kernels)
         self._slots = [
             (arguments, slot, buffers.index(buffer))
@@ -49,8 +50,8 @@ class Plan(Program):
 class Runtime:
     def __init__(self, target: Target, threads: int) -> None:
         # Unpinned, since the caller's thread is the pool's first, and other libraries' threads want the cores too.
-        self.pool, self.threads = Pool(_compiler(target), threads), threads
-        self.plans: OrderedDict[Hashable, Plan] = OrderedDict()  # the least recently used first
+        self.pool, self.threads = ThreadPool(_compiler(target), threads), threads
+        self.plans: OrderedDict[Hashable, ReusableProgram] = OrderedDict()  # the least recently used first
 
     def run(self, work: Kernel | Pass, batch: int) -> None:
         """Every buffer of `work` must be over an array. An empty batch leaves them all as they are."""
@@ -59,7 +60,7 @@ class Runtime:
         text, buffers = describe(work)
         key = text, batch, *(buffer.size for buffer in buffers)
         if key not in self.plans:
-            self.plans[key] = Plan(self.pool, self._kernels(work, batch), buffers)
+            self.plans[key] = ReusableProgram(self.pool, self._kernels(work, batch), buffers)
             self._trim()
         self.plans.move_to_end(key)
         self.plans[key].run_on(buffers, batch)
@@ -97,7 +98,7 @@ class _Shared:
         if self.runtime is None or wanted != self.made_for:
             self.close()
             self.runtime, self.made_for = (
-                Runtime(*(self.forced or (proven_host()[0], thread_count(affinity())))),
+                Runtime(*(self.forced or (proven_host()[0], read_topology().usable_cores))),
                 wanted,
             )
         return self.runtime

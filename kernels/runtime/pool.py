@@ -17,7 +17,7 @@ from fusefleet.kernels.runtime.walker import SEAT, Announce, Control, TimeShares
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
 
-class Pool:
+class ThreadPool:
     def __init__(self, compiler: Compiler, threads: int, cpus: Sequence[int] = ()) -> None:
         self.compiler, self.threads, self.cpus = compiler, threads, cpus
         self._announce, self._walk = (_KERNEL(code.address) for code in compiler.load([Announce(), Walk()]))

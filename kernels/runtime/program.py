@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.compiler import Progress
 from fusefleet.kernels.codegen.emitter import OUT_OF_BOUNDS
-from fusefleet.kernels.codegen.kernel import Buffer, ByChannel, Kernel, describe
+from fusefleet.kernels.codegen.kernel import ByChannel, Kernel, describe
 from fusefleet.kernels.runtime.memory import allocate, place
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.views import View, with_views
 from fusefleet.kernels.runtime.walker import PIECES
@@ -21,7 +22,7 @@ _WORTH_TAKING = 1 << 16  # bytes that a call must have for each thread, if they 
 class Program:
     def __init__(
         self,
-        pool: Pool,
+        pool: ThreadPool,
         kernels: Sequence[Kernel],
         in_place: Mapping[Buffer, Buffer] | None = None,
         arena: np.ndarray | None = None,

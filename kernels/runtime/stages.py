@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from fusefleet.kernels.codegen.kernel import Buffer, ByChannel, Kernel
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import ByChannel, Kernel
 
 _NEW_BYTES = 1 << 20  # for each thread. A stage's buffers are all live together, so this bounds what the arena grows by
 

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.leaves import Broadcast
 from fusefleet.kernels.sinks import Partials
 from fusefleet.kernels.sources import Tensor

@@ -11,7 +11,7 @@ import torch
 from fusefleet.configs import expressions as ex
 from fusefleet.configs.expressions import ACTIVATIONS, PLAIN_ACTIVATIONS, Dropping, Expression
 from fusefleet.configs.graph import single_pixel
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.layout import BATCH, Traced, Unsupported, place
 from fusefleet.pytorch.operators.table import converts
 from fusefleet.pytorch.values import Mask, Stored, Uniform, Value, move
@@ -47,17 +47,17 @@ _COMPARISONS: dict[str, Callable[..., Expression]] = {
 
 
 @converts(*_UNARY)
-def unary(graph: Builder, name: str, x: Value) -> Value:
+def unary(graph: GraphBuilder, name: str, x: Value) -> Value:
     return graph.apply(name, _UNARY[name], x)
 
 
 @converts(*_BINARY)
-def binary(graph: Builder, name: str, x: Value, other: Value) -> Value:
+def binary(graph: GraphBuilder, name: str, x: Value, other: Value) -> Value:
     return graph.apply(name, _BINARY[name], x, other)
 
 
 @converts(*_COMPARISONS)
-def compare(graph: Builder, name: str, x: Value, other: Value) -> Value:
+def compare(graph: GraphBuilder, name: str, x: Value, other: Value) -> Value:
     if isinstance(x, Uniform) and isinstance(other, int | float):
         below = min(max(other - x.low, 0), 1)
         return Mask(x.shape, below if name in ("lt", "le") else 1 - below)
@@ -65,7 +65,7 @@ def compare(graph: Builder, name: str, x: Value, other: Value) -> Value:
 
 
 @converts("add")
-def add(graph: Builder, x: Value, other: Value, alpha: float = 1) -> Value:
+def add(graph: GraphBuilder, x: Value, other: Value, alpha: float = 1) -> Value:
     if isinstance(x, Uniform) and isinstance(other, int | float):
         return replace(x, low=x.low + other * alpha)
     if isinstance(other, int | float) and other == 0:  # as Python's `sum` begins
@@ -74,13 +74,13 @@ def add(graph: Builder, x: Value, other: Value, alpha: float = 1) -> Value:
 
 
 @converts("sub", "rsub")
-def subtract(graph: Builder, name: str, x: Value, other: Value, alpha: float = 1) -> Value:
+def subtract(graph: GraphBuilder, name: str, x: Value, other: Value, alpha: float = 1) -> Value:
     operands = (x, other) if name == "sub" else (other, x)
     return graph.apply("sub", lambda a, b: a - (b if alpha == 1 else b * alpha), *operands)
 
 
 @converts("mul")
-def multiply(graph: Builder, x: Value, other: Value) -> Value:
+def multiply(graph: GraphBuilder, x: Value, other: Value) -> Value:
     for mask, rest in (x, other), (other, x):
         if isinstance(mask, Mask) and isinstance(rest, int | float):
             return replace(mask, scale=mask.scale * rest)
@@ -92,7 +92,7 @@ def multiply(graph: Builder, x: Value, other: Value) -> Value:
 
 
 @converts("div")
-def divide(graph: Builder, x: Value, other: Value, rounding_mode: str | None = None) -> Value:
+def divide(graph: GraphBuilder, x: Value, other: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode:
         raise Unsupported("it rounds")
     if isinstance(other, int | float) and other:
@@ -101,7 +101,7 @@ def divide(graph: Builder, x: Value, other: Value, rounding_mode: str | None = N
 
 
 @converts("pow")
-def power(graph: Builder, x: Value, exponent: Value) -> Value:
+def power(graph: GraphBuilder, x: Value, exponent: Value) -> Value:
     if not isinstance(exponent, int | float) or not exponent:
         return graph.apply("pow", lambda a, b: ex.exp(ex.log(a) * b), x, exponent)
     size = abs(exponent)
@@ -117,24 +117,24 @@ def power(graph: Builder, x: Value, exponent: Value) -> Value:
 
 
 @converts("addcmul")
-def add_product(graph: Builder, x: Value, tensor1: Value, tensor2: Value, value: float) -> Value:
+def add_product(graph: GraphBuilder, x: Value, tensor1: Value, tensor2: Value, value: float) -> Value:
     return graph.apply("addcmul", lambda a, b, c: a + (b * c if value == 1 else b * c * value), x, tensor1, tensor2)
 
 
 @converts("where")
-def where(graph: Builder, x: Value, self: Value = None, other: Value = None) -> Value:
+def where(graph: GraphBuilder, x: Value, self: Value = None, other: Value = None) -> Value:
     if other is None:
         raise Unsupported("its result's size depends on the values")
     return graph.apply("where", lambda truth, a, b: ex.select(truth > 0.5, a, b), x, self, other)
 
 
 @converts("masked_fill")
-def masked_fill(graph: Builder, x: Value, mask: Value, value: Value) -> Value:
+def masked_fill(graph: GraphBuilder, x: Value, mask: Value, value: Value) -> Value:
     return where(graph, mask, value, x)
 
 
 @converts("clamp", "clamp_min", "clamp_max")
-def clamp(graph: Builder, x: Value, min: Any = None, max: Any = None) -> Value:
+def clamp(graph: GraphBuilder, x: Value, min: Any = None, max: Any = None) -> Value:
     if not all(isinstance(bound, int | float | None) for bound in (min, max)):
         raise Unsupported("its bounds are tensors")
     low, high = (None if bound is None or math.isinf(bound) else bound for bound in (min, max))
@@ -142,29 +142,29 @@ def clamp(graph: Builder, x: Value, min: Any = None, max: Any = None) -> Value:
 
 
 @converts("hardtanh")
-def hardtanh(graph: Builder, x: Value, min_val: float, max_val: float) -> Value:
+def hardtanh(graph: GraphBuilder, x: Value, min_val: float, max_val: float) -> Value:
     name = "relu6" if (min_val, max_val) == (0, 6) else "hardtanh"
     return graph.apply(name, lambda a: ex.clip(a, min_val, max_val), x)
 
 
 @converts("threshold")
-def threshold(graph: Builder, x: Value, threshold: float, value: float) -> Value:
+def threshold(graph: GraphBuilder, x: Value, threshold: float, value: float) -> Value:
     return graph.apply("threshold", lambda a: ex.select(a > threshold, a, value), x)
 
 
 @converts("leaky_relu")
-def leaky_relu(graph: Builder, x: Value, negative_slope: float) -> Value:
+def leaky_relu(graph: GraphBuilder, x: Value, negative_slope: float) -> Value:
     return graph.apply("leaky_relu", lambda a: ACTIVATIONS["leaky_relu"](a, negative_slope), x)
 
 
 @converts("prelu")
-def prelu(graph: Builder, x: Value, weight: Value) -> Value:
+def prelu(graph: GraphBuilder, x: Value, weight: Value) -> Value:
     slopes = move(weight, lambda one: one.reshape(-1, *[1] * (len(x.shape) - 2)))
     return graph.apply("prelu", ACTIVATIONS["leaky_relu"], x, slopes)
 
 
 @converts("elu", "celu")
-def elu(graph: Builder, name: str, x: Value, alpha: float, scale: float = 1, input_scale: float = 1) -> Value:
+def elu(graph: GraphBuilder, name: str, x: Value, alpha: float, scale: float = 1, input_scale: float = 1) -> Value:
     inner = 1 / alpha if name == "celu" else input_scale
     if inner == scale == 1:
         return graph.apply(name, lambda a: ACTIVATIONS["elu"](a, alpha), x)
@@ -174,17 +174,17 @@ def elu(graph: Builder, name: str, x: Value, alpha: float, scale: float = 1, inp
 
 
 @converts("gelu")
-def gelu(graph: Builder, x: Value, approximate: str) -> Value:
+def gelu(graph: GraphBuilder, x: Value, approximate: str) -> Value:
     return graph.apply("gelu", ACTIVATIONS["gelu_tanh" if approximate == "tanh" else "gelu"], x)
 
 
 @converts("softplus")
-def softplus(graph: Builder, x: Value, beta: float, threshold: float) -> Value:
+def softplus(graph: GraphBuilder, x: Value, beta: float, threshold: float) -> Value:
     return graph.apply("softplus", lambda a: ex.softplus(a, beta, threshold), x)
 
 
 @converts("sigmoid")
-def sigmoid(graph: Builder, x: Value) -> Value:
+def sigmoid(graph: GraphBuilder, x: Value) -> Value:
     """It takes the place of the plain rule, since a model's last sigmoid belongs to its loss."""
     y = graph.apply("sigmoid", ex.sigmoid, x)
     if isinstance(y, Traced) and (logits := graph.nodes[y.node.inputs[0]]).shape == y.node.shape:
@@ -193,13 +193,13 @@ def sigmoid(graph: Builder, x: Value) -> Value:
 
 
 @converts("glu")
-def glu(graph: Builder, x: Value, dim: int) -> Value:
+def glu(graph: GraphBuilder, x: Value, dim: int) -> Value:
     halves = (move(x, lambda index, half=half: index.chunk(2, dim)[half]) for half in (0, 1))  # type: ignore[misc]
     return graph.apply("glu", lambda a, b: a * ex.sigmoid(b), *halves)
 
 
 @converts("log")
-def log(graph: Builder, x: Value) -> Value:
+def log(graph: GraphBuilder, x: Value) -> Value:
     y = graph.apply("log", ex.log, x)
     if isinstance(y, Traced) and (found := graph.squashed.get(y.node.inputs[0])) and found[0] == "softmax":
         graph.squashed[y.node.name] = "log_softmax", found[1]
@@ -207,7 +207,7 @@ def log(graph: Builder, x: Value) -> Value:
 
 
 @converts("dropout", "feature_dropout")
-def dropout(graph: Builder, name: str, x: Value, p: float, train: bool) -> Value:
+def dropout(graph: GraphBuilder, name: str, x: Value, p: float, train: bool) -> Value:
     if not (train and p):
         return x
     if not isinstance(x, Traced):
@@ -217,7 +217,7 @@ def dropout(graph: Builder, name: str, x: Value, p: float, train: bool) -> Value
 
 
 @converts("bernoulli")
-def bernoulli(graph: Builder, x: Value, result: torch.Tensor, p: Value = None) -> Value:
+def bernoulli(graph: GraphBuilder, x: Value, result: torch.Tensor, p: Value = None) -> Value:
     chance = x if p is None else p
     if (
         isinstance(chance, Stored | Traced)
@@ -228,18 +228,18 @@ def bernoulli(graph: Builder, x: Value, result: torch.Tensor, p: Value = None) -
 
 
 @converts("rand", "rand_like")
-def rand(graph: Builder, result: torch.Tensor) -> Value:
+def rand(graph: GraphBuilder, result: torch.Tensor) -> Value:
     return Uniform(tuple(result.shape))
 
 
 @converts("floor")
-def floor(graph: Builder, x: Value) -> Value:
+def floor(graph: GraphBuilder, x: Value) -> Value:
     if isinstance(x, Uniform) and 0 <= x.low <= 1:  # how stochastic depth was first written
         return Mask(x.shape, x.low)
     raise Unsupported
 
 
-def _dropped(graph: Builder, x: Traced, mask: Mask) -> Value:
+def _dropped(graph: GraphBuilder, x: Traced, mask: Mask) -> Value:
     """At inference the mask is its mean."""
     if not mask.keep:
         raise Unsupported("it drops everything")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusefleet.configs.graph import Conv, ConvTranspose, Frame, Linear, Node, Pair, single_pixel
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.layout import Traced, Unsupported, by_position, numbering, place_channels
 from fusefleet.pytorch.operators.table import converts, per_axis
 from fusefleet.pytorch.values import Stored, Value, move
@@ -14,7 +14,7 @@ from fusefleet.pytorch.values import Stored, Value, move
 
 @converts("conv1d", "conv2d", "conv3d")
 def conv(
-    graph: Builder,
+    graph: GraphBuilder,
     x: Value,
     weight: Value,
     bias: Value,
@@ -39,7 +39,7 @@ def conv(
     return Traced(graph.add(Conv, [source], placement.shape, groups=groups, **window, **rows), placement.index)
 
 
-def _without_zeros(graph: Builder, node: Node) -> tuple[Node, list[Pair]]:
+def _without_zeros(graph: GraphBuilder, node: Node) -> tuple[Node, list[Pair]]:
     """If the node only pads with zeros, which a conv does for nothing: its input, and that padding."""
     if isinstance(node, Frame) and node.outside == "zeros" and max(node.stride) == 1:
         inner = graph.nodes[node.inputs[0]]
@@ -52,7 +52,7 @@ def _without_zeros(graph: Builder, node: Node) -> tuple[Node, list[Pair]]:
 
 @converts("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
 def conv_transpose(
-    graph: Builder,
+    graph: GraphBuilder,
     x: Value,
     weight: Value,
     bias: Value,
@@ -78,7 +78,7 @@ def conv_transpose(
 
 @converts("convolution", "_convolution")
 def either_conv(
-    graph: Builder,
+    graph: GraphBuilder,
     x: Value,
     weight: Value,
     bias: Value,
@@ -97,7 +97,7 @@ def either_conv(
 
 
 @converts("linear")
-def linear(graph: Builder, x: Value, weight: Value, bias: Value = None) -> Value:
+def linear(graph: GraphBuilder, x: Value, weight: Value, bias: Value = None) -> Value:
     if not isinstance(x, Traced) or isinstance(weight, Traced):
         raise Unsupported("it multiplies two matrices that both change")
     if len(weight.shape) != 2:
@@ -118,7 +118,7 @@ def linear(graph: Builder, x: Value, weight: Value, bias: Value = None) -> Value
 
 
 @converts("matmul", "mm")
-def matmul(graph: Builder, x: Value, other: Value = None, mat2: Value = None) -> Value:
+def matmul(graph: GraphBuilder, x: Value, other: Value = None, mat2: Value = None) -> Value:
     matrix = mat2 if other is None else other
     if isinstance(matrix, Traced) or len(matrix.shape) != 2:
         raise Unsupported("it is no linear layer, but a product of two tensors, as in attention")

@@ -8,7 +8,7 @@ import torch
 
 from fusefleet.configs import expressions as ex
 from fusefleet.configs.graph import ChannelPool, Pool
-from fusefleet.pytorch.builder import Builder
+from fusefleet.pytorch.builder import GraphBuilder
 from fusefleet.pytorch.layout import C, N, Traced, Unsupported, ravel
 from fusefleet.pytorch.operators.table import converts
 from fusefleet.pytorch.values import Value, move
@@ -18,7 +18,7 @@ Kind = Literal["mean", "sum", "max"]
 _MAX_UNROLLED = 64  # the length of an axis that is reduced slice by slice
 
 
-def reduce(graph: Builder, x: Value, dims: int | Iterable[int] | None, kind: Kind) -> Traced:
+def reduce(graph: GraphBuilder, x: Value, dims: int | Iterable[int] | None, kind: Kind) -> Traced:
     """The reduced axes stay, with length 1."""
     if not isinstance(x, Traced):
         raise Unsupported("it reduces weights")
@@ -38,7 +38,7 @@ def reduce(graph: Builder, x: Value, dims: int | Iterable[int] | None, kind: Kin
     return graph.apply("multiply", lambda a: a * count, x) if kind == "sum" and count > 1 else x
 
 
-def _pool(graph: Builder, x: Traced, axes: set[int], kind: str) -> Traced:
+def _pool(graph: GraphBuilder, x: Traced, axes: set[int], kind: str) -> Traced:
     """Along axes that together make up all of the node's channels, or all of some of its spatial axes."""
     roles, node = frozenset().union(*(x.roles[axis] for axis in axes)), x.node
     shape = tuple(1 if role in roles else size for role, size in enumerate(node.shape, C))
@@ -52,7 +52,7 @@ def _pool(graph: Builder, x: Traced, axes: set[int], kind: str) -> Traced:
     return Traced(node, ravel([sample, *(at % size for at, size in zip(place, shape, strict=True))], shape))
 
 
-def _unroll(graph: Builder, x: Traced, axis: int, kind: Kind) -> Traced:
+def _unroll(graph: GraphBuilder, x: Traced, axis: int, kind: Kind) -> Traced:
     """Along an axis that is only a part of the channels, say."""
     if x.shape[axis] > _MAX_UNROLLED:
         raise Unsupported("it is along a part of the channels or the pixels")
@@ -69,12 +69,12 @@ def _shaped(x: Value, result: torch.Tensor) -> Value:
 
 
 @converts("mean", "sum")
-def add_up(graph: Builder, name: Kind, x: Value, result: torch.Tensor, dim: Sequence[int] | None = None) -> Value:
+def add_up(graph: GraphBuilder, name: Kind, x: Value, result: torch.Tensor, dim: Sequence[int] | None = None) -> Value:
     return _shaped(reduce(graph, x, dim, name), result)
 
 
 @converts("amax", "max", "amin", "min")
-def extreme(graph: Builder, name: str, x: Value, result: Any, dim: Any = None, other: Value = None) -> Value:
+def extreme(graph: GraphBuilder, name: str, x: Value, result: Any, dim: Any = None, other: Value = None) -> Value:
     if other is not None:
         return graph.apply(f"{name}imum", ex.maximum if name == "max" else ex.minimum, x, other)
 
@@ -89,7 +89,13 @@ def extreme(graph: Builder, name: str, x: Value, result: Any, dim: Any = None, o
 
 @converts("var", "std", "var_mean", "std_mean")
 def spread(
-    graph: Builder, name: str, x: Value, result: Any, dim: Any = None, unbiased: bool = True, correction: Any = None
+    graph: GraphBuilder,
+    name: str,
+    x: Value,
+    result: Any,
+    dim: Any = None,
+    unbiased: bool = True,
+    correction: Any = None,
 ) -> Value:
     mean = reduce(graph, x, dim, "mean")
     squares = reduce(graph, graph.apply("square", lambda a, b: (a - b) * (a - b), x, mean), dim, "mean")
@@ -102,7 +108,9 @@ def spread(
 
 
 @converts("linalg_vector_norm", "norm")
-def length(graph: Builder, x: Value, result: torch.Tensor, dim: Any = None, ord: Any = None, p: Any = None) -> Value:
+def length(
+    graph: GraphBuilder, x: Value, result: torch.Tensor, dim: Any = None, ord: Any = None, p: Any = None
+) -> Value:
     order = next(given for given in (ord, p, 2) if given is not None)
     if order == 1:
         return _shaped(reduce(graph, graph.apply("abs", ex.absolute, x), dim, "sum"), result)
@@ -118,7 +126,7 @@ def _root(x: ex.Expression) -> ex.Expression:
 
 
 @converts("softmax", "log_softmax")
-def softmax(graph: Builder, name: Literal["softmax", "log_softmax"], x: Value, dim: int) -> Value:
+def softmax(graph: GraphBuilder, name: Literal["softmax", "log_softmax"], x: Value, dim: int) -> Value:
     top = graph.detach(reduce(graph, x, dim, "max"))
     x = graph.settle(x)
     powers = graph.apply("exp", lambda a, b: ex.exp(a - b), x, top)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fusefleet.configs.graph import AdaptiveMaxPool, Frame, Node, Pair, PerAxis, Pool, Resize
-from fusefleet.pytorch.builder import Builder
-from fusefleet.pytorch.layout import Placement, Traced, Unsupported, by_position
+from fusefleet.pytorch.builder import GraphBuilder
+from fusefleet.pytorch.layout import ResultLayout, Traced, Unsupported, by_position
 from fusefleet.pytorch.operators.moving import concatenate
 from fusefleet.pytorch.operators.table import converts, per_axis
 from fusefleet.pytorch.values import Value
@@ -38,7 +38,7 @@ class PaddedBelowAll:
 
 @converts("pad", "constant_pad_nd")
 def pad(
-    graph: Builder, x: Value, pad: Sequence[int], result: torch.Tensor, mode: str = "constant", value: Any = None
+    graph: GraphBuilder, x: Value, pad: Sequence[int], result: torch.Tensor, mode: str = "constant", value: Any = None
 ) -> Value:
     if not isinstance(x, Traced):
         raise Unsupported("it pads weights")
@@ -61,7 +61,7 @@ def pad(
 
 @converts("max_pool2d", "max_pool2d_with_indices", "max_pool3d", "max_pool3d_with_indices")
 def max_pool(
-    graph: Builder, name: str, x: Value, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
+    graph: GraphBuilder, name: str, x: Value, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
 ) -> Value:
     axes = _axes_of(name, x)
     if max(per_axis(dilation, axes)) > 1:
@@ -77,7 +77,7 @@ def max_pool(
 
 @converts("avg_pool2d", "avg_pool3d")
 def avg_pool(
-    graph: Builder,
+    graph: GraphBuilder,
     name: str,
     x: Value,
     kernel_size: Any,
@@ -95,7 +95,9 @@ def avg_pool(
     return _pool(graph, x, result, "avg", per_axis(kernel_size, axes), per_axis(stride or kernel_size, axes), **fields)
 
 
-def _pool(graph: Builder, x: Value, result: Any, kind: str, kernel: PerAxis, stride: PerAxis, **fields: Any) -> Traced:
+def _pool(
+    graph: GraphBuilder, x: Value, result: Any, kind: str, kernel: PerAxis, stride: PerAxis, **fields: Any
+) -> Traced:
     node, placement = _maps(graph, x, result)
     if max(*kernel, *stride) > 1:
         node = graph.add(Pool, [node], placement.shape, kind=kind, kernel=kernel, stride=stride, **fields)
@@ -103,7 +105,7 @@ def _pool(graph: Builder, x: Value, result: Any, kind: str, kernel: PerAxis, str
 
 
 @converts(*(f"{pool}{axes}d" for pool in _ADAPTIVE for axes in (1, 2, 3)))
-def adaptive_pool(graph: Builder, name: str, x: Value, result: Any) -> Value:
+def adaptive_pool(graph: GraphBuilder, name: str, x: Value, result: Any) -> Value:
     _axes_of(name, x)
     (source, placement), kind = _maps(graph, x, result), "max" if "max" in name else "avg"
     window, odd = zip(*map(divmod, source.shape[1:], placement.shape[1:]), strict=True)
@@ -118,7 +120,7 @@ def adaptive_pool(graph: Builder, name: str, x: Value, result: Any) -> Value:
 
 @converts(*_MODES)
 def resize(
-    graph: Builder,
+    graph: GraphBuilder,
     name: str,
     x: Value,
     result: torch.Tensor,
@@ -146,6 +148,6 @@ def _axes_of(name: str, x: Value) -> int:
     return axes
 
 
-def _maps(graph: Builder, x: Value, result: Any) -> tuple[Node, Placement]:
+def _maps(graph: GraphBuilder, x: Value, result: Any) -> tuple[Node, ResultLayout]:
     """The input's node, and where the output goes."""
     return graph.node(x), by_position((result if isinstance(result, torch.Tensor) else result[0]).shape, graph.axes)

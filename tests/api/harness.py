@@ -19,8 +19,9 @@ import httpx
 import numpy as np
 import psutil
 
+from fusefleet.api.limits import Limits
 from fusefleet.api.server import serving
-from fusefleet.api.settings import Limits, Settings
+from fusefleet.api.settings import Settings
 from fusefleet.client import Client, Job
 
 T = TypeVar("T")

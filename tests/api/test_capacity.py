@@ -2,11 +2,11 @@
 
 import pytest
 
+from fusefleet.api.limits import Limits
 from fusefleet.api.scheduling.capacity import Capacity
-from fusefleet.api.settings import Limits
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.configs.topology import Topology, read_memory
+from fusefleet.system.topology import Topology, read_memory
 from tests.api.harness import tiny_spec
 
 # Two sockets of four cores; CPU n + 8 is the sibling of CPU n.

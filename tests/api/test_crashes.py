@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fusefleet.api.fleets import autopsy
-from fusefleet.api.fleets.fleet import find_mpiexec
-from fusefleet.api.launchers.config import Mpirun
+from fusefleet.api.fleets import exit_causes
+from fusefleet.api.launchers.mpi import find_mpiexec
+from fusefleet.api.launchers.mpirun import Mpirun
 from tests.api.harness import ENDLESS, problem, processes_under, service, stopped, tiny_spec, training, until
 
 # Python imports this as it starts, so it reaches ranks that the coordinator launches.
@@ -41,7 +41,7 @@ def restarted(client, job):
 def test_crashes_are_restarted_a_bounded_number_of_times_and_each_is_explained(server, tmp_path, monkeypatch):
     vmstat, client = tmp_path / "vmstat", server.client
     vmstat.write_text("oom_kill 7\n")
-    monkeypatch.setattr(autopsy, "VMSTAT", vmstat)
+    monkeypatch.setattr(exit_causes, "VMSTAT", vmstat)
     job = training(client, client.submit(tiny_spec(steps=ENDLESS, ranks=2, restarts=1)))
     until(lambda: client.checkpoints(job.id)[-1].step)
 
@@ -110,9 +110,9 @@ def test_a_quota_is_named_and_costs_no_restart_even_if_no_rank_could_write_of_it
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
     with service(tmp_path, launchers={"mpirun": Mpirun(mpiexec="false")}) as server:
-        monkeypatch.setattr("fusefleet.api.storage.room.tempfile.TemporaryFile", refuse)
+        monkeypatch.setattr("fusefleet.api.storage.disk_space.tempfile.TemporaryFile", refuse)
         silent = stopped(server.client, server.client.submit(tiny_spec()))
-        monkeypatch.setattr("fusefleet.api.fleets.fleet.launch", refuse)
+        monkeypatch.setattr("fusefleet.api.launchers.mpirun.MpirunFleet.start", refuse)
         unlaunched = stopped(server.client, server.client.resume(silent.id))
     for job in (silent, unlaunched):
         assert (job.state, job.error.code, job.restarts) == ("failed", "disk_full", 0)
@@ -168,7 +168,7 @@ def test_another_mpis_library_is_refused_and_not_retried(server, monkeypatch):
 )
 def test_the_launchers_own_kills_are_not_blamed(tmp_path, monkeypatch, statuses, before, code, rank, said):
     (tmp_path / "vmstat").write_text("oom_kill 3\n")
-    monkeypatch.setattr(autopsy, "VMSTAT", tmp_path / "vmstat")
+    monkeypatch.setattr(exit_causes, "VMSTAT", tmp_path / "vmstat")
     (tmp_path / "log").write_text(f"[mpiexec@node] Exit codes: [localhost] {statuses}\n")
-    cause = autopsy.examine(tmp_path / "log", 9, before)
+    cause = exit_causes.find_exit_cause(tmp_path / "log", 9, before)
     assert (cause.code, cause.rank, said in cause.message) == (code, rank, True)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fusefleet.api.storage.event_pages import event_page
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 
 DAMAGE = {"none": b"", "zeros": bytes(99) + b"\n", "blank": b"\n", "no event": b"[1]\n"}
 

@@ -9,8 +9,8 @@ import h5py
 import psutil
 import pytest
 
-from fusefleet.checkpoints.run_folder import RunFolder
-from fusefleet.configs.cache_root import cache_root
+from fusefleet.run_folder.folder import RunFolder
+from fusefleet.system.cache_root import cache_root
 from tests.api.harness import (
     ENDLESS,
     FUSEFLEET,
@@ -31,7 +31,7 @@ from tests.trainer.photos import noise, opened, save
 # Each rank is a host with a name of its own, and rank 0's download lasts until the file `go` appears.
 TWO_HOSTS = """
 import os, pathlib, socket, time
-import fusefleet.client.relay as relay
+import fusefleet.external.relay as relay
 rank, fetch = os.environ["PMI_RANK"], relay.Relay.fetch
 socket.gethostname = lambda: f"host-{rank}"
 def slowly(*arguments):

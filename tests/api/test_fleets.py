@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from fusefleet.configs.topology import read_topology
+from fusefleet.system.topology import read_topology
 from tests.api.harness import ENDLESS, processes_under, service, stopped, tiny_spec, training, until, write_data
 
 CORES = read_topology().usable_cores

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from ruamel.yaml import YAML
 
-from fusefleet.api.admission.errands import Errands
+from fusefleet.api.admission.subprocesses import Subprocesses
 from fusefleet.api.scheduling.placer import Placer
 from fusefleet.configs.document import parse_document
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.places import locate
 from fusefleet.configs.spec import dump_spec, parse_spec, validate_spec
+from fusefleet.configs.yaml12 import to_yaml
 from tests.api.harness import PATIENCE_S, TOKEN, service, stopped, tiny_spec
 from tests.configs.capped import run_capped
 
@@ -101,11 +101,15 @@ def test_a_spec_with_any_value_anywhere(data):
     read(json.dumps(document))
 
 
-@pytest.mark.parametrize(
-    "text", ["007", "1e3", "-.5", "1.", "+7", "0o17", "0xfF", "1_000", "no", "TRUE", "~", "-.inf", "1:30", "'1'"]
-)
-def test_scalars_are_read_as_a_yaml_1_2_library_reads_them(text):
-    assert repr(parse_document(f"a: {text}")) == repr(YAML(typ="safe", pure=True).load(f"a: {text}"))
+SCALARS = {"007": 7, "1e3": 1e3, "-.5": -0.5, "1.": 1.0, "+7": 7, "0o17": 15, "0xfF": 255, "1_000": 1000, "no": "no"}
+SCALARS |= {"TRUE": True, "~": None, "-.inf": -float("inf"), "1:30": "1:30", "'1'": "1", "2027-01-01": "2027-01-01"}
+SCALARS |= {"[hf:a/b]": ["hf:a/b"], "\t1\t# tabs": 1, "[&x 1, &x 2, *x]": [1, 2, 2], "=": "="}
+
+
+@pytest.mark.parametrize("text", SCALARS)
+def test_scalars_are_read_as_yaml_1_2_has_them_and_text_that_looks_like_one_stays_text(text):
+    assert repr(parse_document(f"a: {text}")) == repr({"a": SCALARS[text]})
+    assert repr(parse_document(to_yaml(document := {"a": text, "b": SCALARS[text]}))) == repr(document)
 
 
 def test_floods_are_refused_under_a_cap_on_memory_and_time():
@@ -136,8 +140,8 @@ def test_schemathesis_finds_no_500_and_no_reply_that_openapi_does_not_describe(t
     with service(tmp_path) as server:
         finished = stopped(server.client, server.client.submit(tiny_spec(steps=2)))
         facts = {key: value for key, value in server.client.validate(tiny_spec()).items() if key != "spec"}
-        monkeypatch.setattr(Errands, "run", refuse)
-        monkeypatch.setattr(Errands, "check", as_before)
+        monkeypatch.setattr(Subprocesses, "run", refuse)
+        monkeypatch.setattr(Subprocesses, "check", as_before)
         monkeypatch.setattr(Placer, "place", lambda *_: "memory")  # no job that it makes up is ever started
         doomed = server.client.submit(tiny_spec())
         (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS.format(finished=finished.id, doomed=doomed.id))

@@ -4,19 +4,23 @@ import os
 import shlex
 import shutil
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.hosts import ADDRESSES, ENVIRONMENT, two_hosts, why_not
-from fusefleet.api.fleets.fleet import find_mpiexec
-from fusefleet.api.launchers.cluster import HostsLostError, capacity_for
-from fusefleet.api.launchers.config import Mpirun, Slurm
-from fusefleet.api.launchers.roll_call import RollCall
+from fusefleet.api.launchers.base import HostsLostError, Site
+from fusefleet.api.launchers.host_probe import HostProbe
+from fusefleet.api.launchers.mpi import find_mpiexec
+from fusefleet.api.launchers.mpirun import Mpirun
+from fusefleet.api.launchers.slurm import Slurm
 from fusefleet.api.scheduling.capacity import Capacity
 from fusefleet.api.settings import Settings, load_config
+from fusefleet.api.storage.home import Home
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.configs.topology import Topology
+from fusefleet.system.topology import Topology
 from tests.api.harness import (
     ENDLESS,
     FUSEFLEET,
@@ -40,8 +44,15 @@ def lab(tmp_path):
 
     def cluster(**fleet):
         spec = validate_spec(tiny_spec(fleet={"launcher": "lab", **fleet}, train={"batch_size": 128}))
-        found = capacity_for(spec, settings, Capacity(Topology((((0,),),)), 1 << 30))
-        return found, found.size(spec)
+        launcher = settings.launcher(spec.fleet.launcher)
+        site = Site(Home(tmp_path), Capacity(Topology((((0,),),)), 1 << 30))
+
+        def place(busy, lost):
+            site.unreachable.update({host: (time.monotonic(), why) for host, why in lost.items()})
+            return launcher.free_hosts(spec, site, busy)
+
+        found = launcher.checked_capacity(spec, site)
+        return SimpleNamespace(place=place, require_memory=found.require_memory), found.size(spec)
 
     return cluster
 
@@ -98,11 +109,11 @@ def test_hosts_can_come_from_either_mpis_hostfile(tmp_path, text, cores):
 
 
 def test_one_silent_host_has_all_asked_a_few_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("fusefleet.api.launchers.roll_call.AT_ONCE", 2)
+    monkeypatch.setattr("fusefleet.api.launchers.host_probe.AT_ONCE", 2)
     ssh = script(tmp_path / "ssh", 'case $2 in a|e) ;; *) echo "no route to $2" >&2; exit 255;; esac')
 
     def silent(*chosen):
-        call = RollCall(Mpirun(hosts=tuple("abcde"), ssh=ssh), chosen, os.environ)
+        call = HostProbe(ssh, "abcde", chosen, os.environ)
         until(lambda: call.silent() is not None)
         return call.silent()
 

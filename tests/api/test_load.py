@@ -8,13 +8,13 @@ from datetime import UTC, datetime
 
 import httpx
 
-from fusefleet.api.models import Job
-from fusefleet.api.routes import following, reports
+from fusefleet.api.routes import reports, streams
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
-from fusefleet.checkpoints.event_log import append_event
 from fusefleet.configs.events import Note
+from fusefleet.configs.replies import Job
+from fusefleet.run_folder.event_log import append_event
 from tests.api.harness import PATIENCE_S, TOKEN, environment, problem, serve_command, service, tiny_spec, until
 
 AUTHORIZED = {"Authorization": f"Bearer {TOKEN}"}
@@ -43,18 +43,18 @@ def capped(kind, limit):
 
 def test_the_streams_of_a_job_share_one_look_and_one_read(tmp_path, monkeypatch):
     events, calls = queued_job(tmp_path), Counter()
-    monkeypatch.setattr(following, "QUEUED_LOOKS", 1)
-    for module, name in ((reports, "event_lines"), (following, "_size_and_time")):
+    monkeypatch.setattr(streams, "QUEUED_LOOKS", 1)
+    for module, name in ((reports, "event_lines"), (streams, "_size_and_time")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *given, name=name, real=real: (calls.update([name]), real(*given))[1])
     with service(tmp_path) as server, ExitStack() as held:
-        streams = [open_stream(held, server.url) for _ in range(50)]
-        assert all(b"200" in stream.readline() for stream in streams)
+        opened = [open_stream(held, server.url) for _ in range(50)]
+        assert all(b"200" in stream.readline() for stream in opened)
         calls.clear()
         until(lambda: calls["_size_and_time"] >= 3)
         assert calls["event_lines"] <= 2 and calls["_size_and_time"] < 50
         append_event(events, Note(message="to all"))
-        assert all(any(b"to all" in line for line in stream) for stream in streams)
+        assert all(any(b"to all" in line for line in stream) for stream in opened)
         assert calls["event_lines"] <= 6
 
 

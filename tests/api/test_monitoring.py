@@ -11,10 +11,10 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from fusefleet.api.models import Job, State
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
+from fusefleet.configs.replies import Job, State
 from fusefleet.configs.spec import validate_spec
 from tests.api.harness import (
     ENDLESS,

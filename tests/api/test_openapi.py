@@ -70,7 +70,7 @@ def test_it_says_truly_which_routes_need_the_token(server, document):
 def test_every_code_that_a_public_route_can_raise_is_in_it_and_in_the_manual(document):
     raised = {"disconnected"}
     for path in ROOT.glob("api/**/*.py"):
-        if path.stem not in ("worker", "external") and path.parent.name != "dashboard":  # whose routes are private
+        if path.stem not in ("worker", "claims") and path.parent.name != "dashboard":  # whose routes are private
             calls = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
             codes = (call.args[1] for call in calls if getattr(call.func, "id", "") == "Problem")
             raised |= {code.value for code in codes if isinstance(code, ast.Constant)}

@@ -4,11 +4,13 @@ import json
 from contextlib import closing
 from datetime import UTC, datetime
 
+from pydantic_core import to_jsonable_python
+
 from fusefleet.api.fleets.observer import with_events
-from fusefleet.api.models import Job, State
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.configs.replies import Job, State
+from fusefleet.run_folder.folder import RunFolder
 
 
 def record(job_id, **fleet):
@@ -20,7 +22,7 @@ def record(job_id, **fleet):
 def test_each_launchers_queue_is_numbered_in_turn_and_lists_filter_by_state(tmp_path):
     def listed(*states):
         jobs = [json.loads(job) for job in store.page(None, 9, states)[0]]
-        assert jobs == [store.shown(store.get(job["id"]).job).model_dump(mode="json") for job in jobs]
+        assert jobs == [to_jsonable_python(store.shown(store.get(job["id"]).job)) for job in jobs]
         return {job["id"]: job["queue_position"] for job in jobs}
 
     with closing(Store(tmp_path / "db")) as store:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fusefleet.configs.topology import read_topology
+from fusefleet.system.topology import read_topology
 from tests.api.harness import ENDLESS, LAYERS, hold_the_queue, problem, service, stopped, tiny_spec, until
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from fusefleet.api import models
 from fusefleet.client import types
-from fusefleet.configs.document import to_yaml
+from fusefleet.configs.yaml12 import to_yaml
 from tests.api.harness import LAYERS, problem, service, stopped, tiny_spec, write_data
 
 

@@ -38,8 +38,8 @@ def test_a_paused_job_ends_with_the_bits_of_one_that_never_stopped(server, story
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("train: {batch_size: 8}", "train.batch_size: a job cannot be resumed"),
-        ("{seed: 1, data: {shuffle: true}}", "seed, data.shuffle:"),
+        ("train: {batch_size: 8}", "`train.batch_size` was 16 and is now 8"),
+        ("{seed: 1, data: {shuffle: true}}", "`seed` was 0 and is now 1; `data.shuffle` was false"),
         ("data: {path: ../home/jobs.sqlite}", "outside the coordinator's data roots"),
         ("train: {epoch: 3}", "did you mean `epochs`?"),
         ("train: {steps: 1}", "cannot end at step 1"),
@@ -51,6 +51,17 @@ def test_a_refused_resume_changes_nothing(server, story, body, named):
     before = server.client.job(story[1].id)
     assert named in problem(server.http.post(f"/v1/jobs/{before.id}/resume", content=body), 422)
     assert server.client.job(before.id) == before
+
+
+def test_the_coordinator_allows_the_changes_that_a_rank_does(server):
+    client = server.client
+    job = stopped(client, client.submit(tiny_spec(steps=3)))
+    changes = {"name": "decayed", "train": {"steps": 5, "optimizer": {"weight_decay": 0.01}}}
+    job = stopped(client, client.resume(job.id, changes))
+    (resumed,) = (event for event in client.events(job.id) if event["type"] == "resumed")
+    assert (job.state, job.step, job.name) == ("succeeded", 5, "decayed")
+    assert any("`train.optimizer.weight_decay` was" in change for change in resumed["changes"])
+    client.delete(job.id)
 
 
 def test_a_finished_job_goes_on_longer_at_a_lower_rate_from_its_last_whole_checkpoint(server, story):

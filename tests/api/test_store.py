@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from fusefleet.api.models import Job, State
-from fusefleet.api.storage import store
+from fusefleet.api.storage import migrations, store
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
 from fusefleet.checkpoints.format import read_checkpoint
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.replies import Job, State
 from tests.api.harness import service, stopped
 
 
@@ -32,14 +32,14 @@ def test_pages_hold_still_while_jobs_arrive(tmp_path):
 
 
 def test_a_migration_runs_once_and_whole_or_not_at_all(tmp_path, monkeypatch):
-    kept, released = record("a"), store.MIGRATIONS
+    kept, released = record("a"), migrations.MIGRATIONS
     with closing(Store(tmp_path / "db")) as jobs:
         jobs.add(kept)
     add_column = "ALTER TABLE jobs ADD COLUMN extra;"
-    monkeypatch.setattr(store, "MIGRATIONS", (*released, f"{add_column} nonsense;"))
+    monkeypatch.setattr(migrations, "MIGRATIONS", released | {99: (f"{add_column} nonsense;", None)})
     with pytest.raises(InputError, match="nonsense"):
         Store(tmp_path / "db")
-    monkeypatch.setattr(store, "MIGRATIONS", (*released, add_column))
+    monkeypatch.setattr(migrations, "MIGRATIONS", released | {99: (add_column, None)})
     for _ in range(2):
         with closing(Store(tmp_path / "db")) as jobs:
             assert jobs.get("a") == kept
@@ -50,22 +50,22 @@ def test_a_newer_or_damaged_store_is_refused(tmp_path):
         db.execute("PRAGMA user_version = 999")
     with pytest.raises(InputError, match="newer fusefleet"):
         Store(tmp_path / "newer")
+    with closing(sqlite3.connect(tmp_path / "older")) as db:
+        db.execute("PRAGMA user_version = 3")
+    with pytest.raises(InputError, match="unreleased fusefleet"):
+        Store(tmp_path / "older")
     (tmp_path / "damaged").write_text("not a database" * 100)
     with pytest.raises(InputError, match="damaged"):
         Store(tmp_path / "damaged")
 
 
-def test_a_version_1_store_is_taken_over(tmp_path):
-    """The fixture is never rewritten. It has a job in each of four states, the running one being cancelled."""
-    (tmp_path / "home").mkdir()
-    shutil.copy(Path(__file__).parent / "fixtures" / "jobs-v1.sqlite", tmp_path / "home" / "jobs.sqlite")
-    with service(tmp_path) as server:
-        queued, running, failed, succeeded = server.client.jobs()
-        assert (succeeded.state, succeeded.metrics["accuracy"], succeeded.crashes) == ("succeeded", 0.125, [])
-        assert (failed.state, failed.error.message) == ("failed", "NaN at step 2")
-        assert server.http.get("/v1/jobs").json()["items"][-1] == server.http.get(f"/v1/jobs/{succeeded.id}").json()
-        assert running.state == "cancelled"
-        assert (stopped(server.client, queued).state, server.client.job(queued.id).step) == ("succeeded", 2)
+def test_a_record_of_the_first_release_keeps_its_launcher_and_its_outcome(tmp_path):
+    shutil.copytree(Path(__file__).parent / "fixtures" / "home-0.1.0", tmp_path / "home")
+    with closing(sqlite3.connect(path := tmp_path / "home" / "jobs.sqlite")) as db, db:
+        changes = "'$.in_slurm', json('true'), '$.last_word.message', 'stopped early: no gain'"
+        ((job_id,),) = db.execute(f"UPDATE jobs SET record = json_set(record, {changes}) RETURNING id")
+    with closing(Store(path)) as jobs:
+        assert (jobs.get(job_id).launcher_kind, jobs.get(job_id).last_word.outcome) == ("slurm", "stopped_early")
 
 
 def test_a_home_of_the_first_release_is_shown_whole_and_its_paused_job_goes_on(tmp_path):
@@ -112,6 +112,6 @@ def test_a_delete_that_was_cut_short_is_finished(tmp_path):
     home.job("a").out.mkdir(parents=True)
     with closing(Store(home.database)) as jobs:
         jobs.add(record("a").stopped(State.FAILED))
-    home.condemn("a")
+    home.mark_deleted("a")
     with service(tmp_path) as server:
         assert (list(server.client.jobs()), list((home.path / "jobs").iterdir())) == ([], [])

@@ -12,15 +12,15 @@ import sys
 from pathlib import Path
 
 import h5py
-import psutil
 import pytest
 
-from fusefleet.api.fleets.fleet import FUSEFLEET, Fleet
+from fusefleet.api.children import FUSEFLEET
+from fusefleet.api.launchers.processes import kill_processes
 from fusefleet.api.monitoring.logs import TextLines
 from fusefleet.api.storage import claim
-from fusefleet.checkpoints.run_folder import Failure, RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Note
+from fusefleet.run_folder.folder import Failure, RunFolder
 from fusefleet.trainer.reports.reporter import Reporter
 from tests.api.harness import ENDLESS, PATIENCE_S, environment, processes_under, started_command, until, write_job
 from tests.trainer.photos import class_folders
@@ -90,7 +90,7 @@ def test_a_rank_that_is_killed_before_the_ranks_have_met_leaves_no_shared_memory
         rank.stdout.readline()
         (name,) = set(re.findall(r"/dev/shm/mpich_shm\w+", Path(f"/proc/{rank.pid}/maps").read_text()))
         assert os.path.exists(name)
-        until(Fleet(tmp_path, psutil.Process(rank.pid), rank).kill)
+        until(lambda: kill_processes(tmp_path))
     assert not os.path.exists(name)
 
 

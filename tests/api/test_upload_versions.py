@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fusefleet.api.admission.errands import Errands
-from fusefleet.api.models import Dataset
+from fusefleet.api.admission.subprocesses import Subprocesses
 from fusefleet.api.storage.datasets import Datasets
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.store import Store
 from fusefleet.client import ApiError
+from fusefleet.configs.replies import Dataset
 from tests.api.harness import (
     TOKEN,
     environment,
@@ -54,7 +54,7 @@ def versions(home):
 @contextmanager
 def held_up(monkeypatch, method):
     """The first such errand waits for the block to end. Yields an event that tells when it has begun."""
-    begun, released, real = threading.Event(), threading.Event(), getattr(Errands, method)
+    begun, released, real = threading.Event(), threading.Event(), getattr(Subprocesses, method)
 
     async def waiting(*arguments):
         if not begun.is_set():
@@ -62,7 +62,7 @@ def held_up(monkeypatch, method):
             await asyncio.to_thread(released.wait)
         return await real(*arguments)
 
-    monkeypatch.setattr(Errands, method, waiting)
+    monkeypatch.setattr(Subprocesses, method, waiting)
     try:
         yield begun
     finally:

@@ -2,13 +2,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 from fusefleet.configs.spec import validate_spec
 
 VERSION_1 = Path(__file__).with_name("version-1.h5")  # every later release must open it; never make it again
 
 
-def checkpoint(step=1, *, policy=None, **changes) -> Checkpoint:
+def checkpoint(step=1, *, policy=None, **changes) -> CheckpointData:
     random = np.random.default_rng(step)
     spec = {"model": {"arch": "resnet20"}, "data": {"builtin": "synthetic"}, "checkpoint": policy or {}}
     fields = {
@@ -24,10 +24,10 @@ def checkpoint(step=1, *, policy=None, **changes) -> Checkpoint:
         "data_fingerprint": "abc",
         "plan": {"ranks": 2, "algorithms": {"conv1": "direct"}},
     }
-    return Checkpoint(**fields | changes)
+    return CheckpointData(**fields | changes)
 
 
-def contents(saved: Checkpoint) -> dict:
+def contents(saved: CheckpointData) -> dict:
     """A form that `==` compares bit for bit."""
 
     def bits(tensors):

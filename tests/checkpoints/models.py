@@ -44,7 +44,7 @@ def every_node():
         nodes.append(kind(name=name, inputs=(nodes[-1].name, *others), shape=shape, **fields))
         rows.extend(g.rows_for(nodes[-1], nodes[-2].shape))
 
-    running = g.Running(mean="norm.running_mean", variance="norm.running_var", count="norm.num_batches_tracked")
+    running = g.RunningTensors(mean="norm.running_mean", variance="norm.running_var", count="norm.num_batches_tracked")
     add(g.Conv, "conv", (8, 8, 8), weight="conv.weight", bias="conv.bias", kernel=(3, 3), padding=((1, 1), (1, 1)))
     add(g.Norm, "norm", (8, 8, 8), eps=1e-5, weight="norm.weight", bias="norm.bias", running=running)
     add(g.Pointwise, "silu", (8, 8, 8), function="silu", expression=ACTIVATIONS["silu"](X))

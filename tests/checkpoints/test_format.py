@@ -29,7 +29,7 @@ def test_a_version_1_checkpoint_still_opens():
     old = read_checkpoint(VERSION_1)
     assert old.model["fc.weight"].tolist() == [[0.05459427833557129], [-0.40063801407814026]]
     assert (old.step, old.classes, old.solver["updates"], old.metrics["accuracy"]) == (2, ("0", "1"), 2, 1)
-    assert (old.spec.model.layers[0].op, old.preprocessing.input_shape, old.course.epoch) == ("linear", (1, 1, 1), 1)
+    assert (old.spec.model.layers[0].op, old.preprocessing.input_shape, old.run_state.epoch) == ("linear", (1, 1, 1), 1)
 
 
 def test_counters_keep_their_type_under_any_name(path):

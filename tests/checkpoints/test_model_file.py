@@ -111,13 +111,13 @@ def test_an_edited_graph_is_refused_or_has_the_shapes_that_onnx_infers():
     """ONNX knows nothing of our rules, so it would notice a shape that they let through."""
     import onnx
 
-    from fusefleet.checkpoints.export.onnx_nodes import Writer, write_node
+    from fusefleet.checkpoints.export.onnx_nodes import OnnxWriter, write_node
 
     accepted = mutated(2000, seed=0)
     assert 30 < len(accepted) < 1000
     for graph in accepted:
         assert footprint(graph, 2, "fp32") > 0  # so the planner takes it too
-        writer, values = Writer(every_node().tensors), {"input": "image"}
+        writer, values = OnnxWriter(every_node().tensors), {"input": "image"}
         for node in graph.nodes[1:]:
             values[node.name] = write_node(
                 node, [values[name] for name in node.inputs], graph[node.inputs[0]].shape, writer

@@ -4,13 +4,14 @@ import fcntl
 import h5py
 import pytest
 
-from fusefleet.checkpoints import lock
-from fusefleet.checkpoints.course import Course, Rollbacks
-from fusefleet.checkpoints.resuming import find_resume_point, find_rollback_point, refuse_changes
-from fusefleet.checkpoints.run_folder import RankStatus, RunFolder
+from fusefleet.checkpoints.run_state import Rollbacks, RunState
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Finished
+from fusefleet.configs.resume_rules import refuse_changes
 from fusefleet.configs.spec import validate_spec
+from fusefleet.run_folder import lock
+from fusefleet.run_folder.folder import RankStatus, RunFolder
+from fusefleet.run_folder.resuming import find_resume_point, find_rollback_point
 from tests.checkpoints.examples import checkpoint
 
 SPEC = checkpoint().spec
@@ -31,14 +32,14 @@ def steps(run):
 def test_a_resume_finishes_a_rollback_that_a_crash_interrupted(run, monkeypatch):
     rollbacks = Rollbacks(total=1, used=1, lr_factor=0.5, lr=SPEC.train.optimizer.lr, target=20, trouble=33)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(RunFolder, "go_on_from", lambda *_: 1 / 0)
+        patch.setattr(RunFolder, "resume_from", lambda *_: 1 / 0)
         run.roll_back(rollbacks, SPEC.checkpoint)
     found = find_resume_point(run, SPEC, pytest.fail)
-    assert (found.step, found.course.rollbacks, steps(run)) == (20, rollbacks, [10, 20, 30])
-    run.go_on_from(found.step, SPEC.checkpoint)
+    assert (found.step, found.run_state.rollbacks, steps(run)) == (20, rollbacks, [10, 20, 30])
+    run.resume_from(found.step, SPEC.checkpoint)
     assert steps(run) == run.stored_steps() == [10, 20]
 
-    run.save_checkpoint(checkpoint(30, course=found.course))
+    run.save_checkpoint(checkpoint(30, run_state=found.run_state))
     assert find_resume_point(run, SPEC, pytest.fail).step == 30
 
 
@@ -54,24 +55,24 @@ def test_a_resume_finishes_a_rollback_that_a_crash_interrupted(run, monkeypatch)
     ],
 )
 def test_where_a_rollback_goes(run, first_bad_step, last, expected):
-    assert find_rollback_point(run, SPEC, first_bad_step, Course(rollbacks=last), pytest.fail).step == expected
+    assert find_rollback_point(run, SPEC, first_bad_step, RunState(rollbacks=last), pytest.fail).step == expected
 
 
 def test_a_rollback_passes_over_a_damaged_checkpoint(run):
     with run.find_checkpoint("latest").path.open("ab") as file:
         file.write(b"\0")  # HDF5 would not notice
     warnings = []
-    assert find_rollback_point(run, SPEC, 31, Course(), warnings.append).step == 20
+    assert find_rollback_point(run, SPEC, 31, RunState(), warnings.append).step == 20
     assert "step-30.h5 is damaged" in warnings[0]
 
 
 def test_rollbacks_neither_pass_nor_end_a_finished_run_that_goes_on(run):
-    run.save_checkpoint(checkpoint(40, course=Course(stale=5)))
+    run.save_checkpoint(checkpoint(40, run_state=RunState(stale=5)))
     longer = SPEC.model_copy(update={"train": SPEC.train.model_copy(update={"epochs": 20})})
-    course = find_resume_point(run, longer, pytest.fail).course
-    repeat = Course(floor=course.floor, rollbacks=Rollbacks(used=1, target=40, trouble=43))
+    run_state = find_resume_point(run, longer, pytest.fail).run_state
+    repeat = RunState(floor=run_state.floor, rollbacks=Rollbacks(used=1, target=40, trouble=43))
     back = find_rollback_point(run, longer, 43, repeat, pytest.fail)
-    assert (back.step, back.course) == (40, Course(stale=0, floor=40))
+    assert (back.step, back.run_state) == (40, RunState(stale=0, floor=40))
 
 
 def test_a_failed_read_or_a_newer_format_is_not_damage(run, monkeypatch):
@@ -99,7 +100,7 @@ def test_a_step_that_cannot_be_saved_again_stays_listed(run):
 
 def test_a_resume_notices_that_the_best_is_damaged(run):
     run.find_checkpoint("best").path.write_bytes(b"")
-    run.go_on_from(30, SPEC.checkpoint)
+    run.resume_from(30, SPEC.checkpoint)
     assert run.find_checkpoint("best").step == 20
 
 
@@ -112,14 +113,14 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_not_started_afresh(run):
 
 def test_a_new_best_by_scores_the_kept_checkpoints_again(run):
     assert run.find_checkpoint("best").step == 10
-    run.go_on_from(30, SPEC.checkpoint.model_copy(update={"best_by": "loss"}))
+    run.resume_from(30, SPEC.checkpoint.model_copy(update={"best_by": "loss"}))
     assert run.find_checkpoint("best").step == 30
 
 
 def test_a_bad_batch_at_the_end_of_every_epoch_does_not_stop_pruning(run):
     for step in range(40, 100, 10):
         run.save_evaluation(step, {"step": step})
-        run.save_checkpoint(checkpoint(step, policy={"keep_last": 1}, course=Course(skips=1)))
+        run.save_checkpoint(checkpoint(step, policy={"keep_last": 1}, run_state=RunState(skips=1)))
     assert steps(run) == [10, 70, 80, 90]
     assert sorted(run.path.glob("evaluations/*")) == [run.evaluation_path(step) for step in (70, 80, 90)]
 
@@ -163,7 +164,7 @@ def test_without_locks_everything_works_and_a_live_fleet_is_known_by_its_heartbe
 
 
 def test_a_stopped_writer_cannot_hold_up_the_events_for_ever(run, monkeypatch):
-    monkeypatch.setattr("fusefleet.checkpoints.event_log.LOCK_S", 0.05)
+    monkeypatch.setattr("fusefleet.run_folder.event_log.LOCK_S", 0.05)
     with (run.path / "events.jsonl").open("ab") as holder:
         fcntl.flock(holder, fcntl.LOCK_EX)
         assert run.append_event(Finished(step=1)) == 1

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from fusefleet.checkpoints.format import read_checkpoint
-from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Eval, Failed, Finished
+from fusefleet.run_folder.folder import Failure, RankStatus, RunFolder
 from tests.checkpoints.examples import checkpoint
 
 
@@ -111,7 +111,7 @@ def test_a_killed_writer_leaves_only_whole_checkpoints(run):
     code = """
 import os, pathlib, signal, sys
 from fusefleet.checkpoints.format import Checkpoint, read_checkpoint
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 
 class Fatal:
     def __array__(self, dtype=None, copy=None):

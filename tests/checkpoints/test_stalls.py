@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from fusefleet.checkpoints.run_folder import RankStatus
-from fusefleet.checkpoints.stalls import PATIENCE_S, StallWatch
+from fusefleet.run_folder.folder import RankStatus
+from fusefleet.run_folder.stalls import PATIENCE_S, StallWatch
 
 LIMIT = 10
 

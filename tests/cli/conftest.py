@@ -22,7 +22,7 @@ def fusefleet(capsys, monkeypatch, tmp_path):
     monkeypatch.setenv("FUSEFLEET_IMAGE_CACHE", str(tmp_path / ".cache"))
     for name in ("FUSEFLEET_SERVER", "FUSEFLEET_TOKEN"):
         monkeypatch.delenv(name, raising=False)
-    loggers = map(logging.getLogger, ("uvicorn", "fusefleet", "fusefleet.api", "fusefleet.api.admission.errands"))
+    loggers = map(logging.getLogger, ("uvicorn", "fusefleet", "fusefleet.api", "fusefleet.api.admission.subprocesses"))
     levels = {logger: logger.level for logger in loggers}  # which `train` and `serve` set
     yield run
     for logger, level in levels.items():

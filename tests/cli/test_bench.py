@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from fusefleet.cli.bench import contestant, trials
-from fusefleet.configs.topology import Topology
+from fusefleet.system.topology import Topology
 
 SMALL = ("resnet20:4:4", "--seconds", "0", "--precision", "fp32")
 
@@ -46,7 +46,7 @@ def test_bad_input_is_refused_before_anything_is_timed(fusefleet, arguments, mes
 
 @pytest.mark.parametrize(("text", "sides"), [("v", (4, 6, 8)), ("v:96", (96, 96, 96)), ("v:2x3x5:1", (2, 3, 5))])
 def test_a_case_of_volumes_has_three_sides(text, sides):
-    assert contestant.parse_case(text, [contestant.Case("v", (4, 6, 8), 2)]).sides == sides
+    assert contestant.parse_case(text, [contestant.Workload("v", (4, 6, 8), 2)]).sides == sides
 
 
 def test_a_fleet_is_timed_and_named_as_the_best(fusefleet):
@@ -60,7 +60,7 @@ def test_a_fleet_is_timed_and_named_as_the_best(fusefleet):
 @pytest.mark.peer
 @pytest.mark.parametrize("model", ["resnet20", pytest.param("unet", marks=pytest.mark.long)])
 def test_pytorch_takes_the_same_step(model):
-    case, entry = contestant.parse_case(f"{model}:16:2"), contestant.Entry("eager", 1, tuned_malloc=True)
+    case, entry = contestant.parse_case(f"{model}:16:2"), contestant.BenchConfig("eager", 1, tuned_malloc=True)
     trial = trials.run_trial(case, entry, 0)
     assert (trial.problem, len(trial.turns), trial.version[0]) == (None, 5, "2")
 

@@ -10,10 +10,10 @@ import pytest
 import trustme
 
 from fusefleet.api.auth import load_token
-from fusefleet.api.fleets.fleet import find_mpiexec
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.api.launchers.mpi import find_mpiexec
 from fusefleet.cli.main import COMMANDS
 from fusefleet.client import ApiError, Client, ClientError
+from fusefleet.run_folder.folder import RunFolder
 from tests.api.harness import (
     FUSEFLEET,
     PATIENCE_S,

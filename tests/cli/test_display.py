@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 
 from fusefleet.cli.jobs.display import position
 from fusefleet.cli.terminal import progress
-from fusefleet.client.types import Job, Progress
+from fusefleet.configs.replies import Job, Progress
 
 
 def job(**fields):
@@ -20,7 +20,7 @@ def test_plain_lines_come_at_each_phase_and_then_sparingly(capsys, monkeypatch):
         61: job(step=11, metrics=metrics),
         80: job(step=20, metrics=metrics | {"loss": None}, seconds_left=160),
     }
-    plain = progress.Meter(sys.stdout, each_phase=True)
+    plain = progress.ProgressDisplay(sys.stdout, each_phase=True)
     for second, state in story.items():
         monkeypatch.setattr(progress.time, "monotonic", lambda second=second: second)
         plain.show(*position(state))
@@ -36,7 +36,7 @@ def test_plain_lines_come_at_each_phase_and_then_sparingly(capsys, monkeypatch):
 def test_a_transfer_is_silent_off_a_terminal_until_it_takes_long(capsys, monkeypatch):
     monkeypatch.setattr(progress.time, "monotonic", lambda: now)
     now = 0
-    moved = progress.Meter(sys.stdout).transfer("downloading")
+    moved = progress.ProgressDisplay(sys.stdout).transfer("downloading")
     for now in (1, 2, 6):
         moved(50_000_000 + 2_000_000 * now, 100_000_000)
     assert capsys.readouterr().out == "downloading 62% of 100.0 MB, at 2.0 MB/s\n"

@@ -14,7 +14,7 @@ from fusefleet.client.local import announcing
 from tests.api.harness import TOKEN, read_until, run_command, service, started_command, stopped, tiny_spec, write_job
 
 NAME = "[/bold] :smile: $(x)"
-HEAVY = {"numpy", "numba", "mpi4py", "h5py", "pydantic", "fastapi", "rich", "click", "pygments", "ruamel"}
+HEAVY = {"numpy", "numba", "mpi4py", "h5py", "pydantic", "fastapi", "rich", "click", "pygments"}
 PARKED = ("--set", "fleet.launcher=external")  # it stays in the queue, as nobody starts its fleet
 
 
@@ -105,7 +105,7 @@ def test_a_queued_jobs_life_and_ctrl_c_while_it_is_watched(fusefleet, server, tm
 
     paused = fusefleet("pause", "absent", job_id, status=2)
     assert (paused.out, paused.err) == (f"Job {job_id} is paused at step 0 of 7\n", "error: there is no job absent\n")
-    assert "cannot be resumed with this" in fusefleet("resume", job_id, "--set", "seed=1", status=2).err
+    assert "`seed` was 0 and is now 1" in fusefleet("resume", job_id, "--set", "seed=1", status=2).err
     resumed = json.loads(fusefleet("resume", job_id, "--set", "fleet.priority=5", "--json").out)
     assert (resumed["queue_position"], resumed["spec"]["fleet"]["priority"]) == (1, 5)
     assert json.loads(fusefleet("cancel", job_id, "--json").out)["state"] == "cancelled"

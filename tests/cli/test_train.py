@@ -84,7 +84,7 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_pauses_until_resume(fusefleet, tmp_pat
 
     command = ("train", spec, "--out", tmp_path / "out")
     assert "with --resume" in fusefleet(*command, status=2).err
-    assert "seed: a job cannot be resumed" in fusefleet(*command, "--resume", "--set", "seed=1", status=2).err
+    assert "`seed` was 0 and is now 1" in fusefleet(*command, "--resume", "--set", "seed=1", status=2).err
     result = fusefleet(*command, "--resume", "--set", f"train.steps={step + 3}")
     assert (f"Going on from step {step}; " in result.out, result.err) == (True, "")
     assert step_of(tmp_path / "out" / "model.h5") == load_spec(tmp_path / "out" / "spec.yaml").train.steps == step + 3

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from fusefleet.checkpoints.format import read_checkpoint, write_checkpoint
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.recipes.clothes import set_up
 from fusefleet.configs.spec import load_spec
+from fusefleet.run_folder.folder import RunFolder
 from tests.comms.ranks import launch
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import class_folders, noise, save

@@ -4,20 +4,20 @@ import json
 from contextlib import closing
 from datetime import UTC, datetime
 
-from fusefleet.api.models import Job
-from fusefleet.api.routes import following
+from fusefleet.api.routes import streams
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
-from fusefleet.checkpoints.event_log import append_event
 from fusefleet.configs.events import Note
+from fusefleet.configs.replies import Job
+from fusefleet.run_folder.event_log import append_event
 from tests.api.harness import problem, service
 
 STREAM = {"Accept": "text/event-stream"}
 
 
 def test_a_stream_has_ids_and_keep_alives_and_ends_with_the_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(following, "KEEP_ALIVE_S", 0.01)
+    monkeypatch.setattr(streams, "KEEP_ALIVE_S", 0.01)
     home, route = Home(tmp_path / "home"), "/v1/jobs/a/events"
     home.job("a").out.mkdir(parents=True)
     with closing(Store(home.database)) as store:

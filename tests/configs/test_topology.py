@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from fusefleet.configs.topology import Placement, place_rank, read_topology, resolve_fleet
+from fusefleet.system.topology import Placement, place_rank, read_topology, resolve_fleet
 
 
 def write(root, files):

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from fusefleet.api.admission.errands import Errands
+from fusefleet.api.admission.subprocesses import Subprocesses
 from fusefleet.configs.errors import InputError
 from tests.api.harness import PATIENCE_S, TOKEN
 from tests.dashboard.chromium import CHROMIUM, launch
@@ -73,7 +73,7 @@ def checks(monkeypatch):
         finally:
             held.ended += 1
 
-    monkeypatch.setattr(Errands, "check", check)
+    monkeypatch.setattr(Subprocesses, "check", check)
     yield held
     held.go.set()
 

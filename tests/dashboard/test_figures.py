@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from fusefleet.api.models import Job
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.storage.record import Record
+from fusefleet.configs.replies import Job
 from fusefleet.configs.spec import validate_spec
 from tests.api.harness import PATIENCE_S, service, tiny_spec
 

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from fusefleet.api.dashboard import history, track
+from fusefleet.api.dashboard import history, step_series
 from fusefleet.api.dashboard.history import History
 
 
@@ -25,8 +25,8 @@ def caught_up(kept, low=0, high=math.inf):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_curves_keep_the_spikes_and_forget_what_was_undone(seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(track, "MAX_BUCKETS", 32)
-    monkeypatch.setattr(track, "MAX_POINTS", 20)
+    monkeypatch.setattr(step_series, "MAX_BUCKETS", 32)
+    monkeypatch.setattr(step_series, "MAX_POINTS", 20)
     monkeypatch.setattr(history, "BYTES_AT_ONCE", 3000)
     draw, kept, truth, step = random.Random(seed), History(path := tmp_path / "events.jsonl"), {}, 0
     undone = []
@@ -41,7 +41,7 @@ def test_curves_keep_the_spikes_and_forget_what_was_undone(seed, tmp_path, monke
         assert len(whole["step"]) <= 20 and whole["step"] == sorted(set(whole["step"]))
         assert max(loss.get("max", loss["mean"])) == max(truth.values())
         assert min(loss.get("min", loss["mean"])) == min(truth.values())
-        assert kept._tracks["step"]._table[:, track.EVENTS].sum() == len(truth)
+        assert kept._tracks["step"]._table[:, step_series.EVENTS].sum() == len(truth)
         assert len(kept._tracks["step"]._table) <= 32
         if undone:
             assert max(whole["undone"]["loss"].get("max", whole["undone"]["loss"]["mean"])) == max(undone)
@@ -85,7 +85,7 @@ def test_snapshots_of_the_layers_are_few_and_spread_over_the_run(tmp_path):
 
 @pytest.mark.parametrize("buckets", [1000, 64])
 def test_a_steps_smoothed_loss_is_the_same_at_any_zoom(buckets, tmp_path, monkeypatch):
-    monkeypatch.setattr(track, "MAX_BUCKETS", buckets)
+    monkeypatch.setattr(step_series, "MAX_BUCKETS", buckets)
     losses = np.r_[1e38, np.linspace(9, 1, 499) + np.random.default_rng(0).normal(0, 0.2, 499)]
     kept = History(path := tmp_path / "events.jsonl")
     append(path, *({"type": "step", "step": n, "loss": loss} for n, loss in enumerate(losses.tolist(), 1)))

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from fusefleet.configs.document import to_yaml
+from fusefleet.configs.yaml12 import to_yaml
 from tests.api.harness import hold_the_queue, service, tiny_spec, until
 from tests.checkpoints.models import small, write_model
 

@@ -7,8 +7,8 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from fusefleet.api.dashboard import job_list, passes, pictures, routes
-from fusefleet.api.dashboard.passes import Passes
+from fusefleet.api.dashboard import job_list, pictures, routes, sessions
+from fusefleet.api.dashboard.sessions import Sessions
 from fusefleet.api.routes import worker
 from tests.api.harness import TOKEN, environment, problem, read_until, serve_command, service
 
@@ -113,17 +113,17 @@ def test_a_ticket_is_good_for_one_download_while_its_session_lasts(server):
 
 def test_each_pass_expires_and_a_new_token_ends_all_sessions(tmp_path, monkeypatch):
     def after(seconds):
-        monkeypatch.setattr(passes, "time", SimpleNamespace(time=lambda: time.time() + seconds))
+        monkeypatch.setattr(sessions, "time", SimpleNamespace(time=lambda: time.time() + seconds))
 
     (file := tmp_path / "sessions.json").write_text("[1,")
-    held = Passes(TOKEN, file)
+    held = Sessions(TOKEN, file)
     codes, session = [held.new_code(), held.new_code()], held.new_session()
     ticket = held.new_ticket(session, "/a")
     assert held.is_ticket(ticket, "/a")
-    assert Passes(TOKEN, file).is_session(session) and not Passes("another", file).is_session(session)
-    after(passes.TICKET_S)
+    assert Sessions(TOKEN, file).is_session(session) and not Sessions("another", file).is_session(session)
+    after(sessions.TICKET_S)
     assert not held.is_ticket(ticket, "/a") and held.redeem(codes[0])
-    after(passes.CODE_S)
+    after(sessions.CODE_S)
     assert not held.redeem(codes[1]) and held.is_session(session)
-    after(passes.SESSION_S)
+    after(sessions.SESSION_S)
     assert not held.is_session(session)

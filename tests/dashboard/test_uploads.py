@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from playwright.sync_api import expect
 
-from fusefleet.api.admission.errands import Errands
+from fusefleet.api.admission.subprocesses import Subprocesses
 from tests.api.harness import PATIENCE_S, hold_the_queue, service, tiny_spec, until, write_data
 
 
@@ -55,7 +55,7 @@ def files_in(top):
 
 
 def hold_the_next_unpacking(monkeypatch):
-    begun, go, run = threading.Event(), threading.Event(), Errands.run
+    begun, go, run = threading.Event(), threading.Event(), Subprocesses.run
 
     async def held(*arguments):
         if not begun.is_set():
@@ -63,7 +63,7 @@ def hold_the_next_unpacking(monkeypatch):
             await asyncio.to_thread(go.wait, PATIENCE_S)
         return await run(*arguments)
 
-    monkeypatch.setattr(Errands, "run", held)
+    monkeypatch.setattr(Subprocesses, "run", held)
     return begun, go
 
 

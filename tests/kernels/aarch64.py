@@ -103,7 +103,7 @@ class EmulatedRig(harness.Rig):
 
 
 def _execute(target, threads, kernels, batch):
-    with harness.Pool(harness.compiler(target), threads) as pool:
+    with harness.ThreadPool(harness.compiler(target), threads) as pool:
         return harness.Rig(pool)._execute(kernels, batch)
 
 

@@ -7,12 +7,12 @@ import functools
 import ml_dtypes
 import numpy as np
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.microkernels.trial import proven_host
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.sources import Tensor
 
@@ -71,7 +71,7 @@ def rig(isa="avx512", threads=1, l2_bytes=1 << 20, bounds=False):
         yield emulator.rig(isa, threads, l2_bytes, bounds)
         return
     target = dataclasses.replace(proven_host()[0], isa=ISAS[isa], l2_bytes=l2_bytes, bounds=bounds)
-    with Pool(compiler(target), threads) as pool:
+    with ThreadPool(compiler(target), threads) as pool:
         yield Rig(pool)
 
 

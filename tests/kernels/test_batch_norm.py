@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from fusefleet.kernels import reference
-from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
@@ -13,6 +12,7 @@ from fusefleet.kernels.normalisation import Factor, InputFactors, Normalise, Par
 from fusefleet.kernels.sinks import RESULT, Partials, Sink, Total
 from fusefleet.kernels.sources import apply, padded, select
 from fusefleet.kernels.totals import Merge
+from tests.kernels import reference
 from tests.kernels.harness import WIDTHS, error, rig
 
 EPS = 1e-5
@@ -83,7 +83,7 @@ def test_the_epilogue_s_variance_survives_a_large_mean(algorithm):
         weights, bias = r.buffer(rng.standard_normal((3, 3, 16, 17)) / 12), r.buffer(np.full(17, 10_000))
         moments, totals = Partials.new(3, 17, moments=True), r.buffer(np.zeros((3, 32)), np.float64)
         sink = Sink(y, RESULT + PerChannel(bias), (Total(y, moments),))
-        job, machine = Forward(Layer(shape, algorithm), x, weights, sink), r.machine(16)
+        job, machine = Forward(ConvProblem(shape, algorithm), x, weights, sink), r.machine(16)
         r.run([*kernels_for(job, choices_for(job, machine)[0], machine), Merge((moments,), totals)], 16)
     count, total, squares = totals.array[:, :17]
     assert (count == 16 * 30 * 30).all()

@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fusefleet.kernels import reference
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.sinks import Sink
+from tests.kernels import reference
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
 
@@ -33,7 +33,7 @@ def check(r, shape, batch, algorithm, capacity=None, bf16=False, pick=lambda cho
     right_y = reference.conv(shape, x[:batch], used)
     right_dx, right_dw = reference.conv_backward(shape, x[:batch], used, dy[:batch])
 
-    layer, machine = Layer(shape, algorithm, bf16, rough_gradients=rough), r.machine(capacity)
+    layer, machine = ConvProblem(shape, algorithm, bf16, rough_gradients=rough), r.machine(capacity)
     x, dy, weights = r.tensor(x, dtype), r.tensor(dy, dtype), r.buffer(weights)
     y, dx, dw = r.empty(*dy.buffer.array.shape), r.empty(*x.buffer.array.shape), r.buffer(used)
     backward = InputGradient(layer, dy, weights, Sink(dx)), WeightGradient(layer, x, dy, dw)
@@ -241,4 +241,4 @@ def test_random_shapes(seed):
 
 def test_winograd_refuses_a_layer_that_it_cannot_do():
     with pytest.raises(ValueError, match="3×3"):
-        Layer(square(8, 4, 4, 3, stride=2), "winograd")
+        ConvProblem(square(8, 4, 4, 3, stride=2), "winograd")

@@ -15,11 +15,12 @@ import psutil
 import pytest
 
 from fusefleet.kernels.codegen import cache, workers
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.kernel import Buffer, describe
+from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.codegen.target import ISAS, Target, host
 from fusefleet.kernels.convolution.choices import Machine
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
@@ -27,7 +28,7 @@ from fusefleet.kernels.elementwise import Check, Copy
 from fusefleet.kernels.normalisation import Normalise
 from fusefleet.kernels.resampling import Permute
 from fusefleet.kernels.runtime.memory import place
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.walker import Walk
@@ -101,7 +102,7 @@ def test_slices_that_start_at_other_channels_share_their_code():
 @pytest.mark.parametrize("shape", [ConvShape((7, 7), 512, 512, (3, 3)), ConvShape((7, 7), 2048, 512, (1, 1))], ids=str)
 def test_weight_gradient_scratch_is_not_threads_times_weights(shape):
     x, dy = Tensor.new(64, *shape.size, shape.channels), Tensor.new(64, *shape.output, shape.filters)
-    job = WeightGradient(Layer(shape), x, dy, Buffer(shape.taps * shape.channels * shape.filters))
+    job = WeightGradient(ConvProblem(shape), x, dy, Buffer(shape.taps * shape.channels * shape.filters))
 
     def largest(threads):
         machine = Machine(ISAS["avx512"], 1 << 20, threads, 64)
@@ -123,7 +124,7 @@ def test_threads_are_pinned_wake_from_sleep_and_let_go():
     before = os.sched_getaffinity(0)
     cpus = [min(before), max(before)]
     with rig() as r:
-        pool = r.pool = Pool(r.pool.compiler, 2, cpus)
+        pool = r.pool = ThreadPool(r.pool.compiler, 2, cpus)
         for value in (1, 2):
             x, out = r.tensor(np.full((2, 1, 1, 16), value)), r.empty(2, 1, 1, 16)
             r.run([Copy(x, Sink(out))], 2)
@@ -182,18 +183,18 @@ def test_shares_that_are_timed_in_turn_do_the_whole_call():
 
 def test_a_damaged_entry_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEFLEET_CACHE", str(tmp_path))
-    store = cache.Cache(host())
+    store = cache.KernelCache(host())
     assert [store.get("a", lambda: b"first"), store.get("a", lambda: b"second")] == [b"first", b"first"]
     (store.folder / "a").write_bytes((store.folder / "a").read_bytes()[:-1] + b"!")
     assert store.get("a", lambda: b"third") == b"third"
 
 
 def test_the_key_covers_the_cpu_the_library_and_the_generator(monkeypatch):
-    folders = [cache.Cache(target).folder for target in (host(), dataclasses.replace(host(), cpu="other"))]
+    folders = [cache.KernelCache(target).folder for target in (host(), dataclasses.replace(host(), cpu="other"))]
     monkeypatch.setattr(cache.llvmlite, "__version__", "0")
-    folders.append(cache.Cache(host()).folder)
+    folders.append(cache.KernelCache(host()).folder)
     monkeypatch.setattr(cache, "source_digest", lambda: "edited")
-    folders.append(cache.Cache(host()).folder)
+    folders.append(cache.KernelCache(host()).folder)
     assert len(set(folders)) == 4
 
 
@@ -241,7 +242,7 @@ X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 def test_each_cpu_gets_its_own_instructions(isa, triple, cpu, instruction):
     row = ISAS[isa]
     compiler = Compiler(Target(row, 1 << 20, triple, cpu, ",".join(f"+{name}" for name in row.needs)))
-    layer = Layer(ConvShape((24, 24), 64, 64, (3, 3), (2, 2), ((1, 1), (1, 1))), "direct")
+    layer = ConvProblem(ConvShape((24, 24), 64, 64, (3, 3), (2, 2), ((1, 1), (1, 1))), "direct")
     x, y, weights = Tensor.new(8, 24, 24, 64), Tensor.new(8, 12, 12, 64), Buffer(9 * 64 * 64)
     machine = Machine(row, 1 << 20, 1, 8)
     jobs = Forward(layer, x, weights, Sink(y)), InputGradient(layer, y, weights, Sink(x))

@@ -3,21 +3,21 @@
 import numpy as np
 import pytest
 
-from fusefleet.kernels import reference
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.convolution.shape import ConvShape
 from fusefleet.kernels.elementwise import Check, Copy
-from fusefleet.kernels.leaves import Kept
-from fusefleet.kernels.loss import Labels, Learning, Loss
+from fusefleet.kernels.leaves import DropoutMask
+from fusefleet.kernels.loss import Labels, Loss, LossGradient
 from fusefleet.kernels.muon import Matrix, Momentum, orthogonalised
 from fusefleet.kernels.pooling import PoolBackward, PoolForward, Window
 from fusefleet.kernels.resampling import Resample, Taps
 from fusefleet.kernels.sinks import RESULT, Sink
 from fusefleet.kernels.solver import Squares, Update, UpdateSquares
 from fusefleet.kernels.sources import Tensor, apply, checked, select
-from fusefleet.trainer.plan.losses import Formula, Objective
+from fusefleet.trainer.plan.losses import LossFormula, Objective
+from tests.kernels import reference
 from tests.kernels.harness import BF16, WIDTHS, error, rig
 
 POOLS = [
@@ -88,7 +88,7 @@ def test_dropout_is_independent_and_the_same_at_every_width():
             ones, keys = r.tensor(np.ones((3, 40, 50, 17))), r.buffer([1, 2, 1], np.int32)
             first, other = r.empty(3, 40, 50, 17), r.empty(3, 40, 50, 17)
             for salt, y in ((7, first), (2**32 - 1, other)):
-                r.run([Copy(select(Kept(keys, salt, 0.2, "value", 40 * 50, 17), ones * 1.25, 0), Sink(y))], 3)
+                r.run([Copy(select(DropoutMask(keys, salt, 0.2, "value", 40 * 50, 17), ones * 1.25, 0), Sink(y))], 3)
         masks.append(first.buffer.array)
     assert all(np.array_equal(mask, masks[0]) for mask in masks)
     assert np.unique(masks[0]).tolist() == [0, 1.25]
@@ -102,8 +102,8 @@ def test_dropout_is_independent_and_the_same_at_every_width():
 def cross_entropy(r, logits, labels, weights, smoothing=0, mixing=()):
     losses, masses = r.buffer(np.zeros(labels.shape)), r.buffer(np.zeros(labels.shape))
     predictions, gradient = r.buffer(np.zeros(labels.shape), np.int32), r.empty(*logits.shape)
-    formula = Formula(Objective(class_weights=weights, smoothing=smoothing), logits.shape[3], sigmoid=False)
-    learning = Learning(gradient, formula.slope, r.buffer([0.25]), formula.weight, masses)
+    formula = LossFormula(Objective(class_weights=weights, smoothing=smoothing), logits.shape[3], sigmoid=False)
+    learning = LossGradient(gradient, formula.slope, r.buffer([0.25]), formula.weight, masses)
     given, factors = Labels(r.buffer(labels, np.int32), *mixing), r.buffer(formula.factors)
     kernel = Loss(r.tensor(logits), given, True, formula.value, factors, losses, predictions, learning)
     return r.run([kernel], len(labels)).any(), losses, masses, predictions.array, gradient
@@ -239,7 +239,7 @@ def test_one_bad_last_value_raises_each_alarm(isa, bad):
             Copy(x, Sink(out, select(closed > 0, checked(RESULT), 0))),  # although the gate swallows all three
         ]
         for algorithm in ("direct", "winograd"):
-            layer = Layer(ConvShape((5, 5), 17, 17, (3, 3), padding=((1, 1), (1, 1))), algorithm)
+            layer = ConvProblem(ConvShape((5, 5), 17, 17, (3, 3), padding=((1, 1), (1, 1))), algorithm)
             job = Forward(layer, x, r.buffer(np.ones((9, 17, 17))), Sink(out))
             kernels += kernels_for(job, choices_for(job, r.machine(3))[0], r.machine(3))
         assert not r.run(kernels, 3).any()

@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.compiler import Compiler
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.target import ISAS, Target, host
 from fusefleet.kernels.convolution.choices import Machine
-from fusefleet.kernels.convolution.layer import Layer
+from fusefleet.kernels.convolution.layer import ConvProblem
 from fusefleet.kernels.convolution.lowering import choices_for, kernels_for
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGradient, WeightGradient
 from fusefleet.kernels.convolution.shape import ConvShape
@@ -127,7 +127,7 @@ def test_rounding_is_to_nearest_with_ties_to_even(isa):
 
 
 def passes(shape, algorithm="direct", rough=False):
-    layer, weights = Layer(shape, algorithm, bf16=True, rough_gradients=rough), Buffer(shape.weights)
+    layer, weights = ConvProblem(shape, algorithm, bf16=True, rough_gradients=rough), Buffer(shape.weights)
     x, y = Tensor.new(8, *shape.size, shape.channels, "bf16"), Tensor.new(8, *shape.output, shape.filters, "bf16")
     halves = InputGradient(layer, y, weights, Sink(x)), WeightGradient(layer, x, y, weights)
     return [Forward(layer, x, weights, Sink(y)), *halves, BothGradients(*halves)]

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from fusefleet import client, inference, kernels
 from fusefleet.api.settings import Config
 from fusefleet.cli.main import COMMANDS, build_app
+from fusefleet.configs import replies
 from fusefleet.configs.events import Event
 from fusefleet.configs.ops import LayerKeys
 from fusefleet.configs.schema import spec_schema
@@ -50,7 +51,7 @@ def _python():
             yield from _described(f"python {module.__name__}.{name}", getattr(module, name))
     yield from _converter()
     for name in ("Rank", "Progress", "JobError", "Crash", "Holder"):  # the parts of a job or an upload
-        yield from _described(f"python fusefleet.client.Job: {name}", getattr(client.types, name))
+        yield from _described(f"python fusefleet.client.Job: {name}", getattr(replies, name))
 
 
 def _converter():

@@ -9,6 +9,8 @@ from tests.manual.pages import PAGES
 from tests.manual.surface import surface
 
 PROMISED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+NAME = r"--[\w-]+|\w+"
+NOT_A_NAME = r"^\w+|fusefleet\.\w+(\.Client\.)?|\d: |\[any]|(?<=])\.name\b| ?=.*|.*(?=]\.name)"
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +26,28 @@ def test_nothing_is_public_by_accident(present):
     assert [line for line in present if line not in PROMISED] == [], "make these private, or add them to surface.txt"
 
 
+def code_by_section():
+    """For each section of the manual, the names in its heading, its code and its generated tables' marks."""
+    for page in PAGES:
+        for section in re.split(r"\n(?=##+ )", page.read_text()):
+            code = re.findall(r"(?s)```.*?```|`[^`]+`|<!--.*?-->", section)
+            yield set(re.findall(NAME, " ".join([page.stem, section.partition("\n")[0].lower(), *code])))
+
+
+def undocumented(lines):
+    """Those whose name is in no section's code together with the name of what it belongs to."""
+    sections = list(code_by_section())
+    names = {line: re.findall(NAME, re.sub(NOT_A_NAME, "", line))[-2:] for line in lines}
+    return [line for line in lines if not any(section.issuperset(names[line]) for section in sections)]
+
+
 def test_the_manual_names_all_of_it():
-    words = set(re.findall(r"--[\w-]+|\w+", " ".join(page.read_text() for page in PAGES)))
     # The OpenAPI document describes routes and replies, and `--help` the short flags and the arguments.
-    lines = [line for line in PROMISED if not re.match(r"route|reply|command \S+ (-\w$|[A-Z[])|.*Job: \w+$", line)]
-    assert [line for line in lines if re.findall(r"--[\w-]+|\w+", re.split(" ?=", line)[0])[-1] not in words] == []
+    elsewhere = r"route|reply|command \S+ (-\w$|[A-Z[])|python fusefleet.client.(Job|Dataset|Checkpoint)[.:]"
+    assert undocumented([line for line in PROMISED if not re.match(elsewhere, line)]) == []
+
+
+def test_a_name_that_the_manual_has_only_in_prose_or_for_something_else_is_undocumented():
+    made_up = ["spec comms.folder", "spec guard.batch_size", "command doctor --out", "event blowup.model"]
+    made_up += ["python fusefleet.client.Client.wait(padding=0)"]
+    assert undocumented(made_up) == made_up

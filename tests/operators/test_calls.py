@@ -14,7 +14,7 @@ import pytest
 
 from fusefleet import kernels
 from fusefleet.kernels.operators import runtime
-from fusefleet.kernels.operators.cpus import thread_count
+from fusefleet.system.topology import read_topology
 from tests.operators.reference import BF16, normal
 
 NAMES = {
@@ -123,7 +123,7 @@ def test_an_interrupted_call_changes_nothing_and_the_next_one_works(monkeypatch)
 
     given, expected = inputs("conv_bn"), kernels.conv_bn(**inputs("conv_bn")).y
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runtime.Plan, "run", interrupt)
+        patch.setattr(runtime.ReusableProgram, "run", interrupt)
         kernels.conv_bn(**given)
     assert not given["running_mean"].any()
     assert np.array_equal(kernels.conv_bn(**given).y, expected)
@@ -176,7 +176,7 @@ def test_threads_follow_the_affinity_mask_and_leave_it_alone():
             kernels.conv(**inputs("conv"))
             assert os.sched_getaffinity(0) == allowed
             with runtime.shared_runtime() as rt:
-                assert rt.threads == thread_count(allowed) <= len(allowed)
+                assert rt.threads == read_topology(allowed).usable_cores <= len(allowed)
     finally:
         os.sched_setaffinity(0, mask)
 
@@ -209,7 +209,7 @@ def test_threads_follow_cores_and_quotas(tmp_path, files, threads):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert thread_count(range(8), tmp_path) == threads
+    assert read_topology(range(8), tmp_path).usable_cores == threads
 
 
 def zeros(*shape, dtype=np.float32):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from safetensors.numpy import save_file
 
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.graph import tensor_shapes
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.model import ModelSpec
+from fusefleet.run_folder.folder import RunFolder
 from tests.trainer.workers import Turn, checkpoint, events, take_turns
 
 CLASSES, IGNORED = 5, 255

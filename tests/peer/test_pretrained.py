@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fusefleet.checkpoints.export import export
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import CheckpointData
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.job import open_job
@@ -34,7 +34,7 @@ def test_our_logits_are_pytorchs_and_our_export_loads_there(arch, tmp_path):
     )
     job = open_job(spec)
     data, state = job.data, initial_state(job.graph, spec, job.data)
-    checkpoint = Checkpoint(
+    checkpoint = CheckpointData(
         step=0,
         model=state,
         solver={},

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.sections.train import Sgd
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.pytorch import convert, load
 from fusefleet.pytorch.outputs import named_tensors
-from fusefleet.trainer.plan.batch import Batch
+from fusefleet.run_folder.folder import RunFolder
+from fusefleet.trainer.plan.batch import BatchBuffers
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import plan_tasks
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.scoring.models import Models
 from tests.trainer.untrained import onnx_session
 from tests.trainer.workers import Turn, checkpoint, events, take_turns
@@ -138,7 +138,7 @@ def _our_logits(trained, images):
 
 def kernels_of(graph):
     """Each task of a training step: its phase, and all that decides its code, with its buffers left out."""
-    setup = Setup(Model(graph, Sgd()), Batch(graph, 2), 2, 2, False, sync_bn=None, training=True)
+    setup = Setup(ModelState(graph, Sgd()), BatchBuffers(graph, 2), 2, 2, False, sync_bn=None, training=True)
     return [(task.phase, describe(task.work)[0]) for task in plan_tasks(setup).tasks]
 
 

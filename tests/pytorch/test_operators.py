@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 from fusefleet.configs import graph
 from fusefleet.configs.spec import validate_spec
 from fusefleet.pytorch.conversion import to_model_file
@@ -47,7 +47,7 @@ def test_the_graph_has_the_modules_values_and_gradients(converted, name):
 @pytest.mark.parametrize("name", MODULES)
 def test_onnxruntime_gives_the_modules_logits(converted, name):
     module, model = converted[name]
-    untrained = Checkpoint(
+    untrained = CheckpointData(
         step=0,
         model=model.tensors,
         solver={},

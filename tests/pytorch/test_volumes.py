@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fusefleet.checkpoints.export.onnx_model import to_onnx
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 from fusefleet.configs.graph import pruned
 from fusefleet.configs.learning import with_output_weights
 from fusefleet.configs.spec import validate_spec
@@ -33,7 +33,7 @@ def onnx_logits(graph, tensors, images):
     rule = Preprocessing(input_shape=shape, scale=1.0, mean=(0.0,) * shape[0], std=(1.0,) * shape[0], resize="none")
     spec = validate_spec({"model": {"file": "net.safetensors"}, "data": {"builtin": "synthetic", "task": task}})
     known = {"classes": ("a", "b", "c"), "preprocessing": rule, "spec": spec, "graph": graph}
-    model = to_onnx(graph, Checkpoint(step=0, model=tensors, solver={}, data_fingerprint="", **known), {})
+    model = to_onnx(graph, CheckpointData(step=0, model=tensors, solver={}, data_fingerprint="", **known), {})
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     return onnxruntime.InferenceSession(model, options).run(None, {"image": images})[0]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.client import Job
-from fusefleet.client.types import Crash
+from fusefleet.configs.replies import Crash
+from fusefleet.run_folder.folder import RunFolder
 from tests.api.harness import processes_under, until
 from tests.soak.rig import Rig
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import psutil
 
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.client import Job
+from fusefleet.run_folder.folder import RunFolder
 from tests.api.harness import processes_under, until
 from tests.soak.faults import Missed, Victim, hold, is_alive
 from tests.soak.rig import Rig

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fusefleet.checkpoints.course import Course
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.checkpoints.run_state import RunState
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.resizing import resized
 from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.spec import validate_spec
+from fusefleet.run_folder.folder import RunFolder
 from fusefleet.trainer import budget
 from fusefleet.trainer.job import open_job
 from fusefleet.trainer.schedule import learning_rate
@@ -86,7 +86,7 @@ def test_a_time_budget_ends_at_the_lowest_rate_across_a_pause_and_can_be_raised(
     for name in ("timed", "longer"):
         last = events(runs(name), "step")[-1]
         assert last["lr"] < 0.02 and last["step"] == events(runs(name), "eval")[-1]["step"]
-        assert checkpoint(runs(name)).course.progress == 1
+        assert checkpoint(runs(name)).run_state.progress == 1
     assert checkpoint(runs("longer")).step > checkpoint(runs("timed")).step
 
 
@@ -95,12 +95,12 @@ def test_the_schedule_follows_the_clock_on_a_host_that_slows_down(monkeypatch, s
     clock = SimpleNamespace(monotonic=lambda: clock.now, now=20.0)  # which starting up has taken
     monkeypatch.setattr(budget, "time", clock)
     job = open_job(validate_spec(SPEC | {"train": {"time_budget": "10m"}}))
-    own, course, rates = budget.Budget(job, SimpleNamespace(all_gather=lambda value: [value]), 0), Course(), []
-    own.start(0, course)
-    while course.progress < 1:
+    own, run_state, rates = budget.TimeBudget(job, SimpleNamespace(all_gather=lambda value: [value]), 0), RunState(), []
+    own.start(0, run_state)
+    while run_state.progress < 1:
         rates.append(learning_rate(job.spec.train, step := len(rates) + 1, own.total_steps(step)))
         clock.now += seconds_at(step)
-        course = own.after(step, seconds_at(step), course)
+        run_state = own.after(step, seconds_at(step), run_state)
     assert rates[-1] < 0.05 * max(rates) and len(rates) >= 10
     assert 580 < clock.now < 600 or (seconds_at(1) == 500 and len(rates) < 15)
 

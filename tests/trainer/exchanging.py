@@ -5,7 +5,7 @@ import pytest
 
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.train import Sgd
-from fusefleet.trainer.engine import BlowUp, Engine, Settings
+from fusefleet.trainer.engine import BlowUp, Engine, EngineSettings
 from tests.kernels.harness import error
 from tests.trainer.plain import HEAD, conv, joined, make_graph, random_state
 
@@ -17,7 +17,7 @@ BATCHES = [7, 2, 6, 7, 1]  # the second and the last leave some ranks empty
 
 def engine_for(fleet, comms, graph=GRAPH, state=STATE, **keys):
     keys = {"optimizer": Sgd(weight_decay=0.01), "sync_bn": True, "comms": CommsSpec(**comms, check_every=1)} | keys
-    engine = Engine(graph, Settings(7, reproducible=True, plan=MESSAGES, **keys), fleet)
+    engine = Engine(graph, EngineSettings(7, reproducible=True, plan=MESSAGES, **keys), fleet)
     engine.load(state)
     return engine
 

@@ -97,11 +97,11 @@ def _train_all(fleet, runs):
 
 def train(fleet, run):
     """On one rank of `fleet`; or, with none, in this process."""
-    from fusefleet.trainer.engine import BlowUp, Engine, Settings
+    from fusefleet.trainer.engine import BlowUp, Engine, EngineSettings
 
     _, height, width, channels = run.steps[0].images.shape
     graph = build_graph(ModelSpec(**run.model), (channels, height, width), run.classes)
-    settings = Settings(
+    settings = EngineSettings(
         **{"capacity": max(max(step.shares) for step in run.steps), "reproducible": True} | run.settings
     )
     losses, rank = [], fleet.rank if fleet else 0

@@ -38,7 +38,7 @@ class Net:
         return self.add(g.Conv, x, shape=shape, padding=((kernel // 2 * dilation,) * 2,) * 2, **window, **keys)
 
     def norm(self, x, over="batch", **keys):
-        running = g.Running(mean=f"{self.name}.running_mean", variance=f"{self.name}.running_var")
+        running = g.RunningTensors(mean=f"{self.name}.running_mean", variance=f"{self.name}.running_var")
         own = {"weight": f"{self.name}.weight", "bias": f"{self.name}.bias", "eps": 1e-5}
         return self.add(g.Norm, x, over=over, **own | {"running": running if over == "batch" else None} | keys)
 

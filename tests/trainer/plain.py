@@ -8,10 +8,10 @@ import numpy as np
 from fusefleet.configs import graph as nodes
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import parse_spec
-from fusefleet.kernels import reference
 from fusefleet.kernels.codegen.target import ISAS
 from fusefleet.kernels.microkernels.trial import proven_host
-from fusefleet.trainer.engine import Settings
+from fusefleet.trainer.engine import EngineSettings
+from tests.kernels import reference
 from tests.trainer.plain_layers import plain_layer
 
 
@@ -80,7 +80,7 @@ def joined(tensors, names):
 
 
 def settings(isa="avx512", bounds=False, **keys):
-    return Settings(
+    return EngineSettings(
         **{"capacity": 7, "reproducible": True, **keys},
         target=dataclasses.replace(proven_host()[0], isa=ISAS[isa], bounds=bounds),
     )

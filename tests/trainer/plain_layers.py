@@ -6,9 +6,9 @@ import zlib
 import numpy as np
 
 from fusefleet.configs import graph as nodes
-from fusefleet.kernels import reference
 from fusefleet.kernels.convolution.shape import ConvShape, Extent
 from fusefleet.trainer.plan.layers.axes import entries
+from tests.kernels import reference
 
 FUNCTIONS = {
     "add": np.add,

@@ -11,10 +11,10 @@ from fusefleet.configs.expressions import X, Y, drop, parameter
 from fusefleet.configs.sections.train import Sgd
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.trainer.engine import Engine
-from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.batch import BatchBuffers
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import plan_tasks
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 from tests.kernels.harness import error
 from tests.trainer.nets import Net, assert_follows_float64
 from tests.trainer.plain import fill, plain_step, random_state, settings
@@ -85,7 +85,7 @@ def pools():
 def tied():
     """One conv, norm and slope are each used twice, and one norm has nothing of its own."""
     n = Net((6, 4, 5))
-    x, running = n.input, g.Running(mean="bn.running_mean", variance="bn.running_var")
+    x, running = n.input, g.RunningTensors(mean="bn.running_mean", variance="bn.running_var")
     for _ in range(2):
         x = n.conv(x, kernel=3, dilation=2, groups=6, weight="conv.weight", bias="conv.bias")
         x = n.norm(n.map(X * X * 0.1 + X * parameter("slope"), x), weight="bn.weight", bias="bn.bias", running=running)
@@ -112,14 +112,14 @@ def test_a_block_in_bf16_follows_float64_to_its_own_rounding(block, isa):
 @pytest.mark.parametrize(("block", "most"), [(efficientnet, 4), (convnext, 3), (densenet, 9), (nnunet, 5)])
 def test_few_passes_are_left_outside_the_convs(block, most):
     graph = block()
-    tasks = plan_tasks(Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, None, training=True)).tasks
+    tasks = plan_tasks(Setup(ModelState(graph, Sgd()), BatchBuffers(graph, 1), 1, 1, False, None, training=True)).tasks
     passes = [task for task in tasks if isinstance(task.work, Copy) and task.sink.shape[:2] != (1, 1)]
     assert len(passes) <= most
 
 
 def test_a_dense_block_stores_few_of_its_gradients_in_full():
     graph = densenet(12)
-    tasks = plan_tasks(Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, None, training=True)).tasks
+    tasks = plan_tasks(Setup(ModelState(graph, Sgd()), BatchBuffers(graph, 1), 1, 1, False, None, training=True)).tasks
     assert sum(isinstance(task.work, Copy) and isinstance(graph[task.layer], g.Concat) for task in tasks) <= 3
 
 
@@ -144,4 +144,4 @@ def test_a_weight_that_two_layers_read_in_different_shapes_is_refused():
     n = Net((4, 3, 3))
     graph = n.classifier(n.conv(n.conv(n.input, 8, weight="shared"), 4, weight="shared"))
     with pytest.raises(InputError, match="`n1` and `n2` share `shared`"):
-        Model(graph, Sgd())
+        ModelState(graph, Sgd())

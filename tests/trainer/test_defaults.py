@@ -8,11 +8,11 @@ from PIL import Image, ImageDraw
 from safetensors.numpy import save_file
 
 from fusefleet.checkpoints.format import Preprocessing
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.cli.specs.overrides import apply
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import validate_spec
-from fusefleet.configs.topology import Placement
+from fusefleet.run_folder.folder import RunFolder
+from fusefleet.system.topology import Placement
 from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.job import open_job
 from fusefleet.trainer.safety.saver import epochs_between_saves

@@ -5,11 +5,11 @@ import pytest
 
 from fusefleet.configs import graph as nodes
 from fusefleet.configs.sections.train import Sgd
-from fusefleet.kernels import reference
 from fusefleet.kernels.convolution.passes import InputGradient, Pass
 from fusefleet.kernels.elementwise import Copy
-from fusefleet.trainer.engine import Engine, Settings
+from fusefleet.trainer.engine import Engine, EngineSettings
 from fusefleet.trainer.plan.footprint import bare_plan
+from tests.kernels import reference
 from tests.kernels.harness import error
 from tests.trainer.fleets import momentum
 from tests.trainer.plain import HEAD, conv, fill, joined, layer, make_graph, plain_step, random_state, settings
@@ -166,7 +166,7 @@ def test_tuned_choices_are_remembered_and_repeat_bit_for_bit(tmp_path, monkeypat
 
     def run():
         rng = np.random.default_rng(3)
-        with Engine(graph, Settings(7, threads=3, precision="auto")) as engine:
+        with Engine(graph, EngineSettings(7, threads=3, precision="auto")) as engine:
             engine.load(random_state(graph, rng))
             for step in (1, 2):
                 fill(engine, rng, 7)

@@ -12,7 +12,7 @@ import time
 import numpy as np
 import pytest
 
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 from tests.comms.ranks import MPIEXEC, ROOT, call
 from tests.trainer.workers import (
     TOKEN,

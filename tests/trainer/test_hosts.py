@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from benchmarks import hosts
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 from fusefleet.trainer.reports.meter import slow_rank
 from fusefleet.trainer.start import compare_plans
 from tests.api.harness import environment, run_command

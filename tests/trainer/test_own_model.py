@@ -8,12 +8,12 @@ import pytest
 import safetensors.numpy
 
 from fusefleet.checkpoints.model_file import ModelFile
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Output
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.spec import validate_spec
+from fusefleet.run_folder.folder import RunFolder
 from fusefleet.trainer.job import open_job
 from fusefleet.trainer.weights.fitting import initial_state
 from tests.checkpoints.models import RULE, small, write_model

@@ -2,8 +2,8 @@
 
 from types import SimpleNamespace
 
-from fusefleet.checkpoints.run_folder import RunFolder
 from fusefleet.configs.events import LayerStats, Note
+from fusefleet.run_folder.folder import RunFolder
 from fusefleet.trainer.reports import meter
 from fusefleet.trainer.reports.reporter import Reporter
 
@@ -16,7 +16,7 @@ def reading_after(monkeypatch, *seconds):
 
     clock = iter(moment for each in seconds for moment in (0, each))
     monkeypatch.setattr(meter, "time", SimpleNamespace(perf_counter=clock.__next__, monotonic=lambda: 0))
-    pace = meter.Meter(SimpleNamespace(rank=0, size=2, waited_s=0, sum=add_the_other), print)
+    pace = meter.SpeedMeter(SimpleNamespace(rank=0, size=2, waited_s=0, sum=add_the_other), print)
     for _ in seconds:
         with pace.measuring(8):
             pass

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 from tests.checkpoints.examples import VERSION_1
 from tests.comms.ranks import call
 from tests.trainer.fleets import SMALL

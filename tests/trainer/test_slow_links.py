@@ -5,9 +5,9 @@ import pytest
 
 from fusefleet.comms import low_rank
 from fusefleet.configs.sections.train import Lamb, Sgd
-from fusefleet.kernels import reference
 from fusefleet.trainer.engine import BlowUp
 from tests.comms.ranks import on_ranks
+from tests.kernels import reference
 from tests.kernels.harness import error
 from tests.trainer.exchanging import GRAPH, STATE, batch_of, bits, distance, engine_for, interrupted, saved, take
 from tests.trainer.plain import plain_step

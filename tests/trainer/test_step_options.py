@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from fusefleet.configs.sections.train import AdamW, Sgd
-from fusefleet.kernels import reference
 from fusefleet.kernels.convolution.passes import BothGradients, InputGradient
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.trainer.engine import BlowUp, Engine
 from fusefleet.trainer.plan.footprint import footprint
 from fusefleet.trainer.plan.losses import Objective
+from tests.kernels import reference
 from tests.kernels.harness import error
 from tests.trainer.fleets import momentum
 from tests.trainer.plain import HEAD, conv, fill, joined, layer, make_graph, plain_step, random_state, settings

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fusefleet.configs.sections.train import Lamb, Lars
-from fusefleet.kernels import reference
 from tests.comms.ranks import on_ranks
+from tests.kernels import reference
 from tests.kernels.harness import error
 from tests.trainer.exchanging import batch_of, bits, engine_for, interrupted, saved, take
 from tests.trainer.plain import HEAD, conv, make_graph, plain_step, random_state

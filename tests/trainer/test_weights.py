@@ -16,7 +16,7 @@ from fusefleet.configs.sections.model import Arch, ModelSpec
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.source import quietly
 from fusefleet.trainer.job import open_job
-from fusefleet.trainer.start import Position
+from fusefleet.trainer.start import ResumePoint
 from fusefleet.trainer.weights.fitting import initial_state
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import class_folders, noise, save
@@ -102,7 +102,7 @@ def test_a_timm_folder_gets_a_new_head_a_grey_stem_and_its_own_rule(tmp_path):
         job_from(tmp_path, tmp_path / "grey")
     (tmp_path / "model.safetensors").unlink()
     assert (
-        job_from(tmp_path, tmp_path / "grey", resumed=Position(preprocessing=found, classes=2))[0].data.preprocessing
+        job_from(tmp_path, tmp_path / "grey", resumed=ResumePoint(preprocessing=found, classes=2))[0].data.preprocessing
         == found
     )
 

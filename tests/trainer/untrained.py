@@ -5,7 +5,7 @@ import io
 import numpy as np
 
 from fusefleet.checkpoints.export import export
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.weights.initialisation import random_state
@@ -37,7 +37,7 @@ def untrained(model, size=(8, 8), classes=tuple("abcde"), task="classification",
         pixel_type="uint8",
         pixel_range=(0, 255),
     )
-    return Checkpoint(
+    return CheckpointData(
         step=3, model=state, solver={}, classes=classes, spec=spec, preprocessing=rule, data_fingerprint=""
     )
 

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 from fusefleet.checkpoints.format import read_checkpoint
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.run_folder.folder import RunFolder
 from tests.comms.ranks import MPIEXEC, ROOT, launch, on_ranks
 from tests.trainer.fleets import SMALL
 

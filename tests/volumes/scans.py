@@ -7,7 +7,7 @@ import nibabel
 import numpy as np
 import SimpleITK as sitk
 
-from fusefleet.checkpoints.format import Checkpoint, write_checkpoint
+from fusefleet.checkpoints.format import CheckpointData, write_checkpoint
 from fusefleet.configs.spec import validate_spec
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.source import quietly
@@ -109,5 +109,7 @@ def threshold_model(job, path):
     weight[:, 0, 0, 0, 0] = 2 * levels
     model = {"head.weight": weight, "head.bias": np.float32(-(levels**2))}
     state = {"step": 1, "model": model, "solver": {}, "graph": job.graph, "samples": job.data.digests}
-    write_checkpoint(path, Checkpoint(**state, classes=classes, spec=job.spec, preprocessing=rule, data_fingerprint=""))
+    write_checkpoint(
+        path, CheckpointData(**state, classes=classes, spec=job.spec, preprocessing=rule, data_fingerprint="")
+    )
     return path

@@ -4,13 +4,15 @@ from pathlib import Path
 
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.configs.sections.reading import Layout, SplitLocation
 from fusefleet.trainer.data.names import role_named, split_named, words
 
 
 def find_arrays(path: Path, present: list[str], data: DataSpec) -> tuple[Layout, list[str]]:
     """The layout, and notes on the arrays that it leaves out."""
-    plain = {split: Place(images=f"{split}/images", labels=f"{split}/labels") for split in ("train", "val", "test")}
+    plain = {
+        split: SplitLocation(images=f"{split}/images", labels=f"{split}/labels") for split in ("train", "val", "test")
+    }
     plain = {split: place for split, place in plain.items() if {place.images, place.labels} & set(present)}
     notes = []
     if isinstance(data.layout, Layout):
@@ -38,7 +40,7 @@ def _by_words(path: Path, present: list[str]) -> Layout:
             split = next(filter(None, map(split_named, said)), "train")
             found.setdefault((split, role), []).append(name)
     places = {
-        split: Place(images=images[0], labels=labels[0])
+        split: SplitLocation(images=images[0], labels=labels[0])
         for (split, role), images in found.items()
         if role == "images" and len(images) == 1 and len(labels := found.get((split, "labels"), [])) == 1
     }

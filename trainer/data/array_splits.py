@@ -8,7 +8,7 @@ import numpy as np
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.configs.sections.reading import Layout, SplitLocation
 from fusefleet.trainer.data.array_layout import find_arrays
 from fusefleet.trainer.data.arrays import Arrays, allocate, read_arrays, verify_checksums
 from fusefleet.trainer.data.contents import Contents, Part, stand_ins
@@ -45,14 +45,14 @@ def _read(
     *,
     only_first: bool = False,
 ) -> Contents:
-    layout, places, notes = Layout(), dict[str, Place](), list[str]()
+    layout, places, notes = Layout(), dict[str, SplitLocation](), list[str]()
 
     def choose(present: list[str]) -> list[str]:
         nonlocal layout
         layout, notes[:] = find_arrays(path, present, data)
         there = [split for split in wanted if split in layout.places]
         for split in (there[:1] or wanted[:1]) if only_first else dict.fromkeys([wanted[0], *there]):
-            places[split] = layout.places.get(split) or Place(images=f"{split}/images")
+            places[split] = layout.places.get(split) or SplitLocation(images=f"{split}/images")
         names = [name for split, one in places.items() for name in (one.images, one.labels or f"{split}/labels")]
         for name in (name for name in names if name not in present):
             if path.is_dir():

@@ -24,7 +24,7 @@ _TRIVIAL_MOVES = 6  # its first choices: nothing, two shears, two shifts and a t
 
 
 @dataclass(frozen=True)
-class Chance:
+class RandomDraws:
     """The random numbers of some samples in one epoch."""
 
     seed: int
@@ -46,7 +46,7 @@ class Chance:
         return places, np.reshape(others, (count, len(first)))[:, places]
 
 
-def apply(chance: Chance, images: np.ndarray, masks: np.ndarray | None, rule: Preprocessing) -> None:
+def apply(draws: RandomDraws, images: np.ndarray, masks: np.ndarray | None, rule: Preprocessing) -> None:
     """`images` are [N, H, W, C] and normalised by the `rule`, which may be for larger ones."""
     mean, std, (low, high) = np.array(rule.mean), np.array(rule.std), rule.pixel_range or (0, 1 / rule.scale)
     black, span = (
@@ -54,62 +54,62 @@ def apply(chance: Chance, images: np.ndarray, masks: np.ndarray | None, rule: Pr
         ((high - low) * rule.scale / std).astype(np.float32),
     )
     if any(
-        isinstance(step, kinds.Affine | kinds.Elastic | kinds.Rot90 | kinds.TrivialAugment) for step in chance.augment
+        isinstance(step, kinds.Affine | kinds.Elastic | kinds.Rot90 | kinds.TrivialAugment) for step in draws.augment
     ):
-        _warp(chance, images, _NO_MASKS if masks is None else masks, black)
-    if trivial := chance.step(kinds.TrivialAugment):
-        choice, strength = _trivial(chance, trivial)
+        _warp(draws, images, _NO_MASKS if masks is None else masks, black)
+    if trivial := draws.step(kinds.TrivialAugment):
+        choice, strength = _trivial(draws, trivial)
         places = np.flatnonzero(choice >= _TRIVIAL_MOVES)
         changes, strength = choice[places] - _TRIVIAL_MOVES, strength[places]
         by_kind = {effects.POSTERISE: 8 - np.rint(6 * abs(strength)), effects.SOLARISE: 1 - abs(strength)}
         amounts = np.select([changes == kind for kind in by_kind], list(by_kind.values()), 1 + 0.99 * strength)
         effects.retouch(images, places, changes, amounts, black, span)
-    change_gamma(chance, images)
-    if blur := chance.step(kinds.GaussianBlur):
-        places, (share,) = chance.chosen(blur, 1)
+    change_gamma(draws, images)
+    if blur := draws.step(kinds.GaussianBlur):
+        places, (share,) = draws.chosen(blur, 1)
         effects.blur(images, places, blur.sigma[0] + share * (blur.sigma[1] - blur.sigma[0]))
-    add_noise(chance, images)
-    for holes in _holes(chance, images.shape[1:3], images.shape[1] / rule.input_shape[1]):
+    add_noise(draws, images)
+    for holes in _holes(draws, images.shape[1:3], images.shape[1] / rule.input_shape[1]):
         pixels.blank(images.reshape(len(images), images.shape[1], -1), holes * ((1, images.shape[3]) * 2), 0.0)
         if masks is not None:
             pixels.blank(masks, holes, -1)
 
 
-def change_gamma(chance: Chance, images: np.ndarray) -> None:
-    if gamma := chance.step(kinds.Gamma):
-        places, (share,) = chance.chosen(gamma, 1)
+def change_gamma(draws: RandomDraws, images: np.ndarray) -> None:
+    if gamma := draws.step(kinds.Gamma):
+        places, (share,) = draws.chosen(gamma, 1)
         effects.raise_to(images, places, in_ratio(gamma.range, share))
 
 
-def add_noise(chance: Chance, images: np.ndarray) -> None:
-    if noise := chance.step(kinds.GaussianNoise):
-        places = chance.chosen(noise, 0)[0]
-        keys = draw(chance.seed, "noise", chance.epoch, chance.samples[places])
+def add_noise(draws: RandomDraws, images: np.ndarray) -> None:
+    if noise := draws.step(kinds.GaussianNoise):
+        places = draws.chosen(noise, 0)[0]
+        keys = draw(draws.seed, "noise", draws.epoch, draws.samples[places])
         effects.add_noise(images, places, keys, _normal_quantiles() * np.float32(noise.std))
 
 
-def _warp(chance: Chance, images: np.ndarray, masks: np.ndarray, black: np.ndarray) -> None:
+def _warp(draws: RandomDraws, images: np.ndarray, masks: np.ndarray, black: np.ndarray) -> None:
     """All changes of shape in one pass. A matrix takes a pixel (y, x, 1), about the middle, to where it comes from."""
     count, size = len(images), np.array(images.shape[1:3])
     matrices, grids = np.tile(np.eye(3), (count, 1, 1)), np.zeros((count, 2, 2, 2), np.float32)
-    if turn := chance.step(kinds.Rot90):
-        quarters = np.floor(4 * chance.uniform(turn, 1)[0])
+    if turn := draws.step(kinds.Rot90):
+        quarters = np.floor(4 * draws.uniform(turn, 1)[0])
         matrices = np.rint(_matrices(90 * (quarters if size[0] == size[1] else quarters // 2 * 2)))
-    if affine := chance.step(kinds.Affine):
-        places, numbers = chance.chosen(affine, 5)
+    if affine := draws.step(kinds.Affine):
+        places, numbers = draws.chosen(affine, 5)
         angle, lean, *shift = 2 * numbers[1:] - 1
         scale, shift = in_ratio(affine.scale, numbers[0]), affine.translate * size[:, None] * shift
         matrices[places] @= _matrices(
             affine.degrees * angle, scale, (0, np.tan(np.radians(affine.shear * lean))), shift
         )
-    if trivial := chance.step(kinds.TrivialAugment):
-        choice, strength = _trivial(chance, trivial)
+    if trivial := draws.step(kinds.TrivialAugment):
+        choice, strength = _trivial(draws, trivial)
         _, lean_y, lean_x, down, right, angle = (strength * (choice == n) for n in range(_TRIVIAL_MOVES))
         shift = np.rint(np.minimum(size // 2, 32)[:, None] * [down, right])
         matrices @= _matrices(135 * angle, 1, (0.99 * lean_y, 0.99 * lean_x), shift)
-    if elastic := chance.step(kinds.Elastic):
+    if elastic := draws.step(kinds.Elastic):
         side = elastic.cells + 1
-        places, numbers = chance.chosen(elastic, 2 * side * side)
+        places, numbers = draws.chosen(elastic, 2 * side * side)
         grids = np.zeros((count, side, side, 2), np.float32)
         grids[places] = (2 * numbers.T.reshape(-1, side, side, 2) - 1) * (elastic.strength * size / elastic.cells)
     places = np.flatnonzero((matrices != np.eye(3)).any(axis=(1, 2)) | grids.any(axis=(1, 2, 3)))
@@ -131,26 +131,26 @@ def _matrices(
     return matrices
 
 
-def _trivial(chance: Chance, step: kinds.TrivialAugment) -> tuple[np.ndarray, np.ndarray]:
+def _trivial(draws: RandomDraws, step: kinds.TrivialAugment) -> tuple[np.ndarray, np.ndarray]:
     """Which of its 14 changes each sample gets, and how strongly, from −1 to 1."""
-    which, strength = chance.uniform(step, 2)
+    which, strength = draws.uniform(step, 2)
     return (14 * which).astype(np.int64), 2 * strength - 1
 
 
-def _holes(chance: Chance, size: tuple[int, ...], zoom: float) -> list[np.ndarray]:
+def _holes(draws: RandomDraws, size: tuple[int, ...], zoom: float) -> list[np.ndarray]:
     """int64 [N, 4] for each step that makes them: top, left, bottom and right."""
     found = []
-    if cutout := chance.step(kinds.Cutout):
+    if cutout := draws.step(kinds.Cutout):
         side = max(round(cutout.size * zoom) if cutout.size else min(size) // 2, 1)
-        corners = (chance.uniform(cutout, 2).T * size).astype(np.int64) - side // 2
+        corners = (draws.uniform(cutout, 2).T * size).astype(np.int64) - side // 2
         found.append(np.ascontiguousarray(np.clip(np.hstack([corners, corners + side]), 0, size * 2)))
-    if erasing := chance.step(kinds.RandomErasing):
-        places, (for_area, for_ratio, *for_place) = chance.chosen(erasing, 4)
+    if erasing := draws.step(kinds.RandomErasing):
+        places, (for_area, for_ratio, *for_place) = draws.chosen(erasing, 4)
         area = (erasing.scale[0] + for_area * (erasing.scale[1] - erasing.scale[0])) * size[0] * size[1]
         ratio = in_ratio(erasing.ratio, for_ratio)
         sides = np.minimum(np.rint(np.sqrt(np.column_stack([area / ratio, area * ratio]))), size)
         corners = np.floor(np.transpose(for_place) * (size - sides + 1))
-        found.append(holes := np.zeros((len(chance.samples), 4), np.int64))
+        found.append(holes := np.zeros((len(draws.samples), 4), np.int64))
         holes[places] = np.hstack([corners, corners + sides])
     return found
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 
 
-def census(data: Dataset) -> dict[str, Any]:
+def census(data: JobData) -> dict[str, Any]:
     """As JSON. With masks, a class's counts are of pixels, at the masks' own size."""
     splits = {"train": data.train} | ({"val": data.val} if data.val else {})
     counts = {name: data.task.counts(split, len(data.classes))[0] for name, split in splits.items()}

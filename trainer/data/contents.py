@@ -11,7 +11,7 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.dataset import Split
 from fusefleet.trainer.data.masks.legend import Legend, Masks
 from fusefleet.trainer.data.ranges import Values
-from fusefleet.trainer.data.source import Progress, Source
+from fusefleet.trainer.data.source import ImageSource, Progress
 
 PROBES = 48  # of each split, where a quick look cannot read all of it
 
@@ -20,10 +20,10 @@ PROBES = 48  # of each split, where a quick look cannot read all of it
 class Part:
     """A split as its reader gives it."""
 
-    images: Source
+    images: ImageSource
     rows: np.ndarray
     labels: np.ndarray
-    masks: Source | None = None
+    masks: ImageSource | None = None
     entries: np.ndarray | None = None  # the values in the masks
     groups: list[str] | None = None  # for `split.group_by`
 

@@ -11,7 +11,7 @@ from fusefleet.checkpoints.format import Calibration, Preprocessing, SampleDiges
 from fusefleet.configs.graph import Shape
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.masks.legend import Legend, Masks
-from fusefleet.trainer.data.source import PlaneSource, Progress, Source, quietly
+from fusefleet.trainer.data.source import ImageSource, PlaneSource, Progress, quietly
 from fusefleet.trainer.tasks import task_of
 from fusefleet.trainer.tasks.base import Task
 
@@ -23,7 +23,7 @@ class Split:
     Where an epoch repeats a sample, it comes again as i + N, i + 2N and so on, each with random numbers of its own.
     """
 
-    images: Source
+    images: ImageSource
     rows: np.ndarray  # int64 [N]
     labels: np.ndarray  # int32 [N], all 0 where there are masks; or floats [N, K] for a task with targets
     masks: Masks | None = None  # for segmentation: of the images' rows. Those to be scored are at their own size.
@@ -40,7 +40,7 @@ class Split:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Dataset:
+class JobData:
     """What takes a pass over all the pixels is left until it is asked for, so that checking a job stays quick."""
 
     train: Split

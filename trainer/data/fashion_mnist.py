@@ -7,10 +7,10 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from fusefleet.checkpoints.atomic import replacing
-from fusefleet.checkpoints.file_locks import wait_for_lock
-from fusefleet.configs.cache_root import cache_root
 from fusefleet.configs.errors import InputError
+from fusefleet.system.atomic import replacing
+from fusefleet.system.cache_root import cache_root
+from fusefleet.system.file_locks import wait_for_lock
 
 CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 SAMPLE = Path(__file__).with_name("fashion-mnist-sample.npz")

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from fusefleet.configs.sections.augment import Augmentation
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.sampling import share
 from fusefleet.trainer.data.source import ArraySource
@@ -34,7 +34,7 @@ class Feeder:
 
     def __init__(
         self,
-        data: Dataset,
+        data: JobData,
         split: Split,
         targets: Sequence[np.ndarray],
         augment: Sequence[Augmentation] = (),

@@ -4,6 +4,7 @@ import numpy as np
 import xxhash
 
 from fusefleet.configs.sections.reading import SplitSpec
+from fusefleet.system.text import encodable
 from fusefleet.trainer.data.draws import draw, permutation
 
 
@@ -58,7 +59,7 @@ def _shared_keys(digests: np.ndarray, groups: list[str] | None) -> np.ndarray:
     """Groups that hold the same image become one, under the lowest of their keys."""
     if groups is None:
         return digests
-    keys = np.array([xxhash.xxh3_64_intdigest(group.encode(errors="replace")) for group in groups], np.uint64)
+    keys = np.array([xxhash.xxh3_64_intdigest(encodable(group).encode()) for group in groups], np.uint64)
     ties = [np.unique(values, return_inverse=True)[1] for values in (digests, keys)]
     while True:
         before = keys

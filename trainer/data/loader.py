@@ -13,20 +13,20 @@ import numpy as np
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.sections.augment import Augmentation, ColorJitter, CutMix, Mixup, RandomCrop
 from fusefleet.trainer.data import pixels
-from fusefleet.trainer.data.augmenting import Chance, apply
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.augmenting import RandomDraws, apply
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.foreground import centre_on_labels
 from fusefleet.trainer.data.framing import plain_boxes, random_boxes, random_moves
 from fusefleet.trainer.data.masks.legend import Masks
 from fusefleet.trainer.data.mixing import mix
-from fusefleet.trainer.data.source import PlaneSource, Source
+from fusefleet.trainer.data.source import ImageSource, PlaneSource
 
 RENDERED = ("flip", "vflip", "pad_crop", "random_crop", "random_resized_crop", "color_jitter")  # as pixels are read
 
 
 def fill(
-    dataset: Dataset,
+    dataset: JobData,
     split: Split,
     samples: np.ndarray,
     images: np.ndarray,
@@ -47,14 +47,14 @@ def fill(
 
         return fill_volumes(dataset, split, samples, images[: len(samples)], labels[: len(samples)], epoch, augment)
     rule, seed, count, places = dataset.preprocessing, dataset.seed, len(samples), samples % len(split)
-    size, rows, chance = rule.plane, split.rows[places], Chance(seed, epoch, samples, augment)
+    size, rows, draws = rule.plane, split.rows[places], RandomDraws(seed, epoch, samples, augment)
     images, labels = images[:count], labels[:count]
     sizes, moves = split.images.sizes(rows), random_moves(seed, epoch, samples, augment)
     if images.shape[1:3] != size:
         moves[:, :2] = np.rint(moves[:, :2] * images.shape[1:3] / size)
     if (boxes := random_boxes(sizes, size, rule.resize, seed, epoch, samples, augment)) is None:
         boxes = plain_boxes(sizes, size, rule.resize, rule.crop_fraction)
-    elif split.masks and dataset.legend and dataset.spec.foreground_share and chance.step(RandomCrop):
+    elif split.masks and dataset.legend and dataset.spec.foreground_share and draws.step(RandomCrop):
         numbers = uniform(seed, "foreground", epoch, samples, 3).T
         some = numbers[:, 0] < dataset.spec.foreground_share
         background = dataset.legend.background
@@ -62,9 +62,9 @@ def fill(
             split.masks, background, rows[some], boxes[some], numbers[some, 1:], render_masks
         )
     colours = None
-    if jitter := chance.step(ColorJitter):
+    if jitter := draws.step(ColorJitter):
         spread = np.array([jitter.brightness, jitter.contrast, jitter.saturation, 2 * math.pi * jitter.hue])
-        colours = (1, 1, 1, 0) + spread * (2 * chance.uniform(jitter, 4).T - 1)
+        colours = (1, 1, 1, 0) + spread * (2 * draws.uniform(jitter, 4).T - 1)
     render(split.images, rows, boxes, rule, images, moves, colours)
     if split.masks:
         enlarged = np.tile(split.masks.source.sizes(rows) / sizes, 2)  # masks that are scored keep their own size
@@ -72,16 +72,16 @@ def fill(
     else:
         labels[:] = dataset.task.targets(split.labels[places], dataset.calibration)
     if count and not all(step.name in RENDERED for step in augment):
-        apply(chance, images, labels if split.masks else None, rule)
+        apply(draws, images, labels if split.masks else None, rule)
     if count and len(rest := [step for step in augment if not isinstance(step, Mixup | CutMix)]) < len(augment):
         load = partial(fill, dataset, split, epoch=epoch, augment=rest)
-        others, shares = mix(chance, len(split), load, images, labels)
+        others, shares = mix(draws, len(split), load, images, labels)
         if mixed_labels is not None and mixed_shares is not None:
             mixed_labels[:count], mixed_shares[:count] = others, shares
 
 
 def render(
-    source: Source,
+    source: ImageSource,
     rows: np.ndarray,
     boxes: np.ndarray,
     rule: Preprocessing,
@@ -119,7 +119,7 @@ def render_masks(
 
 
 def _read(
-    source: Source, rows: np.ndarray, boxes: np.ndarray, moves: np.ndarray | None, height: int
+    source: ImageSource, rows: np.ndarray, boxes: np.ndarray, moves: np.ndarray | None, height: int
 ) -> tuple[np.ndarray, ...]:
     """The compiled passes' first arguments. Only the lines that a box needs are read, since an image may be huge."""
     sizes, boxes, top, extent = source.sizes(rows), boxes.copy(), boxes[:, 0], boxes[:, 2]

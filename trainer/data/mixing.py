@@ -6,11 +6,11 @@ import numpy as np
 
 from fusefleet.configs.sections.augment import CutMix, Mixup
 from fusefleet.trainer.data import pixels
-from fusefleet.trainer.data.augmenting import Chance
+from fusefleet.trainer.data.augmenting import RandomDraws
 
 
 def mix(
-    chance: Chance,
+    draws: RandomDraws,
     partners: int,
     load: Callable[[np.ndarray, np.ndarray, np.ndarray], None],
     images: np.ndarray,
@@ -20,15 +20,15 @@ def mix(
 
     `load` fills images and labels with samples below `partners`. With both kinds, a sample gets one or the other.
     """
-    mixup, cutmix, count, size = chance.step(Mixup), chance.step(CutMix), len(images), np.array(images.shape[1:3])
+    mixup, cutmix, count, size = draws.step(Mixup), draws.step(CutMix), len(images), np.array(images.shape[1:3])
     shares, boxes = np.zeros(count, np.float32), np.zeros((count, 4), np.int64)
     step = mixup or cutmix
     assert step
-    which, *for_share = chance.uniform(step, 3)
+    which, *for_share = draws.uniform(step, 3)
     if mixup:
         shares[:] = _smaller_beta(mixup.alpha, *for_share)
     if cutmix:
-        _, *for_area, is_larger, is_chosen, down, across = chance.uniform(cutmix, 7)
+        _, *for_area, is_larger, is_chosen, down, across = draws.uniform(cutmix, 7)
         area = np.abs((is_larger < 0.5) - _smaller_beta(cutmix.alpha, *for_area)) * (is_chosen < cutmix.p)
         middles, sides = np.column_stack([down, across]) * size, np.sqrt(area)[:, None] * size
         boxes[:] = np.clip(np.rint(np.hstack([middles - sides / 2, middles + sides / 2])), 0, np.tile(size, 2))

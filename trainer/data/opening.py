@@ -22,7 +22,7 @@ from fusefleet.configs.spec import JobSpec
 from fusefleet.trainer.data import fashion_mnist, holdout
 from fusefleet.trainer.data.array_splits import array_contents, read_training_arrays
 from fusefleet.trainer.data.contents import Contents, Part
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.masks.finding import OneClassError, find_mask_values
 from fusefleet.trainer.data.masks.legend import IGNORED, Legend
 from fusefleet.trainer.data.ranges import normalisation, settle_range
@@ -37,7 +37,7 @@ _MAX_RECORDED_CLASSES = 1000  # by name; a spec has only so much room
 
 def open_dataset(
     spec: JobSpec, origin: Preprocessing | None = None, progress: Progress | None = None, *, resumed_classes: int = 0
-) -> Dataset:
+) -> JobData:
     """Open the spec's data. Whatever is wrong with it is an InputError that names the file and the sample.
 
     `origin` is how the starting weights took their images, or how the run did that is resumed and has
@@ -58,7 +58,7 @@ def open_dataset(
 
     parts, digests = _with_validation(contents, report)
     splits = {name: part.as_split(legend) for name, part in parts.items()}
-    return Dataset(
+    return JobData(
         train=splits["train"],
         val=splits.get("val"),
         classes=legend.names if legend else contents.classes,

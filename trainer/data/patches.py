@@ -6,13 +6,13 @@ import numpy as np
 
 from fusefleet.configs.sections.augment import RandomCrop
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 
 FOREGROUND_SHARE = 0.33  # of a volume's patches, by default
 MAX_PATCHES = 1 << 24  # in an epoch, since each rank holds their order in memory
 
 
-def epoch_samples(spec: DataSpec, data: Dataset) -> Split:
+def epoch_samples(spec: DataSpec, data: JobData) -> Split:
     """The training split, with an image repeated for each of its patches."""
     train, is_of_volumes = data.train, data.rule.is_for_volumes and spec.per_pixel
     crop = next(

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Checkpoint, SampleDigests
+from fusefleet.checkpoints.format import CheckpointData, SampleDigests
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.array_splits import read_test_arrays
 from fusefleet.trainer.data.contents import Contents, Part
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.masks.finding import find_mask_values
 from fusefleet.trainer.data.masks.legend import IGNORED, UNKNOWN, Legend
 from fusefleet.trainer.data.masks.values import COLOUR, key_of
@@ -31,13 +31,13 @@ _VALUES = dict.fromkeys(("mask_values", "mask_format", "classes", "pixel_type", 
 
 @dataclass(frozen=True)
 class TestSet:
-    data: Dataset  # its `val` is to be scored
+    data: JobData  # its `val` is to be scored
     split: str  # `all` where the data has no splits
     trained_on: int | None  # how many of its samples the model was trained on, if that is known
 
 
 def open_test_set(
-    path: Path, split: str | None, model: Checkpoint, changed: dict[str, Any], progress: Progress
+    path: Path, split: str | None, model: CheckpointData, changed: dict[str, Any], progress: Progress
 ) -> TestSet:
     """The named split, or the first that there is. `changed` has keys of `data` that say how it is read."""
     own = model.spec.data
@@ -75,7 +75,7 @@ def open_test_set(
             f"the model was trained on {trained_on:,} of these {len(part):,} images, so it scores too well{advice}"
         )
     notes += [*([remark] if remark else []), *ignored_pixels({name: scored}, legend)]
-    data = Dataset(
+    data = JobData(
         train=scored,
         val=scored,
         classes=model.classes,
@@ -90,7 +90,7 @@ def open_test_set(
 
 
 def _read(
-    path: Path, wanted: Sequence[str], model: Checkpoint, changed: dict[str, Any], is_own: bool, progress: Progress
+    path: Path, wanted: Sequence[str], model: CheckpointData, changed: dict[str, Any], is_own: bool, progress: Progress
 ) -> tuple[Contents, bool]:
     """The split's contents, and whether it is all that there is.
 
@@ -127,7 +127,7 @@ def _read(
 
 
 def _read_arrays(
-    path: Path, data: DataSpec, wanted: Sequence[str], model: Checkpoint, progress: Progress
+    path: Path, data: DataSpec, wanted: Sequence[str], model: CheckpointData, progress: Progress
 ) -> tuple[Contents, bool]:
     channels, *size = model.preprocessing.input_shape
     contents = read_test_arrays(
@@ -142,7 +142,7 @@ def _read_arrays(
     return contents, not isinstance(layout, str | None) and list(layout.places) == ["train"]
 
 
-def _samples_again(path: Path, model: Checkpoint, progress: Progress) -> SampleDigests | None:
+def _samples_again(path: Path, model: CheckpointData, progress: Progress) -> SampleDigests | None:
     """A checkpoint of version 1 lists no samples. If these are the very ones that it had, they are split again."""
     spec = model.spec.model_copy(
         update={"data": model.spec.data.model_copy(update={"path": str(path), "builtin": None})}
@@ -153,7 +153,7 @@ def _samples_again(path: Path, model: Checkpoint, progress: Progress) -> SampleD
     return None
 
 
-def _legend(part: Part, model: Checkpoint, changed: dict[str, Any], contents: Contents) -> Legend:
+def _legend(part: Part, model: CheckpointData, changed: dict[str, Any], contents: Contents) -> Legend:
     """The model's own, unless these masks store its classes in another way."""
     assert part.entries is not None and part.masks
     trained, entries = Legend.of_model(model), part.entries

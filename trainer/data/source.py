@@ -26,7 +26,7 @@ def white(dtype: np.dtype) -> int:
     return 1 if dtype.kind == "f" else int(np.iinfo(dtype).max)
 
 
-class Source(Protocol):
+class ImageSource(Protocol):
     """Images or masks, numbered by row. They have one type and one number of channels, but any sizes."""
 
     @property
@@ -68,7 +68,7 @@ class Source(Protocol):
         """Arrays that change if any of these images does."""
 
 
-class PlaneSource(Source, Protocol):
+class PlaneSource(ImageSource, Protocol):
     """One of 2-D images, which the loader reads by lines."""
 
     def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,7 @@
 """A step's gradient, from the backward pass that makes it to the update that uses it.
 
-`Gradients` serves a lone rank. `SummedGradients` adds up the ranks'. From it, `sharding.py` also divides the update,
-`powersgd.py` sends thin factors, and `local_steps.py` sends the weights now and then.
+`GradientBuckets` serves a lone rank, and `SummedGradients` adds up the ranks'. Its subclasses also divide the update
+(`sharding.py`), send thin factors (`powersgd.py`), or send the weights now and then (`local_steps.py`).
 """
 
 import dataclasses
@@ -16,32 +16,32 @@ import numpy as np
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.link import Link, measure_link
 from fusefleet.comms.pipeline import Pipeline
-from fusefleet.comms.reduction import Reduction
+from fusefleet.comms.reduction import Allreduce
 from fusefleet.configs.sections.train import Lamb, Lars, Muon
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.values import ceil_div
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.solver import Squares
+from fusefleet.trainer import guard
 from fusefleet.trainer.exchange.orthogonal import OrthogonalUpdates
 from fusefleet.trainer.exchange.rank_state import by_rank, rows_of
 from fusefleet.trainer.exchange.trust import TrustRatios
+from fusefleet.trainer.guard import BlowUp
 from fusefleet.trainer.plan.buckets import Bucket, cut, sending_order
-from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.safety import guard
-from fusefleet.trainer.safety.guard import BlowUp
-from fusefleet.trainer.settings import Settings
+from fusefleet.trainer.plan.model import ModelState
+from fusefleet.trainer.settings import EngineSettings
 
 _USUAL_LINK = Link(latency=5e-5, bandwidth=3e8)  # sets the sizes of messages where timing may not
 
 
-class Gradients:
+class GradientBuckets:
     """Where a step's batch comes in parts, their gradients are added up on each rank before any is sent."""
 
     overlaps = False
     updates_in_forward = True  # each layer applies its own pending update
 
-    def __init__(self, model: Model, pool: Pool, bucket_bytes: int = 1 << 22) -> None:
+    def __init__(self, model: ModelState, pool: ThreadPool, bucket_bytes: int = 1 << 22) -> None:
         self._model, self._pool, self.bucket_bytes = model, pool, bucket_bytes
         self.buckets = cut({name: slot.span for name, slot in model.parameters.learning.items()}, bucket_bytes // 4)
         self._held: dict[int, np.ndarray] = {}  # by bucket: the earlier parts' gradient
@@ -180,10 +180,10 @@ class Gradients:
         return Program(self._pool, list(self._model.solver.updates.values()))
 
 
-class SummedGradients(Gradients):
+class SummedGradients(GradientBuckets):
     """Buckets go in chunks, with the first layers' ahead. Their order follows the measured pace and changes no bit."""
 
-    def __init__(self, model: Model, pool: Pool, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, model: ModelState, pool: ThreadPool, fleet: Fleet, settings: EngineSettings) -> None:
         self._fleet, self._link, comms = fleet, measure_link(fleet), settings.comms
         link = _USUAL_LINK if settings.reproducible else self._link
         sizes = (settings.plan or {}).get("messages", {"bucket": link.bucket_bytes, "chunk": link.chunk_bytes})
@@ -272,9 +272,9 @@ class SummedGradients(Gradients):
     def _cut(self, bucket: Bucket) -> list[slice]:
         return bucket.chunks(self._sizes["chunk"] // 4)
 
-    def _new_reduction(self, settings: Settings) -> Reduction:
+    def _new_reduction(self, settings: EngineSettings) -> Allreduce:
         gradient, is_sharded = self._model.parameters.gradient, not self.updates_in_forward
-        return Reduction(self._fleet, gradient, self._spans, settings.comms.compression, is_sharded)
+        return Allreduce(self._fleet, gradient, self._spans, settings.comms.compression, is_sharded)
 
     def _raise_any_fault(self) -> None:
         """Collective, for updates that each rank makes for itself."""

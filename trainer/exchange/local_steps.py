@@ -11,25 +11,25 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.pipeline import Pipeline, Stages
-from fusefleet.comms.reduction import Reduction
-from fusefleet.kernels.runtime.pool import Pool
-from fusefleet.trainer.exchange.gradients import Gradients, SummedGradients
+from fusefleet.comms.reduction import Allreduce
+from fusefleet.kernels.runtime.pool import ThreadPool
+from fusefleet.trainer import guard
+from fusefleet.trainer.exchange.gradients import GradientBuckets, SummedGradients
 from fusefleet.trainer.exchange.rank_state import by_rank, rows_of
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.plan.parameters import copies
-from fusefleet.trainer.safety import guard
-from fusefleet.trainer.settings import Settings
+from fusefleet.trainer.settings import EngineSettings
 
 
 class LocalGradients(SummedGradients):
     """The weights are averaged in place and chunk by chunk, while the next forward pass waits only layer by layer."""
 
-    def __init__(self, model: Model, pool: Pool, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, model: ModelState, pool: ThreadPool, fleet: Fleet, settings: EngineSettings) -> None:
         super().__init__(model, pool, fleet, settings)
         self._every, self._warmup = settings.comms.local_steps, settings.comms_warmup
         self._weights = model.parameters.weights[: model.parameters.gradient.size]  # those that learn
         self._flats = {"weights": self._weights, **model.solver.averages}  # what differs between the ranks
-        self._mean = Reduction(fleet, self._weights, self._spans, "none", sharded=False)
+        self._mean = Allreduce(fleet, self._weights, self._spans, "none", sharded=False)
         self._averaging = Pipeline(fleet, "weights", self._average, lambda chunk: True)
         self._is_local = False  # past the warm-up
         self._apart = 0  # updates since the ranks last held the same weights
@@ -56,10 +56,10 @@ class LocalGradients(SummedGradients):
         self._own, self._rows = {}, {}
 
     def begin(self, step: int, is_last: bool) -> None:
-        (Gradients if self._is_local else SummedGradients).begin(self, step, is_last)
+        (GradientBuckets if self._is_local else SummedGradients).begin(self, step, is_last)
 
     def finish(self, bucket: int) -> None:
-        (Gradients if self._is_local else SummedGradients).finish(self, bucket)
+        (GradientBuckets if self._is_local else SummedGradients).finish(self, bucket)
 
     def accept(self, step: int, lr: float, scale: float) -> None:
         super().accept(step, lr, scale)

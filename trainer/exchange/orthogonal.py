@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from fusefleet.configs.sections.train import Muon
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.muon import Matrix, Momentum, orthogonalised
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.trainer.plan.buckets import Bucket
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 
 
 class OrthogonalUpdates:
-    def __init__(self, model: Model, pool: Pool, spec: Muon, buckets: Sequence[Bucket]) -> None:
+    def __init__(self, model: ModelState, pool: ThreadPool, spec: Muon, buckets: Sequence[Bucket]) -> None:
         parameters, solver = model.parameters, model.solver
         kernels: list[Kernel] = []
         self._starts = [0]  # of each bucket's calls

@@ -6,17 +6,17 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.powersgd import PowerSgd
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.trainer.exchange.gradients import SummedGradients
 from fusefleet.trainer.plan.buckets import Bucket
-from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.settings import Settings
+from fusefleet.trainer.plan.model import ModelState
+from fusefleet.trainer.settings import EngineSettings
 
 
 class LowRankGradients(SummedGradients):
     _reduction: PowerSgd
 
-    def __init__(self, model: Model, pool: Pool, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, model: ModelState, pool: ThreadPool, fleet: Fleet, settings: EngineSettings) -> None:
         super().__init__(model, pool, fleet, settings)
         self._warmup, learning = settings.comms_warmup, model.parameters.learning
         names = {slot.span.start: name for name, slot in learning.items()}
@@ -57,7 +57,7 @@ class LowRankGradients(SummedGradients):
     def _cut(self, bucket: Bucket) -> list[slice]:
         return [bucket.span]
 
-    def _new_reduction(self, settings: Settings) -> PowerSgd:
+    def _new_reduction(self, settings: EngineSettings) -> PowerSgd:
         parameters = self._model.parameters
         slots = ([parameters.learning[name] for name in bucket.members] for bucket in self.buckets)
         tensors = [[(slot.span, slot.grid[0]) for slot in own] for own in slots]

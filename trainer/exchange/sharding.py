@@ -7,13 +7,13 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.pipeline import Pipeline, Stages
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
+from fusefleet.trainer import guard
 from fusefleet.trainer.exchange.gradients import SummedGradients
 from fusefleet.trainer.exchange.trust import TrustRatios
-from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.safety import guard
-from fusefleet.trainer.settings import Settings
+from fusefleet.trainer.plan.model import ModelState
+from fusefleet.trainer.settings import EngineSettings
 
 
 class ShardedGradients(SummedGradients):
@@ -21,13 +21,13 @@ class ShardedGradients(SummedGradients):
 
     updates_in_forward = False
 
-    def __init__(self, model: Model, pool: Pool, fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, model: ModelState, pool: ThreadPool, fleet: Fleet, settings: EngineSettings) -> None:
         super().__init__(model, pool, fleet, settings)
         self._shares = [self._reduction.share(chunk) for chunk in range(len(self._spans))]
         updates = [model.solver.updates_within(share) for share in self._shares]
         self._firsts = [0, *itertools.accumulate(map(len, updates))]
         # The rank's own pool may be busy, and this very thread inside one of its kernels.
-        self._updating = Program(Pool(pool.compiler, 1), [update for own in updates for update in own])
+        self._updating = Program(ThreadPool(pool.compiler, 1), [update for own in updates for update in own])
         self._publishing = Pipeline(
             fleet, "weights", self._publish, lambda chunk: chunk not in self._summing.unfinished
         )

@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from fusefleet.comms.fleet import Fleet, Pending, Span
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
-from fusefleet.trainer.exchange.gradients import Gradients
+from fusefleet.trainer.exchange.gradients import GradientBuckets
 from fusefleet.trainer.plan.buckets import cut
 from fusefleet.trainer.plan.calls import Call
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 
 Action = Callable[[], None]
 
@@ -25,11 +25,11 @@ class Exchange:
     def __init__(
         self,
         fleet: Fleet | None,
-        pool: Pool,
+        pool: ThreadPool,
         calls: Sequence[Call],
         program: Program,
-        model: Model,
-        gradients: Gradients,
+        model: ModelState,
+        gradients: GradientBuckets,
     ) -> None:
         self._fleet, self._pool, self._program, self._tasks = fleet, pool, program, [call.task for call in calls]
         self._before: dict[int, list[Action]] = defaultdict(list)  # what Python does before each call

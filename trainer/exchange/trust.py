@@ -6,12 +6,12 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.sections.train import Lamb, Lars
-from fusefleet.kernels.codegen.kernel import Buffer
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.solver import UpdateSquares
 from fusefleet.kernels.sources import padded
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 
 _BLOCK = 1 << 13  # values
 _LARGEST_RATIO = 1e30  # a gradient that has all but vanished must not make the rate overflow float32
@@ -20,7 +20,9 @@ _LARGEST_RATIO = 1e30  # a gradient that has all but vanished must not make the 
 class TrustRatios:
     """Each group is some spans of the flat arrays, which are measured together before their pending update."""
 
-    def __init__(self, model: Model, pool: Pool, spec: Lars | Lamb, groups: Sequence[Sequence[slice]]) -> None:
+    def __init__(
+        self, model: ModelState, pool: ThreadPool, spec: Lars | Lamb, groups: Sequence[Sequence[slice]]
+    ) -> None:
         self._solver, self._spec, slots = model.solver, spec, list(model.parameters.learning.values())
         self._rates = np.array([slot.row.lr_mult for slot in slots])
         self._decays = np.array([slot.row.decay_mult * spec.weight_decay for slot in slots])

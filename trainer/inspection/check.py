@@ -10,12 +10,12 @@ from fusefleet.configs.graph import AnyNode, Graph, Norm, Pointwise, Pool, Resiz
 from fusefleet.configs.planned_models import levels_of
 from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import JobSpec
-from fusefleet.configs.topology import Placement, read_memory, resolve_fleet
 from fusefleet.kernels.codegen.target import host
+from fusefleet.system.topology import Placement, read_memory, resolve_fleet
 from fusefleet.trainer.data.patches import FOREGROUND_SHARE
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.inspection.pace import flops_per_second
-from fusefleet.trainer.job import Job, flops_of, open_job
+from fusefleet.trainer.job import TrainingJob, flops_of, open_job
 from fusefleet.trainer.plan.footprint import footprint
 from fusefleet.trainer.plan.fusions import Fused, fusions
 from fusefleet.trainer.plan.gain import bf16_gain
@@ -30,7 +30,7 @@ def check_job(spec: JobSpec) -> dict[str, Any]:
     return facts_of(open_job(spec))
 
 
-def facts_of(job: Job) -> dict[str, Any]:
+def facts_of(job: TrainingJob) -> dict[str, Any]:
     spec = job.spec
     ranks, threads = resolve_fleet(spec.fleet.ranks, spec.fleet.threads, spec.train.batch_size)
     parameters = _parameters(job.graph)
@@ -57,7 +57,7 @@ def facts_of(job: Job) -> dict[str, Any]:
     }
 
 
-def plan_of(job: Job, cores: int) -> dict[str, Any] | None:
+def plan_of(job: TrainingJob, cores: int) -> dict[str, Any] | None:
     """For volumes and for planned models. The times are estimates for that many cores like this machine's."""
     spec, rule, size = job.spec, job.data.rule, job.data.input_shape[1:]
     is_planned = spec.model.arch in PLANNED_ARCHS
@@ -80,7 +80,7 @@ def plan_of(job: Job, cores: int) -> dict[str, Any] | None:
     }
 
 
-def gain_of(job: Job) -> float | None:
+def gain_of(job: TrainingJob) -> float | None:
     """An estimate of how many times as fast bf16 trains as float32, on this CPU."""
     if not _can_be_planned(job.graph):
         return None
@@ -112,7 +112,7 @@ def _can_be_planned(graph: Graph) -> bool:
     return 3 * 4 * _parameters(graph).total() < read_memory()
 
 
-def _memory(job: Job, ranks: int, threads: int) -> int:
+def _memory(job: TrainingJob, ranks: int, threads: int) -> int:
     train, weights = job.spec.train, 4 * _parameters(job.graph).total()
     network = 3 * weights  # with their gradients and the least of solvers
     if _can_be_planned(job.graph):  # else this figure will do
@@ -131,7 +131,7 @@ def _memory(job: Job, ranks: int, threads: int) -> int:
     )
 
 
-def _batch_bytes(job: Job, ranks: int) -> int:
+def _batch_bytes(job: TrainingJob, ranks: int) -> int:
     """A batch's stored lines, which are read and then joined. A patch takes whole lines of its image."""
     source, rows = job.data.train.images, job.data.train.rows
     if source.kind != "files":

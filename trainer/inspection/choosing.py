@@ -15,9 +15,9 @@ from fusefleet.configs.sections.model import PLANNED_ARCHS, ModelSpec
 from fusefleet.configs.sections.train import LENGTHS
 from fusefleet.configs.spec import JobSpec, validate_spec
 from fusefleet.configs.tasks import WITH_MASKS, task_kind
-from fusefleet.configs.topology import read_topology
+from fusefleet.system.topology import read_topology
 from fusefleet.trainer.data.volumes.finding import holds_volumes
-from fusefleet.trainer.inspection.glance import Glance, glance
+from fusefleet.trainer.inspection.data_summary import DataSummary, summarise_data
 from fusefleet.trainer.inspection.pace import flops_per_second
 from fusefleet.trainer.job import flops_of
 from fusefleet.trainer.weights.pretrained import read_pretrained
@@ -34,7 +34,7 @@ _SEEN = {"easy": 180_000, "hard": 600_000, "fine-tuning": 25_000}  # samples in 
 
 
 @dataclass
-class Choice:
+class DraftSpec:
     spec: Document
     said: set[str]  # the keys of `train` that the user sets
     reasons: dict[str, str] = field(default_factory=dict)  # by what was chosen
@@ -44,14 +44,14 @@ class Choice:
         return [f"{what}: {self.reasons[what]}" for what in _ORDER if what in self.reasons]
 
 
-def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None = None, local: bool = True) -> Choice:
+def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None = None, local: bool = True) -> DraftSpec:
     """`said` has the keys that the user sets, and `arch` may name an airnet or a planned model.
 
     Weights are fetched only if `local`. Data that cannot be read gets plain settings, since the job's own check
     explains what is wrong with it.
     """
     data, train = (dict(own) if isinstance(own := said.get(key), dict) else {} for key in ("data", "train"))
-    kind, choice = task_kind(task), Choice(starter_spec(path, arch, None, task), set(train))
+    kind, choice = task_kind(task), DraftSpec(starter_spec(path, arch, None, task), set(train))
     why = "as you set it" if "task" in data else f"the data has {kind.summary}"
     choice.reasons["Task"] = f"{kind.name}; {why}"
     if planned := _planned_arch(path, kind.per_pixel, data, arch):
@@ -66,7 +66,7 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
     try:
         length = {key: train[key] for key in LENGTHS if key in train}
         spec = validate_spec(choice.spec | {"data": choice.spec["data"] | data, "train": length})
-        seen = glance(spec)
+        seen = summarise_data(spec)
     except InputError:
         return choice
     size = spec.data.plane_size or seen.size
@@ -97,7 +97,7 @@ def _planned_arch(path: Path, per_pixel: bool, data: Document, arch: str | None)
     return "unet2d" if per_pixel else None
 
 
-def _from_scratch(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, int], arch: str | None) -> None:
+def _from_scratch(choice: DraftSpec, spec: JobSpec, seen: DataSummary, own: tuple[int, int], arch: str | None) -> None:
     kind, is_easy = spec.data.kind, seen.ease > _EASY
     size = spec.data.plane_size or _fitted(own, min(max(*own, 16), _SMALL), 8 if max(own) > _SMALL else 1)
     epochs = {name: _epochs_in(spec, seen, name, size) for name in ([arch] if arch else reversed(AIRNETS))}
@@ -131,7 +131,7 @@ def _from_scratch(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, i
     choice.reasons["Augmentation"] += ", and erased boxes against overfitting" * (len(augment) > 1)
 
 
-def _fine_tune(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, int]) -> None:
+def _fine_tune(choice: DraftSpec, spec: JobSpec, seen: DataSummary, own: tuple[int, int]) -> None:
     kind, sides = spec.data.kind, [side for side in _SIDES if side < max(own) + 32]
     epochs = {side: _epochs_in(spec, seen, "resnet18", spec.data.plane_size or (side, side)) for side in sides}
     side = next((side for side in sides if epochs[side] >= _FEWEST_EPOCHS), sides[-1])
@@ -156,7 +156,7 @@ def _fine_tune(choice: Choice, spec: JobSpec, seen: Glance, own: tuple[int, int]
     }
 
 
-def _length(choice: Choice, spec: JobSpec, seen: Glance, case: str, in_budget: float) -> float:
+def _length(choice: DraftSpec, spec: JobSpec, seen: DataSummary, case: str, in_budget: float) -> float:
     """Gives the epochs that the run will have, roughly."""
     if spec.train.time_budget:
         choice.reasons["Length"] = f"as much as fits in the time, which may be {max(in_budget, 1):.0f} epochs"
@@ -176,7 +176,7 @@ def _length(choice: Choice, spec: JobSpec, seen: Glance, case: str, in_budget: f
     return epochs
 
 
-def _mirror(choice: Choice, seen: Glance) -> None:
+def _mirror(choice: DraftSpec, seen: DataSummary) -> None:
     if seen.mirror_harms:
         choice.reasons["Augmentation"] += "; no mirroring, which makes images look like those of other labels"
         return
@@ -194,7 +194,7 @@ def _leave_room(ours: Document, theirs: Document) -> None:
         ours.pop("label_smoothing", None)
 
 
-def _epochs_in(spec: JobSpec, seen: Glance, arch: str, size: tuple[int, int]) -> float:
+def _epochs_in(spec: JobSpec, seen: DataSummary, arch: str, size: tuple[int, int]) -> float:
     """On this machine, within the budget."""
     if not spec.train.time_budget:
         return math.inf
@@ -211,7 +211,7 @@ def _fitted(size: tuple[int, int], longest: int, multiple: int) -> tuple[int, in
     return height, width
 
 
-def _why_size(spec: JobSpec, size: tuple[int, int], seen: Glance) -> str:
+def _why_size(spec: JobSpec, size: tuple[int, int], seen: DataSummary) -> str:
     if spec.data.plane_size or size == seen.size:
         return "as you set it" if spec.data.plane_size else "the images' own"
     return f"the nearest to the images' {seen.size[0]}×{seen.size[1]} that suits the model and the time"

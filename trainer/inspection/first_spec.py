@@ -7,10 +7,11 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from fusefleet.configs.document import to_yaml
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.recipes.starter import starter_spec
 from fusefleet.configs.spec import validate_spec
+from fusefleet.configs.yaml12 import to_yaml
+from fusefleet.system.text import encodable
 from fusefleet.trainer.data.opening import open_dataset
 from fusefleet.trainer.data.starting import find_data
 from fusefleet.trainer.inspection.choosing import choose
@@ -44,4 +45,4 @@ def _holds_weights(upload: Path) -> bool:
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(first_spec(Path(sys.argv[1]), sys.argv[2]).encode(errors="replace"))
+    sys.stdout.buffer.write(encodable(first_spec(Path(sys.argv[1]), sys.argv[2])).encode())

@@ -15,8 +15,8 @@ from fusefleet.configs.recipes.starter import job_name
 from fusefleet.configs.sections.model import Level
 from fusefleet.configs.sections.train import LENGTHS
 from fusefleet.configs.spec import JobSpec, validate_spec
-from fusefleet.configs.topology import read_topology
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.system.topology import read_topology
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.files.decoding import decode
 from fusefleet.trainer.data.files.form import Form
 from fusefleet.trainer.data.files.opening import list_files
@@ -106,7 +106,7 @@ def _plan_volumes(spec: Document, given: JobSpec, train: Document) -> Reasons:
     }
 
 
-def _mirrors(data: Dataset, source: Volumes) -> tuple[list[str], str]:
+def _mirrors(data: JobData, source: Volumes) -> tuple[list[str], str]:
     if any(_SIDES & set(words(name)) or name.lower().startswith(("left", "right")) for name in data.classes):
         return [], "no mirroring, since the classes tell left from right"
     if not data.spec.per_pixel:

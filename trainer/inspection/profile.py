@@ -5,24 +5,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusefleet.configs.topology import place_rank, read_topology
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.convolution.passes import BothGradients, InputGradient, Pass
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.stems import stacked
 from fusefleet.kernels.peak import Peak, measure_peak
+from fusefleet.system.topology import place_rank, read_topology
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.engine import Engine
 from fusefleet.trainer.inspection.check import gain_of
-from fusefleet.trainer.job import Job
+from fusefleet.trainer.job import TrainingJob
 from fusefleet.trainer.plan.calls import Call
 from fusefleet.trainer.settings import settings_for
 from fusefleet.trainer.weights.fitting import initial_state
 
 
 @dataclass(frozen=True)
-class Row:
+class ProfileRow:
     layer: str
     pass_: str
     algorithm: str
@@ -39,11 +39,11 @@ class Profile:
     batch: int
     peak: Peak
     arena_bytes: int
-    rows: list[Row]
+    rows: list[ProfileRow]
     bf16_gain: float | None  # an estimate
 
 
-def profile_job(job: Job, steps: int, progress: Progress) -> Profile:
+def profile_job(job: TrainingJob, steps: int, progress: Progress) -> Profile:
     """One rank takes the whole batch. A call's time is its median over the steps."""
     topology = read_topology()
     settings = settings_for(job, 1, place_rank(topology, [topology.cpus], 0, job.spec.fleet.threads))
@@ -72,14 +72,14 @@ def _pass(call: Call) -> tuple[str, str]:
     return task.layer, "forward" if task.phase in ("forward", "update") else "backward"
 
 
-def _row(layer: str, pass_: str, timed: list[tuple[Call, float]], batch: int, peak: Peak) -> Row:
+def _row(layer: str, pass_: str, timed: list[tuple[Call, float]], batch: int, peak: Peak) -> ProfileRow:
     calls, seconds = [call for call, _ in timed], float(sum(seconds for _, seconds in timed))
     algorithm = next((call.choice.algorithm for call in calls if call.choice), type(calls[-1].kernel).__name__)
     flops = _flops(calls[-1]) * batch
     traffic = sum(buffer.nbytes for call in calls for buffer in describe(call.kernel)[1])
     choice = calls[-1].choice
     most = peak.bf16_flops if choice and (choice.unit or choice.paired) else peak.flops
-    return Row(layer, pass_, algorithm, seconds, flops / seconds / most, traffic / seconds / peak.bandwidth)
+    return ProfileRow(layer, pass_, algorithm, seconds, flops / seconds / most, traffic / seconds / peak.bandwidth)
 
 
 def _flops(call: Call) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from fusefleet.kernels.leaves import Broadcast, Kept, PerChannel
+from fusefleet.kernels.leaves import Broadcast, DropoutMask, PerChannel
 from fusefleet.kernels.primitives import PRIMITIVES
 from fusefleet.kernels.sources import ZERO, Apply, Source, Tensor
 
@@ -34,7 +34,7 @@ def total(sources: list[Source]) -> Source:
 
 def cost(source: Source) -> int:
     """Roughly, the instructions for one vector."""
-    draws = sum(isinstance(term, Kept) and term.by != "sample" for term in source.terms)
+    draws = sum(isinstance(term, DropoutMask) and term.by != "sample" for term in source.terms)
     return _DRAW * draws + sum(PRIMITIVES[term.op].cost for term in source.terms if isinstance(term, Apply))
 
 
@@ -53,7 +53,7 @@ def hides(source: Source, leaf: Source) -> bool:
 
 
 def can_slice(source: Source) -> bool:
-    return not any(isinstance(term, Kept) and term.by != "sample" for term in source.terms)
+    return not any(isinstance(term, DropoutMask) and term.by != "sample" for term in source.terms)
 
 
 def sliced(source: Source, first: int, channels: int) -> Source:

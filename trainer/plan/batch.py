@@ -7,7 +7,7 @@ import numpy as np
 
 from fusefleet.configs.graph import Graph, Output
 from fusefleet.kernels.runtime.memory import allocate
-from fusefleet.trainer.plan.losses import Formula, Objective
+from fusefleet.trainer.plan.losses import LossFormula, Objective
 
 
 class Head:
@@ -16,7 +16,7 @@ class Head:
     def __init__(self, graph: Graph, output: Output, capacity: int, objective: Objective) -> None:
         logits, *size = graph[output.node].shape
         self.node, self.loss_weight, self.size, self.pixels = output.node, output.loss_weight, size, math.prod(size)
-        self.formula = Formula(objective, logits, output.sigmoid)
+        self.formula = LossFormula(objective, logits, output.sigmoid)
         self.scale, self.dice_scale = allocate(1), allocate(1)  # of one pixel's gradient, and of Dice's part in it
 
         def by_pixel(dtype: type[np.generic]) -> np.ndarray:
@@ -40,7 +40,7 @@ class Head:
             own.reshape(-1, *self.size)[:count] = nearest
 
 
-class Batch:
+class BatchBuffers:
     """The gradient is taken as if each pixel of the first output weighed 1, and is put right in the update.
 
     That one factor cannot serve a loss whose parts are means over different things. Such a batch `needs_weights`: each

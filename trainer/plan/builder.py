@@ -12,17 +12,18 @@ from itertools import pairwise
 from typing import Any
 
 from fusefleet.configs.graph import Concat, Node, Norm, Shape
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.sinks import Partials, Sink, Total
 from fusefleet.kernels.solver import Update
 from fusefleet.kernels.sources import ZERO, Source, Tensor, checked
 from fusefleet.kernels.totals import AddUp, MergeSamples
 from fusefleet.trainer.plan.algebra import CHEAP, cost, sliced, total
-from fusefleet.trainer.plan.batch import Batch
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.batch import BatchBuffers
+from fusefleet.trainer.plan.model import ModelState
+from fusefleet.trainer.plan.operations import Operation, Phase
 from fusefleet.trainer.plan.storing import is_read_in_parts, is_stored
-from fusefleet.trainer.plan.tasks import Phase, Task
 
 
 def laid_out(shape: Shape) -> tuple[int, int, int]:
@@ -37,8 +38,8 @@ def depths(source: Shape, target: Shape) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Setup:
-    model: Model
-    batch: Batch
+    model: ModelState
+    batch: BatchBuffers
     capacity: int
     threads: int
     bf16: bool
@@ -47,12 +48,12 @@ class Setup:
     updating: bool = True  # each layer applies its pending update before it uses its weights
 
 
-class Builder:
+class PlanBuilder:
     def __init__(self, setup: Setup) -> None:
         model = setup.model
         self.setup, self.graph, self.parameters, self.flow = setup, model.graph, model.parameters, model.flow
         self.nodes = model.graph.nodes if setup.training else model.flow.predicting
-        self.tasks: list[Task] = []
+        self.tasks: list[Operation] = []
         self.keys = Buffer.over(setup.batch.keys)
         self.phase: Phase = "forward"
         self.values: dict[str, Source] = {}
@@ -73,7 +74,7 @@ class Builder:
         self._written: dict[Buffer, list[Tensor]] = defaultdict(list)
         self._moments: dict[tuple[Tensor, bool], tuple[Partials, set[Tensor]]] = {}
         self._totals: dict[tuple[Source, bool], Partials] = {}
-        self._contributions: dict[str, list[Source]] = defaultdict(list)
+        self._gradient_terms: dict[str, list[Source]] = defaultdict(list)
         self._pieces: dict[str, list[tuple[range, Source]]] = defaultdict(list)  # contributions to some channels
         self._shares: dict[str, list[Buffer]] = defaultdict(list)  # of the gradient of a parameter with several uses
 
@@ -87,7 +88,7 @@ class Builder:
         return Tensor.new(self.setup.capacity, height, width, channels, dtype or ("bf16" if narrow else "f32"))
 
     def run(self, kernel: Kernel, layer: str, result: Tensor | Buffer | None = None) -> None:
-        self.tasks.append(Task(kernel, layer, self.phase, result))
+        self.tasks.append(Operation(kernel, layer, self.phase, result))
 
     def store(self, source: Source, layer: str, target: Tensor) -> Tensor:
         self.run(Copy(source, Sink(target)), layer, target)
@@ -101,7 +102,7 @@ class Builder:
     def parameter(self, node: Node, name: str) -> Buffer:
         """Its values, with the pending update applied."""
         if update := self.take_update(name):
-            self.tasks.append(Task(update, node.name, "update"))
+            self.tasks.append(Operation(update, node.name, "update"))
         return self.parameters.buffers[name]
 
     def measures(self, node: Norm) -> bool:
@@ -153,7 +154,7 @@ class Builder:
     def _take(self, node: Node, shape: Shape, totals: list[Total], word: str) -> None:
         if totals:
             sink = Sink(Tensor(Buffer(0), *laid_out(shape)), None, tuple(totals))
-            self.tasks.append(Task(Copy(ZERO, sink), node.name, self.phase, word=word))
+            self.tasks.append(Operation(Copy(ZERO, sink), node.name, self.phase, word=word))
 
     # Forward
 
@@ -189,29 +190,29 @@ class Builder:
 
     # Backward
 
-    def contribute(self, node: Node, name: str, source: Source, word: str | None = None) -> None:
+    def add_gradient(self, node: Node, name: str, source: Source, word: str | None = None) -> None:
         """Adds an expression to the gradient of one of a layer's inputs."""
         if word:
             self.words.setdefault(source, (node.name, f"{word}_grad"))
         if name in self.flow.onward(node) and source != ZERO:
-            self._contributions[name].append(source)
+            self._gradient_terms[name].append(source)
 
-    def contribute_to_some(self, name: str, channels: range, source: Source) -> None:
+    def add_channel_gradient(self, name: str, channels: range, source: Source) -> None:
         self._pieces[name].append((channels, source))
 
     def seed(self, name: str, gradient: Tensor) -> None:
-        self._contributions[name].append(gradient)
+        self._gradient_terms[name].append(gradient)
 
-    def contributed(self, node: Node, name: str, made: Tensor) -> None:
+    def add_stored_gradient(self, node: Node, name: str, made: Tensor) -> None:
         """Adds a kernel's result to a gradient, together with what came before, so that few tensors are live."""
-        if earlier := self._contributions.pop(name, []):
+        if earlier := self._gradient_terms.pop(name, []):
             self.words.setdefault(added := made + total(earlier), (node.name, "add_grad"))
             made = self.store(added, node.name, self.tensor(name))
-        self._contributions[name] = [made]
+        self._gradient_terms[name] = [made]
 
     def gradient(self, node: Node, tensors: int = 2, instructions: int = CHEAP) -> Source:
         """A layer's whole gradient. It is stored unless it is cheap, and reads from one up to so many tensors."""
-        whole = total(given := self._contributions.pop(node.name, []))
+        whole = total(given := self._gradient_terms.pop(node.name, []))
         if len(given) > 1:
             self.words.setdefault(whole, (node.name, "add_grad"))
         if pieces := self._pieces.pop(node.name, []):
@@ -253,4 +254,4 @@ class Builder:
             if name in self._shares and len(self._shares[name]) == self.flow.uses[name]:
                 gradient = self.parameters.gradients[name]
                 kernel = AddUp(gradient.size, tuple(self._shares.pop(name)), gradient)
-                self.tasks.append(Task(kernel, node.name, "weight_gradient", gradient, finishes=(name,)))
+                self.tasks.append(Operation(kernel, node.name, "weight_gradient", gradient, finishes=(name,)))

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.cache import sharing_work
 from fusefleet.kernels.codegen.compiler import Progress
-from fusefleet.kernels.codegen.kernel import Buffer, Kernel, describe
+from fusefleet.kernels.codegen.kernel import Kernel, describe
 from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.convolution.choices import Machine
 from fusefleet.kernels.convolution.lowering import kernels_for
@@ -13,14 +14,14 @@ from fusefleet.kernels.convolution.passes import BothGradients, Forward, InputGr
 from fusefleet.kernels.convolution.shape import Choice
 from fusefleet.kernels.dice import BLOCK, DiceFactors, DiceSums
 from fusefleet.kernels.elementwise import Check
-from fusefleet.kernels.loss import Labels, Learning, Loss
+from fusefleet.kernels.loss import Labels, Loss, LossGradient
 from fusefleet.kernels.sources import Source, Tensor
 from fusefleet.kernels.tuner import Tuner
 from fusefleet.trainer.plan.batch import Head
-from fusefleet.trainer.plan.builder import Builder, Setup, laid_out
+from fusefleet.trainer.plan.builder import PlanBuilder, Setup, laid_out
 from fusefleet.trainer.plan.epilogues import fuse, overwrites
 from fusefleet.trainer.plan.layers import LAYERS
-from fusefleet.trainer.plan.tasks import Task
+from fusefleet.trainer.plan.operations import Operation
 
 Choices = Mapping[str, Choice]  # by "LAYER/pass"
 
@@ -28,14 +29,14 @@ Choices = Mapping[str, Choice]  # by "LAYER/pass"
 @dataclass(frozen=True)
 class Call:
     kernel: Kernel
-    task: Task  # says what this very kernel makes, needs and finishes
+    task: Operation  # says what this very kernel makes, needs and finishes
     order: int  # its task's place before choices were made, which is the same on every rank
     choice: Choice | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    tasks: list[Task]
+    tasks: list[Operation]
     in_place: dict[Buffer, Buffer]  # for a new buffer, the old one whose memory it takes
     values: dict[str, Source]  # each layer's output, which in training can be read once its leaves are made
     logits: Tensor
@@ -43,7 +44,7 @@ class Plan:
 
 
 def plan_tasks(setup: Setup) -> Plan:
-    b, images = Builder(setup), setup.batch.images
+    b, images = PlanBuilder(setup), setup.batch.images
     first, *nodes = b.nodes
     b.values[first.name] = tensor = Tensor(Buffer.over(images), *laid_out(first.shape))
     if setup.training:
@@ -66,7 +67,7 @@ def plan_tasks(setup: Setup) -> Plan:
     return Plan(tasks, overwrites(tasks, setup.training), values, logits[0], b.words)
 
 
-def _plan_loss(b: Builder, head: Head) -> Tensor:
+def _plan_loss(b: PlanBuilder, head: Head) -> Tensor:
     """Gives the logits."""
     batch, logits, learning, dice = b.setup.batch, b.stored(head.node), None, None
     formula = head.formula if b.setup.training else replace(head.formula, objective=head.formula.objective.plain)
@@ -80,7 +81,7 @@ def _plan_loss(b: Builder, head: Head) -> Tensor:
         b.run(DiceFactors(head.pixels, logits.channels, sums, factors, scale, values, dice), "loss")
     if b.setup.training:
         scale, weights = Buffer.over(head.scale), Buffer.over(head.weights)
-        learning = Learning(b.tensor(head.node), formula.slope, scale, formula.weight, weights, dice)
+        learning = LossGradient(b.tensor(head.node), formula.slope, scale, formula.weight, weights, dice)
         b.seed(head.node, learning.gradient)
     losses, predictions = Buffer.over(head.losses), Buffer.over(head.predictions)
     kernel = Loss(logits, labels, formula.softmax, formula.value, factors, losses, predictions, learning)
@@ -88,17 +89,17 @@ def _plan_loss(b: Builder, head: Head) -> Tensor:
     return logits
 
 
-def choose(tasks: list[Task], tuner: Tuner, progress: Progress) -> dict[str, Choice]:
+def choose(tasks: list[Operation], tuner: Tuner, progress: Progress) -> dict[str, Choice]:
     passes = [(task.layer, task.work) for task in tasks if isinstance(task.work, Pass)]
     choices: dict[str, Choice] = {}
     chosen = sharing_work(passes, lambda named, wait: tuner.choose(named[1], wait))
     for done, ((layer, _), way) in enumerate(chosen, 1):
-        choices |= {_key(layer, part): choice for part, choice in way}
+        choices |= {choice_key(layer, part): choice for part, choice in way}
         progress(done, len(passes))
     return choices
 
 
-def expand(tasks: list[Task], choices: Choices, machine: Machine) -> list[Call]:
+def expand(tasks: list[Operation], choices: Choices, machine: Machine) -> list[Call]:
     calls: list[Call] = []
     for order, task in enumerate(tasks):
         if isinstance(task.work, Pass):
@@ -108,27 +109,27 @@ def expand(tasks: list[Task], choices: Choices, machine: Machine) -> list[Call]:
     return calls
 
 
-def _conv_calls(task: Task, work: Pass, order: int, choices: Choices, machine: Machine) -> Iterator[Call]:
-    if isinstance(work, BothGradients) and _key(task.layer, work) not in choices:
+def _conv_calls(task: Operation, work: Pass, order: int, choices: Choices, machine: Machine) -> Iterator[Call]:
+    if isinstance(work, BothGradients) and choice_key(task.layer, work) not in choices:
         for half in work.halves:
             yield from _conv_calls(task, half, order, choices, machine)
         return
-    choice = choices[_key(task.layer, work)]
+    choice = choices[choice_key(task.layer, work)]
     for kernel in kernels_for(work, choice, machine):
         yield Call(kernel, _role(task, work, describe(kernel)[1]), order, choice)
 
 
-def _role(task: Task, work: Pass, uses: list[Buffer]) -> Task:
+def _role(task: Operation, work: Pass, uses: list[Buffer]) -> Operation:
     """What one of a pass's kernels does of its task, going by the buffers that it uses."""
     if isinstance(work, WeightGradient | BothGradients) and work.gradient in uses:
         return replace(task, work=work)
     if isinstance(work, Forward) and work.update and work.update.gradient in uses:
         return replace(task, phase="update", result=None)
     if not isinstance(work, Forward | InputGradient | BothGradients):
-        return Task(work, task.layer, "weight_gradient")
+        return Operation(work, task.layer, "weight_gradient")
     result = work.sink.target if work.sink.target.buffer in uses else None
-    return Task(work, task.layer, "forward" if task.phase == "forward" else "backward", result)
+    return Operation(work, task.layer, "forward" if task.phase == "forward" else "backward", result)
 
 
-def _key(layer: str, work: Pass) -> str:
+def choice_key(layer: str, work: Pass) -> str:
     return f"{layer}/{work.name}"

@@ -11,14 +11,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from fusefleet.kernels.codegen.kernel import Buffer, describe
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.elementwise import Copy
 from fusefleet.kernels.leaves import Broadcast
 from fusefleet.kernels.sinks import Sink, Total
 from fusefleet.kernels.solver import Update
 from fusefleet.kernels.sources import Apply, Joined, Source, Tensor, checked
 from fusefleet.trainer.plan.algebra import hides, size, substitute
-from fusefleet.trainer.plan.tasks import Task
+from fusefleet.trainer.plan.operations import Operation
 
 _MOST_TERMS = 600  # in a sink, with each repeat counted
 
@@ -26,8 +27,8 @@ _MOST_TERMS = 600  # in a sink, with each repeat counted
 class Timeline:
     """Tasks in their order, and which of them makes what. A task that moves leaves a gap."""
 
-    def __init__(self, tasks: list[Task]) -> None:
-        self.tasks: list[Task | None] = []
+    def __init__(self, tasks: list[Operation]) -> None:
+        self.tasks: list[Operation | None] = []
         self._uses: list[set[Buffer]] = []
         self._first_uses: dict[Buffer, int] = {}
         self._updates: dict[Buffer, int] = {}
@@ -35,12 +36,12 @@ class Timeline:
         for task in tasks:
             self.append(task)
 
-    def append(self, task: Task) -> None:
+    def append(self, task: Operation) -> None:
         self.tasks.append(None)
         self._uses.append(set())
         self.put(len(self.tasks) - 1, task)
 
-    def put(self, index: int, task: Task) -> None:
+    def put(self, index: int, task: Operation) -> None:
         self.tasks[index], self._uses[index] = task, set(describe(task.work)[1])
         for buffer in self._uses[index]:
             self._first_uses[buffer] = min(index, self._first_uses.get(buffer, index))
@@ -82,7 +83,7 @@ def leaves(*sources: Source) -> list[Source]:
     return list(dict.fromkeys(term for source in sources for term in source.terms if not isinstance(term, Apply)))
 
 
-def fuse(tasks: list[Task], training: bool) -> list[Task]:
+def fuse(tasks: list[Operation], training: bool) -> list[Operation]:
     timeline = Timeline([])
     for task in tasks:
         if not _join(timeline, task):
@@ -93,7 +94,7 @@ def fuse(tasks: list[Task], training: bool) -> list[Task]:
     return [task if training and task.phase == "forward" else _without_waste(task, users) for task in joined]
 
 
-def _join(timeline: Timeline, task: Task) -> bool:
+def _join(timeline: Timeline, task: Operation) -> bool:
     """Rule 1. If the pass needs something that is made in between, the kernel waits for it where it can."""
     if not isinstance(copy := task.work, Copy):
         return False
@@ -119,7 +120,7 @@ def _join(timeline: Timeline, task: Task) -> bool:
     return True
 
 
-def _without_waste(task: Task, users: Counter[Buffer]) -> Task:
+def _without_waste(task: Operation, users: Counter[Buffer]) -> Operation:
     """Rule 2. The value takes the tensor's place in the sink's later expressions."""
     if (sink := task.sink) is None or not sink.others:
         return task
@@ -141,7 +142,7 @@ def _is_too_large(sink: Sink) -> bool:
     return sum(map(size, sink.expressions)) > _MOST_TERMS
 
 
-def overwrites(tasks: list[Task], training: bool) -> dict[Buffer, Buffer]:
+def overwrites(tasks: list[Operation], training: bool) -> dict[Buffer, Buffer]:
     """Rule 3: for a new buffer, the old one whose memory it takes."""
     last_uses = {buffer: index for index, task in enumerate(tasks) for buffer in describe(task.work)[1]}
     found: dict[Buffer, Buffer] = {}
@@ -157,7 +158,7 @@ def overwrites(tasks: list[Task], training: bool) -> dict[Buffer, Buffer]:
     return found
 
 
-def _read_in_step(task: Task, sink: Sink) -> Iterator[Tensor]:
+def _read_in_step(task: Operation, sink: Sink) -> Iterator[Tensor]:
     """The whole tensors in the arena that a task reads only at the pixel that it is writing."""
     read = leaves(*((task.work.source,) if isinstance(task.work, Copy) else ()), *sink.expressions)
     barred = [target.buffer for target, _ in sink.stores]

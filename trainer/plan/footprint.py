@@ -4,17 +4,17 @@ from fusefleet.configs.graph import Graph
 from fusefleet.configs.sections.train import AnyOptimizer, Sgd
 from fusefleet.kernels.codegen.kernel import describe
 from fusefleet.kernels.runtime.memory import place
-from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.batch import BatchBuffers
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import Plan, plan_tasks
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 
 
 def bare_plan(
     graph: Graph, capacity: int, bf16: bool, optimizer: AnyOptimizer | None = None
-) -> tuple[Plan, Model, Batch]:
+) -> tuple[Plan, ModelState, BatchBuffers]:
     """A training step's tasks, on memory that is never touched. The batch has room for one sample."""
-    model, sample = Model(graph, optimizer or Sgd()), Batch(graph, 1)
+    model, sample = ModelState(graph, optimizer or Sgd()), BatchBuffers(graph, 1)
     return plan_tasks(Setup(model, sample, capacity, 1, bf16, sync_bn=None, training=True)), model, sample
 
 

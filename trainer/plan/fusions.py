@@ -7,13 +7,14 @@ from typing import Any
 
 from fusefleet.configs.graph import Concat, Graph
 from fusefleet.configs.sections.train import Sgd
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.convolution.passes import Forward
 from fusefleet.kernels.sources import Apply, Source
-from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.batch import BatchBuffers
 from fusefleet.trainer.plan.builder import Setup
-from fusefleet.trainer.plan.calls import plan_tasks
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.calls import Plan, plan_tasks
+from fusefleet.trainer.plan.model import ModelState
+from fusefleet.trainer.plan.operations import Operation
 
 
 @dataclass(frozen=True)
@@ -24,25 +25,34 @@ class Fused:
 
 def fusions(graph: Graph, updating: bool) -> defaultdict[str, Fused]:
     """By layer. `updating` is as in `Setup`."""
-    setup = Setup(Model(graph, Sgd()), Batch(graph, 1), 1, 1, False, sync_bn=None, training=True, updating=updating)
+    setup = Setup(
+        ModelState(graph, Sgd()), BatchBuffers(graph, 1), 1, 1, False, sync_bn=None, training=True, updating=updating
+    )
     plan = plan_tasks(setup)
     found: defaultdict[str, Fused] = defaultdict(Fused)
     for task in plan.tasks:
-        words, is_forward = [], task.phase == "forward"
-        for member in task.members:
-            for layer, word in (plan.words[term] for term in _terms(member.work) if term in plan.words):
-                if is_forward or word.endswith("_grad"):  # else it is the layer's input, evaluated again
-                    words.append(word)
-                if is_forward and layer not in (task.layer, member.layer):
-                    _extend(found[layer].fused_into, [task.layer])
-            if member.word and member.layer != task.layer:
-                words.append(member.word)
-        if is_forward and task.sink and any(target.others for target, _ in task.sink.stores):
-            words += [] if isinstance(graph[task.layer], Concat) else ["concat"]
-        if isinstance(task.work, Forward) and task.work.update:
-            words.append("update")
-        _extend(found[task.layer].fusions, words)
+        _extend(found[task.layer].fusions, [word for _, word in fused_work(task, plan)])
+        for member in task.members if task.phase == "forward" else ():
+            for layer, _ in _named_terms(member, plan):
+                _extend(found[layer].fused_into, [task.layer] * (layer not in (task.layer, member.layer)))
+        if task.phase == "forward" and task.sink and any(target.others for target, _ in task.sink.stores):
+            _extend(found[task.layer].fusions, [] if isinstance(graph[task.layer], Concat) else ["concat"])
     return found
+
+
+def fused_work(task: Operation, plan: Plan) -> Iterator[tuple[str, str]]:
+    """What a task's kernels do beside their own work, as (layer, word)."""
+    for member in task.members:
+        # Going backward, any other term is just the layer's input, evaluated again.
+        yield from (term for term in _named_terms(member, plan) if task.phase == "forward" or term[1].endswith("_grad"))
+        if member.word and member.layer != task.layer:
+            yield member.layer, member.word
+    if isinstance(task.work, Forward) and task.work.update:
+        yield task.layer, "update"
+
+
+def _named_terms(task: Operation, plan: Plan) -> Iterator[tuple[str, str]]:
+    return (plan.words[term] for term in _terms(task.work) if term in plan.words)
 
 
 def _terms(thing: Any) -> Iterator[Source]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fusefleet.configs.sections.losses import AnyLoss, CrossEntropy, Dice, Distance, Focal, Huber
-from fusefleet.kernels.loss import COUNTED, HIT, MISS, NEGATIVE, POSITIVE, SCORE, TARGET, Row
+from fusefleet.kernels.loss import COUNTED, HIT, MISS, NEGATIVE, POSITIVE, SCORE, TARGET, LossRow
 from fusefleet.kernels.sources import ZERO, Constant, Source, apply, select
 from fusefleet.trainer.plan.derivatives import derivative
 
@@ -29,7 +29,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Formula:
+class LossFormula:
     """An objective, for an output of so many logits."""
 
     objective: Objective
@@ -92,21 +92,21 @@ class Formula:
     @property
     def factors(self) -> np.ndarray:
         """float32 [Row, logits]"""
-        objective, loss, rows = self.objective, self.objective.loss, np.ones((len(Row), self.logits), np.float32)
+        objective, loss, rows = self.objective, self.objective.loss, np.ones((len(LossRow), self.logits), np.float32)
         if objective.class_weights is not None and self._is_binary:
-            rows[Row.NEGATIVE], rows[Row.POSITIVE] = objective.class_weights
+            rows[LossRow.NEGATIVE], rows[LossRow.POSITIVE] = objective.class_weights
         elif objective.class_weights is not None:
             rows[:] = objective.class_weights
         if objective.positive_weights is not None:
-            rows[Row.POSITIVE] *= objective.positive_weights
+            rows[LossRow.POSITIVE] *= objective.positive_weights
         if isinstance(loss, Focal) and loss.alpha is not None:
             is_first = self.softmax * (np.arange(self.logits) == 0)
-            rows[Row.POSITIVE] *= np.where(is_first, 1 - loss.alpha, loss.alpha)
-            rows[Row.NEGATIVE] *= 1 - loss.alpha
+            rows[LossRow.POSITIVE] *= np.where(is_first, 1 - loss.alpha, loss.alpha)
+            rows[LossRow.NEGATIVE] *= 1 - loss.alpha
         if isinstance(loss, Dice):
             left_out = int(not loss.background and self.logits > 1)
-            rows[Row.DICE, :left_out] = 0
-            rows[Row.DICE] /= self.logits - left_out
+            rows[LossRow.DICE, :left_out] = 0
+            rows[LossRow.DICE] /= self.logits - left_out
         return rows
 
     @property

@@ -12,7 +12,7 @@ from fusefleet.trainer.plan.solver import Solver
 from fusefleet.trainer.plan.statistics import Statistics
 
 
-class Model:
+class ModelState:
     def __init__(self, graph: Graph, optimizer: AnyOptimizer, training: bool = True, ema: float | None = None) -> None:
         """Unless `training`, nothing learns, so there is no gradient and no solver state."""
         self.graph = graph = with_nested_concats(graph)
@@ -20,7 +20,7 @@ class Model:
         self.parameters = Parameters(graph, self.flow, self.statistics)
         self.solver = Solver(graph, self.parameters, optimizer, ema)
 
-    def resized(self, graph: Graph) -> "Model":
+    def resized(self, graph: Graph) -> "ModelState":
         """The same tensors and state, in the graph for images of another size."""
         model = copy.copy(self)
         model.graph = with_nested_concats(graph)

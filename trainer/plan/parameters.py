@@ -8,7 +8,7 @@ import numpy as np
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph, Linear, Node, Parameter, Weighted, rows_for
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.sources import padded
 from fusefleet.trainer.plan.flow import Flow

@@ -11,16 +11,16 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.kernels.codegen.cache import digest, source_digest
 from fusefleet.kernels.convolution.passes import Pass
 from fusefleet.kernels.convolution.shape import Choice
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.tuner import Tuner
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.plan.batch import Batch
+from fusefleet.trainer.plan.batch import BatchBuffers
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import Call, Plan, choose, expand, plan_tasks
 from fusefleet.trainer.plan.gain import bf16_gain
-from fusefleet.trainer.plan.model import Model
-from fusefleet.trainer.settings import Settings
+from fusefleet.trainer.plan.model import ModelState
+from fusefleet.trainer.settings import EngineSettings
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,13 @@ class Planned:
 
 class Planner:
     def __init__(
-        self, pool: Pool, model: Model, batch: Batch, settings: Settings, fleet: Fleet | None, progress: Progress
+        self,
+        pool: ThreadPool,
+        model: ModelState,
+        batch: BatchBuffers,
+        settings: EngineSettings,
+        fleet: Fleet | None,
+        progress: Progress,
     ) -> None:
         self._pool, self._model, self._batch, self._settings = pool, model, batch, settings
         self._fleet, self._progress = fleet, progress
@@ -65,7 +71,7 @@ class Planner:
         """Beside training, it takes the same choices and the same arena."""
         return self._plan(self.precision, False, self.main.choices, self.main) if self._settings.training else self.main
 
-    def resized(self, model: Model, batch: Batch) -> Planned:
+    def resized(self, model: ModelState, batch: BatchBuffers) -> Planned:
         """Training on smaller images, in the same arena. Its choices go by fixed rule, so none need be stored."""
         other = copy.copy(self)
         other._model, other._batch, other._tuner = model, batch, Tuner(self._pool, self._settings.capacity, timed=False)

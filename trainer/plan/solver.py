@@ -7,7 +7,7 @@ import numpy as np
 
 from fusefleet.configs.graph import Graph, Weighted
 from fusefleet.configs.sections.train import Adam, AdamW, AnyOptimizer, Lamb, Lars, Muon
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.solver import Rule, Setting, Update
 from fusefleet.trainer.plan.parameters import Parameters, Slot, copies

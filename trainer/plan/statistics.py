@@ -5,7 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fusefleet.configs.graph import Graph, Norm, Running
+from fusefleet.configs.graph import Graph, Norm, RunningTensors
+from fusefleet.kernels.batch_norm_formulas import (
+    batch_share,
+    mean_and_variance,
+    updated_running,
+)
 from fusefleet.kernels.runtime.memory import allocate
 from fusefleet.kernels.sinks import MOMENT_ROWS
 from fusefleet.kernels.sources import padded
@@ -32,7 +37,7 @@ class Statistics:
         self.batches = np.zeros(len(self._counters), np.int64)
 
         # Layers move their statistics all at once, but those that share them take turns.
-        turns: dict[int, list[tuple[Norm, Running]]] = {}
+        turns: dict[int, list[tuple[Norm, RunningTensors]]] = {}
         calls: Counter[str] = Counter()
         for node in layers:
             if node.running and not node.use_global_stats:
@@ -40,7 +45,7 @@ class Statistics:
                 calls[node.running.mean] += 1
         self._turns = [(turn, np.hstack([self._places(*pair) for pair in turn])) for turn in turns.values()]
 
-    def _places(self, node: Norm, running: Running) -> np.ndarray:
+    def _places(self, node: Norm, running: RunningTensors) -> np.ndarray:
         """For each channel: where its three moments are, and then its running mean and variance."""
         starts = [self.spans[node.name].start + row * padded(node.shape[0]) for row in range(MOMENT_ROWS)]
         starts += [self._rows[name].start for name in (running.mean, running.variance)]
@@ -58,12 +63,12 @@ class Statistics:
             self.batches[[self._counters[running.count] for _, running in turn if running.count]] += not anew
             shares = [1 / number if anew else self._share(running) for _, running in turn]
             (count, total, squares), before = moments[places[:MOMENT_ROWS]], self.running[places[MOMENT_ROWS:]]
-            mean = total / np.maximum(count, 1)
-            variance = np.maximum(squares - total * mean, 0) / np.maximum(count - 1, 1)
-            batch = np.stack([mean, np.where(count > 1, variance, before[1])])
+            mean, variance = mean_and_variance(total, squares, 1 / np.maximum(count, 1))
             factors = np.repeat(shares, [node.shape[0] for node, _ in turn])
             with np.errstate(over="ignore"):  # the guard reports it
-                self.running[places[MOMENT_ROWS:]] = before + factors * (batch - before)
+                self.running[places[MOMENT_ROWS:]] = updated_running(
+                    before, mean, np.maximum(variance, 0), count, factors
+                )
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name in self._rows:
@@ -75,9 +80,6 @@ class Statistics:
         tensors |= {name: np.array(self.batches[index]) for name, index in self._counters.items()}
         return {name: tensors[name].reshape(row.shape) for name, row in self._table.items() if name in tensors}
 
-    def _share(self, running: Running) -> float:
-        """The new batch's share in the running statistics. Debiased, the values that they started from have none."""
-        if not (running.debias and running.count):
-            return running.momentum
-        keeps, batches = 1 - running.momentum, int(self.batches[self._counters[running.count]])
-        return running.momentum / (1 - keeps**batches) if keeps < 1 else 1 / batches
+    def _share(self, running: RunningTensors) -> float:
+        batches = int(self.batches[self._counters[running.count]]) if running.debias and running.count else None
+        return batch_share(running.momentum, batches)

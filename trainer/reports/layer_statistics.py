@@ -8,20 +8,23 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import LayerStats
-from fusefleet.kernels.codegen.kernel import Buffer, with_buffers
-from fusefleet.kernels.runtime.pool import Pool
+from fusefleet.kernels.codegen.buffer import Buffer
+from fusefleet.kernels.codegen.kernel import with_buffers
+from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.summary import FIGURES, Summary
 from fusefleet.trainer.plan.builder import laid_out
 from fusefleet.trainer.plan.calls import Call, Plan
 from fusefleet.trainer.plan.epilogues import Timeline, leaves
-from fusefleet.trainer.plan.model import Model
+from fusefleet.trainer.plan.model import ModelState
 
 
 class LayerStatistics:
     """Most outputs are never stored, so a second program evaluates each while what it is made of is still live."""
 
-    def __init__(self, pool: Pool, model: Model, plan: Plan, calls: Sequence[Call], program: Program) -> None:
+    def __init__(
+        self, pool: ThreadPool, model: ModelState, plan: Plan, calls: Sequence[Call], program: Program
+    ) -> None:
         self._parameters, self._shapes = model.parameters, {name: model.graph[name].shape for name in plan.values}
         self._results = np.zeros((len(plan.values), pool.threads, FIGURES))
         kernels = [

@@ -15,7 +15,7 @@ SLOW_READINGS = 3  # in a row, before the log says so
 COMPLAIN_S = 600.0
 
 
-class Meter:
+class SpeedMeter:
     def __init__(self, fleet: Fleet, say: Callable[[str], None]) -> None:
         self._fleet, self._say = fleet, say
         self._steps = self._images = self._seconds = self._waited = 0.0

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from fusefleet.checkpoints.run_folder import Failure, RankStatus, RunFolder
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.events import Blowup, Event, LayerStats, Note, Step
-from fusefleet.configs.printable import printable
+from fusefleet.run_folder.folder import Failure, RankStatus, RunFolder
+from fusefleet.system.text import printable
 
 ECHO_S = 2.0  # between a terminal's lines of progress
 
@@ -23,7 +23,7 @@ class Reporter:
         try:
             for name in ("logs", "ranks"):  # this host may not share rank 0's disk
                 (folder.path / name).mkdir(parents=True, exist_ok=True)
-            self.enrolment = folder.enrol(rank)
+            self.enrolment = folder.register_process(rank)
             self.log_file = folder.log_path(rank).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to the run folder {folder.path}: {error.strerror}") from None

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.configs.spreadsheets import as_text
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.system.atomic import replacing
+from fusefleet.trainer.data.dataset import JobData
 
 
-def write_splits(path: Path, data: Dataset) -> None:
+def write_splits(path: Path, data: JobData) -> None:
     with replacing(path, durable=False) as file:
         writer = csv.writer(text := io.TextIOWrapper(file, "utf-8", newline=""))
         writer.writerow(("sample", "split"))

@@ -2,8 +2,8 @@
 
 import errno
 
-from fusefleet.checkpoints.run_folder import Failure, RunFolder
 from fusefleet.configs.errors import InputError
+from fusefleet.run_folder.folder import Failure, RunFolder
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2  # exit statuses
 

@@ -9,10 +9,10 @@ import time
 from contextlib import suppress
 from typing import NoReturn, Self
 
-from fusefleet.checkpoints.run_folder import Failure
-from fusefleet.checkpoints.stalls import DONE, StallWatch
 from fusefleet.comms.fleet import Fleet
 from fusefleet.comms.launcher import end_launcher, recognise
+from fusefleet.run_folder.folder import Failure
+from fusefleet.run_folder.stalls import DONE, StallWatch
 from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.safety.failures import FAILED, failure_from
 

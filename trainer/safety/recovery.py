@@ -5,16 +5,16 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from fusefleet.checkpoints.course import Course, Rollbacks
-from fusefleet.checkpoints.resuming import find_rollback_point
-from fusefleet.checkpoints.run_folder import Failure
+from fusefleet.checkpoints.run_state import Rollbacks, RunState
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import Action, Blowup, Resumed
+from fusefleet.run_folder.folder import Failure
+from fusefleet.run_folder.resuming import find_rollback_point
 from fusefleet.trainer.engine import BlowUp, Engine
-from fusefleet.trainer.job import Job
+from fusefleet.trainer.job import TrainingJob
 from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.scoring.evaluation import evaluate
-from fusefleet.trainer.start import Position, share_position
+from fusefleet.trainer.start import ResumePoint, share_position
 from fusefleet.trainer.stepper import Stepper
 
 MAX_LISTED, MAX_NAMED = 1024, 32  # samples in an event, and in its message
@@ -30,14 +30,14 @@ class GaveUp(Exception):
 class Recovery:
     """Every rank comes to the same decision, since each has the same `BlowUp` and the same course."""
 
-    def __init__(self, job: Job, engine: Engine, stepper: Stepper, fleet: Fleet, report: Reporter) -> None:
+    def __init__(self, job: TrainingJob, engine: Engine, stepper: Stepper, fleet: Fleet, report: Reporter) -> None:
         self._job, self._engine, self._stepper, self._fleet, self._report = job, engine, stepper, fleet, report
         self._policy = job.spec.guard
         self._skipped: BlowUp | None = None  # the latest
 
-    def skip(self, blowup: BlowUp, course: Course) -> bool:
+    def skip(self, blowup: BlowUp, run_state: RunState) -> bool:
         """Report the step as skipped, if that is enough."""
-        policy, in_a_row = self._policy, course.skips + 1
+        policy, in_a_row = self._policy, run_state.skips + 1
         if policy.on_blowup == "fail" or not blowup.skippable or in_a_row >= policy.max_skips:
             return False
         outcome = f"Skipped the step ({in_a_row} in a row; {policy.max_skips} cause a rollback)"
@@ -45,13 +45,13 @@ class Recovery:
         self._skipped = blowup
         return True
 
-    def check_final_weights(self, step: int, course: Course, val_loss: float | None) -> None:
+    def check_final_weights(self, step: int, run_state: RunState, val_loss: float | None) -> None:
         """Raise `BlowUp` if the run would end with weights that overflow, since no later step is left to show it."""
-        skipped = self._skipped if course.skips else None
+        skipped = self._skipped if run_state.skips else None
         if val_loss is None:  # there is no validation split, so the last step is the only evidence
             if skipped and skipped.layer != "input":
                 raise skipped
-        elif not math.isfinite(val_loss) and (course.skips or self._validation_is_finite()):
+        elif not math.isfinite(val_loss) and (run_state.skips or self._validation_is_finite()):
             layer = self._job.graph.logits.name
             raise skipped or BlowUp(step, 0, layer, "update", "val_loss", "nan" if math.isnan(val_loss) else "inf", 1)
 
@@ -69,9 +69,9 @@ class Recovery:
         self._fleet.sum(faults)
         return not faults[0]
 
-    def roll_back(self, blowup: BlowUp, course: Course) -> Position:
+    def roll_back(self, blowup: BlowUp, run_state: RunState) -> ResumePoint:
         """Load an earlier checkpoint, or raise `GaveUp`. No checkpoint may be in the middle of being written."""
-        policy, report, last = self._policy, self._report, course.rollbacks
+        policy, report, last = self._policy, self._report, run_state.rollbacks
         self._fleet.wait_for_all()  # the step may have broken off with sums under way
         if policy.on_blowup == "fail":
             raise self._give_up(blowup, "`guard.on_blowup` is `fail`")
@@ -80,9 +80,9 @@ class Recovery:
             raise self._give_up(blowup, f"Gave up after {last.used} of {policy.max_rollbacks} rollbacks{lowered}")
 
         report.progress("restoring")
-        first_bad_step, checkpoint = blowup.step - course.skips, None
+        first_bad_step, checkpoint = blowup.step - run_state.skips, None
         if self._fleet.rank == 0:
-            checkpoint = find_rollback_point(report.folder, self._job.spec, first_bad_step, course, report.note)
+            checkpoint = find_rollback_point(report.folder, self._job.spec, first_bad_step, run_state, report.note)
         if (position := share_position(checkpoint, self._fleet)) is None:
             raise self._give_up(blowup, "No checkpoint is left to go back to")
         rollbacks = Rollbacks(
@@ -104,7 +104,7 @@ class Recovery:
         report.step = position.step
         report.event(Resumed(step=position.step, reason=reason))
         self._skipped = None
-        return replace(position, course=replace(position.course, skips=0, rollbacks=rollbacks))
+        return replace(position, run_state=replace(position.run_state, skips=0, rollbacks=rollbacks))
 
     def _give_up(self, blowup: BlowUp, why: str) -> GaveUp:
         event = self._describe(blowup, "fail", f"{why}; {self._advice(blowup)}")

@@ -11,23 +11,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from fusefleet.checkpoints.course import Course
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import CheckpointData
+from fusefleet.checkpoints.run_state import RunState
 from fusefleet.comms.fleet import Fleet
 from fusefleet.configs.events import CheckpointSaved
 from fusefleet.configs.graph import Graph, tensor_shapes
 from fusefleet.configs.graph_check import can_be_stored
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.engine import BlowUp, Engine
-from fusefleet.trainer.job import Job
+from fusefleet.trainer.job import TrainingJob
 from fusefleet.trainer.reports.reporter import Reporter
-from fusefleet.trainer.scoring.tally import Evaluation
+from fusefleet.trainer.scoring.tally import EvalResult
 
 # A new thread inherits its maker's CPUs, and the main thread will be pinned to one that is always busy.
 _ALL_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
 
 
-def epochs_between_saves(job: Job) -> int:
+def epochs_between_saves(job: TrainingJob) -> int:
     """It follows from sizes and not from the clock, so that a run saves, and rolls back to, the same steps anywhere."""
     if (every := job.spec.checkpoint.every_epochs) != "auto":
         return every
@@ -38,13 +38,15 @@ def epochs_between_saves(job: Job) -> int:
 class Saver:
     """At most one snapshot exists, so a slow disk slows training down instead of filling the memory."""
 
-    def __init__(self, job: Job, engine: Engine, fleet: Fleet, plan: Mapping[str, Any], report: Reporter) -> None:
+    def __init__(
+        self, job: TrainingJob, engine: Engine, fleet: Fleet, plan: Mapping[str, Any], report: Reporter
+    ) -> None:
         self._job, self._engine, self._fleet, self._plan, self._report = job, engine, fleet, plan, report
         self._policy = job.spec.checkpoint
         self._saved_at = time.monotonic()
         self._writer = ThreadPoolExecutor(1, "saver", _unpin)
         self._writing: Future[None] | None = None
-        self._held: tuple[Checkpoint, Mapping[str, Any] | None] | None = None  # with its evaluation's details
+        self._held: tuple[CheckpointData, Mapping[str, Any] | None] | None = None  # with its evaluation's details
 
     def __enter__(self) -> Self:
         return self
@@ -62,7 +64,7 @@ class Saver:
         by_clock = not self._writing and time.monotonic() - self._saved_at >= 60 * self._policy.every_minutes
         return self._fleet.rank == 0 and (by_steps or by_clock)
 
-    def save(self, step: int, course: Course, evaluation: Evaluation | None = None, *, hold: bool = False) -> None:
+    def save(self, step: int, run_state: RunState, evaluation: EvalResult | None = None, *, hold: bool = False) -> None:
         """Collective, though all ranks hold the same state and only rank 0 saves it. The engine must have settled.
 
         With `hold`, the snapshot stays in memory until the next one is saved. That is for the best of many short
@@ -73,7 +75,7 @@ class Saver:
         if self._fleet.rank == 0:
             self._report.progress("saving")
             self.flush()
-            checkpoint = self._snapshot(step, course, evaluation)
+            checkpoint = self._snapshot(step, run_state, evaluation)
             fault = _first_fault(checkpoint)
         if found := self._fleet.all_gather(fault and asdict(fault))[0]:
             raise BlowUp(**found)
@@ -82,10 +84,10 @@ class Saver:
         elif checkpoint:
             self._writing = self._writer.submit(self._write, checkpoint, details)
 
-    def save_alone(self, step: int, course: Course) -> None:
+    def save_alone(self, step: int, run_state: RunState) -> None:
         """On rank 0, while the others are busy. `save` follows, and finds any fault."""
         self.flush()
-        if not _first_fault(checkpoint := self._snapshot(step, course, None)):
+        if not _first_fault(checkpoint := self._snapshot(step, run_state, None)):
             self._writing = self._writer.submit(self._write, checkpoint, None)
 
     def drop_held(self) -> None:
@@ -109,8 +111,8 @@ class Saver:
         job = self._job
         return job.graph if job.spec.model.file or can_be_stored(job.graph) else None
 
-    def _snapshot(self, step: int, course: Course, evaluation: Evaluation | None) -> Checkpoint:
-        return Checkpoint(
+    def _snapshot(self, step: int, run_state: RunState, evaluation: EvalResult | None) -> CheckpointData:
+        return CheckpointData(
             step=step,
             model=self._engine.state(),
             solver=self._engine.solver_state(),
@@ -122,11 +124,11 @@ class Saver:
             plan=self._plan,
             metrics=evaluation.metrics if evaluation else {},
             calibration=(evaluation and evaluation.tuned) or self._job.data.calibration,
-            course=course,
+            run_state=run_state,
             graph=self._graph,
         )
 
-    def _write(self, checkpoint: Checkpoint, details: Mapping[str, Any] | None) -> None:
+    def _write(self, checkpoint: CheckpointData, details: Mapping[str, Any] | None) -> None:
         if details:
             self._report.folder.save_evaluation(checkpoint.step, details)
         saved = self._report.folder.save_checkpoint(checkpoint, self._report.tick)
@@ -134,7 +136,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
 
-def _first_fault(checkpoint: Checkpoint) -> BlowUp | None:
+def _first_fault(checkpoint: CheckpointData) -> BlowUp | None:
     """The guard watches what flows through a step; a solver's own state can overflow without that."""
     for name, tensor in (*checkpoint.model.items(), *checkpoint.solver.items()):
         if count := tensor.size - int(np.count_nonzero(np.isfinite(tensor))):

@@ -3,10 +3,12 @@
 import signal
 import time
 from collections.abc import Sequence
+from typing import cast
 
-from fusefleet.checkpoints.run_folder import RunFolder
+from fusefleet.configs.events import Ending, Finished
+from fusefleet.run_folder.folder import RunFolder
 
-MESSAGES = ("cancelled", "terminated", "paused")  # of the `finished` event, the strongest first
+OUTCOMES = ("cancelled", "terminated", "paused")  # of the `finished` event, the strongest first
 POLL_S = 0.1
 
 
@@ -14,7 +16,7 @@ class Stopped(Exception):
     """The run was asked to stop before it had anything to save."""
 
 
-class Stops:
+class StopRequests:
     def __init__(self, folder: RunFolder, rank: int) -> None:
         self._folder, self._rank = folder, rank
         self._signalled: set[str] = set()
@@ -24,9 +26,9 @@ class Stops:
             signal.signal(number, lambda *_: self._signalled.add("terminated"))
 
     def votes(self) -> list[bool]:
-        """This rank's, one for each of MESSAGES. They must be pooled, so that all ranks stop at the same step."""
+        """This rank's, one for each of OUTCOMES. They must be pooled, so that all ranks stop at the same step."""
         asked = self._asked(read_folder=self._rank == 0)
-        return [message in asked for message in MESSAGES]
+        return [outcome in asked for outcome in OUTCOMES]
 
     def check(self) -> None:
         """Raises `Stopped` if there is a request. Before training, each rank looks for itself."""
@@ -34,8 +36,8 @@ class Stops:
         if is_time:
             self._polled_at = time.monotonic()
         asked = self._asked(read_folder=is_time)
-        if message := verdict([message in asked for message in MESSAGES]):
-            raise Stopped(message)
+        if outcome := strongest_stop([outcome in asked for outcome in OUTCOMES]):
+            raise Stopped(outcome)
 
     def _asked(self, *, read_folder: bool) -> set[str]:
         request = self._folder.stop_request() if read_folder else None
@@ -46,5 +48,9 @@ class Stops:
         self._signalled.add("paused")
 
 
-def verdict(votes: Sequence[bool]) -> str | None:
-    return next((message for message, vote in zip(MESSAGES, votes, strict=True) if vote), None)
+def strongest_stop(votes: Sequence[bool]) -> str | None:
+    return next((outcome for outcome, vote in zip(OUTCOMES, votes, strict=True) if vote), None)
+
+
+def stopped_at(step: int, stop: str | None) -> Finished:
+    return Finished(step=step, outcome=cast(Ending, stop), message=str(stop))

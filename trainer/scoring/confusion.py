@@ -10,7 +10,7 @@ MAX_MATRIX_CLASSES = 256
 MAX_CONFUSIONS = 100
 
 
-class Confusion:
+class ConfusionCounts:
     def __init__(self, cells: Counter[int], names: Sequence[str]) -> None:
         """`cells` counts each label × classes + prediction."""
         self._names, (self._keys, self._counts) = names, np.array(sorted(cells.items()), np.int64).reshape(-1, 2).T

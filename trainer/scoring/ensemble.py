@@ -12,9 +12,9 @@ from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.expressions import X
 from fusefleet.configs.graph import Graph, Input, Output, Pointwise
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.kernels.runtime.pool import Pool
-from fusefleet.trainer.engine import Engine, Scores, Settings
-from fusefleet.trainer.job import Job
+from fusefleet.kernels.runtime.pool import ThreadPool
+from fusefleet.trainer.engine import Engine, EngineSettings, Scores
+from fusefleet.trainer.job import TrainingJob
 from fusefleet.trainer.plan.losses import Objective
 from fusefleet.trainer.tasks.base import Outputs, Task
 
@@ -26,7 +26,7 @@ class Scorer(Protocol):
 
     images: np.ndarray
     labels: np.ndarray
-    pool: Pool
+    pool: ThreadPool
 
     def evaluate(self, count: int) -> Scores: ...
 
@@ -59,7 +59,7 @@ class Ensemble:
         copy = Pointwise(name="mean", inputs=("input",), shape=shape, function="copy", expression=X * 1)
         output = Output(name="0", node=copy.name, sigmoid=members[0].outputs.sigmoid)
         graph = Graph((Input(name="input", inputs=(), shape=shape), copy), (), (output,))
-        self._loss = Engine(graph, Settings(len(first.images), training=False, objective=objective.plain))
+        self._loss = Engine(graph, EngineSettings(len(first.images), training=False, objective=objective.plain))
         self.images, self.labels, self.pool = np.empty_like(first.images), self._loss.labels, first.pool
 
     def evaluate(self, count: int) -> Scores:
@@ -89,7 +89,7 @@ def _converted(images: np.ndarray, old: Preprocessing, new: Preprocessing) -> np
 
 
 @contextmanager
-def with_flips(engine: Engine, job: Job) -> Iterator[Scorer]:
+def with_flips(engine: Engine, job: TrainingJob) -> Iterator[Scorer]:
     """The engine as the job's evaluations take it."""
     if not job.spec.train.tta:
         yield engine

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.feeder import Feeder
 from fusefleet.trainer.data.framing import tiles
 from fusefleet.trainer.data.loader import render, render_masks
@@ -16,7 +16,7 @@ from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.engine import Scores
 from fusefleet.trainer.scoring.enlarging import enlarged_bands
 from fusefleet.trainer.scoring.ensemble import Scorer
-from fusefleet.trainer.scoring.tally import Evaluation, Tally
+from fusefleet.trainer.scoring.tally import EvalResult, Tally
 from fusefleet.trainer.tasks.base import Outputs
 from fusefleet.trainer.tasks.segmentation import MaskTally
 
@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 def evaluate(
     engine: Scorer,
     outputs: Outputs,
-    data: Dataset,
+    data: JobData,
     split: Split,
     fleet: Fleet | None,
     progress: Progress,
     *,
     tuning: bool = False,
-) -> Evaluation:
+) -> EvalResult:
     """Every rank gets the result. The engine must have settled. With `tuning`, thresholds are chosen on this split."""
     rank, ranks = (fleet.rank, fleet.size) if fleet else (0, 1)
     mine, tally = share(np.arange(len(split)), rank, ranks), data.task.tally(data, split, outputs, tuning)
@@ -51,7 +51,7 @@ def evaluate(
 
 
 def _score_batches(
-    engine: Scorer, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
+    engine: Scorer, data: JobData, split: Split, samples: np.ndarray, tally: Tally
 ) -> Iterator[np.ndarray]:
     batches = [samples[places] for places in eval_batches(len(samples), len(engine.labels))]
     with Feeder(data, split, (engine.images, engine.labels), (), engine.pool.threads, engine.pool.cpus) as feeder:
@@ -84,7 +84,7 @@ def _at_own_size(
 
 
 def _score_tiles(
-    engine: Scorer, data: Dataset, split: Split, samples: np.ndarray, tally: Tally
+    engine: Scorer, data: JobData, split: Split, samples: np.ndarray, tally: Tally
 ) -> Iterator[np.ndarray]:
     """The tiles that `predict` takes. Where they overlap, only one counts."""
     assert split.masks and isinstance(tally, MaskTally)

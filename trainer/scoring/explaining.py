@@ -8,7 +8,7 @@ from PIL import Image
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph, Input, Linear, Weighted
 from fusefleet.trainer.engine import Engine
-from fusefleet.trainer.scoring.inference import Prediction
+from fusefleet.trainer.scoring.inference import ImagePrediction
 from fusefleet.trainer.scoring.models import Models
 from fusefleet.trainer.scoring.overlays import thumbnail
 
@@ -22,7 +22,7 @@ def feature_layer(graph: Graph) -> str:
     return _last_weighted(graph).inputs[0]
 
 
-def features(graph: Graph, prediction: Prediction) -> np.ndarray:
+def features(graph: Graph, prediction: ImagePrediction) -> np.ndarray:
     """float32: as a linear layer flattens them, or for a conv, each channel's mean."""
     values = prediction.watched[feature_layer(graph)]
     planes = values.reshape(-1, values.shape[-1]).T
@@ -65,7 +65,7 @@ class Explainer:
         self._engine.load(models.first.model)
         self._engine.labels[:] = -1
 
-    def heat(self, prediction: Prediction) -> np.ndarray:
+    def heat(self, prediction: ImagePrediction) -> np.ndarray:
         """float32 [h, w] from 0 to 1, over the model's input."""
         engine, maps = self._engine, prediction.watched[self._layer].copy()
         (output, sign), channels = self._models.task.main_output(prediction.result), maps.shape[2]
@@ -81,7 +81,7 @@ class Explainer:
         heat = np.maximum(heat, 0) if heat.max() > 0 else heat - heat.min()
         return (heat / (heat.max() or 1)).astype(np.float32)
 
-    def picture(self, prediction: Prediction) -> Image.Image:
+    def picture(self, prediction: ImagePrediction) -> Image.Image:
         """The image as the model took it, with the map laid over it."""
         rule = self._models.first.preprocessing
         image = thumbnail(prediction.input * rule.std + rule.mean, 4 * _SIDE).convert("RGB")

@@ -32,7 +32,7 @@ _PROBES = 16  # images that are looked at to find the range of a type's values
 
 
 @dataclass(frozen=True)
-class Prediction:
+class ImagePrediction:
     """`input` and `watched` are valid until the next one is asked for."""
 
     result: np.ndarray  # float64 logits; or an int32 mask, at the image's own size
@@ -51,7 +51,7 @@ class Predictor:
         self.remarks: dict[np.dtype, str] = {}  # on ranges that had to be guessed
         self._engine.labels[:] = -1
 
-    def predict(self, images: Sequence[Image]) -> Iterator[Prediction | UnreadableError]:
+    def predict(self, images: Sequence[Image]) -> Iterator[ImagePrediction | UnreadableError]:
         """For each image in turn, its prediction, or else why there is none."""
         pictures = self._pictures(images)
         if not self._gives_masks:
@@ -63,7 +63,7 @@ class Predictor:
 
     def _batch(
         self, pictures: Iterator[tuple[Picture, Preprocessing] | UnreadableError]
-    ) -> Iterator[Prediction | UnreadableError]:
+    ) -> Iterator[ImagePrediction | UnreadableError]:
         rule, engine, count = self._rule, self._engine, 0
         places: list[int | UnreadableError] = []
         for found in pictures:
@@ -78,16 +78,18 @@ class Predictor:
             if isinstance(at, UnreadableError) or not np.isfinite(logits[at]).all():
                 yield at if isinstance(at, UnreadableError) else UnreadableError("its scores are not finite")
             else:
-                yield Prediction(logits[at], engine.images[at], {name: own[at] for name, own in scores.watched.items()})
+                yield ImagePrediction(
+                    logits[at], engine.images[at], {name: own[at] for name, own in scores.watched.items()}
+                )
 
-    def _mask(self, picture: Picture, rule: Preprocessing) -> Prediction:
+    def _mask(self, picture: Picture, rule: Preprocessing) -> ImagePrediction:
         mask, engine = np.empty(picture.own_size, np.int32), self._engine
         if self._rule.resize != "none":
             self._render(picture, rule, np.array([[0, 0, *picture.pixels.shape[:2]]], np.float64))
             scores = engine.evaluate(1)
             for top, band in enlarged_bands(scores.logits[0], scores.predictions[0], picture.own_size):
                 mask[top : top + len(band)] = band
-            return Prediction(mask, engine.images[0], {name: own[0] for name, own in scores.watched.items()})
+            return ImagePrediction(mask, engine.images[0], {name: own[0] for name, own in scores.watched.items()})
         (boxes, parts), watched = tiles(*picture.own_size, self._rule.plane), dict[str, np.ndarray]()
         for places in eval_batches(len(boxes), len(engine.labels)):
             self._render(picture, rule, boxes[places])
@@ -96,7 +98,7 @@ class Predictor:
             for tile, place in zip(scores.predictions, places, strict=True):
                 (y, x), (top, left, bottom, right) = boxes[place, :2].astype(int), parts[place]
                 mask[top:bottom, left:right] = tile[top - y : bottom - y, left - x : right - x]
-        return Prediction(mask, engine.images[0], watched)
+        return ImagePrediction(mask, engine.images[0], watched)
 
     def _render(self, picture: Picture, rule: Preprocessing, boxes: np.ndarray, first: int = 0) -> None:
         source, rows = ArraySource(picture.pixels[None]), np.zeros(len(boxes), np.int64)

@@ -9,12 +9,12 @@ from typing import Self
 import numpy as np
 
 from fusefleet.checkpoints.export import predicting_graph
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import CheckpointData
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph
-from fusefleet.configs.topology import place_rank, read_topology
+from fusefleet.system.topology import place_rank, read_topology
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.engine import Engine, Settings
+from fusefleet.trainer.engine import Engine, EngineSettings
 from fusefleet.trainer.plan.losses import Objective
 from fusefleet.trainer.scoring.ensemble import Ensemble, Member, Scorer, flips_for
 from fusefleet.trainer.tasks import task_of
@@ -23,7 +23,7 @@ from fusefleet.trainer.tasks.base import Outputs
 _TUNE_FROM_PIXELS = 1 << 28  # for fewer, timing the kernels takes longer than it saves
 
 
-def is_worth_tuning(checkpoint: Checkpoint, images: int) -> bool:
+def is_worth_tuning(checkpoint: CheckpointData, images: int) -> bool:
     return images * math.prod(checkpoint.preprocessing.input_shape[1:]) >= _TUNE_FROM_PIXELS
 
 
@@ -32,7 +32,7 @@ class Models:
 
     def __init__(
         self,
-        checkpoints: Sequence[Checkpoint],
+        checkpoints: Sequence[CheckpointData],
         images: int,
         progress: Progress | None = None,
         *,
@@ -46,7 +46,7 @@ class Models:
         self.task, self.graph, place = task_of(spec.data), graphs[0], place_rank(topology, [topology.cpus], 0, "auto")
         _refuse_unlike(checkpoints, graphs)
         most = 1 if spec.data.volumes else 4 if spec.data.per_pixel else 32
-        self.settings = Settings(
+        self.settings = EngineSettings(
             capacity=max(min(most, (1 << 21) // pixels), 1),
             threads=place.threads,
             cpus=place.cpus if pinned else (),
@@ -82,8 +82,8 @@ class Models:
         self.close()
 
 
-def _refuse_unlike(checkpoints: Sequence[Checkpoint], graphs: Sequence[Graph]) -> None:
-    def facts(checkpoint: Checkpoint, graph: Graph) -> dict[str, object]:
+def _refuse_unlike(checkpoints: Sequence[CheckpointData], graphs: Sequence[Graph]) -> None:
+    def facts(checkpoint: CheckpointData, graph: Graph) -> dict[str, object]:
         rule = checkpoint.preprocessing
         return {
             "task": checkpoint.spec.data.kind.name,

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import CheckpointData
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.masks.legend import IGNORED, Legend
-from fusefleet.trainer.data.volumes.cases import Case
+from fusefleet.trainer.data.volumes.cases import ScanCase
 from fusefleet.trainer.data.volumes.formats import open_scan, write_mask
 from fusefleet.trainer.data.volumes.listing import list_cases
 from fusefleet.trainer.data.volumes.scan import grey_levels, plane_of, slabs
@@ -24,7 +24,7 @@ _SIDE, _MAX_SLICES = 256, 48
 def middle_slices(data: DataSpec, names: Sequence[str], side: int) -> list[str | None]:
     """Data URLs, for scans with one label each. None for one that has gone or cannot be read."""
 
-    def draw(case: Case) -> str | None:
+    def draw(case: ScanCase) -> str | None:
         try:
             voxels = case.voxels()[..., 0]
         except InputError:
@@ -35,13 +35,13 @@ def middle_slices(data: DataSpec, names: Sequence[str], side: int) -> list[str |
     return [draw(case) if case else None for case in _cases(data, names)]
 
 
-def case_overlays(model: Checkpoint, data: DataSpec, names: Sequence[str]) -> list[dict[str, Any] | None]:
+def case_overlays(model: CheckpointData, data: DataSpec, names: Sequence[str]) -> list[dict[str, Any] | None]:
     from fusefleet.trainer.scoring.models import Models  # the compiler is slow to load
     from fusefleet.trainer.scoring.volumes import ScanPredictor
 
     legend = Legend.of_model(model)
 
-    def draw(case: Case, predictor: ScanPredictor) -> dict[str, Any] | None:
+    def draw(case: ScanCase, predictor: ScanPredictor) -> dict[str, Any] | None:
         try:
             values, predicted = case.mask_values(), predictor.predict_scan(case.scan).result
         except InputError:
@@ -57,13 +57,13 @@ def case_overlays(model: Checkpoint, data: DataSpec, names: Sequence[str]) -> li
         return [draw(case, ScanPredictor(models)) if case else None for case in _cases(data, names)]
 
 
-def scan_overlay(model: Checkpoint, path: Path) -> dict[str, Any]:
+def scan_overlay(model: CheckpointData, path: Path) -> dict[str, Any]:
     """With the predicted mask's own `file`, and that one's `ending`."""
     from fusefleet.trainer.scoring.models import Models
     from fusefleet.trainer.scoring.volumes import ScanPredictor
 
     data, legend = model.spec.data, Legend.of_model(model)
-    case = Case(path.name, open_scan(path, data.pages == "depth"), fill_nan=data.fill_nan)
+    case = ScanCase(path.name, open_scan(path, data.pages == "depth"), fill_nan=data.fill_nan)
     with Models([model], 1) as models:
         mask = ScanPredictor(models).predict_scan(case.scan).result
     write_mask(written := path.parent / "masks" / path.name, legend.pixels(mask), case.scan)
@@ -71,13 +71,13 @@ def scan_overlay(model: Checkpoint, path: Path) -> dict[str, Any]:
     return _overlay(case, legend, {"predicted": mask}) | {"file": file, "ending": "".join(path.suffixes)}
 
 
-def _cases(data: DataSpec, names: Sequence[str]) -> list[Case | None]:
+def _cases(data: DataSpec, names: Sequence[str]) -> list[ScanCase | None]:
     listed = list_cases(Path(str(data.path)), data, ("train", "val"), None)
     cases = {case.name: case for own in listed.cases.values() for case in own}  # of arrays, those of `val` win
     return [cases.get(name) for name in names]
 
 
-def _overlay(case: Case, legend: Legend, masks: dict[str, np.ndarray]) -> dict[str, Any]:
+def _overlay(case: ScanCase, legend: Legend, masks: dict[str, np.ndarray]) -> dict[str, Any]:
     """As `overlays.overlay` for the slice that shows the most, with `slices` from all over the labelled part."""
     voxels, spacing = case.voxels()[..., 0], case.scan.spacing or (1, 1, 1)
     axis = int(np.argmax(spacing)) if max(spacing) > 1.5 * spacing[0] else 0  # the plane in which it was taken
@@ -98,7 +98,7 @@ def _overlay(case: Case, legend: Legend, masks: dict[str, np.ndarray]) -> dict[s
     return slices[shown] | {"legend": entries, "slices": slices, "depth": len(areas)}
 
 
-def _true_to_scale(greys: np.ndarray, case: Case, axis: int, most: int) -> Image.Image:
+def _true_to_scale(greys: np.ndarray, case: ScanCase, axis: int, most: int) -> Image.Image:
     extents = np.delete(np.multiply(case.scan.shape, case.scan.spacing or 1), axis)
     height, width = (max(round(side * min(most, max(greys.shape)) / extents.max()), 1) for side in extents)
     return Image.fromarray(np.ascontiguousarray(greys)).resize((width, height), Image.Resampling.BILINEAR)

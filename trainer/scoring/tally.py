@@ -22,7 +22,7 @@ _NEED_SAMPLES = ("map", "auc", "balanced_accuracy", "mae", "rmse", "r2")
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvalResult:
     metrics: dict[str, float]  # `loss`, and the task's among `configs.tasks.METRICS`
     details: dict[str, Any]  # as JSON; `api/routes/evaluations.py` describes them
     tuned: Calibration | None = None  # what was chosen on these samples
@@ -41,7 +41,7 @@ class Evaluation:
 class Tally(Protocol):
     def add(self, samples: np.ndarray, labels: np.ndarray, scores: Scores) -> None: ...
 
-    def result(self, fleet: Fleet | None) -> Evaluation:
+    def result(self, fleet: Fleet | None) -> EvalResult:
         """Collective. Every rank gets the same."""
 
 
@@ -54,13 +54,13 @@ class SampleTally:
     def rows(self, labels: np.ndarray, scores: Scores) -> np.ndarray:
         raise NotImplementedError
 
-    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> Evaluation:
+    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> EvalResult:
         raise NotImplementedError
 
     def add(self, samples: np.ndarray, labels: np.ndarray, scores: Scores) -> None:
         self._table[samples, 0], self._table[samples, 1:] = scores.losses, self.rows(labels, scores)
 
-    def result(self, fleet: Fleet | None) -> Evaluation:
+    def result(self, fleet: Fleet | None) -> EvalResult:
         if fleet:
             fleet.sum(self._table)
         with np.errstate(all="ignore"):  # a model that has blown up gives NaN

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Checkpoint, read_checkpoint
+from fusefleet.checkpoints.format import CheckpointData, read_checkpoint
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec, parse_spec
 from fusefleet.trainer.data.files.decoding import decode
@@ -56,7 +56,7 @@ def overlays(folder: Path) -> list[dict[str, Any] | None]:
     return [sample and draw(sample, next(masks)) for sample in found]
 
 
-def _masks(model: Checkpoint, images: list[Path | np.ndarray]) -> Iterator[np.ndarray | UnreadableError]:
+def _masks(model: CheckpointData, images: list[Path | np.ndarray]) -> Iterator[np.ndarray | UnreadableError]:
     from fusefleet.trainer.scoring.inference import Predictor  # the compiler is slow to load
     from fusefleet.trainer.scoring.models import Models
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.data.volumes.cases import Case
+from fusefleet.trainer.data.volumes.cases import ScanCase
 from fusefleet.trainer.data.volumes.formats import open_scan
 from fusefleet.trainer.data.volumes.listing import array_scan, require_channels
 from fusefleet.trainer.data.volumes.preparing import prepare, prepare_labels, prepared_shape
@@ -19,9 +19,9 @@ from fusefleet.trainer.data.volumes.scan import Scan, slabs
 from fusefleet.trainer.data.volumes.source import Volumes
 from fusefleet.trainer.engine import Scores
 from fusefleet.trainer.scoring.ensemble import Scorer
-from fusefleet.trainer.scoring.inference import Image, Prediction, Predictor
+from fusefleet.trainer.scoring.inference import Image, ImagePrediction, Predictor
 from fusefleet.trainer.scoring.models import Models
-from fusefleet.trainer.scoring.tally import Evaluation, mean_of
+from fusefleet.trainer.scoring.tally import EvalResult, mean_of
 from fusefleet.trainer.scoring.windows import Corner, count_windows, cut, predict_mask
 from fusefleet.trainer.tasks.segmentation import MaskTally
 
@@ -32,16 +32,16 @@ _WORST = 6  # scans that an evaluation lists; drawing each takes a prediction
 
 
 @dataclass(frozen=True)
-class ScanPrediction(Prediction):
+class ScanPrediction(ImagePrediction):
     """A mask is upright."""
 
     scan: Scan
 
 
 def evaluate_masks(
-    scorer: Scorer, data: Dataset, split: Split, samples: np.ndarray, fleet: "Fleet | None", progress: Progress, *,
+    scorer: Scorer, data: JobData, split: Split, samples: np.ndarray, fleet: "Fleet | None", progress: Progress, *,
     with_surfaces: bool,
-) -> Evaluation:  # fmt: skip
+) -> EvalResult:  # fmt: skip
     """Scores the masks that `predict` would write. The loss is the mean over the windows. `samples` are this rank's."""
     source, legend, size = split.images, data.legend, data.input_shape[1:]
     assert isinstance(source, Volumes) and split.masks and legend
@@ -99,7 +99,7 @@ class ScanPredictor:
         self._models, self._data = models, models.first.spec.data.model_copy(update=stated)
         self.remarks: dict[object, str] = {}
 
-    def predict(self, scans: Sequence[Image]) -> Iterator[Prediction | UnreadableError]:
+    def predict(self, scans: Sequence[Image]) -> Iterator[ImagePrediction | UnreadableError]:
         """Each is a file, or an array [D, H, W, C] at the model's spacing."""
         for given in scans:
             name = str(given) if isinstance(given, Path) else "it"
@@ -119,7 +119,7 @@ class ScanPredictor:
         if rule.spacing and not scan.spacing and scan.files:
             self.remarks["spacing"] = "some scans state no spacing, and are taken to have the model's"
         shape = prepared_shape(scan, rule)
-        voxels = prepare(Case(scan.name, scan, fill_nan=self._data.fill_nan).voxels(), shape, rule)
+        voxels = prepare(ScanCase(scan.name, scan, fill_nan=self._data.fill_nan).voxels(), shape, rule)
 
         def require_finite(labels: np.ndarray, scores: Scores) -> None:
             if not np.isfinite(scores.logits).all():

@@ -12,7 +12,7 @@ from fusefleet.checkpoints.format import Calibration
 
 if TYPE_CHECKING:
     from fusefleet.configs.sections.data import DataSpec
-    from fusefleet.trainer.data.dataset import Dataset, Split
+    from fusefleet.trainer.data.dataset import JobData, Split
     from fusefleet.trainer.data.files.entries import Entry, Listing
     from fusefleet.trainer.scoring.tally import Tally
 
@@ -90,7 +90,7 @@ class Task:
 
     # Evaluation and prediction
 
-    def tally(self, data: Dataset, split: Split, outputs: Outputs, tuning: bool) -> Tally:
+    def tally(self, data: JobData, split: Split, outputs: Outputs, tuning: bool) -> Tally:
         """`tuning`: the split is a run's validation split, on which thresholds may be chosen."""
         raise NotImplementedError
 

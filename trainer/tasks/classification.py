@@ -12,13 +12,13 @@ from fusefleet.configs.found import is_given
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.trainer.data.masks.values import whole_numbers
 from fusefleet.trainer.data.names import class_name, folded, is_fraction, spellings
-from fusefleet.trainer.scoring.confusion import Confusion
+from fusefleet.trainer.scoring.confusion import ConfusionCounts
 from fusefleet.trainer.scoring.ranking import Ranking
-from fusefleet.trainer.scoring.tally import Evaluation, SampleTally, Tally, mean_of
+from fusefleet.trainer.scoring.tally import EvalResult, SampleTally, Tally, mean_of
 from fusefleet.trainer.tasks.base import Answer, Names, Outputs, Task, highest, ranked_row
 
 if TYPE_CHECKING:
-    from fusefleet.trainer.data.dataset import Dataset, Split
+    from fusefleet.trainer.data.dataset import JobData, Split
     from fusefleet.trainer.data.files.entries import Entry, Listing
     from fusefleet.trainer.engine import Scores
 
@@ -114,7 +114,7 @@ class Classification(Task):
     def caption(self, label: np.ndarray, names: Names) -> str:
         return names[int(label)]
 
-    def tally(self, data: Dataset, split: Split, outputs: Outputs, tuning: bool) -> Tally:
+    def tally(self, data: JobData, split: Split, outputs: Outputs, tuning: bool) -> Tally:
         return _Tally(self, split, outputs)
 
     def probabilities(self, logits: np.ndarray, outputs: Outputs) -> np.ndarray:
@@ -160,9 +160,9 @@ class _Tally(SampleTally):
         is_near = (ahead.sum(axis=1) < 5) & ~np.isnan(own[:, 0])
         return np.column_stack([scores.predictions, chances.max(axis=1), is_near, chances[:, : self._scores]])
 
-    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> Evaluation:
+    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> EvalResult:
         labels, names, predictions = self.split.labels, self._outputs.names, rows[:, 0].astype(np.int64)
-        confusion = Confusion(Counter((labels.astype(np.int64) * len(names) + predictions).tolist()), names)
+        confusion = ConfusionCounts(Counter((labels.astype(np.int64) * len(names) + predictions).tolist()), names)
         right, labelled, predicted = confusion.right, confusion.labelled, confusion.predicted
         is_there, seen = labelled > 0, confusion.seen
         metrics = {
@@ -181,6 +181,6 @@ class _Tally(SampleTally):
             return said | {"probability": float(rows[sample, 1])}
 
         details = confusion.details(seen) | {"worst": self.worst(losses, labels != predictions, facts)}
-        return Evaluation(
+        return EvalResult(
             metrics, details | {"left_out": [names[c] for c in np.flatnonzero(~is_there[: self._scores])]}
         )

@@ -13,12 +13,12 @@ from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.trainer.data.names import class_name, folded, spellings
 from fusefleet.trainer.scoring.ranking import Ranking
-from fusefleet.trainer.scoring.tally import Evaluation, SampleTally, Tally, mean_of
+from fusefleet.trainer.scoring.tally import EvalResult, SampleTally, Tally, mean_of
 from fusefleet.trainer.tasks import targets
 from fusefleet.trainer.tasks.base import Answer, Names, Outputs, Task, highest
 
 if TYPE_CHECKING:
-    from fusefleet.trainer.data.dataset import Dataset, Split
+    from fusefleet.trainer.data.dataset import JobData, Split
     from fusefleet.trainer.data.files.entries import Entry, Listing
     from fusefleet.trainer.engine import Scores
 
@@ -117,7 +117,7 @@ class Multilabel(Task):
     def caption(self, label: np.ndarray, names: Names) -> str:
         return ", ".join(names[index] for index in np.flatnonzero(label >= 0.5)) or "no label"
 
-    def tally(self, data: Dataset, split: Split, outputs: Outputs, tuning: bool) -> Tally:
+    def tally(self, data: JobData, split: Split, outputs: Outputs, tuning: bool) -> Tally:
         return _Tally(self, split, outputs, tuning)
 
     def answer(self, result: np.ndarray, outputs: Outputs, top: int | None = None) -> Answer:
@@ -179,7 +179,7 @@ class _Tally(SampleTally):
     def rows(self, labels: np.ndarray, scores: Scores) -> np.ndarray:
         return self._task.activated(scores.logits.reshape(labels.shape).astype(np.float64), self._outputs)
 
-    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> Evaluation:
+    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> EvalResult:
         labels, names, classes = self.split.labels, self._outputs.names, list[dict[str, Any]]()
         is_known, stored = ~np.isnan(labels), self._outputs.calibration.thresholds or [0.5] * len(names)
         for index, name in enumerate(names):
@@ -205,4 +205,4 @@ class _Tally(SampleTally):
             "left_out": [one["name"] for one in classes if not one["count"]],
         }
         metrics |= {name: value for name, value in means.items() if value is not None}
-        return Evaluation(metrics, details, Calibration(thresholds=thresholds))
+        return EvalResult(metrics, details, Calibration(thresholds=thresholds))

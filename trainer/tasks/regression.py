@@ -11,12 +11,12 @@ import numpy as np
 from fusefleet.checkpoints.format import Calibration
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.trainer.scoring.tally import Evaluation, SampleTally, Tally, mean_of
+from fusefleet.trainer.scoring.tally import EvalResult, SampleTally, Tally, mean_of
 from fusefleet.trainer.tasks import targets
 from fusefleet.trainer.tasks.base import Answer, Names, Outputs, Task
 
 if TYPE_CHECKING:
-    from fusefleet.trainer.data.dataset import Dataset, Split
+    from fusefleet.trainer.data.dataset import JobData, Split
     from fusefleet.trainer.data.files.entries import Entry, Listing
     from fusefleet.trainer.engine import Scores
 
@@ -102,7 +102,7 @@ class Regression(Task):
         values = ["missing" if np.isnan(value) else _short(value) for value in label]
         return values[0] if len(names) == 1 else ", ".join(map(" ".join, zip(names, values, strict=True)))
 
-    def tally(self, data: Dataset, split: Split, outputs: Outputs, tuning: bool) -> Tally:
+    def tally(self, data: JobData, split: Split, outputs: Outputs, tuning: bool) -> Tally:
         return _Tally(self, split, outputs)
 
     def activated(self, logits: np.ndarray, outputs: Outputs) -> np.ndarray:
@@ -170,7 +170,7 @@ class _Tally(SampleTally):
     def rows(self, labels: np.ndarray, scores: Scores) -> np.ndarray:
         return self._task.activated(scores.logits.reshape(labels.shape).astype(np.float64), self._outputs)
 
-    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> Evaluation:
+    def conclude(self, losses: np.ndarray, rows: np.ndarray) -> EvalResult:
         labels, names, classes = self.split.labels, self._outputs.names, list[dict[str, Any]]()
         is_known = ~np.isnan(labels)
         for index, name in enumerate(names):
@@ -189,7 +189,7 @@ class _Tally(SampleTally):
 
         details: dict[str, Any] = {"classes": classes, "worst": self.worst(losses, losses != 0, facts)}
         details["left_out"] = [one["name"] for one in classes if not one["count"]]
-        return Evaluation(metrics | {name: value for name, value in means.items() if value is not None}, details)
+        return EvalResult(metrics | {name: value for name, value in means.items() if value is not None}, details)
 
 
 def _errors(true: np.ndarray, predicted: np.ndarray) -> dict[str, float | None]:

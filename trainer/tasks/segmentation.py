@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fusefleet.trainer.scoring.confusion import Confusion
-from fusefleet.trainer.scoring.tally import Evaluation, Tally, mean_of, named, worst_first
+from fusefleet.trainer.scoring.confusion import ConfusionCounts
+from fusefleet.trainer.scoring.tally import EvalResult, Tally, mean_of, named, worst_first
 from fusefleet.trainer.tasks.base import Answer, Names, Outputs, Task, highest, ranked_row
 
 if TYPE_CHECKING:
     from fusefleet.comms.fleet import Fleet
-    from fusefleet.trainer.data.dataset import Dataset, Split
+    from fusefleet.trainer.data.dataset import JobData, Split
     from fusefleet.trainer.data.files.entries import Entry, Listing
     from fusefleet.trainer.data.masks.legend import Legend
     from fusefleet.trainer.engine import Scores
@@ -38,7 +38,7 @@ class Segmentation(Task):
         present = split.masks.counts(split.rows, classes)[:-1]
         return np.stack([present, present.sum() - present])
 
-    def tally(self, data: Dataset, split: Split, outputs: Outputs, tuning: bool) -> Tally:
+    def tally(self, data: JobData, split: Split, outputs: Outputs, tuning: bool) -> Tally:
         assert data.legend
         return MaskTally(split, data.legend)
 
@@ -78,7 +78,7 @@ class MaskTally:
         self._ignored += int(lengths[~is_counted].sum())
         self._cells[sample].update(dict(zip(keys.tolist(), counts.tolist(), strict=True)))
 
-    def result(self, fleet: Fleet | None) -> Evaluation:
+    def result(self, fleet: Fleet | None) -> EvalResult:
         pooled: Counter[int] = Counter()
         for own in self._cells.values():
             pooled.update(own)
@@ -90,7 +90,7 @@ class MaskTally:
         loss, pixels, ignored = np.sum([sums for sums, _, _ in everyone], axis=0).tolist()
         cases = sorted((case for _, _, own_cases in everyone for case in own_cases), key=lambda case: case[0]["sample"])
 
-        legend, confusion = self._legend, Confusion(cells, self._legend.names)
+        legend, confusion = self._legend, ConfusionCounts(cells, self._legend.names)
         right, sizes, seen = confusion.right, confusion.labelled + confusion.predicted, confusion.seen
         # The number of the ignored label may be predicted, but is no class.
         seen = seen[np.isin(seen, [*legend.classes.values(), legend.other]) | ~np.isin(seen, list(legend.classes))]
@@ -108,7 +108,7 @@ class MaskTally:
         details = confusion.details(seen, iou=(right, sizes - right), dice=(2 * right, sizes))
         details["worst"] = named(worst_first([case for case, _ in cases if case["accuracy"] < 1]), self._split)
         details["cases"] = named([{key: case[key] for key in ("sample", "dice")} for case, _ in cases], self._split)
-        return Evaluation(metrics, details)
+        return EvalResult(metrics, details)
 
     def _case(self, sample: int, cells: Counter[int]) -> tuple[dict[str, Any], list[float]]:
         """A mask's scores, and its Dice for each class but the background that it or its prediction has."""

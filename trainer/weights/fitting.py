@@ -8,13 +8,13 @@ import numpy as np
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.graph import CONSTANT, Conv, Frame, Graph, Input, Weighted, pruned, tensor_shapes
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.weights.initialisation import COUNTER, State, random_state
 from fusefleet.trainer.weights.own_model import read_own_model
 from fusefleet.trainer.weights.pretrained import Pretrained, read_pretrained, refuse_other_architecture
 
 
-def initial_state(graph: Graph, spec: JobSpec, data: Dataset | None = None) -> State:
+def initial_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> State:
     """Given the `data`, a head that was trained on as many other classes is replaced too."""
     classes = data.classes if data else ()
     loaded = fit(graph, spec, read_pretrained(spec.model.weights), classes)[0] if spec.model.weights else {}

@@ -9,7 +9,7 @@ from fusefleet.configs.graph import Convolving, ConvTranspose, Frame, Graph, Lin
 from fusefleet.configs.models import IMAGE_SIZES, builtin_layers
 from fusefleet.configs.ops import ConvBnLayer, Init
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.weights.whitening import whiten
 
 State = dict[str, np.ndarray]  # a PyTorch state dict
@@ -20,7 +20,7 @@ _PYTORCH = Init(name="uniform")
 _SHAPED = ("identity", "whiten")  # they leave some filters as PyTorch draws them
 
 
-def random_state(graph: Graph, spec: JobSpec, data: Dataset | None = None) -> State:
+def random_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> State:
     """By default as torchvision's ResNets start: He's normal by fan-out for convs, PyTorch's defaults for the rest.
 
     A whitening conv is measured on the `data`, and is random without that.

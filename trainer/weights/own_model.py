@@ -11,7 +11,7 @@ from fusefleet.configs.layers import scores_classes
 from fusefleet.configs.learning import refuse_if_nothing_learns, with_output_weights, with_solver_keys
 from fusefleet.configs.lowering import show
 from fusefleet.configs.spec import JobSpec
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.opening import holds_image_files, open_dataset
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.weights.pretrained import Pretrained, refuse_other_architecture
@@ -52,7 +52,7 @@ def sized_for(spec: JobSpec, graph: Graph) -> JobSpec:
     return spec.model_copy(update={"data": data.model_copy(update=found)})
 
 
-def refuse_misfit(graph: Graph, data: Dataset, per_pixel: bool) -> None:
+def refuse_misfit(graph: Graph, data: JobData, per_pixel: bool) -> None:
     given, (classes, *size) = graph.nodes[0].shape, graph.logits.shape
     if given != data.input_shape:
         problem = f"takes images of {show(given)}, but these are {show(data.input_shape)}; convert it for that shape"

@@ -3,14 +3,14 @@
 import numpy as np
 
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.draws import permutation
 
 _VALUES = 1 << 19  # of images, that are looked at
 _FLOOR = 5e-4  # added to each variance, so that noise is not blown up
 
 
-def whiten(weight: np.ndarray, data: Dataset) -> None:
+def whiten(weight: np.ndarray, data: JobData) -> None:
     """Fills [filters, C, H, W] with the patches' main directions at unit variance, and with their negatives."""
     from fusefleet.trainer.data.loader import fill  # numba takes a while to load
 

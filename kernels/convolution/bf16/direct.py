@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I1, I64, Index, Pointer, Value, Variable, ceil_div, minimum
 from fusefleet.kernels.convolution.bf16.correlator import Correlator
 from fusefleet.kernels.convolution.bf16.layout import Flat
 from fusefleet.kernels.convolution.bf16.packing import Panels
-from fusefleet.kernels.convolution.bf16.staging import Stage
+from fusefleet.kernels.convolution.bf16.staging import PairedStage
 from fusefleet.kernels.convolution.bf16.sums import Sums
 from fusefleet.kernels.convolution.geometry import Block, Blocks
 from fusefleet.kernels.microkernels import UNITS
@@ -68,7 +68,7 @@ class _Nest:
         self.choice, terms = self.panels.choice, self.panels.terms
         choice, self.gather, self.unit = self.choice, terms.gather, UNITS[self.choice.unit]
         self.flat = flat = Flat(terms, choice.images, choice.band)
-        self.stage, self.weights = Stage(k, kernel.source, flat), k[kernel.weights]
+        self.stage, self.weights = PairedStage(k, kernel.source, flat), k[kernel.weights]
         with self._widened():
             self.writer = Writer(k, self.sink)
         self.rows, self.steps = choice.rows * GROUP, terms.steps(self.unit.depth)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusefleet.kernels.codegen.bf16 import narrowed, pairs, words
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, minimum
 from fusefleet.kernels.convolution.bf16.layout import Terms
 from fusefleet.kernels.convolution.geometry import Gather

@@ -49,7 +49,7 @@ def copy_pixels(
                         k.store(to + column * pitch + offset + v * k.lanes, value, mask)
 
 
-class Stage:
+class PairedStage:
     """The source of a gather, laid out as `flat` says. All of it is finite, since a weight of zero hides no NaN."""
 
     def __init__(self, k: Emitter, source: Source, flat: Flat) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Index, Pointer, Value, ceil_div, round_up
 from fusefleet.kernels.convolution.bf16.layout import Run, Terms
 from fusefleet.kernels.convolution.geometry import Gather

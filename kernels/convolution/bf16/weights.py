@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.emitter import Emitter
-from fusefleet.kernels.codegen.kernel import Buffer
 from fusefleet.kernels.codegen.values import Pointer, Value, ceil_div, minimum
 from fusefleet.kernels.convolution.bf16.correlator import Correlator
 from fusefleet.kernels.convolution.bf16.layout import Flat
-from fusefleet.kernels.convolution.bf16.staging import Stage, copy_cycles, copy_pixels
+from fusefleet.kernels.convolution.bf16.staging import PairedStage, copy_cycles, copy_pixels
 from fusefleet.kernels.convolution.bf16.sums import Sums
 from fusefleet.kernels.convolution.geometry import Block, Blocks
 from fusefleet.kernels.microkernels import UNITS
@@ -35,7 +35,7 @@ class _Nest:
         self.k, self.layout, self.target, self.result = k, kernel.layout, kernel.target, k[kernel.result]
         self.choice, self.gather = self.layout.choice, self.layout.terms.gather
         self.flat = Flat(self.layout.terms, self.choice.images, self.choice.band)
-        self.stage, self.correlator = Stage(k, kernel.source, self.flat), Correlator(k, self.layout, self.flat)
+        self.stage, self.correlator = PairedStage(k, kernel.source, self.flat), Correlator(k, self.layout, self.flat)
         self.blocks = Blocks(k, self.gather, self.choice.images, self.choice.band)
         self.width = max(n for n in (16, 32, 48, 64) if self.layout.rows % n == 0)  # target channels staged at a time
         self.plain = k.scratch(2 * self.correlator.half * self.width, "bf16")

@@ -19,10 +19,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from fusefleet.checkpoints.atomic import replacing
-from fusefleet.checkpoints.file_locks import try_lock, wait_for_lock
-from fusefleet.checkpoints.image_cache import cache_folder, forget_deleted_uploads, key_and_kind, upload_around
 from fusefleet.configs.errors import InputError
+from fusefleet.system.atomic import replacing
+from fusefleet.system.file_locks import try_lock, wait_for_lock
+from fusefleet.system.image_cache import cache_folder, forget_deleted_uploads, key_and_kind, upload_around
 
 DEFAULT_GB = 50
 _SPARE_BYTES = 2 << 30  # of the disk, for checkpoints and for everyone else
@@ -37,7 +37,7 @@ def _limit_bytes() -> float:
     raise InputError(f"FUSEFLEET_IMAGE_CACHE_GB is `{given}`; give a number of gigabytes, or 0 to keep nothing")
 
 
-class Cache:
+class ImageCache:
     """One user's view. While it lives, no process evicts its `keys`. `source` is the folder of the images."""
 
     def __init__(self, keys: Sequence[str], source: Path) -> None:

@@ -12,7 +12,7 @@ from fusefleet.configs.graph import Pair
 from fusefleet.trainer.data.files.form import Form
 from fusefleet.trainer.data.files.mask_files import index_mask
 from fusefleet.trainer.data.files.pillow import read_with_pillow
-from fusefleet.trainer.data.files.raw import Budget, Raw, Reserve, UnreadableError, as_array, strips
+from fusefleet.trainer.data.files.raw import DecodeMemory, Raw, Reserve, UnreadableError, as_array, strips
 from fusefleet.trainer.data.files.tree import FORMATS
 from fusefleet.trainer.data.framing import plain_boxes
 from fusefleet.trainer.data.masks.values import ENTRY
@@ -21,7 +21,7 @@ from fusefleet.trainer.data.source import white
 
 _TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_BUDGET = Budget()
+_BUDGET = DecodeMemory()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from fusefleet.checkpoints.atomic import replacing
 from fusefleet.checkpoints.format import Calibration
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.augment import Augmentation
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.system.atomic import replacing
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.draws import permutation
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.masks.legend import Legend
@@ -51,7 +51,7 @@ def require_replaceable(path: Path) -> None:
     raise InputError(f"{path} exists, and fusefleet did not write it; choose another place")
 
 
-def write_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> None:
+def write_sheet(path: Path, data: JobData, augment: Sequence[Augmentation]) -> None:
     """Training samples as the first epoch shows them to the model, with their classes or beside their masks."""
     rule, split, (channels, height, width) = data.preprocessing, data.train, data.input_shape
     samples = permutation(data.seed, "order", 1, len(split))[: _SAMPLES // (2 if split.masks else 1)]

@@ -6,7 +6,7 @@ from itertools import islice
 
 from fusefleet.configs.data_paths import TABLE_SUFFIXES
 from fusefleet.configs.errors import InputError, some
-from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.configs.sections.reading import Layout, SplitLocation
 from fusefleet.trainer.data.files.pairing import find_pairs, holds_pairs, masks_among
 from fusefleet.trainer.data.files.tree import Tree, join, name_of, shown
 from fusefleet.trainer.data.names import PLAIN_SPLITS, are_numbered, role_named, split_named, splits_among, words
@@ -69,7 +69,7 @@ def literal_layout(tree: Tree, per_pixel: bool) -> Layout:
     for split, folder in _one_for_each(tree, named).items():
         own = {name_of(path).lower(): path for path in tree.contents(folder).folders}
         images, masks = (own.get(name, join(folder, name)) for name in ("images", "masks"))
-        places[split] = Place(images=images, labels=masks) if per_pixel else Place(images=folder)
+        places[split] = SplitLocation(images=images, labels=masks) if per_pixel else SplitLocation(images=folder)
     return Layout(**places)
 
 
@@ -96,7 +96,7 @@ def _main_folders(tree: Tree, folder: str) -> list[str]:
     return full if is_wrapper else list(counts)
 
 
-def _class_places(tree: Tree, top: str, classes: Collection[str]) -> dict[str, Place]:
+def _class_places(tree: Tree, top: str, classes: Collection[str]) -> dict[str, SplitLocation]:
     inner = tree.folders(top)
     named = _splits(tree, top)
     plain = [path for path in named if split_named(name_of(path)) and PLAIN_SPLITS.keys() & set(words(name_of(path)))]
@@ -104,12 +104,14 @@ def _class_places(tree: Tree, top: str, classes: Collection[str]) -> dict[str, P
     are_splits = any(map(tree.holds_only_folders, named)) or len(plain) > 1 or (plain and plain == inner)
     has_classes_beside = bool(plain) and "train" not in named.values() and len(inner) > len(named) + 1
     if not (are_splits or has_classes_beside) or all(name_of(path) in classes for path in named):
-        return {"train": Place(images=top)}
+        return {"train": SplitLocation(images=top)}
     folders = {split: _within(tree, path) for split, path in _one_for_each(tree, named).items()}
     if "train" not in folders and len(inner) > len(named) + 1:
-        return {split: Place(images=path) for split, path in (folders | {"train": top}).items()}
+        return {split: SplitLocation(images=path) for split, path in (folders | {"train": top}).items()}
     # A split whose images are in no class folders has no labels, and is named as left out.
-    return {split: Place(images=path) for split, path in folders.items() if split == "train" or tree.folders(path)}
+    return {
+        split: SplitLocation(images=path) for split, path in folders.items() if split == "train" or tree.folders(path)
+    }
 
 
 def _within(tree: Tree, split: str) -> str:

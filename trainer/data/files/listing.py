@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.configs.sections.reading import Layout, Place
+from fusefleet.configs.sections.reading import Layout, SplitLocation
 from fusefleet.trainer.data.files.entries import Entry, Listing, keep_inner_splits, keep_named_splits
 from fusefleet.trainer.data.files.layout import find_layout, literal_layout, tables_in
 from fusefleet.trainer.data.files.pairing import masks_among, suggest_keys
-from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.files.tree import (
     Tree,
     below,
@@ -75,7 +75,7 @@ def _list_given(tree: Tree, listing: Listing) -> None:
     data = listing.data
     if not data.images or (data.per_pixel and not data.masks):
         raise InputError("data: give both `images` and `masks`, or neither")
-    place = Place(images=locate(tree.root, data.images), labels=data.masks and locate(tree.root, data.masks))
+    place = SplitLocation(images=locate(tree.root, data.images), labels=data.masks and locate(tree.root, data.masks))
     if not data.per_pixel and "*" not in place.images:
         inner = list_folder(tree.root / place.images, data.model_copy(update={"images": None}), lambda *_: None)
         listing.folder, listing.splits, listing.notes = inner.folder, inner.splits, inner.notes
@@ -87,7 +87,7 @@ def _list_given(tree: Tree, listing: Listing) -> None:
         keep_named_splits(listing)
 
 
-def _labelled(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:
+def _labelled(tree: Tree, place: SplitLocation, listing: Listing, accounted: set[str]) -> list[Entry]:
     """The class is a folder in the place, or what the first star of its pattern matches."""
     top = place.images
     if "*" in top:
@@ -147,7 +147,7 @@ def _refuse_two_levels_of_classes(listing: Listing, top: str) -> None:
         )
 
 
-def _pairs(tree: Tree, place: Place, listing: Listing, accounted: set[str]) -> list[Entry]:
+def _pairs(tree: Tree, place: SplitLocation, listing: Listing, accounted: set[str]) -> list[Entry]:
     if place.labels is None:
         raise InputError("data.layout: for segmentation, give each split its `labels`")
     found = tree.matches(place.labels)

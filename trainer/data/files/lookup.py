@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.configs.errors import InputError, some
-from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.files.tree import ALL_SUFFIXES, Tree, join, name_of, without_ending
 from fusefleet.trainer.data.names import class_name, role_named, splits_among
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusefleet.configs.errors import InputError, some
-from fusefleet.configs.sections.reading import Place
+from fusefleet.configs.sections.reading import SplitLocation
 from fusefleet.trainer.data.files.decoding import decode
 from fusefleet.trainer.data.files.form import Form
 from fusefleet.trainer.data.files.mask_files import index_mask
@@ -31,7 +31,7 @@ class _Folder(NamedTuple):
     role: Role | None
 
 
-def find_pairs(tree: Tree, top: str) -> dict[str, Place]:
+def find_pairs(tree: Tree, top: str) -> dict[str, SplitLocation]:
     """The places of each split that has masks."""
     return {split: _choose(tree, choices) for split, choices in _choices(tree, top)}
 
@@ -49,14 +49,14 @@ def masks_among(tree: Tree, folder: str) -> list[str]:
     return list(dict.fromkeys(path for pattern in patterns for path in tree.matches(pattern)))
 
 
-def suggest_keys(place: Place) -> str:
+def suggest_keys(place: SplitLocation) -> str:
     """With a star for the split's name, so that the other splits are found too."""
     split = r"(?i)(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])"
     images, masks = (re.sub(split, "*", text or "", count=1) for text in (place.images, place.labels))
     return f'`data.images: "{images}"` and `data.masks: "{masks}"`'
 
 
-def _choices(tree: Tree, top: str) -> Iterator[tuple[str, list[Place]]]:
+def _choices(tree: Tree, top: str) -> Iterator[tuple[str, list[SplitLocation]]]:
     by_split = defaultdict(list)
     for folder in _folders(tree, top, "train", None, 0):
         by_split[folder.split].append(folder)
@@ -66,21 +66,24 @@ def _choices(tree: Tree, top: str) -> Iterator[tuple[str, list[Place]]]:
         images = images or [one.path for one in folders if one.role is None]
         if masks and images:
             choices = [place for one in images for other in masks for place in _pairings(tree, one, other)]
-            yield split, choices or [Place(images=images[0], labels=masks[0])]  # whose listing says what is missing
+            yield (
+                split,
+                choices or [SplitLocation(images=images[0], labels=masks[0])],
+            )  # whose listing says what is missing
         else:
             within = [place for one in images[:50] for place in _pairings_within(tree, one)]
             if choices := within or list(_unnamed_pairings(tree, folders)):
                 yield split, choices
 
 
-def _unnamed_pairings(tree: Tree, folders: list[_Folder]) -> Iterator[Place]:
+def _unnamed_pairings(tree: Tree, folders: list[_Folder]) -> Iterator[SplitLocation]:
     """Two folders whose names say nothing, and whose pixels leave no doubt."""
     both = [one.path for one in folders] if folders[1:] or "*" in folders[0].path else tree.folders(folders[0].path)
     for images, masks in (both, both[::-1]) if len(both) == 2 else ():
         yield from (one for one in _pairings(tree, images, masks) if _look_like_masks(tree, one, is_named=False))
 
 
-def _are_masks(tree: Tree, place: Place) -> bool:
+def _are_masks(tree: Tree, place: SplitLocation) -> bool:
     """images/ beside masks/, and `7.png` beside `7_mask.png`, leave no doubt. Other names need the pixels to agree."""
     images, masks = (name_of(path or "").lower().removesuffix("s") for path in (place.images, place.labels))
     is_plain = (images == "image" and masks in ("mask", "label", "annotation")) or (
@@ -122,13 +125,13 @@ def _keys(tree: Tree, folder: str) -> dict[str, str]:
     return {path: "/".join(parts) for path, parts in tree.matches(folder).items()}
 
 
-def _pairings(tree: Tree, images: str, masks: str) -> Iterator[Place]:
+def _pairings(tree: Tree, images: str, masks: str) -> Iterator[SplitLocation]:
     mask_keys = _keys(tree, masks)
     image_keys = [key for path, key in _keys(tree, images).items() if path not in mask_keys]
     return _patterns(images, image_keys, masks, list(mask_keys.values()))
 
 
-def _pairings_within(tree: Tree, folder: str) -> Iterator[Place]:
+def _pairings_within(tree: Tree, folder: str) -> Iterator[SplitLocation]:
     """For `7.png` beside `7_mask.png`, or `001.bmp` beside `001.png`."""
     keys = _keys(tree, folder)
     names = Counter(map(name_of, keys.values()))
@@ -137,15 +140,15 @@ def _pairings_within(tree: Tree, folder: str) -> Iterator[Place]:
             [n for n in names if role_named(n) == role and len(words(n)) == 1] for role in ("images", "labels")
         )
         yield from (
-            Place(images=join(folder, f"*/{one}.*"), labels=join(folder, f"*/{other}.*"))
+            SplitLocation(images=join(folder, f"*/{one}.*"), labels=join(folder, f"*/{other}.*"))
             for one in images
             for other in masks
         )
     if 0 < len(set(keys.values())) <= 0.6 * len(keys):
         endings = [ending for ending, _ in Counter(path.rpartition(".")[2] for path in keys).most_common(2)]
         first, second = (join(folder, f"*.{ending}") for ending in (endings[0], endings[-1]))
-        place = Place(images=first, labels=second)
-        yield place if _look_like_masks(tree, place) else Place(images=second, labels=first)
+        place = SplitLocation(images=first, labels=second)
+        yield place if _look_like_masks(tree, place) else SplitLocation(images=second, labels=first)
     # The word must be there at all: reading every name of a large folder of classes is slow.
     elif any(role_named(name_of(key)) == "labels" for key in _spread(list(keys.values()))):
         is_mask = {key: role_named(name_of(key)) == "labels" for key in keys.values()}
@@ -153,7 +156,7 @@ def _pairings_within(tree: Tree, folder: str) -> Iterator[Place]:
         yield from _patterns(folder, images, folder, masks)
 
 
-def _patterns(images: str, image_keys: list[str], masks: str, mask_keys: list[str]) -> Iterator[Place]:
+def _patterns(images: str, image_keys: list[str], masks: str, mask_keys: list[str]) -> Iterator[SplitLocation]:
     """Each way in which at least half of the images, or of the masks, find their partner."""
     if not image_keys or not mask_keys:
         return
@@ -169,7 +172,7 @@ def _patterns(images: str, image_keys: list[str], masks: str, mask_keys: list[st
         if found := [affixes for affixes, count in counts.most_common() if count >= enough]:
             for affixes in [("", "")] if ("", "") in found else found:
                 nested = is_nested and bool(own[0] or affixes[0])
-                yield Place(images=_pattern(images, *own, nested), labels=_pattern(masks, *affixes, nested))
+                yield SplitLocation(images=_pattern(images, *own, nested), labels=_pattern(masks, *affixes, nested))
             return
 
 
@@ -198,7 +201,7 @@ def _spread(items: Sequence[str], count: int = _PROBES) -> Sequence[str]:
     return items[:: len(items) // count | 1]
 
 
-def _look_like_masks(tree: Tree, place: Place, *, is_named: bool = True) -> bool:
+def _look_like_masks(tree: Tree, place: SplitLocation, *, is_named: bool = True) -> bool:
     """Whether the masks have far fewer values than the images, or blur between large areas of one value."""
 
     def look(paths: Sequence[str], *, needs_levels: bool) -> tuple[float, float]:
@@ -234,10 +237,10 @@ def _has_second_level(entries: np.ndarray) -> bool:
     return bool(rest["pixels"][is_near].sum() > 0.25 * rest["pixels"].sum())
 
 
-def _choose(tree: Tree, choices: list[Place]) -> Place:
+def _choose(tree: Tree, choices: list[SplitLocation]) -> SplitLocation:
     """A copy of the data inside itself lies deeper than the data does."""
 
-    def depth(place: Place) -> int:
+    def depth(place: SplitLocation) -> int:
         return without_ending(place.labels or "").count("/")
 
     nearest = [place for place in choices if depth(place) == min(map(depth, choices))]

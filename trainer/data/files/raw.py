@@ -39,7 +39,7 @@ def stack_error(count: int, what: str) -> UnreadableError:
     )
 
 
-class Budget:
+class DecodeMemory:
     """Keeps the threads that decode from taking more memory together than `SHARED_BYTES`, or than the largest file."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from fusefleet.trainer.data.contents import Part
 from fusefleet.trainer.data.files.decoding import can_convert
 from fusefleet.trainer.data.files.pictures import Pictures
 from fusefleet.trainer.data.ranges import NOT_FINITE, Values, is_picture, refuse_other_scale, type_range
-from fusefleet.trainer.data.source import Source
+from fusefleet.trainer.data.source import ImageSource
 
 _MAX_NAMED = 50
 
@@ -172,10 +172,10 @@ def _turned(parts: list[Part]) -> list[str]:
     ]
 
 
-def pictures(source: Source) -> Pictures:
+def pictures(source: ImageSource) -> Pictures:
     assert isinstance(source, Pictures)
     return source
 
 
-def _records(source: Source, part: Part) -> np.ndarray:
+def _records(source: ImageSource, part: Part) -> np.ndarray:
     return pictures(source).survey.records[part.rows]

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import PIL
 
-from fusefleet.trainer.data.files.cache import Cache
+from fusefleet.trainer.data.files.cache import ImageCache
 from fusefleet.trainer.data.files.decoding import checksums, decode
 from fusefleet.trainer.data.files.form import Form
 from fusefleet.trainer.data.files.raw import SHARED_BYTES, UnreadableError
@@ -60,7 +60,7 @@ class Survey:
     records: np.ndarray  # a RECORD for each file
     problems: dict[int, str]  # by row
     keys: list[str]  # by shard
-    cache: Cache
+    cache: ImageCache
     by_shard: dict[str, np.ndarray] = field(default_factory=dict)  # the files' details
 
     @cached_property
@@ -82,7 +82,7 @@ def survey(folder: Path, paths: np.ndarray, form: Form, progress: Progress) -> S
     """Processes that do this at once share the work, by claiming shards."""
     shards = list(_shards(folder, paths, form, progress))
     keys = [key for key, _ in shards]
-    result = Survey(np.zeros(len(paths), RECORD), {}, keys, Cache(keys, folder))
+    result = Survey(np.zeros(len(paths), RECORD), {}, keys, ImageCache(keys, folder))
     threads = decoding_threads()
     with ThreadPoolExecutor(threads, "decoder") as workers:
         surveyor = _Surveyor(folder, paths, form, progress, result, workers, 4 * threads)

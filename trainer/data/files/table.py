@@ -1,20 +1,21 @@
 """The cells of a table, as a spreadsheet or a person may have saved it."""
 
-import codecs
 import csv
 import io
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from fusefleet.configs.data_paths import TEXT_TABLE_SUFFIXES
 from fusefleet.configs.errors import InputError
+from fusefleet.system.text import decode_text
 
 MAX_SHEET_BYTES = 1 << 30  # unpacked; a spreadsheet is read whole
 _PROBED_ROWS = 200
+_GAP = re.compile(r"\s{2,}|\t")
 
 
 class Row(NamedTuple):
@@ -25,7 +26,7 @@ class Row(NamedTuple):
 def read_sheets(path: Path) -> Iterator[list[Row]]:
     """The rows that are not blank: of each visible sheet of a spreadsheet, or of the one table in a text file."""
     try:
-        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        if path.suffix.lower() in TEXT_TABLE_SUFFIXES:
             yield _filled(_text_rows(path))
         else:
             yield from map(_filled, _spreadsheet_rows(path))
@@ -39,29 +40,30 @@ def _filled(rows: Iterator[Row]) -> list[Row]:
 
 
 def _text_rows(path: Path) -> Iterator[Row]:
+    from clevercsv import Detector  # slow to import
+
     content = path.read_bytes()
     try:
-        text = content.decode("utf-16" if content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        text = decode_text(content)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line} is not UTF-8; save the file as `CSV UTF-8`") from None
+    sample = list(islice(filter(str.strip, io.StringIO(text[: 1 << 16], newline=None)), _PROBED_ROWS))
+    dialect = Detector().detect("".join(sample), delimiters=list(",;\t| "))
+    separator = dialect.delimiter.strip(" ") if dialect and dialect.delimiter else ""
+    return _cut(path, text, separator or ("  " if _is_aligned(sample) else " "))
 
-    def even_rows(separator: str) -> int:
-        """How many of the first rows it cuts into the same number of cells."""
-        rows = islice(_cut(path, text[: 1 << 16], separator), _PROBED_ROWS)
-        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-        return max(widths.values(), default=0)
 
-    # Labels and names may hold spaces, so spaces part columns only where nothing else does so for most rows.
-    separator = max(",;\t|", key=even_rows)
-    spaces = max(("  ", " "), key=even_rows)
-    return _cut(path, text, separator if 2 * even_rows(separator) > even_rows(spaces) else spaces)
+def _is_aligned(lines: list[str]) -> bool:
+    """Whether wide gaps part the columns, and single spaces lie within cells."""
+    rows = [cells for line in lines if len(cells := _GAP.split(line.strip())) > 1]
+    return 2 * len(rows) > len(lines) and len(set(map(len, rows))) == 1 and " " in "".join(map("".join, rows))
 
 
 def _cut(path: Path, text: str, separator: str) -> Iterator[Row]:
     lines = io.StringIO(text, newline="")
     if separator == "  ":  # columns that are aligned, whose cells may hold single spaces
-        yield from (Row(n, re.split(r"\s{2,}|\t", line.strip())) for n, line in enumerate(lines, 1))
+        yield from (Row(n, _GAP.split(line.strip())) for n, line in enumerate(lines, 1))
         return
     reader = csv.reader(
         map(str.strip, lines) if separator == " " else lines, delimiter=separator, skipinitialspace=True

@@ -8,21 +8,21 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.names import class_name
 from fusefleet.trainer.data.source import Progress, quietly
+from fusefleet.trainer.data.volumes.readers import VOLUME_SUFFIXES
 
 FORMATS = "JPEG, PNG, TIFF, BMP, WebP, GIF or PNM"
 PLAIN_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp")
 SUFFIXES = (*PLAIN_SUFFIXES, ".gif", ".ppm", ".pgm", ".pbm")
-VOLUME_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".nhdr", ".mha", ".mhd")
 ALL_SUFFIXES = (*SUFFIXES, *VOLUME_SUFFIXES)
 _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found")
 _MAX_STARS = 4  # matching takes time as a path's length to this power
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     """A folder's own entries, as sorted paths from the tree's root."""
 
     folders: list[str]
@@ -67,9 +67,9 @@ class Tree:
         self.contents = cache(self._contents)
         self.folders = cache(self._folders)
 
-    def _contents(self, folder: str) -> Contents:
+    def _contents(self, folder: str) -> FolderContents:
         self._progress("loading", self.contents.cache_info().currsize, 0)
-        found = Contents([], [], [])
+        found = FolderContents([], [], [])
         for entry in self._entries(folder):
             is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
             if is_folder and entry.is_symlink() and self._leads_back(folder, entry.path):

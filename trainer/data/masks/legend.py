@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Checkpoint
+from fusefleet.checkpoints.format import CheckpointData
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import MAX_CLASSES, DataSpec
 from fusefleet.configs.sections.reading import IGNORE, MaskFormat
@@ -19,7 +19,7 @@ from fusefleet.trainer.data.masks.values import (
     read_values,
     value_of,
 )
-from fusefleet.trainer.data.source import Source
+from fusefleet.trainer.data.source import ImageSource
 
 IGNORED, UNKNOWN = -1, -2  # in place of a class's number
 
@@ -38,7 +38,7 @@ class Legend:
         return cls(names=names, classes=classes)
 
     @classmethod
-    def of_model(cls, model: Checkpoint) -> "Legend":
+    def of_model(cls, model: CheckpointData) -> "Legend":
         data = model.spec.data
         return replace(
             cls.of(data.model_copy(update={"classes": data.classes or len(model.classes)})), names=model.classes
@@ -118,14 +118,14 @@ class Legend:
 class Masks:
     """A source of masks, and their meaning. A stored value `v` of row `r` is of class `table[starts[r] + v]`."""
 
-    source: Source
+    source: ImageSource
     entries: np.ndarray  # with their rows in order
     classes: np.ndarray  # of each entry
     table: np.ndarray
     starts: np.ndarray
 
     @classmethod
-    def of(cls, source: Source, entries: np.ndarray, legend: Legend) -> Self:
+    def of(cls, source: ImageSource, entries: np.ndarray, legend: Legend) -> Self:
         """Refuses a value that the legend lacks."""
         classes = legend.classes_in(entries)
         if len(wrong := np.flatnonzero(classes == UNKNOWN)):

@@ -12,7 +12,7 @@ from fusefleet.trainer.data.volumes.scan import Scan, slabs
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class ScanCase:
     name: str  # what the user calls it: its path in the data, or its place in the array
     scan: Scan
     mask: Scan | None = None

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files.roots import require_inside_roots
 
 _MAX_BYTES = 64 << 20
 

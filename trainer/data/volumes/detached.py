@@ -8,8 +8,8 @@ import re
 import zlib
 from pathlib import Path
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.trainer.data.files.raw import UnreadableError
-from fusefleet.trainer.data.files.roots import require_inside_roots
 
 _HEADER_BYTES = 1 << 20
 _META_KEY = b"ElementDataFile"

@@ -11,10 +11,10 @@ from numpy.lib import format as npy
 
 from fusefleet.checkpoints.hdf5 import open_hdf5
 from fusefleet.configs.data_paths import is_table
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.data.array_layout import find_arrays
-from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.files.tree import ALL_SUFFIXES, SUFFIXES
 from fusefleet.trainer.data.volumes.tree import STACKS, ScanTree, is_series
 

@@ -1,6 +1,7 @@
 """Opens a scan of any format, and writes masks that fit it. Each format's library is imported when it is needed."""
 
 import os
+import pkgutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ import numpy as np
 from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.volumes.detached import data_file
+from fusefleet.trainer.data.volumes.readers import READERS
 from fusefleet.trainer.data.volumes.scan import Scan, check_header
 from fusefleet.trainer.data.volumes.tree import FORMATS, channel_files, channel_name
 
@@ -145,14 +147,9 @@ def _by_format(path: Path, pages_are_depth: bool) -> Scan:
         return open_series(path)
     if not path.is_file():
         raise UnreadableError("no such file")
-    if name.endswith((".nii", ".nii.gz")):
-        from fusefleet.trainer.data.volumes.nifti import open_nifti
-
-        return open_nifti(path)
-    if name.endswith((".nrrd", ".nhdr", ".mha", ".mhd")):
-        from fusefleet.trainer.data.volumes.itk import open_itk
-
-        return open_itk(path)
+    for reader, endings in READERS.items():
+        if name.endswith(endings):
+            return pkgutil.resolve_name(reader)(path)
     if name.endswith((".tif", ".tiff")):
         from fusefleet.trainer.data.volumes.tiff import open_tiff
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import SimpleITK
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.trainer.data.files.raw import UnreadableError
-from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.volumes.detached import data_file, verify_metaimage
 from fusefleet.trainer.data.volumes.scan import MOST_DEFLATED, SOFTWARE, Scan, check_header, reversed_axes
 

@@ -20,7 +20,7 @@ from fusefleet.trainer.data.files.opening import list_files
 from fusefleet.trainer.data.files.tree import name_of, shown
 from fusefleet.trainer.data.names import role_named
 from fusefleet.trainer.data.source import Progress, quietly
-from fusefleet.trainer.data.volumes.cases import Case
+from fusefleet.trainer.data.volumes.cases import ScanCase
 from fusefleet.trainer.data.volumes.described import Description, read_description
 from fusefleet.trainer.data.volumes.formats import naming, open_scan
 from fusefleet.trainer.data.volumes.scan import Scan, check_header
@@ -31,11 +31,11 @@ _FEW = 4  # an axis up to this long may hold channels
 
 
 @dataclass
-class Listed:
+class VolumeListing:
     data: DataSpec  # with what was found on the way
     classes: tuple[str, ...]
     all_splits: list[str]
-    cases: dict[str, list[Case]] = field(default_factory=dict)  # by split
+    cases: dict[str, list[ScanCase]] = field(default_factory=dict)  # by split
     labels: dict[str, np.ndarray] = field(default_factory=dict)
     groups: dict[str, list[str]] = field(default_factory=dict)
     description: Description = field(default_factory=Description)
@@ -44,7 +44,7 @@ class Listed:
 
 def list_cases(
     path: Path, data: DataSpec, wanted: Sequence[str], progress: Progress | None, classes: tuple[str, ...] | None = None
-) -> Listed:
+) -> VolumeListing:
     """For training, all of the `wanted` splits that there are. Given a model's `classes`, only the first."""
     read = _of_files if path.is_dir() or is_table(path) else _of_arrays
     return read(path, data, wanted, progress, classes)
@@ -59,21 +59,23 @@ def _chosen(path: Path, present: Sequence[str], wanted: Sequence[str], only_firs
 
 def _of_files(
     path: Path, data: DataSpec, wanted: Sequence[str], progress: Progress | None, classes: tuple[str, ...] | None
-) -> Listed:
+) -> VolumeListing:
     report, task = progress or quietly, task_of(data)
     listing = list_files(path, data, report, () if data.per_pixel else classes or ())
     splits = _chosen(path, list(listing.splits), wanted, classes is not None)
     if not (data.per_pixel or data.is_literal or listing.table):
         _refuse_masks_as_samples(path, listing.splits[splits[0]])
     names = task.names_in(listing.splits["train"], listing) if classes is None else classes
-    listed = Listed(listing.data, names, list(listing.splits), groups=groups_by_split(listing), notes=listing.notes)
+    listed = VolumeListing(
+        listing.data, names, list(listing.splits), groups=groups_by_split(listing), notes=listing.notes
+    )
     listed.description = read_description(listing.folder, listing.folder / listing.splits[splits[0]][0].path)
 
-    def open_case(entry: Entry, done: int, total: int) -> Case:
+    def open_case(entry: Entry, done: int, total: int) -> ScanCase:
         report("loading", done, total)
         scan = open_scan(listing.folder / entry.path, data.pages == "depth")
         mask = open_scan(listing.folder / entry.label, True) if data.per_pixel else None  # its scan says what pages are
-        return Case(shown(entry.path), scan, mask, data.fill_nan)
+        return ScanCase(shown(entry.path), scan, mask, data.fill_nan)
 
     for split in splits:
         entries = listing.splits[split]
@@ -107,7 +109,7 @@ def require_channels(scan: Scan, channels: int) -> None:
 
 def _of_arrays(
     path: Path, data: DataSpec, wanted: Sequence[str], progress: Progress | None, classes: tuple[str, ...] | None
-) -> Listed:
+) -> VolumeListing:
     layout, notes, names = Layout(), list[str](), dict[str, tuple[str, str]]()
 
     def choose(present: list[str]) -> list[str]:
@@ -127,7 +129,7 @@ def _of_arrays(
     if progress:
         verify_checksums(path, arrays, progress)
     data = data if data.layout else with_found(data, layout=layout)
-    listed = Listed(data, classes or data.class_names or (), list(layout.places), notes=notes)
+    listed = VolumeListing(data, classes or data.class_names or (), list(layout.places), notes=notes)
     for split, (images_name, labels_name) in names.items():
         images, labels, where = arrays[images_name], arrays[labels_name], f"{path}: {images_name}"
         if images.ndim not in (4, 5):
@@ -144,7 +146,7 @@ def _of_arrays(
                 labels, f"{path}: {labels_name}", len(images), data, listed.classes
             )
         pairs = enumerate(zip(_scans(images, path, where), masks, strict=True))
-        listed.cases[split] = [Case(str(n), scan, mask, data.fill_nan) for n, (scan, mask) in pairs]
+        listed.cases[split] = [ScanCase(str(n), scan, mask, data.fill_nan) for n, (scan, mask) in pairs]
         require_channels(
             listed.cases[split][0].scan, data.channels or next(iter(listed.cases.values()))[0].scan.channels
         )

@@ -11,8 +11,8 @@ import numpy as np
 from fusefleet.configs.sections import augment as kinds
 from fusefleet.configs.sections.augment import Augmentation
 from fusefleet.trainer.data import effects
-from fusefleet.trainer.data.augmenting import Chance, add_noise, change_gamma, in_ratio
-from fusefleet.trainer.data.dataset import Dataset, Split
+from fusefleet.trainer.data.augmenting import RandomDraws, add_noise, change_gamma, in_ratio
+from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.framing import is_mirrored
 from fusefleet.trainer.data.patches import FOREGROUND_SHARE
@@ -25,7 +25,7 @@ _NO_CLASSES = np.zeros((0, 0, 0), np.int32)
 
 
 def fill_volumes(
-    data: Dataset,
+    data: JobData,
     split: Split,
     samples: np.ndarray,
     images: np.ndarray,
@@ -38,8 +38,8 @@ def fill_volumes(
     assert isinstance(source, Volumes)
     if images.shape[1:] != (*rule.input_shape[1:], source.channels):  # compiled code checks no bounds
         raise ValueError(f"volumes of {rule.input_shape} do not fit {images.shape}")
-    chance, size = Chance(data.seed, epoch, samples, augment), np.array(images.shape[1:4])
-    turns, shifts, grids = _changes_of_shape(chance, size, np.array(rule.spacing or (1, 1, 1), float))
+    draws, size = RandomDraws(data.seed, epoch, samples, augment), np.array(images.shape[1:4])
+    turns, shifts, grids = _changes_of_shape(draws, size, np.array(rule.spacing or (1, 1, 1), float))
     numbers, table = uniform(data.seed, "patch", epoch, samples, 6).T, _NO_CLASSES.ravel()
     for n, row in enumerate(split.rows[places].tolist()):
         volume, corner = source.prepared(row), np.zeros(3)
@@ -59,11 +59,11 @@ def fill_volumes(
     images /= np.array(rule.std, np.float32)
     images[is_outside := np.isnan(images)] = 0
     if len(samples):
-        _shade(chance, images)
+        _shade(draws, images)
         images[is_outside] = 0  # as the padding is in prediction
 
 
-def _corner(data: Dataset, volume: Prepared, table: np.ndarray, size: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+def _corner(data: JobData, volume: Prepared, table: np.ndarray, size: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """A patch stays inside its volume, and a volume that is the smaller lies anywhere within the patch.
 
     Some are centred on a labelled voxel as nearly as that allows. Each class is as likely as another, however small.
@@ -80,24 +80,24 @@ def _corner(data: Dataset, volume: Prepared, table: np.ndarray, size: np.ndarray
 
 
 def _changes_of_shape(
-    chance: Chance, size: np.ndarray, spacing: np.ndarray
+    draws: RandomDraws, size: np.ndarray, spacing: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """For each sample: a matrix about the patch's middle, a shift, and a grid of further shifts, all in voxels.
 
     Turns are true in mm. Thick slices are only moved within their own planes.
     """
-    count = len(chance.samples)
+    count = len(draws.samples)
     turns, shifts, grids = np.tile(np.eye(3), (count, 1, 1)), np.zeros((count, 3)), [np.zeros((1, 1, 1, 3))] * count
     is_fine = spacing <= ANISOTROPY * spacing.min()
-    for step in chance.augment:
+    for step in draws.augment:
         if isinstance(step, kinds.Flip):
-            turns[is_mirrored(chance.seed, chance.epoch, chance.samples, step), :, _AXES[step.name]] *= -1
-    if turn := chance.step(kinds.Rot90):
+            turns[is_mirrored(draws.seed, draws.epoch, draws.samples, step), :, _AXES[step.name]] *= -1
+    if turn := draws.step(kinds.Rot90):
         is_square = size[1] == size[2] and math.isclose(spacing[1], spacing[2], rel_tol=0.05)
-        for n, quarters in enumerate(np.floor(4 * chance.uniform(turn, 1)[0])):
+        for n, quarters in enumerate(np.floor(4 * draws.uniform(turn, 1)[0])):
             turns[n] = np.rint(_rotation(0, 90 * (quarters if is_square else quarters // 2 * 2))) @ turns[n]
-    if affine := chance.step(kinds.Affine):
-        places, numbers = chance.chosen(affine, 8)
+    if affine := draws.step(kinds.Affine):
+        places, numbers = draws.chosen(affine, 8)
         for n, zoom, signed in zip(places, in_ratio(affine.scale, numbers[0]), 2 * numbers[1:].T - 1, strict=True):
             matrix = np.diag(np.where(is_fine, 1 / zoom, 1))
             matrix[2, 1] = math.tan(math.radians(affine.shear * signed[3])) * is_fine[1:].all()
@@ -105,9 +105,9 @@ def _changes_of_shape(
                 matrix = _rotation(axis, affine.degrees * signed[axis]) @ matrix
             turns[n] = (matrix * spacing / spacing[:, None]) @ turns[n]
             shifts[n] = affine.translate * size * signed[4:] * is_fine
-    if elastic := chance.step(kinds.Elastic):
+    if elastic := draws.step(kinds.Elastic):
         side = elastic.cells + 1
-        places, numbers = chance.chosen(elastic, 3 * side**3)
+        places, numbers = draws.chosen(elastic, 3 * side**3)
         for n, own in zip(places, numbers.T, strict=True):
             grids[n] = (2 * own.reshape(side, side, side, 3) - 1) * (elastic.strength * size / elastic.cells * is_fine)
     return turns, shifts, grids
@@ -120,19 +120,19 @@ def _rotation(axis: int, degrees: float) -> np.ndarray:
     return matrix
 
 
-def _shade(chance: Chance, images: np.ndarray) -> None:
+def _shade(draws: RandomDraws, images: np.ndarray) -> None:
     """The passes for images serve, with the slices as one tall image or as a batch."""
     count, depth, height, width, channels = images.shape
-    if jitter := chance.step(kinds.ColorJitter):
-        for image, (bright, sharp) in zip(images, 2 * chance.uniform(jitter, 2).T - 1, strict=True):
+    if jitter := draws.step(kinds.ColorJitter):
+        for image, (bright, sharp) in zip(images, 2 * draws.uniform(jitter, 2).T - 1, strict=True):
             mean, contrast = image.mean(axis=(0, 1, 2), dtype=np.float64), 1 + jitter.contrast * sharp
             image *= np.float32(contrast * (1 + jitter.brightness * bright))
             image += (mean * (1 - contrast) * (1 + jitter.brightness * bright)).astype(np.float32)
-    change_gamma(chance, tall := images.reshape(count, depth * height, width, channels))
-    if blur := chance.step(kinds.GaussianBlur):
-        places, (shares,) = chance.chosen(blur, 1)
+    change_gamma(draws, tall := images.reshape(count, depth * height, width, channels))
+    if blur := draws.step(kinds.GaussianBlur):
+        places, (shares,) = draws.chosen(blur, 1)
         sigmas = blur.sigma[0] + shares * (blur.sigma[1] - blur.sigma[0])
         for n, sigma in zip(places, sigmas, strict=True):
             effects.blur(images[n], np.arange(depth), np.full(depth, sigma))
         effects.blur(images.reshape(count, depth, 1, -1), places, sigmas)
-    add_noise(chance, tall)
+    add_noise(draws, tall)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fusefleet.checkpoints.format import Checkpoint, Preprocessing
+from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 from fusefleet.configs.errors import InputError, some
 from fusefleet.configs.found import with_found
 from fusefleet.configs.sections.data import DataSpec
@@ -16,9 +16,9 @@ from fusefleet.trainer.data.contents import Contents, Part
 from fusefleet.trainer.data.ranges import Values
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.volumes import planning
-from fusefleet.trainer.data.volumes.listing import Listed, list_cases, require_channels
+from fusefleet.trainer.data.volumes.listing import VolumeListing, list_cases, require_channels
 from fusefleet.trainer.data.volumes.source import Volumes
-from fusefleet.trainer.data.volumes.survey import Facts, survey_all
+from fusefleet.trainer.data.volumes.survey import ScanFacts, survey_all
 
 AUGMENTATIONS = (
     *("flip", "vflip", "dflip", "rot90", "affine", "elastic", "random_crop"),
@@ -62,7 +62,7 @@ def read_training_volumes(data: DataSpec, origin: Preprocessing | None, progress
 
 
 def read_test_volumes(
-    path: Path, data: DataSpec, wanted: Sequence[str], model: Checkpoint, progress: Progress
+    path: Path, data: DataSpec, wanted: Sequence[str], model: CheckpointData, progress: Progress
 ) -> tuple[Contents, bool]:
     """The first of the `wanted` splits that there is, and whether it is all that there is."""
     data = data.model_copy(update={"channels": model.preprocessing.input_shape[0]})
@@ -82,7 +82,7 @@ def _refuse_keys_for_images(data: DataSpec) -> None:
         raise InputError("data: `resize: crop` and `pixel_range` are for 2-D images; for volumes, see `normalise`")
 
 
-def _survey(listed: Listed, progress: Progress | None) -> tuple[dict[str, np.ndarray], dict[int, Facts]]:
+def _survey(listed: VolumeListing, progress: Progress | None) -> tuple[dict[str, np.ndarray], dict[int, ScanFacts]]:
     """Each split's rows, and the facts of those. In a quick look at much data, a few cases stand in for the others."""
     cases, rows, first = [case for own in listed.cases.values() for case in own], {}, 0
     voxels = sum(math.prod(case.scan.shape) * case.scan.channels + 100_000 for case in cases)
@@ -95,7 +95,7 @@ def _survey(listed: Listed, progress: Progress | None) -> tuple[dict[str, np.nda
     return rows, dict(zip(read, survey_all([cases[row] for row in read], progress or quietly), strict=True))
 
 
-def _with_mask_values(data: DataSpec, listed: Listed, facts: Sequence[Facts]) -> DataSpec:
+def _with_mask_values(data: DataSpec, listed: VolumeListing, facts: Sequence[ScanFacts]) -> DataSpec:
     """Each value that there is becomes a class, and no other: labels 0, 1, 2 and 4 are four classes."""
     present, names = sorted({value for one in facts for value in one.values}), dict(listed.description.labels)
     if not names:
@@ -110,7 +110,7 @@ def _with_mask_values(data: DataSpec, listed: Listed, facts: Sequence[Facts]) ->
     )
 
 
-def _doubts(listed: Listed, rule: Preprocessing) -> list[str]:
+def _doubts(listed: VolumeListing, rule: Preprocessing) -> list[str]:
     cases = [case for own in listed.cases.values() for case in own]
     if not rule.spacing or not any(case.scan.spacing for case in cases):
         return []
@@ -125,9 +125,9 @@ def _doubts(listed: Listed, rule: Preprocessing) -> list[str]:
 
 def _contents(
     where: str,
-    listed: Listed,
+    listed: VolumeListing,
     rows: dict[str, np.ndarray],
-    facts: dict[int, Facts],
+    facts: dict[int, ScanFacts],
     rule: Preprocessing,
     progress: Progress | None,
 ) -> Contents:

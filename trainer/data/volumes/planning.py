@@ -13,9 +13,9 @@ from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.planned_models import first_filters, fitting_size
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.configs.topology import read_memory
+from fusefleet.system.topology import read_memory
 from fusefleet.trainer.data.volumes.scan import Scan
-from fusefleet.trainer.data.volumes.survey import Facts
+from fusefleet.trainer.data.volumes.survey import ScanFacts
 
 ANISOTROPY = 3  # from this ratio of spacings on, a scan is a stack of thick slices
 _MAX_PATCH, _MAX_WHOLE = 96**3, 64**3  # voxels; with more, a CPU takes too few steps
@@ -72,7 +72,7 @@ def plan_whole(scans: Sequence[Scan]) -> tuple[int, ...]:
 
 
 def plan_normalisation(
-    scans: Sequence[Scan], facts: Sequence[Facts], modalities: Sequence[str], per_pixel: bool
+    scans: Sequence[Scan], facts: Sequence[ScanFacts], modalities: Sequence[str], per_pixel: bool
 ) -> str | tuple[str, ...]:
     """CT has one scale for all scans. MRI and microscopy have none, so each scan is measured by itself.
 
@@ -86,7 +86,9 @@ def plan_normalisation(
     return ways[0] if len(set(ways)) == 1 else tuple(ways)
 
 
-def volume_rule(data: DataSpec, channels: int, facts: Sequence[Facts], origin: Preprocessing | None) -> Preprocessing:
+def volume_rule(
+    data: DataSpec, channels: int, facts: Sequence[ScanFacts], origin: Preprocessing | None
+) -> Preprocessing:
     """`data` has its plan. Weights that were trained with the same normalisation keep their numbers for it."""
     assert data.image_size and data.normalise
     ways = _for_each("normalise", (data.normalise,) if isinstance(data.normalise, str) else data.normalise, channels)
@@ -105,7 +107,7 @@ def volume_rule(data: DataSpec, channels: int, facts: Sequence[Facts], origin: P
     )
 
 
-def _statistics(facts: Sequence[Facts], channel: int, way: str) -> tuple[tuple[float, ...], float, float]:
+def _statistics(facts: Sequence[ScanFacts], channel: int, way: str) -> tuple[tuple[float, ...], float, float]:
     """The bounds to clip to, and the mean and the deviation after that."""
     if way == "zscore":
         return (), 0.0, 1.0

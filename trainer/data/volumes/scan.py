@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fusefleet.configs.topology import read_memory
+from fusefleet.system.topology import read_memory
 from fusefleet.trainer.data.files.raw import UnreadableError
 
 SOFTWARE = "fusefleet"  # marks the masks that we wrote, which alone may be written over

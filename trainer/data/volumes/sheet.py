@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from fusefleet.configs.sections.augment import Augmentation
-from fusefleet.trainer.data.dataset import Dataset
+from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.draws import permutation
 from fusefleet.trainer.data.files.drawing import save_sheet
 from fusefleet.trainer.data.volumes.loader import fill_volumes
@@ -20,7 +20,7 @@ _OPACITY = 0.45
 _PLANES = ("axial", "coronal", "sagittal")
 
 
-def write_volume_sheet(path: Path, data: Dataset, augment: Sequence[Augmentation]) -> None:
+def write_volume_sheet(path: Path, data: JobData, augment: Sequence[Augmentation]) -> None:
     """Training samples as the first epoch shows them: three planes of each, with its mask laid over them."""
     split, (channels, *size), cells = data.train, data.input_shape, []
     extents = np.multiply(size, data.rule.spacing or 1)

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from fusefleet.checkpoints.format import Preprocessing
-from fusefleet.trainer.data.files.cache import Cache
+from fusefleet.trainer.data.files.cache import ImageCache
 from fusefleet.trainer.data.masks.values import ENTRY, OPAQUE
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.data.volumes.cases import Case
+from fusefleet.trainer.data.volumes.cases import ScanCase
 from fusefleet.trainer.data.volumes.preparing import prepare, prepare_labels, prepared_shape
 from fusefleet.trainer.data.volumes.scan import slabs
-from fusefleet.trainer.data.volumes.survey import Facts, is_worth_caching, key_of, peak_bytes, places_of, share_out
+from fusefleet.trainer.data.volumes.survey import ScanFacts, is_worth_caching, key_of, peak_bytes, places_of, share_out
 
 _KEPT_BYTES = 256 << 20  # of volumes that the cache does not hold
 _CENTRES = 256  # of each value in a mask
@@ -36,7 +36,7 @@ class Volumes:
 
     kind = "volumes"
 
-    def __init__(self, cases: Sequence[Case], facts: Mapping[int, Facts], rule: Preprocessing) -> None:
+    def __init__(self, cases: Sequence[ScanCase], facts: Mapping[int, ScanFacts], rule: Preprocessing) -> None:
         self.cases, self.facts, self.rule = cases, facts, rule
         self.channels, self.dtype = cases[0].scan.channels, cases[0].scan.dtype
         self._shapes = [prepared_shape(case.scan, rule) for case in cases]
@@ -131,8 +131,8 @@ class Volumes:
         return [key_of(case, shape, own) for case, shape in zip(self.cases, self._shapes, strict=True)]
 
     @cached_property
-    def _cache(self) -> Cache | None:
-        return Cache(self._keys, self.cases[0].scan.files[0]) if is_worth_caching(self.cases[0]) else None
+    def _cache(self) -> ImageCache | None:
+        return ImageCache(self._keys, self.cases[0].scan.files[0]) if is_worth_caching(self.cases[0]) else None
 
     def _layout(self, row: int) -> list[tuple[tuple[int, ...], np.dtype]]:
         """The shape and the type of each part of `Prepared`."""

@@ -13,11 +13,11 @@ import numpy as np
 import xxhash
 
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.topology import read_memory, read_topology
+from fusefleet.system.topology import read_memory, read_topology
 from fusefleet.trainer.data.draws import uniform
-from fusefleet.trainer.data.files.cache import Cache
+from fusefleet.trainer.data.files.cache import ImageCache
 from fusefleet.trainer.data.source import Progress
-from fusefleet.trainer.data.volumes.cases import Case
+from fusefleet.trainer.data.volumes.cases import ScanCase
 from fusefleet.trainer.data.volumes.preparing import moments
 from fusefleet.trainer.data.volumes.scan import slabs
 
@@ -28,7 +28,7 @@ _MAX_THREADS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Facts:
+class ScanFacts:
     digest: int  # of the upright voxels
     mean: list[float]  # by channel, as are the next three
     std: list[float]
@@ -40,7 +40,7 @@ class Facts:
     counts: list[int]
 
 
-def survey(case: Case) -> Facts:
+def survey(case: ScanCase) -> ScanFacts:
     voxels, digest, mask_digest = case.voxels(), xxhash.xxh3_64(), xxhash.xxh3_64()
     lows, highs = [], []
     for slab in slabs(voxels.shape):
@@ -66,7 +66,7 @@ def survey(case: Case) -> Facts:
                 raise InputError(f"{case.mask.name} holds over {_MAX_VALUES:,} different values; is it a mask?")
         places = places_of(mask, mask.shape, _SAMPLED)
     mean, std = moments(voxels)
-    return Facts(
+    return ScanFacts(
         digest=digest.intdigest(),
         mean=mean.tolist(),
         std=std.tolist(),
@@ -94,7 +94,7 @@ def places_of(mask: np.ndarray | None, shape: tuple[int, ...], count: int) -> np
     return np.stack(np.unravel_index(picks, shape), axis=1)
 
 
-def key_of(case: Case, *more: object) -> str:
+def key_of(case: ScanCase, *more: object) -> str:
     """It changes with any of the case's files, with how they are read, and with `more`."""
     scans = [case.scan, case.mask] if case.mask else [case.scan]
     stats = [(os.path.realpath(file), os.stat(file)) for scan in scans for file in scan.files]
@@ -103,20 +103,20 @@ def key_of(case: Case, *more: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii((_VERSION, files, reading, case.fill_nan, more)).encode())
 
 
-def survey_all(cases: Sequence[Case], progress: Progress) -> list[Facts]:
+def survey_all(cases: Sequence[ScanCase], progress: Progress) -> list[ScanFacts]:
     """Small arrays are quicker to read again than to look up."""
     if not is_worth_caching(cases[0]):
-        facts: list[Facts] = []
+        facts: list[ScanFacts] = []
         for case in cases:
             progress("loading", len(facts), len(cases))
             facts.append(survey(case))
         return facts
-    keys, found = list(map(key_of, cases)), dict[int, Facts]()
-    cache = Cache(keys, cases[0].scan.files[0])
+    keys, found = list(map(key_of, cases)), dict[int, ScanFacts]()
+    cache = ImageCache(keys, cases[0].scan.files[0])
 
     def is_done(row: int) -> bool:
         if stored := cache.index(keys[row]):
-            found[row] = Facts(**json.loads(stored))
+            found[row] = ScanFacts(**json.loads(stored))
         return bool(stored)
 
     def make(row: int) -> None:
@@ -127,19 +127,19 @@ def survey_all(cases: Sequence[Case], progress: Progress) -> list[Facts]:
     return [found[row] for row in range(len(cases))]
 
 
-def is_worth_caching(case: Case) -> bool:
+def is_worth_caching(case: ScanCase) -> bool:
     return case.scan.save is not None or math.prod(case.scan.shape) > 1 << 20
 
 
-def peak_bytes(case: Case) -> int:
+def peak_bytes(case: ScanCase) -> int:
     """What reading and preparing it takes at most, roughly."""
     return math.prod(case.scan.shape) * (case.scan.channels * (2 * case.scan.dtype.itemsize + 4) + 8)
 
 
 def share_out(
-    cases: Sequence[Case],
+    cases: Sequence[ScanCase],
     keys: Sequence[str],
-    cache: Cache,
+    cache: ImageCache,
     is_done: Callable[[int], bool],
     make: Callable[[int], None],
     progress: Progress,

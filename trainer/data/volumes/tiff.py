@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import numpy as np
 from tifffile import TiffFile, imwrite
 
+from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.trainer.data.files.raw import UnreadableError
-from fusefleet.trainer.data.files.roots import require_inside_roots
 from fusefleet.trainer.data.files.tiff import ALONE
 from fusefleet.trainer.data.volumes.scan import SOFTWARE, Scan, check_header
 

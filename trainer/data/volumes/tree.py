@@ -8,8 +8,9 @@ from itertools import islice
 from pathlib import Path
 
 from fusefleet.configs.sections.data import DataSpec
-from fusefleet.trainer.data.files.tree import PLAIN_SUFFIXES, SUFFIXES, VOLUME_SUFFIXES, Contents, Tree, without_ending
+from fusefleet.trainer.data.files.tree import PLAIN_SUFFIXES, SUFFIXES, FolderContents, Tree, without_ending
 from fusefleet.trainer.data.source import Progress, quietly
+from fusefleet.trainer.data.volumes.readers import VOLUME_SUFFIXES
 
 FORMATS = "NIfTI, NRRD, MetaImage, TIFF or DICOM"
 STACKS = (".tif", ".tiff")
@@ -36,11 +37,11 @@ class ScanTree(Tree):
         super().__init__(root, suffixes, progress, lenient=lenient)
         self._joins_channels, self._channels = joins_channels, channels
 
-    def _contents(self, folder: str) -> Contents:
+    def _contents(self, folder: str) -> FolderContents:
         folders, scans, others = super()._contents(folder)
         series = {path for path in folders if is_series(self.root / path)}
         scans = as_cases(scans, self._channels) if self._joins_channels else scans
-        return Contents([path for path in folders if path not in series], sorted([*scans, *series]), others)
+        return FolderContents([path for path in folders if path not in series], sorted([*scans, *series]), others)
 
 
 def tree_for(root: Path, data: DataSpec, progress: Progress = quietly, *, lenient: bool = False) -> Tree:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fusefleet.configs import graph
-from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.builder import PlanBuilder
 from fusefleet.trainer.plan.layers import (
     channel_pool,
     concat,
@@ -19,7 +19,7 @@ from fusefleet.trainer.plan.layers import (
     slicing,
 )
 
-Planner = Callable[[Builder, Any], None]
+Planner = Callable[[PlanBuilder, Any], None]
 
 LAYERS: dict[type[graph.Node], tuple[Planner, Planner]] = {
     graph.AdaptiveMaxPool: (pool.forward, pool.backward),

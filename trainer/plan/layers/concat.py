@@ -3,13 +3,13 @@
 from fusefleet.configs.graph import Concat
 from fusefleet.kernels.sources import Joined, Source
 from fusefleet.trainer.plan.algebra import CHEAP, cost, sliced
-from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.builder import PlanBuilder
 
 # Of a gradient that is not stored. Dropout's draws, which cannot be sliced, cost more than this.
 _MOST_TENSORS, _MOST_INSTRUCTIONS = 5, 32
 
 
-def forward(b: Builder, node: Concat) -> None:
+def forward(b: PlanBuilder, node: Concat) -> None:
     if b.stays_in_parts(node):
         b.values[node.name] = Joined(tuple(_cheap(b, name) for name in node.inputs))
         return
@@ -19,13 +19,13 @@ def forward(b: Builder, node: Concat) -> None:
             b.store(b.values[name], node.name, part)
 
 
-def _cheap(b: Builder, name: str) -> Source:
+def _cheap(b: PlanBuilder, name: str) -> Source:
     value = b.values[name]
     return value if len(value.tensors) == 1 and cost(value) <= CHEAP else b.stored(name)
 
 
-def backward(b: Builder, node: Concat) -> None:
+def backward(b: PlanBuilder, node: Concat) -> None:
     """Each channel goes to one input, so nothing is evaluated twice. A dense block thus stores only every few sums."""
     gradient = b.gradient(node, _MOST_TENSORS, _MOST_INSTRUCTIONS)
     for name, part in b.slices(node, b.tensor(node.name)):
-        b.contribute(node, name, sliced(gradient, part.first, part.channels))
+        b.add_gradient(node, name, sliced(gradient, part.first, part.channels))

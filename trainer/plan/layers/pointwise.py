@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from fusefleet.configs.expressions import Expression
 from fusefleet.configs.graph import Pointwise
-from fusefleet.kernels.leaves import Broadcast, Kept, PerChannel, Scalar
+from fusefleet.kernels.leaves import Broadcast, DropoutMask, PerChannel, Scalar
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Constant, Source, Tensor, apply, select
 from fusefleet.kernels.totals import AcrossChannels, Merge, MergeChannels, Reduction
 from fusefleet.trainer.plan.algebra import hides, substitute
-from fusefleet.trainer.plan.builder import Builder
+from fusefleet.trainer.plan.builder import PlanBuilder
 from fusefleet.trainer.plan.derivatives import derivative, for_backward
-from fusefleet.trainer.plan.tasks import Task
+from fusefleet.trainer.plan.operations import Operation
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _Operand(Source):
 _GRADIENT = _Operand(-1)
 
 
-def forward(b: Builder, node: Pointwise) -> None:
+def forward(b: PlanBuilder, node: Pointwise) -> None:
     formula = _formula(b, node)
     operands = _operands(b, node)
     for index, name in enumerate(node.inputs):
@@ -35,7 +35,7 @@ def forward(b: Builder, node: Pointwise) -> None:
     b.define(node, substitute(formula, operands), node.function)
 
 
-def backward(b: Builder, node: Pointwise) -> None:
+def backward(b: PlanBuilder, node: Pointwise) -> None:
     formula, g, output = _formula(b, node), b.gradient(node), b.values[node.name]
     known = _operands(b, node) | {_GRADIENT: g} | ({formula: output} if isinstance(output, Tensor) else {})
 
@@ -47,7 +47,7 @@ def backward(b: Builder, node: Pointwise) -> None:
         if learning := b.learning(name):
             (buffer, finishes), (partials,) = learning, b.sums(node, node.shape, gradient(name), word=word)
             kernel = MergeChannels(partials, buffer) if buffer.size == 1 else Merge((partials,), buffer)
-            b.tasks.append(Task(kernel, node.name, "weight_gradient", buffer, finishes))
+            b.tasks.append(Operation(kernel, node.name, "weight_gradient", buffer, finishes))
     for index, name in enumerate(node.inputs):
         if name not in b.flow.onward(node):
             continue
@@ -58,10 +58,10 @@ def backward(b: Builder, node: Pointwise) -> None:
             source = _reduced(b, node, name, source, word)
         elif len(source.tensors) > len(g.tensors):  # it reads the forward pass's tensors, which should happen once
             source = b.store(source, node.name, b.tensor(name))
-        b.contribute(node, name, source)
+        b.add_gradient(node, name, source)
 
 
-def _reduced(b: Builder, node: Pointwise, name: str, source: Source, word: str) -> Source:
+def _reduced(b: PlanBuilder, node: Pointwise, name: str, source: Source, word: str) -> Source:
     """Sums a gradient over the pixels and the channels along which its input was broadcast."""
     channels, *size = b.shape(name)
     if tuple(size) != node.shape[1:]:
@@ -75,7 +75,7 @@ def _reduced(b: Builder, node: Pointwise, name: str, source: Source, word: str) 
     return source
 
 
-def _operands(b: Builder, node: Pointwise) -> dict[Source, Source]:
+def _operands(b: PlanBuilder, node: Pointwise) -> dict[Source, Source]:
     found: dict[Source, Source] = {}
     for index, name in enumerate(node.inputs):
         is_whole = b.shape(name) == node.shape
@@ -86,7 +86,7 @@ def _operands(b: Builder, node: Pointwise) -> dict[Source, Source]:
     return found
 
 
-def _formula(b: Builder, node: Pointwise) -> Source:
+def _formula(b: PlanBuilder, node: Pointwise) -> Source:
     """The node's expression in the kernels' terms."""
     draws = list(dict.fromkeys(term for term in node.expression.terms() if term.op == "drop"))
 
@@ -105,7 +105,7 @@ def _formula(b: Builder, node: Pointwise) -> Source:
                 salt, rate = zlib.crc32((node.name + "/" * draws.index(term)).encode()), term.value
                 area, keys = math.prod(node.shape[1:]), b.keys
                 gain = 1 / (1 - rate) if rate < 1 else 0
-                return select(Kept(keys, salt, rate, term.name, area, node.shape[0]), args[0] * gain, 0)
+                return select(DropoutMask(keys, salt, rate, term.name, area, node.shape[0]), args[0] * gain, 0)
         return apply(term.op, *args)
 
     return translated(node.expression)

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from fusefleet.configs.graph import Rearrange, Shape
-from fusefleet.kernels.codegen.kernel import Buffer
+from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.resampling import Permute
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Tensor
-from fusefleet.trainer.plan.builder import Builder, laid_out
+from fusefleet.trainer.plan.builder import PlanBuilder, laid_out
 
 
-def forward(b: Builder, node: Rearrange) -> None:
+def forward(b: PlanBuilder, node: Rearrange) -> None:
     x, origins = b.stored(node.inputs[0]), _origins(b, node)
     if view := _view(x, origins, node.shape):
         b.values[node.name] = view
@@ -20,16 +20,16 @@ def forward(b: Builder, node: Rearrange) -> None:
         _gather(b, node, x, origins, b.output(node.name))
 
 
-def backward(b: Builder, node: Rearrange) -> None:
+def backward(b: PlanBuilder, node: Rearrange) -> None:
     g, origins, (before,) = b.stored_gradient(node), np.argsort(_origins(b, node)), node.inputs
     if view := _view(g, origins, b.shape(before)):
-        b.contribute(node, before, view)
+        b.add_gradient(node, before, view)
     else:
         _gather(b, node, g, origins, Sink(dx := b.tensor(before)))
-        b.contributed(node, before, dx)
+        b.add_stored_gradient(node, before, dx)
 
 
-def _origins(b: Builder, node: Rearrange) -> np.ndarray:
+def _origins(b: PlanBuilder, node: Rearrange) -> np.ndarray:
     """For each of the output's values, the input's that it is. Both are counted as they lie, channels last."""
     channels, *size = b.shape(node.inputs[0])
     places = np.moveaxis(np.arange(channels * math.prod(size)).reshape(*size, channels), -1, 0)
@@ -41,7 +41,7 @@ def _view(x: Tensor, origins: np.ndarray, shape: Shape) -> Tensor | None:
     return Tensor(x.buffer, *laid_out(shape)) if stays else None
 
 
-def _gather(b: Builder, node: Rearrange, x: Tensor, origins: np.ndarray, sink: Sink) -> None:
+def _gather(b: PlanBuilder, node: Rearrange, x: Tensor, origins: np.ndarray, sink: Sink) -> None:
     pixels, channels = np.divmod(origins.reshape(-1, sink.target.channels), x.channels)
     by_pixel = x.shape == sink.shape and (np.arange(len(pixels)) == pixels.T).all() and (channels == channels[0]).all()
     offsets = channels[0] if by_pixel else pixels * x.pitch + channels

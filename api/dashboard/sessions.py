@@ -1,0 +1,97 @@
+"""What a browser holds in the token's place: a one-time code, then a session, and a ticket for each download."""
+
+import hmac
+import logging
+import secrets
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fusefleet.system.strict_json import read_json, write_json
+from fusefleet.system.text import encodable
+
+CODE_S = 15 * 60
+SESSION_S = 30 * 24 * 3600
+TICKET_S = 60
+MAX_PASSES = 1000  # of each kind; the oldest make room
+
+log = logging.getLogger(__name__)
+
+
+class _Pass(NamedTuple):
+    expires: float  # Unix time
+    session: str = ""  # for a ticket: the digest of the one that asked for it
+
+
+def new_secret() -> str:
+    return secrets.token_urlsafe(24)
+
+
+class Sessions:
+    """Only digests are kept, and these are keyed by the token, so a new token ends every session."""
+
+    def __init__(self, token: str, sessions_file: Path, first_code: str | None = None) -> None:
+        self._key, self._file, self._lock = token.encode(), sessions_file, threading.Lock()
+        self._codes: dict[str, _Pass] = {}
+        self._tickets: dict[str, _Pass] = {}
+        self._sessions: dict[str, _Pass] = {}
+        with suppress(OSError, AttributeError, TypeError, ValueError):  # missing or damaged: everyone signs in again
+            self._sessions = {digest: _Pass(float(expires)) for digest, expires in read_json(sessions_file).items()}
+        if first_code:
+            self._add(self._codes, first_code, CODE_S)
+
+    def new_code(self) -> str:
+        self._add(self._codes, code := new_secret(), CODE_S)
+        return code
+
+    def redeem(self, code: str) -> bool:
+        with self._lock:
+            return _is_live(self._codes.pop(self._digest(code), None))
+
+    def new_session(self) -> str:
+        self._add(self._sessions, session := new_secret(), SESSION_S)
+        self._save()
+        return session
+
+    def is_session(self, secret: str) -> bool:
+        return _is_live(self._sessions.get(self._digest(secret)))
+
+    def end_session(self, session: str) -> None:
+        with self._lock:
+            self._sessions.pop(digest := self._digest(session), None)
+            self._tickets = {key: ticket for key, ticket in self._tickets.items() if ticket.session != digest}
+        self._save()
+
+    def new_ticket(self, session: str, target: str) -> str:
+        """`target` is a path with its query, and the ticket is good for nothing else."""
+        self._add(self._tickets, f"{(ticket := new_secret())} {target}", TICKET_S, self._digest(session))
+        return ticket
+
+    def is_ticket(self, ticket: str, target: str) -> bool:
+        return _is_live(self._tickets.get(self._digest(f"{ticket} {target}")))
+
+    def _digest(self, secret: str) -> str:
+        return hmac.digest(self._key, encodable(secret).encode(), "sha256").hex()
+
+    def _add(self, sessions: dict[str, _Pass], secret: str, seconds: float, session: str = "") -> None:
+        with self._lock:
+            sessions[self._digest(secret)] = _Pass(time.time() + seconds, session)
+            if len(sessions) > MAX_PASSES:
+                del sessions[next(iter(sessions))]
+
+    def _save(self) -> None:
+        """So that an open dashboard outlasts a restart."""
+        with self._lock:
+            live = {digest: one.expires for digest, one in self._sessions.items() if _is_live(one)}
+            try:
+                write_json(self._file, live, durable=True)
+            except OSError as error:
+                log.warning("cannot store the dashboard's sessions (%s); they end with this coordinator", error)
+                with suppress(OSError):  # the old file could bring back one that has signed out
+                    self._file.unlink()
+
+
+def _is_live(found: _Pass | None) -> bool:
+    return found is not None and time.time() < found.expires
