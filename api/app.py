@@ -7,14 +7,28 @@ from importlib.metadata import version
 from fastapi import Depends, FastAPI
 
 from fusefleet.api import problems
-from fusefleet.api.auth import require_token, require_token_itself
+from fusefleet.api.dashboard.sessions import Sessions
 from fusefleet.api.dashboard.site import add_dashboard
 from fusefleet.api.host_check import LOOPBACK, HostCheck
 from fusefleet.api.openapi.document import describe
-from fusefleet.api.routes import checkpoints, datasets, evaluations, hosts, jobs, metrics, predict, reports, service
+from fusefleet.api.routes import (
+    checkpoints,
+    datasets,
+    evaluations,
+    hosts,
+    jobs,
+    metrics,
+    predict,
+    reports,
+    service,
+    sharing,
+    sweeps,
+    users,
+)
 from fusefleet.api.routes import worker as external_worker
 from fusefleet.api.routes.context import Coordinator
 from fusefleet.api.settings import Settings
+from fusefleet.api.users.gate import Gate, require_user
 
 
 def create_app(coordinator: Coordinator, settings: Settings, token: str) -> FastAPI:
@@ -29,16 +43,16 @@ def create_app(coordinator: Coordinator, settings: Settings, token: str) -> Fast
     )
     app.openapi = functools.cache(lambda: describe(app))  # type: ignore[method-assign]
     app.root_path = settings.root_path  # not uvicorn's, which works only if the proxy strips it
-    app.state.coordinator, app.state.token = coordinator, token
+    app.state.coordinator = coordinator
+    app.state.sessions = Sessions(token, settings.home / "sessions.json", settings.sign_in_code)
+    app.state.gate = Gate(coordinator.access.accounts, app.state.sessions, settings.limits)
     own_names = () if settings.host in LOOPBACK else (settings.host, socket.gethostname())
     app.add_middleware(HostCheck, allowed=(*own_names, *settings.allowed_hosts))
     problems.install_handlers(app)
-    for module in (jobs, hosts, reports, metrics, checkpoints, evaluations, predict, datasets):
-        app.include_router(module.router, prefix="/v1", dependencies=[Depends(require_token)])
+    for module in (jobs, hosts, reports, metrics, checkpoints, evaluations, predict, datasets, sweeps, sharing):
+        app.include_router(module.router, prefix="/v1", dependencies=[Depends(require_user)])
+    for module in (users, external_worker):  # each of their routes names its own guard
+        app.include_router(module.router, prefix="/v1")
     app.include_router(service.router)
-
-    app.state.settings = settings
-    app.include_router(external_worker.router, prefix="/v1", dependencies=[Depends(require_token_itself)])
-    add_dashboard(app, settings, token)
-
+    add_dashboard(app, settings)
     return app

@@ -1,4 +1,4 @@
-"""The bearer token: where it comes from, and how a request is checked against it."""
+"""The coordinator's own token, and the bearer of a request. `users/gate.py` checks it."""
 
 import os
 import secrets
@@ -34,28 +34,5 @@ def bearer(request: Request) -> str:
     return given.strip() if scheme.lower() == "bearer" else ""
 
 
-def is_token(request: Request, given: str) -> bool:
-    return secrets.compare_digest(given.encode(), request.app.state.token.encode())
-
-
 def unauthorized(detail: str) -> Problem:
     return Problem(401, "unauthorized", detail, headers={"WWW-Authenticate": "Bearer"})
-
-
-async def require_token_itself(request: Request) -> None:
-    """For what a browser has no business with: a fleet's routes, and making links that sign in."""
-    if not is_token(request, given := bearer(request)):
-        raise unauthorized("the token is wrong" if given else "send the token as `Authorization: Bearer TOKEN`")
-
-
-async def require_token(request: Request) -> None:
-    """A dashboard's session will do as well, and so will a ticket for this very download."""
-    given, sessions = bearer(request), request.app.state.sessions
-    if is_token(request, given) or sessions.is_session(given):
-        return
-    query, has_ticket, ticket = request.url.query.rpartition("&ticket=")
-    if given or not has_ticket:
-        return await require_token_itself(request)
-    path = request.url.path.removeprefix(f"{request.app.root_path}/").removeprefix("/")  # or a proxy has done so
-    if request.method not in ("GET", "HEAD") or not sessions.is_ticket(ticket, f"/{path}?{query}"):
-        raise unauthorized("this download's link has expired; start it again from the dashboard")

@@ -85,3 +85,8 @@ def problem_response(problem: Problem, mistakes: Sequence[Mistake] = ()) -> JSON
     )
     content = document.model_dump(exclude=None if mistakes else {"errors"})
     return JSONResponse(content, problem.status, problem.headers, MEDIA_TYPE)
+
+
+def no_such(kind: str, name: str) -> Problem:
+    """The same for one that is another user's, who could else tell that it exists."""
+    return Problem(404, "not_found", f"there is no {kind} {name}")

@@ -7,7 +7,6 @@ import ssl
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 
 import uvicorn
 from fastapi import FastAPI
@@ -21,6 +20,7 @@ from fusefleet.api.launchers.base import Site
 from fusefleet.api.listener import Listener, file_limit, listen
 from fusefleet.api.monitoring.middleware import DRAIN_S, RequestMiddleware
 from fusefleet.api.monitoring.prometheus import PrometheusMetrics
+from fusefleet.api.monitoring.webhook import Webhook
 from fusefleet.api.routes.context import Coordinator
 from fusefleet.api.routes.streams import FileStreams
 from fusefleet.api.scheduling.capacity import Capacity
@@ -28,8 +28,13 @@ from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.settings import Settings
 from fusefleet.api.storage.claim import claim_home
 from fusefleet.api.storage.datasets import Datasets
+from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.store import Store
 from fusefleet.api.storage.unversioned import give_versions
+from fusefleet.api.sweeps.service import Sweeps
+from fusefleet.api.users.access import Access
+from fusefleet.api.users.accounts import Accounts
+from fusefleet.api.users.quotas import Quotas
 from fusefleet.configs.errors import InputError
 
 
@@ -43,6 +48,8 @@ class _Server(uvicorn.Server):
         try:
             # FastAPI prepares its routes, and anyio its threads, on first use, which the first clients would wait for.
             await run_in_threadpool(self._app.url_path_for, "get_health")
+            self._app.state.coordinator.sweeps.start()
+            self._revoking = asyncio.create_task(self._traffic.end_revoked())
             await super().startup(sockets)
         finally:
             self.is_ready.set()
@@ -55,6 +62,7 @@ class _Server(uvicorn.Server):
         logging.getLogger("uvicorn.error").addFilter(is_fault)
         try:
             await super().shutdown(sockets)
+            await self._app.state.coordinator.sweeps.close()
         finally:
             logging.getLogger("uvicorn.error").removeFilter(is_fault)
 
@@ -62,7 +70,7 @@ class _Server(uvicorn.Server):
 @contextmanager
 def serving(settings: Settings) -> Iterator[str]:
     """Run a coordinator in background threads for the length of the block. Yields its URL."""
-    for root in settings.data_roots:
+    for root in (*settings.data_roots, *(root for quota in settings.users.values() for root in quota.data_roots)):
         if not root.is_dir():
             raise InputError(f"the data root {root} is not a folder")
     tls = _tls_context(settings)
@@ -72,17 +80,10 @@ def serving(settings: Settings) -> Iterator[str]:
         closing(Store(home.database, has_locks=home.has_locks)) as store,
     ):
         give_versions(home)
-        datasets = Datasets(home, settings.data_roots, store, settings.limits.upload)
-        settings = replace(settings, data_roots=(*settings.data_roots, home.datasets))
-        site = Site(home, Capacity.of_this_machine(settings.limits), settings.data_roots, settings.private)
-        scheduler = Scheduler(settings, site, store)
-        subprocesses, meters = Subprocesses(settings, home.scratch), PrometheusMetrics(home, store, scheduler)
-        intake = Intake(settings, site, store, subprocesses, datasets)
-        token = settings.token or load_token(home.path)
-        streams = FileStreams(store, max_streams=file_limit() // 2)
-        coordinator = Coordinator(home, store, intake, scheduler, datasets, subprocesses, meters, streams)
+        token, webhook = settings.token or load_token(home.path), Webhook(settings.webhook)
+        coordinator = _coordinator(settings, home, store, token, webhook)
         app = create_app(coordinator, settings, token)
-        traffic = RequestMiddleware(app, meters, token)
+        traffic = RequestMiddleware(app, coordinator.meters, store, token)
         config = uvicorn.Config(
             traffic,
             loop="asyncio",
@@ -95,8 +96,26 @@ def serving(settings: Settings) -> Iterator[str]:
         config.load()  # here, so that a fault is raised and not lost in the thread
         config.ssl = tls
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        with scheduler.running(), _answering(_Server(config, app, traffic, listener), listener):
+        with (
+            webhook.running(),
+            coordinator.scheduler.running(),
+            _answering(_Server(config, app, traffic, listener), listener),
+        ):
             yield f"{'https' if tls else 'http'}://{host}:{listener.getsockname()[1]}"
+
+
+def _coordinator(settings: Settings, home: Home, store: Store, token: str, webhook: Webhook) -> Coordinator:
+    datasets, access = Datasets(home, store, settings.limits.upload), Access(settings, home, Accounts(store, token))
+    site = Site(home, Capacity.of_this_machine(settings.limits), access.roots_of, settings.private)
+    quotas, subprocesses = Quotas(settings, store, datasets), Subprocesses(settings, home.scratch)
+    scheduler = Scheduler(settings, site, store, quotas, webhook.job_changed)
+    intake = Intake(settings, site, store, subprocesses, datasets, access, quotas)
+    meters, streams = (
+        PrometheusMetrics(home, store, scheduler, access),
+        FileStreams(store, file_limit() // 2, settings.limits.streams),
+    )
+    sweeps = Sweeps(settings, site, store, scheduler, intake, quotas, webhook.sweep_ended)
+    return Coordinator(home, store, intake, scheduler, datasets, subprocesses, meters, streams, access, quotas, sweeps)
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -11,7 +11,7 @@ from fusefleet.api.launchers.base import Launcher
 from fusefleet.api.launchers.external import External
 from fusefleet.api.launchers.mpirun import Mpirun
 from fusefleet.api.launchers.slurm import Slurm
-from fusefleet.api.limits import Limits
+from fusefleet.api.limits import QUEUED_JOBS, Limits, Quota, UserName, WebhookSpec
 from fusefleet.configs.document import explain, parse_document, read_document
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.fields import Section, suggest
@@ -28,6 +28,8 @@ class Config(Section):
 
     limits: Limits = Limits()
     launchers: dict[LauncherName, Annotated[AnyLauncher, Field(discriminator="kind")]] = Field(default_factory=dict)
+    users: dict[UserName, Quota] = Field(default_factory=dict)
+    webhook: WebhookSpec | None = None
 
     @model_validator(mode="after")
     def _no_external(self) -> Self:
@@ -60,10 +62,18 @@ class Settings:
     data_roots: tuple[Path, ...] = ()
     limits: Limits = field(default_factory=Limits)
     launchers: Mapping[str, Launcher] = field(default_factory=dict)  # beside the built-in ones, or in their place
+    users: Mapping[str, Quota] = field(default_factory=dict)
+    webhook: WebhookSpec | None = field(default=None, repr=False)
     # The coordinator of one `fusefleet train`. Its fleet dies with it, since no other will come to adopt it, and
     # is not confined to some of the cores, since every such coordinator on a machine would pick the same ones.
     # Its job waits for nothing, since somebody is waiting for the job.
     private: bool = False
+
+    def quota(self, user: str) -> Quota:
+        entries = (Quota(queued_jobs=QUEUED_JOBS), self.users.get("default"), self.users.get(user))
+        return Quota.model_construct(
+            **{key: getattr(one, key) for one in entries if one for key in one.model_fields_set}
+        )
 
     def all_launchers(self) -> dict[str, Launcher]:
         return {**BUILT_IN, **self.launchers}

@@ -1,10 +1,11 @@
-"""How quickly a coordinator answers with 10,000 stored jobs, a job of a million events, and 50 clients polling.
+"""How quickly a coordinator answers with 100,000 stored jobs, a job of a million events, and 500 clients polling.
 
     python -m benchmarks.api_load
 
 It starts `fusefleet serve` on loopback, on a home that it fills itself. Half of the stored jobs are queued behind one
-that must wait, so that the scheduler has them to look past. Each client sends a request of a random kind, waits for the
-reply, pauses, and sends the next. It exits with 1 if the 99th percentile or the growth of memory is over its limit.
+that must wait, so that the scheduler has them to look past. Half of the clients are members, whose lists are filtered.
+Each sends a request of a random kind, waits for the reply, pauses, and sends the next. It exits with 1 if the 99th
+percentile or the growth of memory is over its limit.
 With `--streams`, that many idle event streams are open meanwhile, and what they cost alone is measured first.
 """
 
@@ -37,10 +38,11 @@ from fusefleet.client import Client
 from fusefleet.configs.replies import Job, State
 from fusefleet.configs.spec import validate_spec
 
-LIMIT_MS = 200
+LIMIT_MS = 100
 GROWTH_LIMIT_MIB = 16
 BLOWUP_EVERY = 20_000
 IDLE_S = 15
+MEMBERS = 20  # who own the finished jobs
 LONG = "long"  # the id of the job with all the events
 HEAD = f"{1:012x}"  # and of the first in the queue
 
@@ -61,10 +63,15 @@ def fill_home(home: Home, jobs: int, events: int) -> None:
     home.job(LONG).out.mkdir(parents=True)
     with closing(Store(home.database)) as store:
         store.add(finished.replace(seq=events, blowups=tuple(range(BLOWUP_EVERY, events + 1, BLOWUP_EVERY))))
-    records = ((queued if n % 2 else finished).with_job(id=f"{n:012x}") for n in range(jobs - 1))
+    records = (
+        queued.with_job(id=f"{n:012x}") if n % 2 else finished.with_job(id=f"{n:012x}", owner=f"user{n // 2 % MEMBERS}")
+        for n in range(jobs - 1)
+    )
     with closing(sqlite3.connect(home.database)) as db, db:  # in one transaction, where the store would sync each
-        rows = ((record.job.id, record.job.state.value, record.model_dump_json()) for record in records)
-        db.executemany("INSERT INTO jobs (id, state, record) VALUES (?, ?, ?)", rows)
+        rows = (
+            (record.job.id, record.job.state.value, record.job.owner, record.model_dump_json()) for record in records
+        )
+        db.executemany("INSERT INTO jobs (id, state, owner, record) VALUES (?, ?, ?, ?)", rows)
 
     # It waits for room on the disk, since its last checkpoint claims to be larger than any.
     (shelf := home.job(HEAD).out / "checkpoints").mkdir(parents=True)
@@ -81,10 +88,11 @@ def fill_home(home: Home, jobs: int, events: int) -> None:
             file.write(f'{{"seq": {seq}, "time": 1800000000.123, "step": {seq}, {ends[seq % BLOWUP_EVERY == 0]}\n')
 
 
-def routes_for(jobs: int, events: int) -> Routes:
+def routes_for(jobs: int, events: int, member: int | None) -> Routes:
+    own = range(jobs - 1) if member is None else range(2 * member, jobs - 1, 2 * MEMBERS)
     long = f"/v1/jobs/{LONG}"
     return {
-        "a job": lambda chance: f"/v1/jobs/{chance.randrange(jobs - 1):012x}",
+        "a job": lambda chance: f"/v1/jobs/{chance.choice(own):012x}",
         "100 jobs": lambda chance: f"/v1/jobs?cursor={chance.randrange(jobs) + 1}",
         "the newest events": lambda chance: f"{long}/events?after={max(events - chance.randrange(20), 0)}",
         "1,000 events": lambda chance: f"{long}/events?after={chance.randrange(events)}",
@@ -129,8 +137,12 @@ async def measure(
 ) -> tuple[dict[str, list[float]], list[float]]:
     """Each kind's times in ms, and the server's memory in MiB after each quarter of the run."""
     times, memory = defaultdict(list), []
-    routes = routes_for(options.jobs, options.events)
-    clients = asyncio.gather(*(poll(n, port, token, routes, options, times) for n in range(options.clients)))
+    with Client(f"http://127.0.0.1:{port}", token) as client:
+        tokens = [client.create_user(f"user{number}").token for number in range(MEMBERS)]
+        client.share("job", LONG, ["*"])
+    kinds = [(token, routes_for(options.jobs, options.events, None))] * MEMBERS
+    kinds += [(own, routes_for(options.jobs, options.events, member)) for member, own in enumerate(tokens)]
+    clients = asyncio.gather(*(poll(n, port, *kinds[n % len(kinds)], options, times) for n in range(options.clients)))
     for _ in range(4):
         await asyncio.sleep(options.seconds / 4)
         memory.append(server.memory_info().rss / 2**20)
@@ -150,10 +162,10 @@ def report(times: dict[str, list[float]], memory: list[float], seconds: float) -
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=10_000)
+    parser.add_argument("--jobs", type=int, default=100_000)
     parser.add_argument("--events", type=int, default=1_000_000)
-    parser.add_argument("--clients", type=int, default=50)
-    parser.add_argument("--pause", type=float, default=0.25, help="a client's mean, in seconds; `Client.wait` has 0.25")
+    parser.add_argument("--clients", type=int, default=500)
+    parser.add_argument("--pause", type=float, default=1.5, help="a client's mean, in seconds; the dashboard has 1.5")
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--streams", type=int)
     options, token = parser.parse_args(), secrets.token_hex(16)

@@ -37,7 +37,9 @@ def serve(
             show_default="the number of cores",
         ),
     ] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="A YAML file of limits and launchers.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A YAML file of limits, launchers, quotas and a webhook.")
+    ] = None,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(
@@ -101,6 +103,8 @@ def serve(
         data_roots=tuple(data_root or ()),
         limits=chosen.limits.model_copy(update={"max_ranks": max_ranks or chosen.limits.max_ranks}),
         launchers=chosen.launchers,
+        users=chosen.users,
+        webhook=chosen.webhook,
     )
     raise_file_limit()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

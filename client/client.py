@@ -5,39 +5,35 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
-from urllib.parse import quote
+from typing import Any, Literal
 
 import httpx
 
-from fusefleet.client.connection import Backoff, Connection
+from fusefleet.client.connection import POLL_S, Backoff, Document, key_header, segment
 from fusefleet.client.downloads import Partial
 from fusefleet.client.errors import ApiError, ClientError
 from fusefleet.client.packing import Body, Source
 from fusefleet.client.parsing import Event, from_reply
-from fusefleet.client.specs import spec_body
+from fusefleet.client.sweeps import SweepCalls
+from fusefleet.client.users import UserCalls
 from fusefleet.configs.replies import Checkpoint, Dataset, Job
 from fusefleet.system.text import encodable
 
-if TYPE_CHECKING:
-    from fusefleet.configs.spec import JobSpec
-
-_POLL_SECONDS = 0.25
 _SILENCE_SECONDS = 50.0  # a live stream of events has a keep-alive every 15
 
-Document: TypeAlias = "str | bytes | os.PathLike[str] | Mapping[str, Any] | JobSpec"
 Format = Literal["hdf5", "onnx", "onnx_any_size", "safetensors", "text"]
 OnProgress = Callable[[int, int], None]  # the bytes that have been moved, and all of them
 
 
-class Client(Connection):
+class Client(SweepCalls, UserCalls):
     """A connection to a coordinator.
 
-    `server` and `token` default to FUSEFLEET_SERVER and FUSEFLEET_TOKEN, and then to those of a coordinator that runs
-    on this machine with the default home. A call that is cut off is tried again for `retry_seconds`, and is never
-    carried out twice. `ca_file`, or else SSL_CERT_FILE, holds the authority that signed a private TLS certificate.
+    `server` and `token` default to FUSEFLEET_SERVER and FUSEFLEET_TOKEN, then to what `fusefleet login` saved, and then
+    to those of a coordinator on this machine with the default home. A call that is cut off is tried again for
+    `retry_seconds`, and is never carried out twice. `ca_file`, or else SSL_CERT_FILE, holds the authority that signed a
+    private TLS certificate.
 
     with Client() as client:
         job = client.wait(client.submit(Path("spec.yaml").read_text()).id)
@@ -50,10 +46,7 @@ class Client(Connection):
         Waits while its data is checked. Called again with the same `idempotency_key`, it returns the same job.
         Without one, each call has its own.
         """
-        key = os.urandom(16).hex() if idempotency_key is None else idempotency_key
-        if not (key.isascii() and key.isprintable() and key == key.strip()):
-            raise ValueError("an idempotency key must be printable ASCII, with no space at either end")
-        return from_reply(Job, self._ask("POST", "/v1/jobs", **self._with(spec, {"Idempotency-Key": key})))
+        return from_reply(Job, self._ask("POST", "/v1/jobs", **self._with(spec, key_header(idempotency_key))))
 
     def validate(self, spec: Document) -> dict[str, Any]:
         """Make every check that `submit` would, and return the job's layers, steps, fleet and memory."""
@@ -104,7 +97,7 @@ class Client(Connection):
         while not (job := self.job(job_id)).stopped:
             if timeout is not None and time.monotonic() - start >= timeout:
                 raise TimeoutError(f"job {job_id} is still {job.state} after {timeout:g} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_S)
         return job
 
     def events(self, job_id: str, *, after: int = 0, limit: int | None = None) -> list[Event]:
@@ -252,20 +245,6 @@ class Client(Connection):
         """Remove every version of an upload. Gives the ids of the stopped jobs that cannot resume without it."""
         return self._delete(_dataset(name)).get("Fusefleet-Stranded-Jobs", "").replace(",", " ").split()
 
-    def _delete(self, route: str) -> Mapping[str, str]:
-        """The reply's headers."""
-
-        def attempt(is_repeat: bool) -> Mapping[str, str]:
-            try:
-                with self._stream("DELETE", route, timeout=self._patient) as response:
-                    return response.headers
-            except ApiError as error:
-                if is_repeat and error.code == "not_found":
-                    return {}
-                raise
-
-        return self._retrying(attempt)
-
     def _log(self, job_id: str, rank: int, follow: bool) -> Iterator[bytes]:
         backoff, offset = Backoff(self), 0
         while True:
@@ -284,31 +263,13 @@ class Client(Connection):
                     return
                 backoff.pause()
 
-    def _with(self, document: Document, headers: dict[str, str]) -> dict[str, Any]:
-        """The options of a request whose body is a spec, or a part of one."""
-        kind, text = spec_body(document)
-        return {"content": text, "headers": headers | {"Content-Type": f"application/{kind}"}, "timeout": self._patient}
-
-    def _items(self, route: str, cursor_name: str, **params: Any) -> Iterator[dict[str, Any]]:
-        while True:
-            page = self._ask("GET", route, params=params)
-            yield from page["items"]
-            if page["next"] is None:
-                return
-            params[cursor_name] = page["next"]
-
 
 def _route(*parts: str) -> str:
-    return "/v1/jobs/" + "/".join(map(_segment, parts))
+    return "/v1/jobs/" + "/".join(map(segment, parts))
 
 
 def _dataset(name: str) -> str:
-    return f"/v1/datasets/{_segment(name)}"
-
-
-def _segment(text: str) -> str:
-    """Even `..` is then a name, and not a way to another route."""
-    return quote(os.fsencode(text), safe="").replace(".", "%2E")
+    return f"/v1/datasets/{segment(name)}"
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:

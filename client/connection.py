@@ -4,18 +4,26 @@ import os
 import random
 import ssl
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
+from urllib.parse import quote
 
 import httpx
 
 from fusefleet.client.errors import ApiError, ClientError, UnreachableError
 from fusefleet.client.local import LOOPBACK, local_coordinator
+from fusefleet.client.logins import saved_login
+from fusefleet.client.specs import spec_body
+
+if TYPE_CHECKING:
+    from fusefleet.configs.spec import JobSpec
 
 T = TypeVar("T")
+Document: TypeAlias = "str | bytes | os.PathLike[str] | Mapping[str, Any] | JobSpec"
 
 DEFAULT_SERVER = "http://127.0.0.1:8470"
+POLL_S = 0.25
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 5.0
 
 
@@ -29,8 +37,8 @@ def is_transient(error: ClientError) -> bool:
 class Backoff:
     """Pauses that double, for as long as failures follow each other with no progress between them."""
 
-    def __init__(self, connection: "Connection") -> None:
-        self._connection = connection
+    def __init__(self, connection: "Connection", *, only_if_refused: bool = False) -> None:
+        self._connection, self._only_if_refused = connection, only_if_refused
         self.progressed()
 
     def progressed(self) -> None:
@@ -45,8 +53,12 @@ class Backoff:
         except ClientError as error:
             self._since = self._since or time.monotonic()
             left = self._since + self._connection.retry_seconds - time.monotonic()
+            is_refused, asked = isinstance(error, ApiError) and error.status == 429, getattr(error, "retry_after", 0)
             if left <= 0 or not is_transient(error) or not self._connection._was_reached:
                 raise
+            if (is_refused and asked > left) or (self._only_if_refused and not is_refused):
+                raise
+            time.sleep(asked if is_refused else 0)
             self.pause(left)
 
     def pause(self, at_most: float = LONGEST_PAUSE_S) -> None:
@@ -65,7 +77,7 @@ class Connection:
         ca_file: str | os.PathLike[str] | None = None,
     ) -> None:
         server, token = server or os.environ.get("FUSEFLEET_SERVER"), token or os.environ.get("FUSEFLEET_TOKEN")
-        if not (server and token) and (local := local_coordinator(server)):
+        if not (server and token) and (local := saved_login(server) or local_coordinator(server)):
             server, token = local[0], token or local[1]
         self.server, self.retry_seconds = server or DEFAULT_SERVER, retry_seconds
         url, token = _parse_server(self.server), (token or "").strip()
@@ -103,6 +115,40 @@ class Connection:
         """For a request that is harmless to repeat."""
         return self._retrying(lambda _: self._json(method, route, **options))
 
+    def _once(self, method: str, route: str, **options: Any) -> Any:
+        """For one that is not. It is repeated only after a 429, which says that nothing was done."""
+        backoff = Backoff(self, only_if_refused=True)
+        while True:
+            with backoff.attempt():
+                return self._json(method, route, **options)
+
+    def _delete(self, route: str) -> Mapping[str, str]:
+        """The reply's headers."""
+
+        def attempt(is_repeat: bool) -> Mapping[str, str]:
+            try:
+                with self._stream("DELETE", route, timeout=self._patient) as response:
+                    return response.headers
+            except ApiError as error:
+                if is_repeat and error.code == "not_found":
+                    return {}
+                raise
+
+        return self._retrying(attempt)
+
+    def _with(self, document: Document, headers: dict[str, str]) -> dict[str, Any]:
+        """The options of a request whose body is a spec, or a part of one."""
+        kind, text = spec_body(document)
+        return {"content": text, "headers": headers | {"Content-Type": f"application/{kind}"}, "timeout": self._patient}
+
+    def _items(self, route: str, cursor_name: str, **params: Any) -> Iterator[dict[str, Any]]:
+        while True:
+            page = self._ask("GET", route, params=params)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            params[cursor_name] = page["next"]
+
     def _json(self, method: str, route: str, **options: Any) -> Any:
         with self._stream(method, route, **options) as response:
             response.read()
@@ -122,6 +168,18 @@ class Connection:
         except httpx.RequestError as error:
             self._was_reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
             raise UnreachableError(f"no answer from the coordinator at {self.server}: {error}") from error
+
+
+def segment(text: str) -> str:
+    """Even `..` is then a name, and not a way to another route."""
+    return quote(os.fsencode(text), safe="").replace(".", "%2E")
+
+
+def key_header(idempotency_key: str | None) -> dict[str, str]:
+    key = os.urandom(16).hex() if idempotency_key is None else idempotency_key
+    if not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise ValueError("an idempotency key must be printable ASCII, with no space at either end")
+    return {"Idempotency-Key": key}
 
 
 def sign_in_link(connection: Connection) -> tuple[str, int]:
@@ -155,7 +213,10 @@ def _refusal(response: httpx.Response) -> ApiError:
     response.read()
     try:
         problem = response.json()
-        return ApiError(response.status_code, problem["code"], problem["detail"], problem.get("errors") or ())
+        error = ApiError(response.status_code, problem["code"], problem["detail"], problem.get("errors") or ())
     except (ValueError, KeyError, TypeError):  # a proxy's own error page, say
         detail = f"{response.url} answered {response.status_code} {response.reason_phrase}"
-        return ApiError(response.status_code, "unknown", detail)
+        error = ApiError(response.status_code, "unknown", detail)
+    if (seconds := response.headers.get("Retry-After", "")).isdecimal():
+        error.retry_after = int(seconds[:9])
+    return error

@@ -18,6 +18,8 @@ class ApiError(ClientError):
     For a refused spec, `errors` has the `path`, `line` and `message` of each mistake.
     """
 
+    retry_after = 0  # the seconds that the coordinator asked for before another attempt
+
     def __init__(self, status: int, code: str, detail: str, errors: Sequence[dict[str, Any]] = ()) -> None:
         super().__init__(status, code, detail, errors)
         self.status, self.code, self.detail, self.errors = status, code, detail, list(errors)

@@ -12,7 +12,7 @@ from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.yaml12 import entries, outline
 
 # The checks of a spec against its data and the machine, some in other processes, lead their messages with these.
-_KEY = re.compile(rf"((?:{'|'.join(JobSpec.model_fields)})(?:\.\w+|\[\d+\])*): (.*)", re.DOTALL)
+_KEY = re.compile(rf"((?:{'|'.join([*JobSpec.model_fields, 'sweep'])})(?:\.\w+|\[\d+\])*): (.*)", re.DOTALL)
 _LAYER = re.compile(r"(?:the last )?layer,? `([^`]+)`")
 
 

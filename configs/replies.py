@@ -11,6 +11,10 @@ from typing import Any, Literal
 
 Stop = Literal["pause", "cancel"]
 Resource = Literal["cores", "memory", "disk", "hosts", "slurm"]
+Role = Literal["admin", "member", "viewer"]
+
+FIRST_ADMIN = "admin"  # who has the coordinator's own token
+EVERYONE = "*"  # among the users that something is shared with
 
 
 class State(StrEnum):
@@ -67,6 +71,8 @@ class Crash:
 class Job:
     id: str
     name: str
+    owner: str = FIRST_ADMIN
+    sweep: str | None = _doc("The id of the sweep whose trial it is.", default=None)
     state: State = State.QUEUED
     spec: dict[str, Any] = _doc("The submitted spec, with every default filled in.", repr=False)
     uploads: dict[str, str | None] = _doc("The version that it holds of each; null if not known.", default_factory=dict)
@@ -105,6 +111,7 @@ class Checkpoint:
 class Holder:
     id: str
     name: str
+    owner: str = FIRST_ADMIN
     state: State
     version: str = _doc("The version that the job holds, which may be an earlier one.")
 
@@ -113,9 +120,68 @@ class Holder:
 class Dataset:
     name: str = _doc("Give it as `data.path`, or as the start of one.")
     version: str = _doc("Of the files that the name stands for now. In quotes, it is the ETag.", default="")
+    owner: str = FIRST_ADMIN
     size: int = _doc("Bytes, unpacked.")
     files: int
     is_model: bool = _doc("It is a converted model, to give as `model.file`.", default=False)
     sha256: str = _doc("Of the file that was sent.")
     created_at: datetime
     jobs: list[Holder] = _doc("Those that need it to run or resume, newest first.", default_factory=list, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    id: str
+    name: str
+    owner: str
+    state: State
+    stopping: Stop | None = _doc("A request that its trials have yet to carry out.", default=None)
+    spec: dict[str, Any] = _doc("As it was submitted, with its paths resolved.", repr=False)
+    metric: str = _doc("What a `score` is.")
+    total_trials: int
+    trials: list[dict[str, Any]] = _doc("So far: `trial`, `job`, `state`, `steps`, `score`, and each parameter.")
+    failures: dict[str, str] = _doc("Why each trial that failed did, by its number.")
+    best: dict[str, Any] | None = _doc("The best trial. With folds its `score` is their mean; see `spread` and `jobs`.")
+    error: JobError | None = None
+    created_at: datetime
+    finished_at: datetime | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.state not in ACTIVE
+
+
+@dataclass(frozen=True, kw_only=True)
+class User:
+    name: str
+    role: Role
+    created_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewUser(User):
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    id: str
+    user: str
+    name: str
+    created_at: datetime
+    expires_at: datetime | None
+    job: str | None = _doc("If set, it can only claim this job for an external fleet.", default=None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewToken(Token):
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditEntry:
+    time: datetime
+    user: str
+    action: str = _doc("The route's name, such as `cancel_job`.")
+    subject: str = _doc("The id or name of what was changed.")
+    detail: str

@@ -36,6 +36,12 @@ class Relay(Connection):
                     raise
             time.sleep(RETRY_S)
 
+    def join(self, claim: dict[str, Any], rank: int) -> None:
+        """From here on it uses the launch's own token, which is good for this job's files alone."""
+        self.launch, self.patience_s = claim["launch"], claim["spec"]["guard"]["stall_seconds"]
+        self._http.headers["Authorization"] = f"Bearer {claim['token']}"
+        self._http.params = self._http.params.set("rank", rank)
+
     def report(self, **fields: Any) -> dict[str, Any]:
         return self._retry(partial(self._json, "POST", f"{self._job}/{self.launch}/report", json=fields))
 
@@ -71,6 +77,8 @@ class Relay(Connection):
                 return call()
             except ClientError as error:
                 deadline = deadline or time.monotonic() + self.patience_s
-                if (isinstance(error, ApiError) and error.status < 500) or time.monotonic() >= deadline:
+                if (
+                    isinstance(error, ApiError) and error.status < 500 and error.status != 429
+                ) or time.monotonic() >= deadline:
                     raise
             time.sleep(RETRY_S)

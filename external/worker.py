@@ -38,7 +38,7 @@ def run_external(server: str, job_id: str, data_root: Path | None) -> int:
     except Refused as error:
         return _refuse(error, fleet)
     claim = fleet.all_gather(claim)[0]
-    relay.launch, relay.patience_s = claim["launch"], claim["spec"]["guard"]["stall_seconds"]
+    relay.join(claim, fleet.rank)
 
     # Hosts may share a home folder, so each has its own place in it.
     cache = cache_root().absolute()

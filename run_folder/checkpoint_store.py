@@ -167,6 +167,12 @@ class CheckpointStore:
         for stored in undone:
             self._delete(stored)
 
+    def delete_checkpoints(self) -> None:
+        if steps := self.stored_steps():
+            self._write_index([])
+        for step in steps:
+            self._delete(step)
+
     def _delete(self, step: int) -> None:
         self.evaluation_path(step).unlink(missing_ok=True)
         self._file(step).unlink(missing_ok=True)  # whoever has it open can still read it to the end

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 # One cache for the whole run and its child processes, apart from the user's own.
+os.environ["XDG_CONFIG_HOME"] = str(Path(__file__).parents[1] / ".tools" / "test-config")  # no saved login
 os.environ.setdefault("FUSEFLEET_CACHE", str(Path(__file__).parents[1] / ".tools" / "test-cache"))
 gc.set_threshold(50_000)  # as the command does
 

@@ -4,9 +4,10 @@ import functools
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -22,35 +23,66 @@ from fusefleet.api.storage.datasets import Datasets, Hold
 from fusefleet.api.storage.home import JobFolder
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import CannotStoreError, Store
-from fusefleet.api.storage.versions import data_uploads, with_versions, without_versions
+from fusefleet.api.storage.versions import data_uploads, uploads_named, with_versions, without_versions
+from fusefleet.api.users.access import Access
+from fusefleet.api.users.accounts import Principal
+from fusefleet.api.users.quotas import Quotas
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.found import without_found
 from fusefleet.configs.replies import Job
 from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
 
+# The keys that change nothing that a check finds.
+_RECIPE: Any = dict.fromkeys(("name", "seed", "guard", "checkpoint"), True) | {
+    "train": dict.fromkeys(("schedule", "label_smoothing", "clip_norm", "log_every"), True)
+    | {"optimizer": {"lr", "weight_decay", "betas", "eps"}}
+}
+
 
 class Intake:
     def __init__(
-        self, settings: Settings, site: Site, store: Store, subprocesses: Subprocesses, datasets: Datasets
+        self,
+        settings: Settings,
+        site: Site,
+        store: Store,
+        subprocesses: Subprocesses,
+        datasets: Datasets,
+        access: Access,
+        quotas: Quotas,
     ) -> None:
         self._settings, self._home, self._store, self._site = settings, site.home, store, site
+        self._access, self._quotas = access, quotas
         self._subprocesses, self._datasets = subprocesses, datasets
 
     @asynccontextmanager
-    async def candidate(self, spec: JobSpec) -> AsyncIterator[tuple[Record, Facts]]:
-        """A checked job. Unless the block stores it, nothing is left of it."""
-        job_id, spec = secrets.token_hex(6), without_found(spec)
+    async def candidate(
+        self,
+        spec: JobSpec,
+        owner: str,
+        job_id: str | None = None,
+        uploads: Mapping[str, str | None] | None = None,
+        checked_before: dict[str, Any] | None = None,
+    ) -> AsyncIterator[tuple[Record, Facts]]:
+        """A checked job. Unless the block stores it, nothing is left of it.
+
+        A sweep gives the versions of its `uploads`, and a place in which checks leave their findings for later trials.
+        """
+        job_id, spec, who = job_id or secrets.token_hex(6), without_found(spec), self._access.accounts.acting_as(owner)
         folder = self._home.job(job_id)
         try:
-            ranks, threads = self._capacity_for(spec).size(spec)
+            ranks, threads = self._size(spec, owner)
             async with self._holding() as held:
-                spec = await run_in_threadpool(self._resolve, spec, held, needs_weights=True)
-                await run_in_threadpool(self._fetch_weights, spec.model.weights or "", folder)
+                await run_in_threadpool(self._datasets.hold, held, uploads or {})
+                spec = await run_in_threadpool(self._resolve, spec, who, held, needs_weights=True)
+                if any(held.get(name) != version for name, version in (uploads or {}).items()):
+                    raise InputError("data: an upload that the sweep began with has been replaced or deleted")
+                await run_in_threadpool(self._fetch_weights, spec.model.weights or "", who, folder)
                 checked = for_workers(with_versions(spec, held, self._home), folder)
-                facts = await self._check(checked, ranks, threads, shown=spec)
+                facts = await self._check(checked, who, ranks, threads, spec, checked_before)
                 job = Job(
                     id=job_id,
                     name=spec.name,
+                    owner=owner,
                     spec=facts.spec,
                     uploads=dict(held),
                     total_steps=facts.total_steps,
@@ -74,13 +106,14 @@ class Intake:
     async def _changed(self, record: Record, changes: Any, held: Hold) -> Record:
         folder, old = self._home.job(record.job.id), validate_spec(record.job.spec)
         latest = await run_in_threadpool(folder.run.find_checkpoint, "latest")
-        resolve = functools.partial(self._resolve, held=held, needs_weights=latest is None)
+        who = self._access.accounts.acting_as(record.job.owner)
+        resolve = functools.partial(self._resolve, who=who, held=held, needs_weights=latest is None)
         spec = await run_in_threadpool(changed_spec, old, changes, resolve)
         ranks, threads = record.ranks, record.threads
         resized = (spec.fleet.ranks, spec.fleet.threads) != (old.fleet.ranks, old.fleet.threads)
         capacity = self._capacity_for(spec)
         if resized or spec.fleet.launcher != old.fleet.launcher or not capacity.allows(ranks, threads):
-            ranks, threads = capacity.size(spec)
+            ranks, threads = self._size(spec, who.name)
         names = data_uploads(_stored(spec)["data"], self._home)
         has_new_data = any(held.get(name) != record.job.uploads.get(name) for name in names)
         record = record.with_job(name=spec.name, spec=_stored(spec), uploads=dict(held))
@@ -97,7 +130,7 @@ class Intake:
         if checked.model.file and latest:  # which holds the graph, with its outputs weighted, even if the file is gone
             checked = with_paths(checked, {"model.file": str(latest.path)})
             checked = checked.model_copy(update={"train": checked.train.model_copy(update={"output_weights": None})})
-        facts = await self._check(checked, ranks, threads, shown=spec)
+        facts = await self._check(checked, who, ranks, threads, spec)
         if latest and not spec.train.time_budget and facts.total_steps < latest.step:
             raise InputError(f"train: the job is at step {latest.step}, so it cannot end at step {facts.total_steps}")
         record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
@@ -111,20 +144,31 @@ class Intake:
         finally:
             await run_in_threadpool(self._datasets.release, held)
 
-    def _resolve(self, spec: JobSpec, held: Hold, needs_weights: bool) -> JobSpec:
+    def _resolve(self, spec: JobSpec, who: Principal, held: Hold, needs_weights: bool) -> JobSpec:
         """The spec as it is stored. The versions of its uploads are added to `held`."""
-        before = None
+        before, spec = None, self._access.with_upload_paths(who, spec)
         while True:
             pinned = with_versions(spec, held, self._home)
-            confined = confine(pinned, self._settings.data_roots, needs_weights=needs_weights)
+            confined = confine(pinned, self._roots(who, pinned), needs_weights=needs_weights)
             named, versions = without_versions(confined, self._home)
             self._datasets.hold(held, versions)
             if versions.keys() <= held.keys() or versions == before:  # else one was replaced or deleted just now
                 return named
             before = versions
 
-    async def _check(self, spec: JobSpec, ranks: int, threads: int, *, shown: JobSpec) -> Facts:
-        found = await self._subprocesses.check(with_size(spec, ranks or 1, threads or 1))
+    async def _check(
+        self,
+        spec: JobSpec,
+        who: Principal,
+        ranks: int,
+        threads: int,
+        shown: JobSpec,
+        before: dict[str, Any] | None = None,
+    ) -> Facts:
+        spec, before = with_size(spec, ranks or 1, threads or 1), {} if before is None else before
+        if (key := spec.model_dump_json(exclude=_RECIPE)) not in before:
+            before[key] = await self._subprocesses.check(spec, self._roots(who, spec))
+        found = dict(before[key])
         stored = _stored(shown)
         stored["data"] |= found.pop("data")
         facts = Facts(spec=stored, **found)
@@ -133,16 +177,25 @@ class Intake:
         self._capacity_for(shown).require_memory(facts.memory_bytes, ranks)
         return facts
 
+    def _roots(self, who: Principal, spec: JobSpec) -> list[Path]:
+        return self._access.roots(who, uploads_named(spec, self._home).values())
+
+    def _size(self, spec: JobSpec, owner: str) -> tuple[int, int]:
+        site = self._quotas.site_for(owner, self._site)
+        ranks, threads = self._settings.launcher(spec.fleet.launcher).checked_capacity(spec, site).size(spec)
+        self._quotas.require_cores(owner, ranks * threads)
+        return ranks, threads
+
     def _capacity_for(self, spec: JobSpec) -> FleetSizer:
         return self._settings.launcher(spec.fleet.launcher).checked_capacity(spec, self._site)
 
-    def _fetch_weights(self, weights: str, folder: JobFolder) -> None:
+    def _fetch_weights(self, weights: str, who: Principal, folder: JobFolder) -> None:
         if weights.startswith("hf:") and not self._settings.limits.hub_weights:
             raise InputError("model.weights: this coordinator downloads no weights; put the file in a data root")
         if not weights.startswith("job:"):
             return
         job_id, _, name = weights.removeprefix("job:").partition("/")
-        if self._store.get(job_id) is None:
+        if (source := self._store.get(job_id)) is None or not self._access.sees_job(who, source.job):
             raise InputError(f"model.weights: there is no job {job_id}")
         while info := self._home.job(job_id).run.find_checkpoint(name):
             try:

@@ -38,7 +38,7 @@ def find_path(key: str, given: str, roots: Sequence[Path], *, must_exist: bool =
     if path is None and allowed and not must_exist:
         return allowed[0]
     if path is None and len(allowed) < max(len(roots), 1):
-        raise _unreachable(key, f"{given} is outside the coordinator's data roots")
+        raise outside_the_roots(key, given)
     if path is None:
         where = "" if os.path.isabs(given) else " in the coordinator's data roots or uploads"
         raise _unreachable(key, f"{given} does not exist{where}")
@@ -67,6 +67,10 @@ def _links_below(top: Path) -> Iterator[str]:
                 if is_folder and (folder := real_path(entry.path)) not in seen:
                     seen.add(folder)
                     pending.append(folder)
+
+
+def outside_the_roots(key: str, given: str | Path) -> InputError:
+    return _unreachable(key, f"{given} is outside the coordinator's data roots")
 
 
 def _unreachable(key: str, message: str) -> InputError:

@@ -46,28 +46,31 @@ class Subprocesses:
         finally:
             await run_in_threadpool(shutil.rmtree, folder, ignore_errors=True)
 
-    async def check(self, spec: JobSpec) -> dict[str, Any]:
+    async def check(self, spec: JobSpec, roots: Sequence[Path]) -> dict[str, Any]:
         """The facts that `trainer.check` finds, or its `InputError`."""
         text = spec.model_dump_json(exclude_none=True)
         async with self._checks:
-            output = await self._call("checking the job", (*FUSEFLEET, "_check"), text.encode())
+            output = await self._call("checking the job", (*FUSEFLEET, "_check"), roots, text.encode())
         verdict = json.loads(output.splitlines()[-1])
         if "error" in verdict:
             raise InputError(verdict["error"])
         return verdict["facts"]
 
-    async def run(self, what: str, command: Sequence[str | Path], folder: Path) -> bytes:
+    async def run(self, what: str, command: Sequence[str | Path], folder: Path, roots: Sequence[Path] = ()) -> bytes:
         """What the command prints. Its exit status 2 is an InputError, with the first of its complaints."""
         async with self._others:
-            return await self._call(what, command, hidden_prefix=f"{folder}/")
+            return await self._call(what, command, roots, hidden_prefix=f"{folder}/")
 
     async def _call(
-        self, what: str, command: Sequence[str | Path], given: bytes = b"", hidden_prefix: str = ""
+        self,
+        what: str,
+        command: Sequence[str | Path],
+        roots: Sequence[Path],
+        given: bytes = b"",
+        hidden_prefix: str = "",
     ) -> bytes:
         seconds = self._settings.limits.check_seconds
-        environment = child_environment(self._settings.data_roots, self._settings.private) | {
-            "OPENBLAS_NUM_THREADS": "1"
-        }
+        environment = child_environment(roots, self._settings.private) | {"OPENBLAS_NUM_THREADS": "1"}
         process = await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment, preexec_fn=dying_with_this_thread()
         )

@@ -27,9 +27,7 @@ router = APIRouter()
 
 
 @router.get("/jobs/{job_id}/pictures/{name}")
-async def pictures(
-    request: Request, record: TheRecord, run: TheRun, coordinator: TheCoordinator, name: str
-) -> Response:
+async def pictures(record: TheRecord, run: TheRun, coordinator: TheCoordinator, name: str) -> Response:
     """For each of `worst` in turn, a data URL, or for segmentation an overlay; null if it can no longer be read."""
     evaluation = await run_in_threadpool(read_evaluation, run, name)
     samples = json.dumps([mistake.sample for mistake in evaluation.worst]).encode()
@@ -39,7 +37,7 @@ async def pictures(
     kept = coordinator.home.job(record.job.id).pictures / f"{hashlib.sha256(subject).hexdigest()}.json"
     with suppress(FileNotFoundError):
         return Response(await run_in_threadpool(kept.read_bytes), media_type="application/json")
-    roots = request.app.state.settings.data_roots
+    roots = coordinator.access.roots_of(record)
     spec = await run_in_threadpool(lambda: confine(spec, roots, needs_weights=False))
     async with coordinator.subprocesses.folder() as folder:
         (folder / "spec.yaml").write_text(dump_spec(spec), encoding="utf-8")
@@ -47,7 +45,7 @@ async def pictures(
         if spec.data.per_pixel:
             await run_in_threadpool(link_checkpoint, run, f"step-{evaluation.step}", folder / "model.h5")
         command = *_DRAW, "overlays" if spec.data.per_pixel else "samples", folder
-        drawn = await coordinator.subprocesses.run("drawing the samples", command, folder)
+        drawn = await coordinator.subprocesses.run("drawing the samples", command, folder, roots)
     await run_in_threadpool(_keep, kept, drawn)
     return Response(drawn, media_type="application/json")
 

@@ -5,9 +5,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Path, Query, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
 
@@ -16,10 +17,9 @@ from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.dashboard.history import History
 from fusefleet.api.dashboard.job_list import name_for_clone
 from fusefleet.api.problems import Problem
-from fusefleet.api.routes.context import TheCoordinator, TheRecord, TheRun
+from fusefleet.api.routes.context import Me, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.routes.datasets import UploadName, visible_upload
 from fusefleet.api.routes.jobs import read_spec_body
-from fusefleet.api.storage.datasets import no_such_upload
-from fusefleet.api.storage.versions import NAME
 from fusefleet.configs.found import without_found
 from fusefleet.configs.recipes import Recipe, list_recipes
 from fusefleet.configs.spec import dump_spec, validate_spec
@@ -88,11 +88,11 @@ def shelf(run: TheRun) -> list[dict[str, Any]]:
 
 
 @router.get("/jobs/{job_id}/spec")
-def spec_text(record: TheRecord, coordinator: TheCoordinator, clone: bool = False) -> dict[str, str]:
+def spec_text(record: TheRecord, me: Me, coordinator: TheCoordinator, clone: bool = False) -> dict[str, str]:
     """A clone has a name of its own, and leaves out what was found in the data, since it will find that again."""
     if not clone:
         return {"text": to_yaml(record.job.spec)}
-    name = name_for_clone(record.job.name, coordinator.store)
+    name = name_for_clone(record.job.name, coordinator.store, me.viewer)
     return {"text": dump_spec(without_found(validate_spec(record.job.spec | {"name": name})))}
 
 
@@ -104,11 +104,16 @@ def run_state(record: TheRecord, run: TheRun) -> dict[str, Any]:
 
 
 @router.post("/lint", status_code=204)
-async def lint(request: Request) -> None:
+async def lint(request: Request, me: Me, coordinator: TheCoordinator) -> None:
     """The checks that open no data, and so are quick enough to make while somebody types."""
-    text, roots = await read_spec_body(request), request.app.state.settings.data_roots
-    if error := await run_in_threadpool(mistakes_in, text, roots):
+    text, check_path = await read_spec_body(request), partial(coordinator.access.check_path, me)
+    if error := await run_in_threadpool(mistakes_in, text, check_path):
         raise error
+
+
+@router.get("/me")
+async def who_am_i(me: Me, coordinator: TheCoordinator) -> dict[str, Any]:
+    return {"name": me.name, "role": me.role, "is_alone": len(coordinator.access.accounts.users()) == 1}
 
 
 @router.get("/recipes")
@@ -117,17 +122,12 @@ def recipes() -> list[Recipe]:
 
 
 @router.get("/datasets/{name}/spec")
-async def first_spec(name: Annotated[str, Path(pattern=f"^{NAME}$")], coordinator: TheCoordinator) -> dict[str, str]:
+async def first_spec(name: UploadName, me: Me, coordinator: TheCoordinator) -> dict[str, str]:
     """One that suits what the upload holds."""
-    if (dataset := await run_in_threadpool(coordinator.datasets.get, name)) is None:
-        raise no_such_upload(name)
-    uploads = coordinator.home.datasets
-    command = (
-        sys.executable,
-        "-P",
-        "-m",
-        "fusefleet.trainer.inspection.first_spec",
-        uploads / f"{name}@{dataset.version}",
-        name,
+    dataset, uploads = await run_in_threadpool(visible_upload, coordinator, me, name), coordinator.home.datasets
+    entry = f"{dataset.name}@{dataset.version}"
+    command = sys.executable, "-P", "-m", "fusefleet.trainer.inspection.first_spec", uploads / entry, name
+    text = await coordinator.subprocesses.run(
+        "looking at the upload", command, uploads, coordinator.access.roots(me, [entry])
     )
-    return {"text": (await coordinator.subprocesses.run("looking at the upload", command, uploads)).decode()}
+    return {"text": text.decode()}

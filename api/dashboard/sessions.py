@@ -15,13 +15,14 @@ from fusefleet.system.text import encodable
 CODE_S = 15 * 60
 SESSION_S = 30 * 24 * 3600
 TICKET_S = 60
-MAX_PASSES = 1000  # of each kind; the oldest make room
+MAX_PASSES = 1000  # of each kind, for one token; the oldest make room
 
 log = logging.getLogger(__name__)
 
 
 class _Pass(NamedTuple):
     expires: float  # Unix time
+    token_id: str = ""  # of the token that it stands in for, and ends with
     session: str = ""  # for a ticket: the digest of the one that asked for it
 
 
@@ -38,25 +39,28 @@ class Sessions:
         self._tickets: dict[str, _Pass] = {}
         self._sessions: dict[str, _Pass] = {}
         with suppress(OSError, AttributeError, TypeError, ValueError):  # missing or damaged: everyone signs in again
-            self._sessions = {digest: _Pass(float(expires)) for digest, expires in read_json(sessions_file).items()}
+            self._sessions = {
+                key[:64]: _Pass(float(expires), key[64:]) for key, expires in read_json(sessions_file).items()
+            }
         if first_code:
-            self._add(self._codes, first_code, CODE_S)
+            self._add(self._codes, first_code, CODE_S, "")
 
-    def new_code(self) -> str:
-        self._add(self._codes, code := new_secret(), CODE_S)
+    def new_code(self, token_id: str) -> str:
+        self._add(self._codes, code := new_secret(), CODE_S, token_id)
         return code
 
-    def redeem(self, code: str) -> bool:
+    def redeem(self, code: str) -> str | None:
+        """The id of its token, or None if it is no good; and so below."""
         with self._lock:
-            return _is_live(self._codes.pop(self._digest(code), None))
+            return _token_id(self._codes.pop(self._digest(code), None))
 
-    def new_session(self) -> str:
-        self._add(self._sessions, session := new_secret(), SESSION_S)
+    def new_session(self, token_id: str) -> str:
+        self._add(self._sessions, session := new_secret(), SESSION_S, token_id)
         self._save()
         return session
 
-    def is_session(self, secret: str) -> bool:
-        return _is_live(self._sessions.get(self._digest(secret)))
+    def token_of(self, session: str) -> str | None:
+        return _token_id(self._sessions.get(self._digest(session)))
 
     def end_session(self, session: str) -> None:
         with self._lock:
@@ -64,27 +68,28 @@ class Sessions:
             self._tickets = {key: ticket for key, ticket in self._tickets.items() if ticket.session != digest}
         self._save()
 
-    def new_ticket(self, session: str, target: str) -> str:
+    def new_ticket(self, session: str, token_id: str, target: str) -> str:
         """`target` is a path with its query, and the ticket is good for nothing else."""
-        self._add(self._tickets, f"{(ticket := new_secret())} {target}", TICKET_S, self._digest(session))
+        self._add(self._tickets, f"{(ticket := new_secret())} {target}", TICKET_S, token_id, self._digest(session))
         return ticket
 
-    def is_ticket(self, ticket: str, target: str) -> bool:
-        return _is_live(self._tickets.get(self._digest(f"{ticket} {target}")))
+    def ticket_token(self, ticket: str, target: str) -> str | None:
+        return _token_id(self._tickets.get(self._digest(f"{ticket} {target}")))
 
     def _digest(self, secret: str) -> str:
         return hmac.digest(self._key, encodable(secret).encode(), "sha256").hex()
 
-    def _add(self, sessions: dict[str, _Pass], secret: str, seconds: float, session: str = "") -> None:
+    def _add(self, passes: dict[str, _Pass], secret: str, seconds: float, token_id: str, session: str = "") -> None:
         with self._lock:
-            sessions[self._digest(secret)] = _Pass(time.time() + seconds, session)
-            if len(sessions) > MAX_PASSES:
-                del sessions[next(iter(sessions))]
+            passes[self._digest(secret)] = _Pass(time.time() + seconds, token_id, session)
+            own = [digest for digest, one in passes.items() if one.token_id == token_id]
+            for digest in {*own[:-MAX_PASSES], *(digest for digest, one in passes.items() if _token_id(one) is None)}:
+                del passes[digest]
 
     def _save(self) -> None:
         """So that an open dashboard outlasts a restart."""
         with self._lock:
-            live = {digest: one.expires for digest, one in self._sessions.items() if _is_live(one)}
+            live = {digest + one.token_id: one.expires for digest, one in self._sessions.items()}
             try:
                 write_json(self._file, live, durable=True)
             except OSError as error:
@@ -93,5 +98,5 @@ class Sessions:
                     self._file.unlink()
 
 
-def _is_live(found: _Pass | None) -> bool:
-    return found is not None and time.time() < found.expires
+def _token_id(found: _Pass | None) -> str | None:
+    return found.token_id if found and time.time() < found.expires else None

@@ -8,16 +8,14 @@ from pathlib import Path
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
 
-from fusefleet.api.auth import require_token
 from fusefleet.api.dashboard import job_list, pictures, routes, sign_in
 from fusefleet.api.dashboard.history import Histories
-from fusefleet.api.dashboard.sessions import Sessions
 from fusefleet.api.problems import Problem
 from fusefleet.api.settings import Settings
+from fusefleet.api.users.gate import require_user
 from fusefleet.configs.tasks import METRICS, TASKS
 
 STATIC = Path(__file__).with_name("static")
-SESSIONS_FILE = "sessions.json"
 
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -32,12 +30,11 @@ _HEADERS = {
 }
 
 
-def add_dashboard(app: FastAPI, settings: Settings, token: str) -> None:
-    app.state.sessions = Sessions(token, settings.home / SESSIONS_FILE, settings.sign_in_code)
+def add_dashboard(app: FastAPI, settings: Settings) -> None:
     app.state.histories = Histories()
     app.include_router(sign_in.router, prefix="/v1/dashboard", include_in_schema=False)
     for module in (routes, job_list, pictures):
-        guard = [Depends(require_token)]
+        guard = [Depends(require_user)]
         app.include_router(module.router, prefix="/v1/dashboard", dependencies=guard, include_in_schema=False)
     # Not a mount of StaticFiles, which loses its way behind a proxy that strips the root path.
     for path in ("/", "/assets/{name:path}"):

@@ -35,7 +35,7 @@ SILENT_S = 10.0  # after this, a fleet may be replaced, and a job that is asked 
 LOST = ExitCause("fleet_lost", "the fleet has fallen silent")
 
 
-def claimed(record: Record, ranks: int, folder: JobFolder, inputs: dict[str, str]) -> Record:
+def claimed(record: Record, ranks: int, folder: JobFolder, inputs: dict[str, list[str]], token_digest: str) -> Record:
     """The job, given to a new fleet. Call it under the scheduler's lock."""
     job = record.job
     if job.stopped or job.stopping:
@@ -56,6 +56,7 @@ def claimed(record: Record, ranks: int, folder: JobFolder, inputs: dict[str, str
     record = record.replace(
         launch=record.launch + 1, launcher_kind="external", ranks=ranks, cpus=(), memory=0, last_word=None
     )
+    record = record.replace(fleet_tokens=dict([*record.fleet_tokens.items(), (str(record.launch), token_digest)][-4:]))
     started_at = job.started_at or datetime.now(UTC)
     return with_statuses(record.with_job(state=State.STARTING, started_at=started_at, waiting_for=None), [])
 
@@ -88,7 +89,7 @@ def describe_inputs(record: Record, home: Home, roots: Sequence[Path]) -> tuple[
     if spec.data.path:
         data, named = Path(spec.data.path), Path(without_versions(spec, home)[0].data.path or "")
         is_manifest = is_table(data)  # its images lie beside it
-        around = (root for root in map(real_path, roots) if named.is_relative_to(root))
+        around = (root for root in (*map(real_path, roots), home.datasets) if named.is_relative_to(root))
         in_root = str(named.relative_to(next(around, named.parent)))
         inputs["data"] = _offer(data, [data.parent if is_manifest else data]) | {"in_root": in_root}
     if spec.model.weights and not spec.model.weights.startswith("hf:"):
@@ -100,9 +101,9 @@ def describe_inputs(record: Record, home: Home, roots: Sequence[Path]) -> tuple[
 
 
 def input_file(folder: JobFolder, kind: str, quoted: str, roots: Sequence[Path]) -> Path:
-    top = (read_json(folder.path / "inputs.json") or {}).get(kind)
+    top, *parts = (read_json(folder.path / "inputs.json") or {}).get(kind) or [None]
     name = os.fsdecode(unquote_to_bytes(quoted))
-    if top and "\0" not in name:
+    if top and "\0" not in name and ".." not in Path(name).parts and any(map(Path(top, name).is_relative_to, parts)):
         path = real_path(Path(top, name))
         is_allowed = is_inside(path, map(real_path, roots))
         if (is_allowed or path == real_path(folder.weights)) and os.path.isfile(path):
@@ -113,7 +114,7 @@ def input_file(folder: JobFolder, kind: str, quoted: str, roots: Sequence[Path])
 def _offer(path: Path, parts: list[Path]) -> dict[str, Any]:
     """The files' names are percent-encoded, since they need not be UTF-8."""
     files = [quote(bytes(file.relative_to(path.parent))) for part in parts for file in _files(part)]
-    return {"top": str(path.parent), "name": path.name, "files": files}
+    return {"within": list(map(str, (path.parent, *parts))), "name": path.name, "files": files}
 
 
 def _files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -37,6 +37,8 @@ def with_events(record: Record, run: RunFolder) -> Record:
                 last_word = FinalEvent(type=kind, message=event["message"], outcome=outcome)
                 if outcome == "completed" and job.spec.get("train", {}).get("time_budget"):
                     record = record.with_job(total_steps=step)  # until now it was a guess
+        if any(event["type"] in ("checkpoint", "resumed") for event in events):
+            record = record.replace(disk_bytes=sum(info.size for info in run.list_checkpoints()))
         known = record.blowups[-1] if record.blowups else 0
         blowups = tuple(event["seq"] for event in events if event["type"] == "blowup" and event["seq"] > known)
         record = _timed(_paced(record, events), events).replace(

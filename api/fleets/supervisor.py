@@ -39,6 +39,7 @@ class Supervisor:
 
     def __init__(self, record: Record, settings: Settings, site: Site, store: Store) -> None:
         self._settings, self._home, self._store = settings, site.home, store
+        self._roots_of = site.roots_of
         self._folder, self._run = site.home.job(record.job.id), site.home.job(record.job.id).run
         launcher = settings.launcher_of_kind(record.launcher, record.launcher_kind)
         self._fleet, self._is_ours = launcher.fleet(record, site), launcher.starts_fleets
@@ -108,7 +109,7 @@ class Supervisor:
     def _launch(self, record: Record) -> Record:
         latest = self._run.find_checkpoint("latest")
         # The links in the data roots may have changed since the job was checked.
-        spec = confine(held_spec(record.job, self._home), self._settings.data_roots, needs_weights=latest is None)
+        spec = confine(held_spec(record.job, self._home), self._roots_of(record), needs_weights=latest is None)
         spec = with_size(for_workers(spec, self._folder), record.ranks, record.threads)
         if record.seq and not self._run.read_events(record.seq - 1, 1):  # a power cut took events that we had read
             record = record.replace(seq=0, blowups=())

@@ -3,6 +3,7 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -30,7 +31,7 @@ class Site:
 
     home: Home
     here: Capacity  # of the coordinator's own host
-    data_roots: tuple[Path, ...] = ()
+    roots_of: Callable[[Record], Sequence[Path]] = lambda _: ()  # the folders that a job may read
     private: bool = False  # as in `Settings`
     unreachable: dict[str, tuple[float, str]] = field(default_factory=dict)  # by host: since when, and why
 
@@ -88,8 +89,8 @@ class Launcher(Section):
             raise InputError(f"fleet.time_limit: only Slurm has one, and `{spec.fleet.launcher}` is not Slurm")
         return self.capacity(spec, site)
 
-    def fleet_environment(self, site: Site) -> dict[str, str]:
-        return child_environment(site.data_roots, site.private) | self.environment
+    def fleet_environment(self, record: Record, site: Site) -> dict[str, str]:
+        return child_environment(site.roots_of(record), site.private) | self.environment
 
 
 class HostsLostError(Exception):

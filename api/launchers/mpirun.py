@@ -80,16 +80,18 @@ class Mpirun(MpiLauncher):
         if self.hosts:
             found = self.free_hosts(spec, site, {host for other in launched for host in other.hosts})
             return "hosts" if found is None else record.replace(hosts=found[0], ranks=found[1])
-        if site.private:
+        if site.private and not record.job.sweep:
             return record.replace(cpus=tuple(site.here.topology.cpus))
         others = [other for other in launched if other.cpus]
-        cpus = site.here.place(record.ranks * record.threads, {cpu for other in others for cpu in other.cpus})
+        cpus = site.here.place(record.cores, {cpu for other in others for cpu in other.cpus})
         if cpus is None:
             return "cores"
         unreserved = site.here.memory - sum(other.memory for other in others)
         # Other programs use the machine too, and a fleet that is starting has yet to take its share.
         promised = sum(other.memory for other in others if other.job.state is State.STARTING)
-        if record.memory > min(unreserved, psutil.virtual_memory().available - promised):
+        if (others or not site.private) and record.memory > min(
+            unreserved, psutil.virtual_memory().available - promised
+        ):
             return "memory"
         return record.replace(cpus=cpus)
 
@@ -134,7 +136,7 @@ class MpirunFleet(LaunchedFleet):
             return False
         if launcher.ssh == SRUN:
             return True
-        environment = launcher.fleet_environment(self.site)
+        environment = launcher.fleet_environment(record, self.site)
         self._probe = self._probe or HostProbe(launcher.ssh, launcher.hosts, record.hosts, environment)
         if (silent := self._probe.silent()) is None:
             return None
@@ -158,7 +160,7 @@ class MpirunFleet(LaunchedFleet):
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 cwd=self.folder.path if record.hosts else None,  # other hosts must have it too
-                env=self._launcher.fleet_environment(self.site),
+                env=self._launcher.fleet_environment(record, self.site),
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C and hang-up
                 preexec_fn=confine,
             )

@@ -75,7 +75,7 @@ class SlurmFleet(LaunchedFleet):
         self._name, self._launcher = f"fusefleet-{record.job.id}-{record.launch}", launcher
         self._environment = {
             name: value
-            for name, value in launcher.fleet_environment(site).items()
+            for name, value in launcher.fleet_environment(record, site).items()
             if not name.startswith(_FILTERS if name in launcher.environment else _FILTERS + _ALLOCATION)
         }
         self._state = "PENDING"

@@ -1,6 +1,7 @@
 """The figures of `GET /metrics`. No label takes a user's text, and only running jobs have series of their own."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib.metadata import version
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
@@ -11,6 +12,8 @@ from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
+from fusefleet.api.users.access import Access
+from fusefleet.api.users.accounts import Principal
 from fusefleet.configs.replies import State
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.2, 1, 5, 30)
@@ -32,11 +35,19 @@ _OF_A_HOST = {
 }
 
 
-class PrometheusMetrics(Collector):
-    def __init__(self, home: Home, store: Store, scheduler: Scheduler) -> None:
+@dataclass(frozen=True)
+class _Figures(Collector):
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+class PrometheusMetrics:
+    def __init__(self, home: Home, store: Store, scheduler: Scheduler, access: Access) -> None:
+        self._access = access
         self._home, self._store, self._scheduler, self._version = home, store, scheduler, version("fusefleet")
         self._registry = registry = CollectorRegistry()  # not the global one: a process may have several coordinators
-        registry.register(self)
         ProcessCollector(registry=registry)
         self._requests = Counter("fusefleet_http_requests", "Replies begun.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
@@ -47,12 +58,14 @@ class PrometheusMetrics(Collector):
         self._requests.labels(route, status).inc()
         self._seconds.labels(route).observe(seconds)
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
+    def text(self, who: Principal) -> bytes:
+        """Of the jobs that they can see."""
+        return generate_latest(_Figures(list(self._gauges(who)))) + generate_latest(self._registry)
 
-    def collect(self) -> Iterator[Metric]:
-        counts, hosts = self._store.counts(), self._scheduler.hosts()
-        running = [record for record in self._store.launched() if record.job.state is State.RUNNING]
+    def _gauges(self, who: Principal) -> Iterator[Metric]:
+        counts, hosts = self._store.counts(who.viewer), self._scheduler.hosts()
+        seen = (record for record in self._store.launched() if self._access.sees_job(who, record.job))
+        running = [record for record in seen if record.job.state is State.RUNNING]
         yield _gauge("build_info", "The release.", "version", {self._version: 1})
         yield _gauge("jobs", "Stored jobs.", "state", {state.value: counts.get(state, 0) for state in State})
         yield GaugeMetricFamily("fusefleet_home_free_bytes", "Room on the home's disk.", self._home.free_bytes())

@@ -26,6 +26,9 @@ _TAGS = {
     "jobs": "A job's life.",
     "reports": "What a job has done.",
     "checkpoints": "What a job has made.",
+    "sweeps": "Searches and cross-validation, as many jobs.",
+    "users": "Who may use the coordinator.",
+    "sharing": "Who else may read a job, a sweep or an upload.",
     "datasets": "Uploads, which specs can name.",
     "fleet": "Where jobs run.",
     "service": "The coordinator itself.",
@@ -35,6 +38,7 @@ _BINARY = {"type": "string", "format": "binary"}
 _BODIES = {
     "submit_job": ("The job's spec, up to 1 MiB.", {"$ref": _REF.format(model="JobSpec")}, examples.SPEC),
     "validate_job": ("The job's spec, up to 1 MiB.", {"$ref": _REF.format(model="JobSpec")}, examples.SPEC),
+    "submit_sweep": ("A job's spec with a `sweep` section.", {"type": "object"}, examples.SWEEP),
     "resume_job": ("Keys to merge into the spec; null restores a default.", {"type": "object"}, examples.CHANGES),
 }
 _FILES = {"predict": "The image file itself, up to 64 MiB.", "upload_dataset": "The file itself, not a form."}
@@ -56,7 +60,9 @@ def describe(app: FastAPI) -> Json:
     parts = {name: part for schema in own.values() for name, part in schema.pop("$defs").items()}
     document["components"] = {
         "schemas": inferred | _event_schemas() | own | parts,
-        "securitySchemes": {"token": {"type": "http", "scheme": "bearer", "description": "The coordinator's token."}},
+        "securitySchemes": {
+            "token": {"type": "http", "scheme": "bearer", "description": "The coordinator's own token, or a user's."}
+        },
     }
     replies = examples.replies()
     for methods in document["paths"].values():
@@ -81,6 +87,9 @@ def _complete_request(operation: Json) -> None:
         description, schema, example = _BODIES[name]
         content = {kind: {"schema": schema, "example": example} for kind in ("application/json", "application/yaml")}
         operation["requestBody"] = {"description": description, "required": name != "resume_job", "content": content}
+    elif name in examples.BODIES:
+        operation["requestBody"]["content"]["application/json"]["example"] = examples.BODIES[name]
+        operation["requestBody"]["description"] = "JSON."
     elif name in _FILES:
         content = {"application/octet-stream": {"schema": _BINARY}}
         operation["requestBody"] = {"description": _FILES[name], "required": True, "content": content}

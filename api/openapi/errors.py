@@ -11,6 +11,8 @@ CODES: dict[str, tuple[tuple[int, ...], str]] = {
     "unknown_host": ((400,), "this coordinator does not answer to the host `example.org`"),
     "bad_range": ((400, 416), "`Range` should be like `bytes=100-` or `bytes=0-99`, within the file's 2316512 bytes"),
     "unauthorized": ((401,), "send the token as `Authorization: Bearer TOKEN`"),
+    "forbidden": ((403,), "this is ada's, and is shared with you only for reading"),
+    "over_quota": ((403,), "ada's jobs and uploads fill their 100.0 GiB; delete some"),
     "not_found": ((404,), "there is no job 5f2c9a1be7d0"),
     "wrong_state": ((409,), "cannot pause job 5f2c9a1be7d0, which has succeeded"),
     "stopped_early": ((409,), "job 5f2c9a1be7d0 stopped early, and would stop again at once; raise its patience"),
@@ -21,6 +23,7 @@ CODES: dict[str, tuple[tuple[int, ...], str]] = {
     "too_large": ((413,), "a spec may be at most 1 MiB"),
     "invalid_input": ((422,), "limit: Input should be less than or equal to 1000"),
     "key_reused": ((422,), "this Idempotency-Key was used for job 5f2c9a1be7d0, whose spec differs; use a new key"),
+    "too_many": ((429,), "there have been too many requests with this token; try again in a moment"),
     "crashed": ((422, 500), "checking the job failed: Killed"),
     "internal_error": ((500,), "the coordinator met an error of its own; its log has the details"),
     "shutting_down": ((503,), "the coordinator is shutting down; try again when it is back"),
@@ -28,25 +31,31 @@ CODES: dict[str, tuple[tuple[int, ...], str]] = {
     "timed_out": ((504,), "checking the job took more than 1800 s"),
     "disk_full": ((507,), "the coordinator cannot write to its disk: No space left on device"),
 }
-_ERRAND = ("invalid_input", "crashed", "timed_out", "disk_full")
-_BODY = ("too_large", *_ERRAND)
+_SUBPROCESS = ("invalid_input", "crashed", "timed_out", "disk_full")
+_BODY = ("too_large", *_SUBPROCESS)
 _OWN = {  # beside those that follow from a route's token and parameters
-    "submit_job": (*_BODY, "key_reused"),
+    "submit_job": (*_BODY, "key_reused", "over_quota"),
+    "submit_sweep": (*_BODY, "key_reused", "over_quota"),
     "validate_job": _BODY,
-    "resume_job": (*_BODY, "wrong_state", "stopped_early"),
+    "resume_job": (*_BODY, "wrong_state", "stopped_early", "over_quota"),
     **dict.fromkeys(("pause_job", "cancel_job", "delete_job"), ("wrong_state",)),
-    "download_checkpoint": (*_ERRAND, "bad_range", "damaged", "precondition_failed"),
+    "download_checkpoint": (*_SUBPROCESS, "bad_range", "damaged", "precondition_failed"),
     "predict": (*_BODY, "wrong_state", "damaged"),
-    "upload_dataset": (*_BODY, "in_use", "name_taken", "precondition_failed"),
+    "upload_dataset": (*_BODY, "in_use", "name_taken", "precondition_failed", "over_quota"),
+    **dict.fromkeys(("pause_sweep", "cancel_sweep", "resume_sweep", "delete_sweep"), ("wrong_state", "disk_full")),
+    **dict.fromkeys(("delete_user", "revoke_this_token", "revoke_token"), ("wrong_state", "disk_full")),
+    **dict.fromkeys(("share_job", "share_sweep", "share_dataset"), ("invalid_input", "disk_full")),
+    "create_user": ("invalid_input", "name_taken", "disk_full"),
+    "create_token": ("invalid_input", "not_found", "disk_full"),
     "delete_dataset": ("in_use", "precondition_failed"),
 }
-_MISTAKE = {"path": "train.epoch", "line": 4, "message": "unknown key; did you mean `epochs`?"}
+_MISTAKE = {"path": "train.epoch", "line": 4, "message": "unknown key; did you mean `epochs`?", "code": "invalid"}
 
 
 def refusals(operation: dict[str, Any]) -> dict[str, Any]:
     """Its error responses, by status."""
     codes = {"unknown_host", "internal_error", "shutting_down", "overloaded", *_OWN.get(operation["operationId"], ())}
-    codes |= {"unauthorized"} if operation["security"] else set()
+    codes |= {"unauthorized", "forbidden", "too_many"} if operation["security"] else set()
     for parameter in operation.get("parameters", ()):
         codes |= {"not_found"} if parameter["in"] == "path" else set()
         codes |= {"invalid_input"} if parameter["name"] != "job_id" else set()

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from fusefleet.api.models import Facts, Host, Layer
-from fusefleet.configs.replies import Checkpoint, Dataset, Job, Rank, State
+from fusefleet.configs.replies import AuditEntry, Checkpoint, Dataset, Job, Rank, State, Sweep, Token, User
 from fusefleet.configs.spec import validate_spec
 from fusefleet.configs.tasks import METRICS
 
@@ -20,8 +20,16 @@ SPEC = {
     "data": {"builtin": "fashion-mnist-sample"},
     "train": {"epochs": 4, "batch_size": 64},
 }
+SWEEP = SPEC | {"sweep": {"parameters": {"train.optimizer.lr": {"log_uniform": [0.001, 1]}}, "trials": 12}}
+BODIES: dict[str, Any] = {
+    "create_user": {"name": "ada", "role": "member"},
+    "create_token": {"name": "laptop", "days": 90},
+}
+BODIES |= {f"share_{kind}": {"users": ["ada"]} for kind in ("job", "sweep", "dataset")}
 CHANGES = {"train": {"epochs": 20, "optimizer": {"lr": 0.01}}}
 PARAMETERS = {  # by name, or by route and name
+    **{"sweep_id": _ID, "token_id": _ID, "user_name": "ada", "user": "ada"},
+    **{"get_dataset_sharing.name": "photos", "share_dataset.name": "photos"},
     **{"job_id": _ID, "name": "best", "cursor": 120, "limit": 100, "after": 0},
     **{"upload_dataset.name": "photos", "get_dataset.name": "photos", "delete_dataset.name": "photos"},
     **{
@@ -74,7 +82,37 @@ def replies() -> dict[str, tuple[str, Any]]:
     evaluation |= {"confusion_matrix": [[9, 0], [1, 0]], "confusions": [mixed_up | {"count": 1}]}
     evaluation |= {"worst": [mixed_up | {"sample": "val/Shirt/17.png", "loss": 2.3, "probability": 0.9}]}
     table = "step,epoch,time,loss,lr,images_per_s,comm_wait_s,val_loss," + ",".join(METRICS) + "\r\n"
+    trial = {"trial": 0, "job": _ID, "state": "succeeded", "steps": 376, "score": 0.87, "train.optimizer.lr": 0.05}
+    best = trial | {"spread": None, "jobs": [_ID]}
+    sweep = Sweep(
+        id=_ID,
+        name="first",
+        owner="ada",
+        state=State.RUNNING,
+        spec=SWEEP,
+        metric="accuracy",
+        total_trials=12,
+        trials=[trial],
+        failures={},
+        best=best,
+        created_at=_NOW,
+    )
+    user, secret = _plain(User(name="ada", role="member", created_at=_NOW)), {"token": "ff_" + "x" * 43}
+    token = _plain(Token(id=_ID, user="ada", name="laptop", created_at=_NOW, expires_at=_NOW + timedelta(days=90)))
+    entry = AuditEntry(time=_NOW, user="ada", action="share_job", subject=_ID, detail="with grace")
+    sharing = {"users": ["ada"]}
     return {
+        **{f"{verb}_sweep": ("The sweep.", _plain(sweep)) for verb in ("submit", "get", "pause", "resume", "cancel")},
+        "list_sweeps": ("A page of sweeps.", _page(_plain(sweep))),
+        **dict.fromkeys(("delete_sweep", "delete_user", "revoke_token", "revoke_this_token"), ("It is gone.", None)),
+        **{f"share_{kind}": ("Who may now read it.", sharing) for kind in ("job", "sweep", "dataset")},
+        **{f"get_{kind}_sharing": ("Who may read it.", sharing) for kind in ("job", "sweep", "dataset")},
+        "get_me": ("The user.", user),
+        "create_user": ("The user, and a first token.", user | secret),
+        "list_users": ("All the users.", _page(user)),
+        "create_token": ("The token, with its secret.", token | secret),
+        "list_tokens": ("All of the user's tokens.", _page(token)),
+        "list_audit": ("A page of the log.", _page(_plain(entry))),
         "submit_job": ("The job, which is queued.", _plain(queued)),
         "validate_job": ("What the job would be. The example shows only its first layer.", _plain(facts)),
         "list_jobs": ("A page of jobs.", _page(_plain(running))),

@@ -14,6 +14,11 @@ from fusefleet.api.storage.datasets import Datasets
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
+from fusefleet.api.sweeps.record import SweepRecord
+from fusefleet.api.sweeps.service import Sweeps
+from fusefleet.api.users.access import Access
+from fusefleet.api.users.accounts import Principal
+from fusefleet.api.users.quotas import Quotas
 from fusefleet.run_folder.folder import RunFolder
 
 
@@ -27,6 +32,9 @@ class Coordinator:
     subprocesses: Subprocesses
     meters: PrometheusMetrics
     streams: FileStreams
+    access: Access
+    quotas: Quotas
+    sweeps: Sweeps
 
 
 async def _coordinator(request: Request) -> Coordinator:
@@ -57,3 +65,18 @@ TheRun = Annotated[RunFolder, Depends(_run)]
 
 CheckpointName = Annotated[str, Path(description="`step-N`, `latest` or `best`.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most items on a page.")]
+Cursor = Annotated[int | None, Query(ge=0, lt=2**63, description="The `next` of the page before.")]
+
+
+async def _principal(request: Request) -> Principal:
+    return request.scope["principal"]
+
+
+Me = Annotated[Principal, Depends(_principal)]
+
+
+async def _sweep(sweep_id: Annotated[str, Path(description="The sweep's `id`.")], request: Request) -> SweepRecord:
+    return request.scope["sweep"]
+
+
+TheSweep = Annotated[SweepRecord, Depends(_sweep)]

@@ -3,12 +3,17 @@
 from fastapi import APIRouter
 
 from fusefleet.api.models import Host, Page
-from fusefleet.api.routes.context import TheCoordinator
+from fusefleet.api.routes.context import Me, TheCoordinator
 
 router = APIRouter(tags=["fleet"])
 
 
 @router.get("/fleet")
-def list_hosts(coordinator: TheCoordinator) -> Page[Host]:
+def list_hosts(me: Me, coordinator: TheCoordinator) -> Page[Host]:
     """The coordinator's own host, and then those of its launchers."""
-    return Page(items=coordinator.scheduler.hosts())
+
+    def is_seen(job_id: str) -> bool:
+        return (record := coordinator.store.get(job_id)) is not None and coordinator.access.sees_job(me, record.job)
+
+    hosts = coordinator.scheduler.hosts()
+    return Page(items=[host.model_copy(update={"jobs": list(filter(is_seen, host.jobs))}) for host in hosts])

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -13,7 +14,7 @@ from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.models import Facts, Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import while_connected
-from fusefleet.api.routes.context import JobId, Limit, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.routes.context import Coordinator, Cursor, JobId, Limit, Me, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.scheduling.scheduler import wrong_state
 from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
@@ -25,43 +26,50 @@ router = APIRouter(tags=["jobs"])
 
 _LOCATION = {"Location": {"description": "The job's own path.", "schema": {"type": "string"}}}
 
-_Key = Annotated[str | None, Header(min_length=1, max_length=255, description="Makes it safe to send this again.")]
+IdempotencyKey = Annotated[
+    str | None, Header(min_length=1, max_length=255, description="Makes it safe to send this again.")
+]
 
 
 @router.post("/jobs", status_code=201, responses={201: {"headers": _LOCATION}})
 async def submit_job(
-    request: Request, response: Response, coordinator: TheCoordinator, idempotency_key: _Key = None
+    request: Request, response: Response, me: Me, coordinator: TheCoordinator, idempotency_key: IdempotencyKey = None
 ) -> Job:
     """Check a spec against its data and queue it. A refused spec leaves nothing behind."""
     async with _posted_spec(request) as spec:
-        idempotency = Idempotency(idempotency_key, spec) if idempotency_key else None
+        idempotency = Idempotency(idempotency_key, spec, me.name) if idempotency_key else None
         if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
-            async with coordinator.intake.candidate(spec) as (record, _):
+            await run_in_threadpool(_require_quota, coordinator, me.name)
+            async with coordinator.intake.candidate(spec, me.name) as (record, _):
                 if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
                     raise ClientDisconnect
                 job = await run_in_threadpool(coordinator.scheduler.submit, record, idempotency)
+    request.scope["audit"] = job.id, job.name
     response.headers["Location"] = request.url_for("get_job", job_id=job.id).path
     return coordinator.store.shown(job)
 
 
 @router.post("/jobs/validate")
-async def validate_job(request: Request, coordinator: TheCoordinator) -> Facts:
+async def validate_job(request: Request, me: Me, coordinator: TheCoordinator) -> Facts:
     """Make every check that submitting would, and describe the job without queueing it."""
     async with _posted_spec(request) as spec, AsyncExitStack() as held:
         # Few checks run at once, so one that nobody waits for any more must make way.
-        _, facts = await while_connected(request, held.enter_async_context(coordinator.intake.candidate(spec)))
+        _, facts = await while_connected(request, held.enter_async_context(coordinator.intake.candidate(spec, me.name)))
         return facts
 
 
 @router.get("/jobs", response_model=Page[Job])
 async def list_jobs(
     coordinator: TheCoordinator,
-    cursor: Annotated[int | None, Query(ge=0, lt=2**63, description="The `next` of the page before.")] = None,
+    me: Me,
+    cursor: Cursor = None,
     limit: Limit = 100,
     state: Annotated[list[State] | None, Query(description="Only jobs in this state. Repeat it for several.")] = None,
 ) -> Response:
     """Newest first. Pass a page's `next` as `cursor`."""
-    return Response(page_json(*coordinator.store.page(cursor, limit, state or ())), media_type="application/json")
+    return Response(
+        page_json(*coordinator.store.page(cursor, limit, state or (), me.viewer)), media_type="application/json"
+    )
 
 
 @router.get("/jobs/{job_id}")
@@ -71,9 +79,12 @@ async def get_job(record: TheRecord, coordinator: TheCoordinator) -> Job:
 
 
 @router.delete("/jobs/{job_id}", status_code=204)
-def delete_job(job_id: JobId, coordinator: TheCoordinator) -> None:
+def delete_job(record: TheRecord, coordinator: TheCoordinator) -> None:
     """Forget a queued or stopped job, and remove its checkpoints, events and logs."""
-    coordinator.scheduler.delete(job_id)
+    job = record.job
+    if job.sweep and (sweep := coordinator.sweeps.find(job.sweep)) and sweep.state in (State.RUNNING, State.PAUSED):
+        raise Problem(409, "wrong_state", f"job {job.id} is a trial of sweep {sweep.id}; cancel or delete that")
+    coordinator.scheduler.delete(job.id)
     coordinator.datasets.collect()
 
 
@@ -97,6 +108,7 @@ async def resume_job(request: Request, record: TheRecord, run: TheRun, coordinat
     """
     if not record.job.stopped:
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
+    await run_in_threadpool(_require_quota, coordinator, record.job.owner)
     changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
     async with AsyncExitStack() as held:
         changed = await while_connected(request, held.enter_async_context(coordinator.intake.changed(record, changes)))
@@ -104,14 +116,20 @@ async def resume_job(request: Request, record: TheRecord, run: TheRun, coordinat
         return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
 
 
+def _require_quota(coordinator: Coordinator, user: str) -> None:
+    coordinator.quotas.require_place_in_queue(user)
+    coordinator.quotas.require_disk(user)
+
+
 @asynccontextmanager
 async def _posted_spec(request: Request) -> AsyncIterator[JobSpec]:
     """If it is refused, here or in the block, the refusal names its other mistakes too."""
-    text, roots = await read_spec_body(request), request.app.state.settings.data_roots
+    text = await read_spec_body(request)
+    check_path = partial(request.app.state.coordinator.access.check_path, request.scope["principal"])
     try:
         yield await run_in_threadpool(parse_spec, text)
     except InputError as first:
-        raise (await run_in_threadpool(mistakes_in, text, roots, first) or first) from None
+        raise (await run_in_threadpool(mistakes_in, text, check_path, first) or first) from None
 
 
 async def read_spec_body(request: Request) -> bytes:

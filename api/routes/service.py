@@ -9,9 +9,9 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel
 
-from fusefleet.api.auth import require_token
 from fusefleet.api.openapi.page import POLICY, reference_page
-from fusefleet.api.routes.context import TheCoordinator
+from fusefleet.api.routes.context import Me, TheCoordinator
+from fusefleet.api.users.gate import require_user
 from fusefleet.configs.schema import spec_schema
 
 router = APIRouter(tags=["service"])
@@ -27,10 +27,10 @@ async def get_health() -> Health:
     return Health(status="ok")
 
 
-@router.get("/metrics", response_class=PlainTextResponse, dependencies=[Depends(require_token)])
-def get_metrics(coordinator: TheCoordinator) -> Response:
+@router.get("/metrics", response_class=PlainTextResponse, dependencies=[Depends(require_user)])
+def get_metrics(me: Me, coordinator: TheCoordinator) -> Response:
     """Jobs, hosts and requests, in Prometheus's text format."""
-    return Response(coordinator.meters.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(coordinator.meters.text(me), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/spec.schema.json", response_model=dict[str, Any])

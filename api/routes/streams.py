@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from fusefleet.api.problems import Problem
 from fusefleet.api.storage.store import Store
+from fusefleet.api.users.throttle import too_many
 from fusefleet.configs.replies import ACTIVE, State
 
 LOOK_S = 0.2
@@ -62,8 +64,9 @@ class _Feed:
 class FileStreams:
     """All but `response` runs in the event loop's thread."""
 
-    def __init__(self, store: Store, max_streams: int) -> None:
-        self._store, self._max_streams, self._streams = store, max_streams, 0
+    def __init__(self, store: Store, max_streams: int, max_for_a_user: int) -> None:
+        self._store, self._max_streams, self._max_for_a_user = store, max_streams, max_for_a_user
+        self._streams = Counter[str]()
         self._feeds: dict[Path, _Feed] = {}
         self._watcher: asyncio.Task[None] | None = None
 
@@ -74,15 +77,19 @@ class FileStreams:
         return _CountedResponse(self, self._chunks(job_id, path, read, position, keep_alive), headers)
 
     @contextmanager
-    def counting(self) -> Iterator[None]:
-        if self._streams >= self._max_streams:
-            detail = f"the coordinator has {self._streams} streams open, which is all that its limit on files allows"
+    def counting(self, user: str) -> Iterator[None]:
+        if self._streams[user] >= self._max_for_a_user:
+            raise too_many(f"{user} has {self._streams[user]:,} streams open, which is the limit; close some", 5)
+        if self._streams.total() >= self._max_streams:
+            detail = (
+                f"the coordinator has {self._max_streams} streams open, which is all that its limit on files allows"
+            )
             raise Problem(503, "overloaded", detail, {"Retry-After": "5", "Connection": "close"})
-        self._streams += 1
+        self._streams[user] += 1
         try:
             yield
         finally:
-            self._streams -= 1
+            self._streams[user] -= 1
 
     async def _chunks(
         self, job_id: str, path: Path, read: Read, position: int, keep_alive: bytes
@@ -139,7 +146,7 @@ class _CountedResponse(StreamingResponse):
         self._owner, self._chunks = following, chunks
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._owner.counting():
+        with self._owner.counting(scope["principal"].name):
             async with aclosing(self._chunks):
                 await super().__call__(scope, receive, send)
 

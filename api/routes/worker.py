@@ -12,7 +12,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Depends, Request
 from fastapi.responses import FileResponse
 from pydantic import Base64Bytes, BaseModel, Field
 from starlette.concurrency import run_in_threadpool
@@ -20,6 +20,8 @@ from starlette.concurrency import run_in_threadpool
 from fusefleet.api.fleets import claims
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.context import Coordinator, TheCoordinator, TheRecord
+from fusefleet.api.users.accounts import digest_of, new_token_secret
+from fusefleet.api.users.gate import require_fleet, require_token_itself
 from fusefleet.run_folder.event_log import copy_events
 from fusefleet.run_folder.folder import Failure, RankStatus, RunFolder
 
@@ -54,22 +56,26 @@ class Report(BaseModel):
     has_ended: bool = False
 
 
-@router.post("/claim")
-def claim(body: Claim, record: TheRecord, request: Request, coordinator: TheCoordinator) -> dict[str, Any]:
+@router.post("/claim", dependencies=[Depends(require_token_itself)])
+def claim(body: Claim, record: TheRecord, coordinator: TheCoordinator) -> dict[str, Any]:
     job_id, folder = record.job.id, coordinator.home.job(record.job.id)
     if record.launcher != "external":
         raise Problem(409, "not_external", f"job {job_id} is ours to start; submit it with `fleet.launcher: external`")
     if body.release != (ours := version("fusefleet")):
         raise Problem(409, "other_release", f"the fleet has fusefleet {body.release}, but the coordinator has {ours}")
-    spec, inputs = claims.describe_inputs(record, coordinator.home, request.app.state.settings.data_roots)
-    tops = {kind: offer.pop("top") for kind, offer in inputs.items()}
+    spec, inputs = claims.describe_inputs(record, coordinator.home, coordinator.access.roots_of(record))
+    tops = {kind: offer.pop("within") for kind, offer in inputs.items()}
+    token = new_token_secret()
     with _fence, _on_disk():
-        record = coordinator.scheduler.amend(job_id, lambda now: claims.claimed(now, body.ranks, folder, tops))
+        record = coordinator.scheduler.amend(
+            job_id, lambda now: claims.claimed(now, body.ranks, folder, tops, digest_of(token))
+        )
         claims.require_current(record, record.launch)
         run = folder.run
         kept = [str(path.relative_to(run.path)) for path in (*run.path.glob("*.json"), *run.path.glob("checkpoints/*"))]
         return {
             "launch": record.launch,
+            "token": token,
             "reason": record.reason,
             "seq": record.seq,
             "spec": spec.model_dump(mode="json", exclude_none=True),
@@ -78,18 +84,16 @@ def claim(body: Claim, record: TheRecord, request: Request, coordinator: TheCoor
         }
 
 
-@router.get("/{launch}/{kind}/{name:path}")
-def send_file(
-    launch: int, kind: str, name: str, record: TheRecord, request: Request, coordinator: TheCoordinator
-) -> FileResponse:
+@router.get("/{launch}/{kind}/{name:path}", dependencies=[Depends(require_fleet)])
+def send_file(launch: int, kind: str, name: str, record: TheRecord, coordinator: TheCoordinator) -> FileResponse:
     claims.require_current(record, launch)
     folder = coordinator.home.job(record.job.id)
     if kind == "run" and _MIRRORED.fullmatch(name) and (folder.out / name).is_file():
         return FileResponse(folder.out / name)
-    return FileResponse(claims.input_file(folder, kind, name, request.app.state.settings.data_roots))
+    return FileResponse(claims.input_file(folder, kind, name, coordinator.access.roots_of(record)))
 
 
-@router.put("/{launch}/run/{name:path}", status_code=204)
+@router.put("/{launch}/run/{name:path}", status_code=204, dependencies=[Depends(require_fleet)])
 async def take_file(
     job_id: str, launch: int, name: str, sha256: str, request: Request, coordinator: TheCoordinator
 ) -> None:
@@ -121,7 +125,7 @@ async def take_file(
         staged.unlink(missing_ok=True)
 
 
-@router.post("/{launch}/report")
+@router.post("/{launch}/report", dependencies=[Depends(require_fleet)])
 def take_report(job_id: str, launch: int, report: Report, coordinator: TheCoordinator) -> dict[str, Any]:
     folder = coordinator.home.job(job_id)
     with _current(coordinator, job_id, launch), _on_disk():

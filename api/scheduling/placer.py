@@ -48,7 +48,7 @@ class Placer:
             name=socket.gethostname(),
             launchers=[name for name, launcher in launchers.items() if launcher.runs_here],
             cores=cores,
-            cores_in_use=min(cores, sum(record.ranks * record.threads for record in local)),
+            cores_in_use=min(cores, sum(record.cores for record in local)),
             memory_bytes=self._site.here.memory,
             memory_in_use=sum(record.memory for record in local),
             jobs=[record.job.id for record in local],

@@ -4,19 +4,21 @@ import logging
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from fusefleet.api.fleets.supervisor import Supervisor
 from fusefleet.api.launchers.base import Site
 from fusefleet.api.models import Host
-from fusefleet.api.problems import Problem
+from fusefleet.api.problems import Problem, no_such
 from fusefleet.api.scheduling.placer import Placer
 from fusefleet.api.settings import Settings
 from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.api.storage.record import Record
 from fusefleet.api.storage.store import Store
-from fusefleet.configs.replies import STATE_AFTER, Job, State, Stop
+from fusefleet.api.users.quotas import Quotas
+from fusefleet.configs.replies import STATE_AFTER, Job, Resource, State, Stop
 
 TICK_S = 0.2
 FLUSH_S = 10.0  # how often mere progress is written
@@ -28,7 +30,11 @@ log = logging.getLogger(__name__)
 class Scheduler:
     """The only writer of jobs. A turn of its loop costs the same however many jobs are stored or queued."""
 
-    def __init__(self, settings: Settings, site: Site, store: Store) -> None:
+    def __init__(
+        self, settings: Settings, site: Site, store: Store, quotas: Quotas, on_change: Callable[[Record, Record], None]
+    ) -> None:
+        self._quotas, self._on_change = quotas, on_change
+        self._started_at: dict[str, float] = {}  # when each user last had a job leave the queue
         self._settings, self._site, self._home, self._store = settings, site, site.home, store
         self._launched: dict[str, Supervisor | None] = {}  # None until its first turn
         self._waiting: set[str] = set()  # the jobs at the heads of the queues
@@ -60,7 +66,7 @@ class Scheduler:
 
     def get(self, job_id: str) -> Record:
         if (record := self._store.get(job_id)) is None:
-            raise Problem(404, "not_found", f"there is no job {job_id}")
+            raise no_such("job", job_id)
         return record
 
     def hosts(self) -> list[Host]:
@@ -79,13 +85,15 @@ class Scheduler:
         with self._changing():
             if earlier := self.submitted_before(idempotency):  # a retry that came while this one was checked
                 return earlier
+            if not record.job.sweep:  # a sweep queues only a few at a time
+                self._quotas.require_place_in_queue(record.job.owner)
             self._store.add(record, idempotency)
         log.info("job %s is queued", record.job.id, extra=_about(record.job))
         return record.job
 
     def stop(self, job_id: str, how: Stop) -> Job:
         with self._changing():
-            record = self.get(job_id)
+            record = before = self.get(job_id)
             job = record.job
             if job.state is STATE_AFTER[how] or job.stopping == how:
                 return job
@@ -96,6 +104,7 @@ class Scheduler:
             else:
                 record = record.replace(stop_asked_at=time.time()).with_job(stopping=how)
             self._store.put(record)  # even on a full disk, since stopping a job is a step to freeing it
+            self._on_change(before, record)
             return record.job
 
     def resume(self, before: Record, changed: Record) -> Job:
@@ -128,6 +137,13 @@ class Scheduler:
             self._store.delete(job_id)
         shutil.rmtree(folder, ignore_errors=True)
         log.info("job %s is deleted", job_id, extra={"job": job_id})
+
+    def delete_checkpoints(self, job_id: str) -> None:
+        """Of a job that has stopped. Its events and logs stay."""
+        with self._changing():
+            if (record := self._store.get(job_id)) and record.job.stopped:
+                self._home.job(job_id).run.delete_checkpoints()
+                self._store.put(record.replace(disk_bytes=0))
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -171,29 +187,42 @@ class Scheduler:
             self._put(record)
         elif record != before:
             self._store.note(record)
+        self._on_change(before, record)
 
     def _supervisor(self, record: Record) -> Supervisor:
         return self._launched[record.job.id] or Supervisor(record, self._settings, self._site, self._store)
 
     def _admit_next(self) -> bool:
-        """Whether a job left its queue. Nothing overtakes the head of a queue, so a large job cannot starve."""
+        """Whether a job left its queue.
+
+        Each launcher serves the user who holds the fewest cores, and of those the one who has waited longest. Nothing
+        overtakes that user's first job, so a large job cannot starve. Only a user who is at a quota is passed over.
+        """
         not_ours = {name for name, launcher in self._settings.all_launchers().items() if not launcher.starts_fleets}
         heads = [head for head in self._store.heads() if head.launcher not in not_ours]
         for job_id in self._waiting - {head.job.id for head in heads}:
             if overtaken := self._store.get(job_id):
                 self._store.note(overtaken.with_job(waiting_for=None))
         self._waiting = {head.job.id for head in heads}
+        launched, in_use, blocked = self._launched_records() if heads else [], Counter[str](), set()
+        for record in launched:
+            in_use[record.job.owner] += record.cores
+        heads.sort(
+            key=lambda head: (in_use[head.job.owner], self._started_at.get(head.job.owner, 0), head.job.created_at)
+        )
         for head in heads:
-            placed = (
-                "disk"
-                if self._store.is_behind and not self._settings.private
-                else self._placer.place(head, self._launched_records())
-            )
+            placed: Record | Resource | None = self._quotas.awaited(head, in_use[head.job.owner])
+            if placed is None and head.launcher not in blocked:
+                is_full = self._store.is_behind and not self._settings.private
+                placed = "disk" if is_full else self._placer.place(head, launched)
+                blocked.add(head.launcher)
             if isinstance(placed, Record):
                 self._waiting.remove(head.job.id)
                 if placed.job.state is State.STARTING:
                     self._launched[head.job.id] = None
+                self._started_at[head.job.owner] = time.monotonic()
                 self._put(placed)
+                self._on_change(head, placed)
                 return True
             if head.job.waiting_for != placed:
                 self._store.note(head.with_job(waiting_for=placed))

@@ -13,19 +13,20 @@ import secrets
 import shutil
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fusefleet.api.models import adapter
-from fusefleet.api.problems import Problem
+from fusefleet.api.problems import Problem, no_such
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.store import Store, UploadUser
 from fusefleet.api.storage.versions import VERSIONED, data_uploads, describe, description_path
-from fusefleet.configs.replies import Dataset, Holder, State
+from fusefleet.configs.replies import FIRST_ADMIN, Dataset, Holder, State
 from fusefleet.system.atomic import remove_partial_files, sync_folder
 from fusefleet.system.image_cache import forget_deleted_uploads
+from fusefleet.system.strict_json import read_json
 
 _NEEDS_ITS_FILES = (State.QUEUED, State.STARTING, State.RUNNING, State.PAUSED)
 
@@ -34,9 +35,9 @@ Guard = Callable[[Dataset | None], None]  # sees what a name stands for just bef
 
 
 class Datasets:
-    def __init__(self, home: Home, other_roots: Sequence[Path], store: Store, max_bytes: int) -> None:
+    def __init__(self, home: Home, store: Store, max_bytes: int) -> None:
         self.max_bytes, self._home, self._folder = max_bytes, home, home.datasets
-        self._other_roots, self._store = other_roots, store
+        self._store = store
         self._lock = threading.RLock()
         self._checks: dict[int, Hold] = {}
         remove_partial_files(self._folder)
@@ -53,9 +54,15 @@ class Datasets:
             dataset = self._current(name)
             return dataset and replace(dataset, jobs=self._holders()[name])
 
-    def require_own_name(self, name: str) -> None:
-        if any(os.path.lexists(root / name) for root in self._other_roots):
-            raise Problem(409, "name_taken", f"a data root has something called {name}; choose another name")
+    def sizes(self) -> list[tuple[str, int]]:
+        """The name and the bytes of each version that is kept."""
+        with self._lock:
+            found = (
+                description_path(self._folder, *one.groups())
+                for one in map(VERSIONED.fullmatch, self._entries())
+                if one
+            )
+            return [(facts["name"], facts["size"]) for facts in map(read_json, found) if facts]
 
     def put(self, dataset: Dataset, content: Path, guard: Guard) -> tuple[Dataset, bool]:
         """Make `content` the current version. Gives the upload as it then is, and whether its name is new."""
@@ -79,7 +86,7 @@ class Datasets:
         """Remove every version, which needs no room on the disk. Gives the jobs that can no longer resume."""
         with self._lock:
             if (dataset := self.get(name)) is None:
-                raise no_such_upload(name)
+                raise no_such("data set", name)
             guard(dataset)
             require_unused(dataset)
             if any(name in held for held in list(self._checks.values())):
@@ -143,7 +150,9 @@ class Datasets:
         for job in self._store.with_uploads():
             for name, version in job.uploads.items():
                 if version and has(name, version) and self._needs(job, name):
-                    holders[name].append(Holder(id=job.id, name=job.name, state=job.state, version=version))
+                    holders[name].append(
+                        Holder(id=job.id, name=job.name, owner=job.owner, state=job.state, version=version)
+                    )
         return holders
 
     def _needs(self, job: UploadUser, name: str) -> bool:
@@ -172,11 +181,10 @@ class Datasets:
 def require_unused(dataset: Dataset) -> None:
     if job := next((job for job in dataset.jobs if job.state in _NEEDS_ITS_FILES), None):
         advice = "cancel it first, or wait until it has ended"
-        raise Problem(409, "in_use", f"job {job.id} still needs {dataset.name}; {advice}")
-
-
-def no_such_upload(name: str) -> Problem:
-    return Problem(404, "not_found", f"there is no data set {name}")
+        which = (
+            f"job {job.id}" if job.owner == (dataset.name.rpartition("~")[0] or FIRST_ADMIN) else "another user's job"
+        )
+        raise Problem(409, "in_use", f"{which} still needs {dataset.name}; {advice}")
 
 
 def _is_trash(entry: str) -> bool:

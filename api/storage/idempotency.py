@@ -6,13 +6,20 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
+from fusefleet.configs.replies import FIRST_ADMIN
 from fusefleet.configs.spec import JobSpec
 
 
 @dataclass(frozen=True)
 class Idempotency:
-    key: str
+    given_key: str
     spec: JobSpec
+    user: str = FIRST_ADMIN
+
+    @property
+    def key(self) -> str:
+        """Each user has keys of their own. No header can hold a line break."""
+        return self.given_key if self.user == FIRST_ADMIN else f"{self.user}\n{self.given_key}"
 
     @property
     def spec_digest(self) -> str:

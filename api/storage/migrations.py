@@ -41,6 +41,26 @@ _VERSION_5 = """
     -- A digest covers every key of its release, so none of 0.1.0 can be made again. See `Idempotency.matches`.
     UPDATE jobs SET spec_digest = json_extract(record, '$.job.spec') WHERE spec_digest IS NOT NULL;
 """
+_VERSION_7 = """
+    ALTER TABLE jobs ADD COLUMN owner TEXT NOT NULL DEFAULT 'admin';
+    ALTER TABLE jobs ADD COLUMN sweep TEXT;
+    ALTER TABLE jobs ADD COLUMN bytes INTEGER NOT NULL DEFAULT 0;
+    UPDATE jobs SET record = json_insert(record, '$.job.owner', 'admin', '$.job.sweep', NULL);
+    DROP INDEX jobs_in_turn;
+    DROP INDEX jobs_in_order;
+    CREATE INDEX jobs_in_turn ON jobs (state, launcher, owner, priority DESC, seq, id);
+    CREATE INDEX jobs_in_order ON jobs (seq, id, state, owner, sweep);
+    CREATE INDEX jobs_by_owner ON jobs (owner, state, bytes);
+    CREATE TABLE users (name TEXT PRIMARY KEY, role TEXT, created_at TEXT NOT NULL);  -- no role: deleted
+    INSERT INTO users VALUES ('admin', 'admin', strftime('%Y-%m-%dT%H:%M:%SZ'));
+    CREATE TABLE tokens (id TEXT PRIMARY KEY, user TEXT NOT NULL, digest TEXT NOT NULL, record TEXT NOT NULL);
+    CREATE TABLE shares (kind TEXT, subject TEXT, user TEXT, PRIMARY KEY (kind, subject, user));
+    CREATE TABLE audit (seq INTEGER PRIMARY KEY, time TEXT, user TEXT, action TEXT, subject TEXT, detail TEXT);
+    CREATE TABLE sweeps (
+        seq INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, owner TEXT NOT NULL, state TEXT NOT NULL,
+        record TEXT NOT NULL
+    );
+"""
 
 
 def _to_version_5(db: sqlite3.Connection, home: Home) -> None:
@@ -71,6 +91,16 @@ def _to_version_6(db: sqlite3.Connection, home: Home) -> None:
             event["outcome"] = outcome_of(event)
 
 
+def _to_version_7(db: sqlite3.Connection, home: Home) -> None:
+    """All that exists is the first admin's, and counts towards that user's disk."""
+    for folder in home.jobs.glob("*"):
+        size = sum(info.size for info in home.job(folder.name).run.list_checkpoints())
+        db.execute(
+            "UPDATE jobs SET bytes = ?1, record = json_set(record, '$.disk_bytes', ?1) WHERE id = ?2",
+            (size, folder.name),
+        )
+
+
 def _rewritten(db: sqlite3.Connection) -> Iterator[dict[str, Any]]:
     """Each record as plain JSON, which is stored again once the caller has changed it."""
     for (seq,) in db.execute("SELECT seq FROM jobs").fetchall():
@@ -91,6 +121,7 @@ MIGRATIONS: dict[int, tuple[str, Rewrite | None]] = {
     4: (_VERSION_4, None),
     5: (_VERSION_5, _to_version_5),
     6: ("", _to_version_6),
+    7: (_VERSION_7, _to_version_7),
 }
 
 

@@ -34,6 +34,7 @@ class Record(BaseModel, frozen=True):
     launcher_kind: str = "mpirun"
     cpus: tuple[int, ...] = ()  # on the coordinator's host,
     hosts: tuple[str, ...] = ()  # or whole other hosts, or neither if the launcher picks them
+    fleet_tokens: dict[str, str] = {}  # for an external fleet: the digest of the last launches' tokens, by launch
     first_step: int = 0  # that of the checkpoint it was to go on from
     oom_kills: int | None = None  # the kernel's count while the fleet was last seen alive
     stop_asked_at: float | None = None  # Unix time, so that the deadline outlasts the coordinator
@@ -41,6 +42,7 @@ class Record(BaseModel, frozen=True):
     rollbacks_forgiven: int = 0  # those before a resume last gave it a new learning rate
     # What its events have said, up to `seq`.
     seq: int = 0
+    disk_bytes: int = 0  # of its checkpoints
     blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
     last_word: FinalEvent | None = None
     timed_until: float | None = None  # the time of the last one that `seconds_trained` counts; None between fleets
@@ -50,6 +52,10 @@ class Record(BaseModel, frozen=True):
     @property
     def launcher(self) -> str:
         return self.job.spec.get("fleet", {}).get("launcher", "mpirun")
+
+    @property
+    def cores(self) -> int:
+        return self.ranks * self.threads
 
     @property
     def task(self) -> TaskKind:

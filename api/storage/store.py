@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import chain, groupby, zip_longest
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +33,7 @@ class CannotStoreError(Exception):
 class UploadUser(NamedTuple):
     id: str
     state: State
+    owner: str
     name: str
     uploads: dict[str, str | None]
     data: dict[str, Any]  # that section of its spec
@@ -69,12 +72,23 @@ class Store:
             self.flush()
             self._db.close()
 
+    def query(self, sql: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._db.execute(sql, values).fetchall()
+
+    def write(self, *statements: tuple[Any, ...]) -> None:
+        """For the other tables. Each is SQL and its values, and all reach the disk or none does."""
+        with self._transaction(changes_jobs=False):
+            for sql, *values in statements:
+                self._db.execute(sql, values)
+
     def add(self, record: Record, idempotency: Idempotency | None = None) -> None:
-        columns = "state, launcher, priority, record, id, idempotency_key, spec_digest"
+        columns = "state, launcher, priority, bytes, record, id, owner, sweep, idempotency_key, spec_digest"
         key, digest = (idempotency.key, idempotency.spec_digest) if idempotency else (None, None)
         with self._transaction():
             self._db.execute(
-                f"INSERT INTO jobs ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", (*_columns(record), key, digest)
+                f"INSERT INTO jobs ({columns}) VALUES ({', '.join('?' * 10)})",
+                (*_columns(record), record.job.owner, record.job.sweep, key, digest),
             )
 
     def save(self, record: Record) -> None:
@@ -109,21 +123,31 @@ class Store:
 
     def find(self, idempotency_key: str) -> tuple[Record, str] | None:
         """The job that was submitted with this key, and its spec's digest at the time."""
-        for job_id, digest in self._rows("SELECT id, spec_digest FROM jobs WHERE idempotency_key = ?", idempotency_key):
+        for job_id, digest in self.query("SELECT id, spec_digest FROM jobs WHERE idempotency_key = ?", idempotency_key):
             if record := self.get(job_id):
                 return record, digest
         return None
 
     def heads(self) -> list[Record]:
-        """The first job in each launcher's queue."""
-        heads, launcher = [], ""
-        after = "SELECT min(launcher) FROM jobs WHERE state = 'queued' AND launcher > ?"
-        in_turn = "state = 'queued' AND launcher = ? ORDER BY priority DESC, seq LIMIT ?"
+        """The first job in each user's queue for each launcher."""
+        heads, queue = [], [("", "")]
+        after = "SELECT launcher, owner FROM jobs WHERE state = 'queued' AND {} ORDER BY launcher, owner LIMIT 1"
+        in_turn = "state = 'queued' AND launcher = ? AND owner = ? ORDER BY priority DESC, seq LIMIT ?"
         with self._lock:
-            while launcher := self._rows(after, launcher)[0][0]:
-                first = self._select(in_turn, launcher, 1 + self._behind_by())  # any newer record may have left it
+            while queue := (
+                self.query(after.format("launcher = ? AND owner > ?"), *queue[0])
+                or self.query(after.format("launcher > ?"), queue[0][0])
+            ):
+                first = self._select(in_turn, *queue[0], 1 + self._behind_by())  # any newer record may have left it
                 heads += [record for record in first if record.job.state == "queued"][:1]
         return heads
+
+    def count_queued(self, owner: str) -> int:
+        return self.query("SELECT count(*) FROM jobs WHERE owner = ? AND state = 'queued'", owner)[0][0]
+
+    def bytes_of(self, owner: str) -> int:
+        """Of their jobs' checkpoints, as of the last write."""
+        return self.query("SELECT coalesce(sum(bytes), 0) FROM jobs WHERE owner = ?", owner)[0][0]
 
     def launched(self) -> list[Record]:
         """The jobs that should have a fleet."""
@@ -132,20 +156,22 @@ class Store:
 
     def with_uploads(self) -> list[UploadUser]:
         """The jobs that hold an upload, newest first. There may be thousands, so no more of each is read."""
-        parts = "json_extract(record, '$.job.name', '$.job.uploads', '$.job.spec.data')"
+        parts = "json_extract(record, '$.job.owner', '$.job.name', '$.job.uploads', '$.job.spec.data')"
         sql = f"SELECT id, state, {parts} FROM jobs WHERE json_extract(record, '$.job.uploads') != '{{}}'"
         with self._lock:  # only `add` and `save` change what a job holds, and they reach the disk
-            rows = self._rows(f"{sql} ORDER BY seq DESC")
+            rows = self.query(f"{sql} ORDER BY seq DESC")
             states = {job_id: record and record.job.state for job_id, record in self._newer.items()}
         newest = ((job_id, states.get(job_id, state), text) for job_id, state, text in rows)
         return [UploadUser(job_id, State(state), *from_json(text)) for job_id, state, text in newest if state]
 
-    def counts(self) -> Counter[str]:
+    def counts(self, viewer: str | None = None) -> Counter[str]:
         """How many jobs are in each state."""
+        if viewer is not None:
+            return Counter(self.states(viewer=viewer).values())
         with self._lock:
-            counts = Counter(dict(self._rows("SELECT state, count(*) FROM jobs GROUP BY state")))
+            counts = Counter(dict(self.query("SELECT state, count(*) FROM jobs GROUP BY state")))
             for job_id, record in self._newer.items():
-                counts.subtract(state for (state,) in self._rows("SELECT state FROM jobs WHERE id = ?", job_id))
+                counts.subtract(state for (state,) in self.query("SELECT state FROM jobs WHERE id = ?", job_id))
                 counts.update([record.job.state.value] if record else [])
         return counts
 
@@ -154,15 +180,18 @@ class Store:
         position = self.queue_positions().get(job.id) if job.state is State.QUEUED else None
         return replace(job, queue_position=position) if position else job
 
-    def page(self, cursor: int | None, limit: int, states: Collection[State] = ()) -> tuple[list[bytes], int | None]:
+    def page(
+        self, cursor: int | None, limit: int, states: Collection[State] = (), viewer: str | None = None
+    ) -> tuple[list[bytes], int | None]:
         """Up to `limit` jobs as JSON, newest first, and the cursor of the page after. No `states` means all."""
         wanted = sorted({state.value for state in states})
         among = f"AND state IN ({', '.join('?' * len(wanted))})" if wanted else ""
+        seen, viewers = _seen_by(viewer)
         # The inner query needs only an index, so just the page's own records are read.
-        seqs = f"SELECT seq FROM jobs WHERE seq < ? {among} ORDER BY seq DESC LIMIT ?"
+        seqs = f"SELECT seq FROM jobs WHERE seq < ? {among} AND {seen} ORDER BY seq DESC LIMIT ?"
         sql = f"SELECT id, json_extract(record, '$.job'), seq FROM jobs WHERE seq IN ({seqs}) ORDER BY seq DESC"
         with self._lock:
-            rows, jobs = self._rows(sql, 2**63 - 1 if cursor is None else cursor, *wanted, limit + 1), []
+            rows, jobs = self.query(sql, 2**63 - 1 if cursor is None else cursor, *wanted, *viewers, limit + 1), []
             positions = self.queue_positions()
             for job_id, text, _ in rows[:limit]:
                 if job_id in self._newer:
@@ -174,7 +203,7 @@ class Store:
                 jobs.append(text.encode())
         return jobs, rows[limit - 1][2] if len(rows) > limit else None
 
-    def states(self, words: Collection[str] = ()) -> dict[str, str]:
+    def states(self, words: Collection[str] = (), viewer: str | None = None) -> dict[str, str]:
         """Each job's state by its id, newest first. With `words`, only of the jobs that have them all, in any case.
 
         They are looked for in the id, the name, and the names of the model and the data, as the dashboard shows them.
@@ -182,23 +211,29 @@ class Store:
         keys = ("name", "spec.model.arch", "spec.model.file", "spec.data.builtin", "spec.data.path")
         fields = ", ".join(f"'$.job.{key}'" for key in keys)
         described = f"json_extract(record, {fields})" if words else "NULL"
+        seen, viewers = _seen_by(viewer)
         with self._lock:
-            rows, newer = self._rows(f"SELECT id, state, {described} FROM jobs ORDER BY seq DESC"), dict(self._newer)
+            rows, newer = (
+                self.query(f"SELECT id, state, {described} FROM jobs WHERE {seen} ORDER BY seq DESC", *viewers),
+                dict(self._newer),
+            )
         found = {job_id: state for job_id, state, fields in rows if not words or _has_all(words, job_id, fields)}
         found |= {job_id: record and record.job.state.value for job_id, record in newer.items() if job_id in found}
         return {job_id: state for job_id, state in found.items() if state}
 
     def queue_positions(self) -> dict[str, int]:
-        """Each queued job's place in its launcher's queue, from 1."""
+        """Each queued job's place in its launcher's queue, from 1, if the users take turns."""
         with self._lock:
             if self._positions is None:
-                sql = "SELECT id, launcher FROM jobs WHERE state = 'queued' ORDER BY launcher, priority DESC, seq"
+                sql = (
+                    "SELECT launcher, owner, seq, id FROM jobs WHERE state = 'queued' ORDER BY 1, 2, priority DESC, seq"
+                )
                 gone = {job_id for job_id, new in self._newer.items() if new is None or new.job.state != "queued"}
-                positions, lengths = {}, Counter[str]()
-                for job_id, launcher in self._rows(sql):
-                    if job_id not in gone:
-                        positions[job_id] = lengths[launcher] = lengths[launcher] + 1
-                self._positions = positions
+                self._positions = {}
+                for _, rows in groupby((row for row in self.query(sql) if row[3] not in gone), itemgetter(0)):
+                    queues = sorted([row[2:] for row in own] for _, own in groupby(rows, itemgetter(1)))
+                    in_turn = filter(None, chain.from_iterable(zip_longest(*queues)))
+                    self._positions |= {job_id: place for place, (_, job_id) in enumerate(in_turn, 1)}
             return self._positions
 
     def _behind_by(self) -> int:
@@ -213,7 +248,7 @@ class Store:
                 log.error("cannot write to the job store; its changes are kept in memory until the disk has room")
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
+    def _transaction(self, changes_jobs: bool = True) -> Iterator[None]:
         """Each takes along all that is newer than the disk."""
         with self._lock:
             try:
@@ -224,27 +259,31 @@ class Store:
                     yield
             except sqlite3.OperationalError as error:
                 raise CannotStoreError(str(error)) from error
-            self._newer, self._positions, self.is_behind = {}, None, False
+            self._newer, self._positions, self.is_behind = {}, None if changes_jobs else self._positions, False
             self.writes += 1
 
     def _write(self, job_id: str, record: Record | None) -> None:
         if record is None:
             self._db.execute("DELETE FROM jobs WHERE id = ?", (job_id,))
+            self._db.execute("DELETE FROM shares WHERE kind = 'job' AND subject = ?", (job_id,))
         else:
-            sql = "UPDATE jobs SET state = ?, launcher = ?, priority = ?, record = ? WHERE id = ?"
+            sql = "UPDATE jobs SET state = ?, launcher = ?, priority = ?, bytes = ?, record = ? WHERE id = ?"
             self._db.execute(sql, _columns(record))
 
     def _select(self, condition: str, *values: object) -> list[Record]:
         with self._lock:
-            return self._newest(self._rows(f"SELECT id, record FROM jobs WHERE {condition}", *values))
+            return self._newest(self.query(f"SELECT id, record FROM jobs WHERE {condition}", *values))
 
     def _newest(self, rows: list[Any]) -> list[Record]:
         records = (self._newer[row[0]] if row[0] in self._newer else Record.model_validate_json(row[1]) for row in rows)
         return [record for record in records if record is not None]
 
-    def _rows(self, sql: str, *values: object) -> list[Any]:
-        with self._lock:
-            return self._db.execute(sql, values).fetchall()
+
+def _seen_by(viewer: str | None) -> tuple[str, tuple[str, ...]]:
+    """A condition on jobs, and its values. With no viewer, all are seen."""
+    shared = "IN (SELECT subject FROM shares WHERE kind = '{}' AND user IN (?, '*'))"
+    condition = f"(owner = ? OR id {shared.format('job')} OR sweep {shared.format('sweep')})"
+    return ("1", ()) if viewer is None else (condition, (viewer,) * 3)
 
 
 def _has_all(words: Collection[str], job_id: str, fields: str) -> bool:
@@ -254,12 +293,13 @@ def _has_all(words: Collection[str], job_id: str, fields: str) -> bool:
     return all(word.casefold() in text for word in words)
 
 
-def _columns(record: Record) -> tuple[str, str, int, str, str]:
+def _columns(record: Record) -> tuple[str, str, int, int, str, str]:
     job = record.job
     return (
         job.state.value,
         record.launcher,
         job.spec.get("fleet", {}).get("priority", 0),
+        record.disk_bytes,
         record.model_dump_json(),
         job.id,
     )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fusefleet.api.limits import USER_NAME
 from fusefleet.api.models import adapter
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.record import Record
@@ -19,7 +20,8 @@ from fusefleet.system.atomic import replacing
 
 NAME = "[A-Za-z0-9][A-Za-z0-9_.-]{0,99}"
 VERSION_DIGITS = 16
-VERSIONED = re.compile(rf"({NAME})@([0-9a-f]{{{VERSION_DIGITS}}})")
+STORED_NAME = f"(?:{USER_NAME}~)?{NAME}"  # see `users/access.py`
+VERSIONED = re.compile(rf"({STORED_NAME})@([0-9a-f]{{{VERSION_DIGITS}}})")
 
 
 def description_path(folder: Path, name: str, version: str) -> Path:
@@ -28,7 +30,7 @@ def description_path(folder: Path, name: str, version: str) -> Path:
 
 def describe(folder: Path, dataset: Dataset) -> None:
     with replacing(description_path(folder, dataset.name, dataset.version)) as file:
-        file.write(adapter(Dataset).dump_json(dataset, exclude={"jobs"}))
+        file.write(adapter(Dataset).dump_json(dataset, exclude={"jobs", "owner"}))
 
 
 def held_spec(job: Job, home: Home) -> JobSpec:
@@ -72,6 +74,12 @@ def without_versions(spec: JobSpec, home: Home) -> tuple[JobSpec, dict[str, str]
 def data_uploads(data: Mapping[str, Any], home: Home) -> set[str]:
     """The names of the uploads that a stored spec's `data` takes its samples from."""
     return {name for value in data.values() if (name := upload_of(value, home))}
+
+
+def uploads_named(spec: JobSpec, home: Home) -> dict[str, str]:
+    """For each key that is a path in the home's `datasets`, the entry that it lies in."""
+    values = {f"{title}.{key}": value for title in ("data", "model") for key, value in getattr(spec, title)}
+    return {key: entry for key, value in values.items() if (entry := upload_of(value, home))}
 
 
 def upload_of(value: object, home: Home) -> str | None:

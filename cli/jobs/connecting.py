@@ -16,9 +16,9 @@ INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 @contextmanager
-def connect(server: str | None) -> Iterator[Client]:
+def connect(server: str | None, token: str | None = None) -> Iterator[Client]:
     try:
-        with open_client(server) as client, refusals_as_input_errors(client):
+        with open_client(server, token) as client, refusals_as_input_errors(client):
             yield client
     except UnreachableError as error:
         leave(f"error: {error}\nStart one with `fusefleet serve`, or name another with --server or FUSEFLEET_SERVER.")
@@ -26,9 +26,9 @@ def connect(server: str | None) -> Iterator[Client]:
         leave(f"error: {error}")
 
 
-def open_client(server: str | None) -> Client:
+def open_client(server: str | None, token: str | None = None) -> Client:
     try:
-        return Client(server)
+        return Client(server, token)
     except ValueError as error:
         raise InputError(str(error)) from None
 
@@ -39,7 +39,9 @@ def refusals_as_input_errors(client: Client) -> Iterator[None]:
         yield
     except ApiError as error:
         if error.status == 401:
-            raise InputError(f"{client.server} needs its token in FUSEFLEET_TOKEN, which is unset or wrong") from None
+            raise InputError(
+                f"{client.server} needs its token in FUSEFLEET_TOKEN, or from `fusefleet login`; it is unset or wrong"
+            ) from None
         if error.status < 500:
             raise InputError(error.detail) from None
         raise

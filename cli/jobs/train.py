@@ -34,6 +34,10 @@ def train(
     weights: Annotated[
         str | None, typer.Option(metavar="FILE", help="With --data: starting weights, a file or hf:OWNER/NAME.")
     ] = None,
+    folds: Annotated[
+        int | None,
+        typer.Option(metavar="K", min=2, max=1000, help="Cross-validate: train one model for each of K folds."),
+    ] = None,
     overrides: Overrides = None,
     server: Annotated[
         str | None,
@@ -57,6 +61,7 @@ def train(
       fusefleet train --data photos/ --arch timm:convnext_atto --pretrained
       fusefleet train spec.yaml --out runs/first --set train.epochs=3
       fusefleet train spec.yaml --out runs/first --resume
+      fusefleet train spec.yaml --folds 5
     """
     from fusefleet.cli.jobs.converting import FILE, Conversion
     from fusefleet.cli.jobs.training import choose_spec, run
@@ -72,4 +77,8 @@ def train(
     choose = partial(
         choose_spec, spec, data, arch, weights, overrides, remote=server is not None, conversion=conversion
     )
+    if folds:
+        from fusefleet.cli.jobs.folds import run_folds
+
+        raise typer.Exit(run_folds(choose, folds, out, server, resume, as_json, conversion))
     raise typer.Exit(run(choose, out, server, resume, as_json, conversion))

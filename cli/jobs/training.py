@@ -1,20 +1,19 @@
 """What `fusefleet train` does: find a coordinator, submit, watch, download."""
 
-import logging
 import os
 import re
-import secrets
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
 from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import length, score
+from fusefleet.cli.jobs.own_coordinator import HOME, abort, output_folder, own_coordinator, pausing_on_interrupt
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
-from fusefleet.cli.specs.overrides import Document, checked, overridden, read
+from fusefleet.cli.specs.overrides import checked, overridden, read
 from fusefleet.cli.specs.starting import find_data_as_said, first_document
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import ProgressDisplay
@@ -22,16 +21,14 @@ from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.inheriting import inherit
+from fusefleet.configs.overrides import Document
 from fusefleet.configs.recipes.starter import network_named
 from fusefleet.configs.spec import JobSpec, validate_spec
 from fusefleet.configs.yaml12 import to_yaml
 from fusefleet.system.atomic import replacing
-from fusefleet.system.topology import read_topology
 
-HOME = "coordinator"
 SPEC = "spec.yaml"
 SPLITS = "splits.csv"
-MAX_RANKS = 16  # allowed on any machine, so that a spec written for a larger one still runs
 
 
 def choose_spec(
@@ -87,10 +84,10 @@ def run(
     try:
         with ExitStack() as stack:
             stack.enter_context(waking_main_thread())
-            stack.enter_context(signals_call(_abort))
+            stack.enter_context(signals_call(abort))
             if not is_old:
-                stack.enter_context(_output_folder(out, keep))
-            client = stack.enter_context(_own_coordinator(out, keep) if server is None else open_client(server))
+                stack.enter_context(output_folder(out, keep))
+            client = stack.enter_context(own_coordinator(out, keep) if server is None else open_client(server))
             with refusals_as_input_errors(client):
                 earlier = _earlier_job(client, out, local=server is None) if is_old else None
             spec = new_spec or choose(validate_spec(earlier.spec) if earlier else None)
@@ -122,58 +119,6 @@ def run(
     return 1
 
 
-@contextmanager
-def _output_folder(out: Path, keep: Callable[[], bool]) -> Iterator[None]:
-    """Make `out`, and unless `keep()` is true at the end, put everything back as it was."""
-    made = [folder for folder in (out, *out.parents) if not os.path.lexists(folder)]
-    try:
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            if any(out.iterdir()):
-                advice = ", or go on with its job with --resume" if (out / HOME).exists() else ""
-                raise InputError(f"{out} is not empty; give --out a new or empty folder{advice}")
-        except OSError as error:
-            raise InputError(f"cannot use {out} as the output folder: {error.strerror}") from None
-        yield
-    finally:
-        for folder in [] if keep() else made:
-            with suppress(OSError):  # another run has put something there meanwhile
-                folder.rmdir()
-
-
-@contextmanager
-def _own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
-    from fusefleet.api.launchers.allocation import allocation_launchers
-    from fusefleet.api.limits import Limits
-    from fusefleet.api.server import serving
-    from fusefleet.api.settings import Settings
-
-    for name in (
-        "uvicorn",
-        "fusefleet.api.admission.subprocesses",
-    ):  # they would call a check that Ctrl-C ended a fault
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    logging.getLogger("fusefleet.api").setLevel(logging.ERROR)  # the display tells of crashes
-    settings = Settings(
-        home=out / HOME,
-        token=secrets.token_hex(32),
-        data_roots=(Path("/"),),  # its only client is this process, which can read those files anyway
-        limits=Limits(max_ranks=max(MAX_RANKS, read_topology().usable_cores), check_seconds=1e9),
-        launchers=allocation_launchers(os.environ),
-        private=True,
-    )
-    try:
-        settings.home.mkdir(mode=0o700, exist_ok=keep())  # of two commands that race for a folder, one fails
-    except OSError as error:
-        raise InputError(f"cannot make {settings.home}: {error.strerror}") from None
-    try:
-        with serving(settings) as url, Client(url, settings.token) as client:
-            yield client
-    finally:
-        if not keep():
-            shutil.rmtree(settings.home)
-
-
 def _earlier_job(client: Client, out: Path, *, local: bool) -> Job | None:
     if local:
         job = next(client.jobs(), None)
@@ -199,24 +144,7 @@ def _resume(client: Client, job: Job, spec: Document, meter: ProgressDisplay) ->
 
 
 def _watch(client: Client, job: Job, seq: int, meter: ProgressDisplay, save_spec_in: Path) -> Job:
-    """Follow the job until it stops. The first interruption pauses it; the second gives up waiting for that."""
-    interrupted = asked = False
-
-    def interrupt() -> None:
-        nonlocal interrupted
-        if asked:
-            _abort()
-        interrupted = True
-
-    def pause_if_interrupted() -> None:
-        nonlocal asked
-        if interrupted and not asked:
-            asked = True
-            with suppress(ApiError):  # it has just ended by itself
-                client.pause(job.id)
-            meter.say("Pausing. Press Ctrl-C again not to wait for a checkpoint.")
-
-    with signals_call(interrupt):
+    with pausing_on_interrupt(lambda: client.pause(job.id), meter) as pause_if_interrupted:
         with replacing(save_spec_in / SPEC) as file:
             file.write(f"# Job {job.id}\n{to_yaml(job.spec)}".encode())
         meter.say(f"Job {job.id} ({job.name}): {length(job)}")
@@ -256,7 +184,3 @@ def _run_folder(out: Path, job: Job) -> Path:
     from fusefleet.api.storage.home import Home
 
     return Home(out / HOME).job(job.id).out
-
-
-def _abort() -> None:
-    raise KeyboardInterrupt

@@ -10,12 +10,13 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusefleet.cli.specs.overrides import PATHS, Document, put, value_at
 from fusefleet.cli.terminal.progress import ProgressDisplay
 from fusefleet.client import ApiError, Client, Dataset
 from fusefleet.client.packing import Body
 from fusefleet.configs.data_paths import is_table
+from fusefleet.configs.document import PATHS
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.overrides import Document, put, value_at
 
 MANIFEST = "labels.csv"  # its name on the server
 

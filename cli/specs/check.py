@@ -32,7 +32,7 @@ def check(
 
     Example: fusefleet check spec.yaml --sheet samples.png
     """
-    from fusefleet.cli.specs.overrides import load
+    from fusefleet.cli.specs.overrides import load_job_or_trial
     from fusefleet.configs.found import without_found
     from fusefleet.trainer.data.census import census
     from fusefleet.trainer.inspection.check import facts_of, gain_of, plan_of
@@ -46,7 +46,7 @@ def check(
             raise InputError(f"--sheet: {sheet} must end in .png")
         require_replaceable(sheet)
     with progress_line() as progress:
-        job = open_job(without_found(load(spec, overrides)), progress=progress)
+        job = open_job(without_found(load_job_or_trial(spec, overrides)), progress=progress)
         facts = facts_of(job) | census(job.data)
         facts |= {"preprocessing": job.data.preprocessing.as_json(), "notes": job.notes, "bf16_gain": gain_of(job)}
         facts |= {"plan": plan} if (plan := plan_of(job, facts["ranks"] * facts["threads"])) else {}

@@ -4,33 +4,42 @@ import json
 import os
 import re
 import textwrap
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fusefleet.configs.data_paths import resolve_path, with_common_folder
 from fusefleet.configs.document import PATHS, parse_document, read_document
 from fusefleet.configs.errors import FlawedTextError, InputError
-from fusefleet.configs.inheriting import alternatives_to, inherit
+from fusefleet.configs.inheriting import inherit
+from fusefleet.configs.overrides import KEY, Document, apply_changes, put, remove, value_at
 
 if TYPE_CHECKING:
     from fusefleet.configs.spec import JobSpec
 
-Document = dict[str, Any]
-
-_KEY = re.compile(r"[A-Za-z_]\w*(\.\w+|\[[0-9]{1,9}\])*", re.ASCII)
 _NO_PATH = re.compile(r"hf:|job:|\w+://|$")
-_SOLVER = ("train.optimizer", "train.schedule")
 
 
 def load(path: Path, overrides: Sequence[str] | None, stored: "JobSpec | None" = None) -> "JobSpec":
     return checked(read(path, overrides, stored=stored), path)
 
 
+def load_job_or_trial(path: Path, overrides: Sequence[str] | None) -> "JobSpec":
+    """Of a spec with a `sweep` section, one of its trials."""
+    from fusefleet.configs.sweep import split_sweep, valid_trials
+
+    if "sweep" not in (document := read(path, overrides)):
+        return checked(document, path)
+    return valid_trials(*split_sweep(document))[0]
+
+
 def checked(document: Document, path: Path | None, *, remote: bool = False) -> "JobSpec":
     from fusefleet.configs.spec import validate_spec
 
+    if "sweep" in document:
+        raise InputError(
+            f"{path or 'the spec'} has a `sweep` section; run it with `fusefleet sweep`, or --set sweep=null"
+        )
     try:
         return validate_spec(document)
     except InputError as error:
@@ -91,7 +100,7 @@ def overridden(
     document = inherit(document, stored)
     for key, value in changes.items() if stored else ():
         if value is None and key.startswith("train.") and not any(other.startswith(f"{key}.") for other in changes):
-            _at(document, key, _remove)  # `null` still asks for the default
+            remove(document, key)  # `null` still asks for the default
     return document
 
 
@@ -102,13 +111,8 @@ def _anchor(document: Document) -> None:
 
 def apply(document: Document, overrides: Sequence[str] | None, *, is_resume: bool = False) -> dict[str, Any]:
     """Changes a whole spec in place, and returns the changes. `null` removes a key, which restores its default."""
-    changes = sorted(map(_parse, overrides or ()), key=lambda change: change[0].startswith(_SOLVER))
-    for key, value in changes:
-        if key.startswith(_SOLVER) and not is_resume:
-            _spell_out_solver(document)
-        for other in alternatives_to(key) if value is not None else ():
-            _at(document, other, _remove)
-        _at(document, key, _remove) if value is None else put(document, key, value)
+    changes = list(map(_parse, overrides or ()))
+    apply_changes(document, changes, "--set ", is_resume=is_resume)
     return dict(changes)
 
 
@@ -120,43 +124,9 @@ def patch(overrides: Sequence[str] | None) -> Document:
     return overridden(document, None, Path.cwd(), remote=True)
 
 
-def value_at(document: Document, key: str) -> Any:
-    """Of a key such as `data.path`, in a spec that is not yet checked."""
-    section, _, name = key.partition(".")
-    return found.get(name) if isinstance(found := document.get(section), dict) else None
-
-
-def put(document: Document, key: str, value: Any) -> None:
-    _at(document, key, lambda parent, place: parent.__setitem__(place, value))
-
-
-def _remove(parent: Any, place: str | int) -> None:
-    with suppress(KeyError):
-        del parent[place]
-
-
-def _at(document: Document, key: str, change: Callable[[Any, str | int], None]) -> None:
-    parent: Any = document
-    names = re.findall(r"\w+", key)
-    for depth, name in enumerate(names):
-        place, above = int(name) if name.isdigit() else name, ".".join(names[:depth])
-        if not isinstance(parent, list if isinstance(place, int) else dict):
-            raise InputError(f"--set {key}: {above} has no {'items' if isinstance(place, int) else 'keys'}")
-        if isinstance(place, int) and place >= len(parent):
-            raise InputError(f"--set {key}: {above} has {len(parent)} items, counted from 0")
-        if depth == len(names) - 1:
-            return change(parent, place)
-        inner = parent.get(place) if isinstance(parent, dict) else parent[int(place)]
-        if inner is None:
-            parent[place] = {}
-        elif isinstance(inner, str) and (isinstance(place, int) or place in ("optimizer", "schedule", "init")):
-            parent[place] = {"name": inner}  # which `schedule: cosine` is short for
-        parent = parent[place]
-
-
 def _parse(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
-    if not (equals and _KEY.fullmatch(key)):
+    if not (equals and KEY.fullmatch(key)):
         raise InputError(f"--set takes KEY=VALUE, such as train.epochs=3 or 'data.augment=[flip]', not {override}")
     if key in ("name", "data.images", "data.masks", *PATHS) and text != "null":
         return key, text
@@ -165,13 +135,3 @@ def _parse(override: str) -> tuple[str, Any]:
     except (InputError, ValueError):
         raise InputError(f"--set {key}: {text} is not one YAML value, such as 3, adamw, [a, b] or {{a: 1}}") from None
     return key, value
-
-
-def _spell_out_solver(document: Document) -> None:
-    """Writes down the names that the solver's other keys imply, so that changing one of those changes nothing else."""
-    with suppress(InputError):  # which the check of the whole will repeat
-        train = checked(document, None).train
-        for key, implied in (("optimizer", {"name"}), ("schedule", {"name", "warmup_steps"})):
-            given = value_at(document, f"train.{key}") or {}
-            if isinstance(given, dict) and "name" not in given:
-                put(document, f"train.{key}", getattr(train, key).model_dump(include=implied) | dict(given))

@@ -3,9 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from fusefleet.cli.specs.overrides import Document, patch, value_at
+from fusefleet.cli.specs.overrides import patch
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.models import AIRNETS
+from fusefleet.configs.overrides import Document, value_at
 from fusefleet.configs.recipes.planned import SOLVER, defaults_for
 from fusefleet.configs.recipes.starter import job_name, network_named, starter_spec
 from fusefleet.configs.sections.data import DataSpec

@@ -6,6 +6,7 @@ import subprocess
 from contextlib import contextmanager, suppress
 
 import h5py
+import httpx
 import psutil
 import pytest
 
@@ -144,6 +145,7 @@ def test_the_routes_reach_only_what_is_the_jobs(server):
     assert "has fusefleet 0.0" in problem(http.post(f"{route}/claim", json=claim | {"release": "0.0"}), 409)
     claimed = http.post(f"{route}/claim", json=claim).json()
     route += f"/{claimed['launch']}"
+    http = httpx.Client(base_url=server.url, headers={"Authorization": f"Bearer {claimed['token']}"}, trust_env=False)
     assert claimed["inputs"]["data"]["files"] == ["tiny.npz"]
     assert http.get(f"{route}/data/tiny.npz").content == (server.data / "tiny.npz").read_bytes()
     for name in ("data/..%2Fhome%2Fjobs.sqlite", "run/..%2Finputs.json", "weights/tiny.npz"):

@@ -47,7 +47,9 @@ def test_every_part_of_every_route_is_described_with_a_valid_example(document):
     assert {each["operationId"] for *_, each in operations(document)} == examples.replies().keys()
     for verb, path, operation in operations(document):
         assert operation["description"] and operation["tags"], path
-        assert ("requestBody" in operation) == (verb in ("post", "put") and not path.endswith(("pause", "cancel")))
+        assert ("requestBody" in operation) == (
+            verb in ("post", "put") and not path.endswith(("pause", "cancel", "{sweep_id}/resume"))
+        )
         for parameter in operation.get("parameters", ()):
             assert {"description", "example"} <= parameter.keys(), (path, parameter)
             check(parameter["example"], parameter["schema"], path)
@@ -63,7 +65,7 @@ def test_every_part_of_every_route_is_described_with_a_valid_example(document):
 
 def test_it_says_truly_which_routes_need_the_token(server, document):
     for verb, path, operation in operations(document):
-        response = server.http.request(verb, path.format(job_id="x", name="x"), headers=ANONYMOUS)
+        response = server.http.request(verb, re.sub(r"{\w+}", "x", path), headers=ANONYMOUS)
         assert response.status_code == (401 if operation["security"] else 200), path
 
 

@@ -20,6 +20,7 @@ from fusefleet.configs.events import Event
 from fusefleet.configs.ops import LayerKeys
 from fusefleet.configs.schema import spec_schema
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.sweep import SweepSpec
 from tests.api.harness import service
 from tests.manual.pages import ROOT
 
@@ -33,6 +34,7 @@ def surface():
             *_keys("spec ", JobSpec),
             *_keys("spec model.layers[any].", LayerKeys),
             *_keys("config ", Config),
+            *_keys("spec sweep.", SweepSpec),
             *_flags(),
             *_routes(),
             *_rest(),
@@ -86,7 +88,7 @@ def _keys(prefix, section):
             continue
         default = field.get_default(call_default_factory=True)
         is_plain = isinstance(default, str | int | float)
-        yield f"{prefix}{name}" + (f" = {json.dumps(default)}" if is_plain else "")
+        yield f"{prefix}{field.alias or name}" + (f" = {json.dumps(default)}" if is_plain else "")
         kinds = list(_alternatives(field.annotation))
         sections = [kind for kind in kinds if isinstance(kind, type)]
         yield from (f"{prefix}{name}: {word}" for word in kinds if isinstance(word, str))

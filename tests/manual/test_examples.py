@@ -62,6 +62,8 @@ ELSEWHERE = {  # the tests of those that need more than a shell, or that never e
     "operating: ": "tests/test_install.py",
     "operators: ": "tests/operators/test_calls.py",
     "security: fusefleet serve": "tests/cli/test_commands.py",
+    "sweeps: fusefleet": "tests/cli/test_sweeps.py",
+    "users: fusefleet": "tests/cli/test_sweeps.py",
     "volumes: fusefleet train": "tests/volumes/test_predicting.py",
     "volumes: fusefleet init": "tests/volumes/test_plan.py",
 }

@@ -10,6 +10,7 @@ from fusefleet.configs.document import parse_document
 from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import validate_spec
+from fusefleet.configs.sweep import split_sweep, valid_trials
 from tests.manual.pages import PAGES, examples
 from tests.manual.surface import commands
 from tests.manual.tables import with_tables
@@ -41,7 +42,8 @@ def test_each_yaml_example_is_a_valid_spec_or_config(example, tmp_path):
         (tmp_path / "config.yaml").write_text(example.text)
         assert load_config(tmp_path / "config.yaml").model_fields_set
     else:
-        spec = validate_spec(LEAST | parse_document(example.text, if_empty={}))
+        document = LEAST | parse_document(example.text, if_empty={})
+        spec = valid_trials(*split_sweep(document))[0] if "sweep" in document else validate_spec(document)
         has_layers = not (spec.model.file or spec.model.arch in PLANNED_ARCHS)
         assert not has_layers or build_graph(spec.model, (3, 31, 33), 5, per_pixel=spec.data.per_pixel).nodes
 

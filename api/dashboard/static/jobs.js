@@ -24,10 +24,10 @@ export const dataOf = (job) => job.spec.data.builtin ?? job.spec.data.path.split
 /** A row of `configs/tasks.py`, which the coordinator serves as `tasks.js`. The first is the default. */
 export const taskOf = (job) => TASKS[job.spec.data.task] ?? Object.values(TASKS)[0];
 
-/** A field of an evaluation, its name, and the function that writes its value. */
+/** A field of an evaluation, its name, the function that writes its value, and whether less is better. */
 export function metric(key) {
-  const { title = "validation loss", is_fraction } = METRICS[key] ?? {};
-  return [key, title.replace(/^[a-z](?![A-Z])/, (first) => first.toUpperCase()), is_fraction ? percent : number];
+  const { title = "validation loss", is_fraction, is_error } = METRICS[key] ?? {};
+  return [key, title.replace(/^[a-z](?![A-Z])/, (first) => first.toUpperCase()), is_fraction ? percent : number, is_error];
 }
 
 /** The evaluation's main figure. */

@@ -7,8 +7,11 @@ import { datasetsView } from "./views/datasets.js";
 import { hostsView } from "./views/hosts.js";
 import { jobView } from "./views/job.js";
 import { jobsView } from "./views/jobs.js";
+import { loadMe } from "./views/sharing.js";
 import { signInView } from "./views/sign-in.js";
 import { submitView } from "./views/submit.js";
+import { sweepView } from "./views/sweep.js";
+import { sweepsView } from "./views/sweeps.js";
 import { action, empty } from "./widgets.js";
 
 // The pattern of the path, the view, and its link in the top bar. A view gets its element, a signal that aborts when it
@@ -17,9 +20,11 @@ const ROUTES = [
   [/^(?:jobs)?$/, jobsView, "#/jobs"],
   [/^jobs\/(\w+)(?:\/(\w+))?$/, jobView, "#/jobs"],
   [/^compare\/(\w+(?:,\w+)*)$/, compareView, "#/jobs"],
+  [/^sweeps$/, sweepsView, "#/sweeps"],
+  [/^sweeps\/(\w+)$/, sweepView, "#/sweeps"],
   [/^hosts$/, hostsView, "#/hosts"],
   [/^datasets$/, datasetsView, "#/datasets"],
-  [/^new(?:\/((?:clone|data|model|recipe)\/[\w.-]+))?$/, submitView, "#/new"],
+  [/^new(?:\/((?:clone|data|model|recipe)\/[\w.~-]+))?$/, submitView, "#/new"],
   [
     /(?:)/,
     (root) => root.append(empty("No such page", "Check the address.", h("a.button", { href: "#/jobs" }, "Jobs"))),
@@ -27,7 +32,7 @@ const ROUTES = [
 ];
 
 const main = document.querySelector("main");
-let shown = null;
+let [shown, knowsMe] = [null, false];
 
 function show(view, subject, part) {
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
@@ -51,6 +56,7 @@ async function route() {
     history.replaceState(null, "", "#/jobs");
     await signIn(code).catch((error) => (refused = error));
   }
+  if (isSignedIn() && !knowsMe) knowsMe = await loadMe().then(() => true, () => false);
   document.body.classList.toggle("is-signed-in", isSignedIn());
   if (!isSignedIn()) return show(signInView, refused);
   const path = location.hash.replace(/^#\/?/, "");
@@ -66,5 +72,8 @@ for (const type of ["dragover", "drop"]) {
   addEventListener(type, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 }
 addEventListener("hashchange", route);
-addEventListener("sessionchange", route);
+addEventListener("sessionchange", () => {
+  knowsMe = false;
+  route();
+});
 route();

@@ -7,6 +7,7 @@ import { ago, bytes, count, moment, plural } from "../format.js";
 import { badge, isActive, jobLink } from "../jobs.js";
 import { poll } from "../poll.js";
 import { action, ask, busy, button, dropZone, empty, heading, keyed, problem, table } from "../widgets.js";
+import { mayChange, shareButton } from "./sharing.js";
 import { isUnderWay, startUpload, underWay } from "./uploads.js";
 
 // Latin letters that are more than a plain letter and an accent.
@@ -27,10 +28,13 @@ export function datasetsView(root, signal) {
   root.append(
     heading(
       "Data sets",
-      button("Choose a folder", () => chooser.click()),
+      button("Choose a folder", () => chooser.click(), { class: "for-members" }),
       chooser,
     ),
-    dropZone(zone, takeFile, (entry) => takeFolder(entry.name, filesBelow(entry))),
+    h(
+      "div.for-members",
+      dropZone(zone, takeFile, (entry) => takeFolder(entry.name, filesBelow(entry))),
+    ),
     status,
     underWay,
     list,
@@ -56,14 +60,17 @@ export function datasetsView(root, signal) {
     );
   });
 
-  function row({ name, size, files, is_model, jobs, created_at }) {
+  function row({ name, owner, size, files, is_model, jobs, created_at }) {
     const actions = h(
       "div.row.end",
       h("a.button", { href: `#/new/${is_model ? "model" : "data"}/${name}` }, is_model ? "Train it" : "Train on it"),
-      button(
-        "Delete",
-        action(async () => askToDelete(await get(`/v1/datasets/${name}`), refresh)),
-      ),
+      mayChange({ owner }) && [
+        shareButton(`/v1/datasets/${name}`, name),
+        button(
+          "Delete",
+          action(async () => askToDelete(await get(`/v1/datasets/${name}`), refresh)),
+        ),
+      ],
     );
     const when = h("span.muted", { title: moment(created_at) }, ago(created_at));
     return keyed(name, [h("strong.breaks", name), bytes(size), count(files), count(jobs.length), when, actions]);

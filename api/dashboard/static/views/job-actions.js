@@ -1,10 +1,12 @@
-// Pause, resume, cancel, clone and delete.
+// Pause, resume, cancel, clone, sweep, share and delete.
 
 import { request } from "../api.js";
 import { h } from "../dom.js";
 import { isActive } from "../jobs.js";
 import { action, ask, button, toast } from "../widgets.js";
 import { askToResume } from "./resume.js";
+import { mayChange, shareButton } from "./sharing.js";
+import { askToSweep } from "./start-sweep.js";
 
 /** The buttons that suit the job's state. `refresh` is called after each change. */
 export function jobActions(job, refresh) {
@@ -36,6 +38,15 @@ export function jobActions(job, refresh) {
       },
     );
   const resumeLabel = job.state === "succeeded" ? "Train longer" : "Resume";
+  const copies = [
+    h("a.button", { key: "clone", href: `#/new/clone/${job.id}` }, "Clone"),
+    button(
+      "Sweep",
+      action(() => askToSweep(job)),
+      { key: "sweep", class: "for-members" },
+    ),
+  ];
+  if (!mayChange(job)) return copies;
   return [
     isActive(job)
       ? button(
@@ -49,7 +60,8 @@ export function jobActions(job, refresh) {
           { key: "run", class: job.state === "paused" && "primary" },
         ),
     (isActive(job) || job.state === "paused") && button("Cancel", cancel, { key: "cancel" }),
-    h("a.button", { key: "clone", href: `#/new/clone/${job.id}` }, "Clone"),
+    copies,
+    shareButton(`/v1/jobs/${job.id}`, job.name),
     !["starting", "running"].includes(job.state) && button("Delete", remove, { key: "delete" }),
   ];
 }

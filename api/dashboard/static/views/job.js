@@ -15,6 +15,7 @@ import { ranksTab } from "../tabs/ranks.js";
 import { specTab } from "../tabs/spec.js";
 import { empty, facts, prose, setTitle } from "../widgets.js";
 import { jobActions } from "./job-actions.js";
+import { ownerOf } from "./sharing.js";
 
 // A tab gets its element, a signal that aborts when it is left, the job, and `watch`. That is `poll`, but it hands the
 // latest job to its work, and rests while the job is stopped.
@@ -88,6 +89,8 @@ function summary(job, refresh) {
     h("code", job.id),
     ` · ${modelOf(job)} · ${dataOf(job)} · `,
     h("span", { title: moment(job.created_at) }, `created ${ago(job.created_at)}`),
+    ownerOf(job),
+    job.sweep && [" · ", h("a", { href: `#/sweeps/${job.sweep}` }, "a trial of a sweep")],
     job.restarts > 0 && ` · ${plural(job.restarts, "restart")}`,
   );
   const figures = facts([

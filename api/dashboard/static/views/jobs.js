@@ -7,6 +7,7 @@ import { ago, count, moment, number } from "../format.js";
 import { badge, dataOf, jobLink, modelOf, progress, scoreOf } from "../jobs.js";
 import { poll } from "../poll.js";
 import { button, empty, heading, keyed, table } from "../widgets.js";
+import { ownerOf } from "./sharing.js";
 
 const PAGE = 100;
 const FILTERS = {
@@ -108,7 +109,7 @@ export function jobsView(root, signal) {
     const disabled = !checked && chosen.size >= COLOURS.length;
     return keyed(job.id, [
       h("input", { type: "checkbox", "aria-label": `Compare ${job.name}`, checked, disabled, onchange }),
-      [jobLink(job), h("div.muted.small", h("code", job.id.slice(0, 4)), ` · ${modelOf(job)} · ${dataOf(job)}`)],
+      [jobLink(job), h("div.muted.small", h("code", job.id.slice(0, 4)), ` · ${modelOf(job)} · ${dataOf(job)}`, ownerOf(job))],
       badge(job),
       [progress(job), job.error && h("div.small.error.clipped", { title: job.error.message }, job.error.message)],
       number(job.metrics.loss),

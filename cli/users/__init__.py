@@ -1,0 +1,1 @@
+"""Commands for a coordinator that several people share."""
