@@ -1,7 +1,7 @@
-"""Gradients as bf16 or int8 on the wire. What rounding takes is kept, and added to the next step's gradient.
+"""Gradients as bf16 or int8 on the wire. The rounding error is kept, and added to the next step's gradient.
 
 A wire is uint8 [shares, bytes], each row holding an equal share of the values. Only exact or strictly rounded
-operations are used, so all CPUs decode the same bits. A NaN or an Inf stays one.
+operations are used, so all CPUs decode the same bits. A NaN or an Inf stays non-finite.
 """
 
 import contextlib
@@ -10,16 +10,16 @@ import numba
 import numpy as np
 
 BLOCK = 256  # values that share an int8 scale
-_TINY = np.float32(2.0**-100)  # counts as 0, so that nothing depends on whether denormals are being flushed
+_TINY = np.float32(2.0**-100)  # smaller values count as 0, so that flushing denormals changes no result
 
 
 def wire_bytes(kind: str, values: int) -> int:
-    """For a whole number of blocks. int8 has each block's float32 scale after all the values."""
+    """The encoded size of `values` values, which must be whole blocks. int8's float32 scales follow all the values."""
     return 2 * values if kind == "bf16" else values + 4 * values // BLOCK
 
 
 def encode(kind: str, values: np.ndarray, wire: np.ndarray, each: int) -> None:
-    """Rounds `values` onto the wire, `each` to a row, and leaves in them what the rounding took."""
+    """Encodes `values` into `wire`, `each` to a row, and overwrites `values` with the rounding error."""
     for number, row in enumerate(wire):
         part = values[number * each :][:each]
         if kind == "bf16":
@@ -60,7 +60,7 @@ def _add_bf16(wire: np.ndarray, values: np.ndarray) -> None:
 def _to_int8(values: np.ndarray, wire: np.ndarray, scales: np.ndarray) -> None:
     for block in range((len(values) + BLOCK - 1) // BLOCK):
         part, out = values[block * BLOCK :][:BLOCK], wire[block * BLOCK :]
-        largest = np.uint32(0)  # as bits, among which a NaN is the largest
+        largest = np.uint32(0)  # compared as bits, so that a NaN is the largest
         for i in range(len(part)):
             largest = max(largest, np.uint32(np.float32(part[i]).view(np.uint32) & 0x7FFFFFFF))
         scale = scales[block] = _significant(np.uint32(largest).view(np.float32) / np.float32(127))

@@ -1,7 +1,7 @@
 """The ranks of one job and the collectives between them. Importing this module does not load MPI: `join` does.
 
 Every collective is non-blocking underneath, because MPI's own waits spin, and a spinning rank starves the
-one that it is waiting for when they share a core. Call them from the main thread, in the same order on all ranks.
+one that it is waiting for when they share a core. Call collectives from the main thread, in one order on all ranks.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 MAX_MESSAGE_BYTES = 1 << 28  # before MPI 4 a count is a C int
-EAGER_S = 0.02  # a wait within a step is shorter than this, and only yields; a longer one sleeps between polls
-NAP_S = 0.0002
-POLLS_PER_NAP = 32  # one poll moves little, so a large message would crawl at one poll for each nap
+YIELD_ONLY_S = 0.02  # a wait within a step is shorter than this, and only yields; a longer one sleeps between polls
+SLEEP_S = 0.0002
+POLLS_PER_SLEEP = 32  # one poll moves little data, so a large message would be slow with a sleep after each
 IDLE_POLL_S, LONGEST_POLLING_S = 60e-6, 0.002
 SHORTEST_GAP_S = 0.0005
 # UCX sends over TCP in pieces of 8 KiB, about one for each poll. Both ends must have the same sizes.
@@ -49,7 +49,7 @@ class InFlight(Protocol):
 
 
 class Pending:
-    """A collective under way. Its array is MPI's until `wait` returns."""
+    """A collective under way. Its array belongs to MPI until `wait` returns."""
 
     def __init__(self, fleet: Fleet, requests: list[MPI.Request]) -> None:
         self._fleet = fleet
@@ -82,8 +82,8 @@ class Fleet:
         vendor, version = MPI.get_vendor()
         self.library = f"{vendor} {'.'.join(map(str, version))}"
         self.waited_s = 0.0
-        self.is_waiting = False  # for the other ranks; so in a stall, this one is not the cause
-        # Holding them also keeps their arrays alive, even if whoever began them is gone.
+        self.is_waiting = False  # for the other ranks. In a stall, a rank that is waiting is not the cause
+        # Holding the collectives here also keeps their arrays alive, even if their caller has dropped them.
         self.under_way: dict[InFlight, None] = {}
         self.timeline: list[Span] | None = None  # while one is being recorded
         self.poll_gap_s = SHORTEST_GAP_S  # the least compute between two polls from a kernel
@@ -132,7 +132,7 @@ class Fleet:
                 del self.under_way[messages]
 
     def wait_until(self, is_over: Callable[[], bool]) -> None:
-        """All that is under way moves meanwhile, since another rank may need it before it can answer."""
+        """Waits, and meanwhile advances every collective under way: another rank may need one before it can answer."""
         start, polls = time.perf_counter(), 0
         self.is_waiting = True
         while self._error is None:
@@ -140,8 +140,8 @@ class Fleet:
             if is_over():
                 break
             polls += 1
-            if polls % POLLS_PER_NAP == 0 and time.perf_counter() - start > EAGER_S:
-                time.sleep(NAP_S)
+            if polls % POLLS_PER_SLEEP == 0 and time.perf_counter() - start > YIELD_ONLY_S:
+                time.sleep(SLEEP_S)
             else:
                 os.sched_yield()
         self.is_waiting, end = False, time.perf_counter()
@@ -173,7 +173,7 @@ class Fleet:
         os._exit(code)  # MPICH's abort can return before the launcher's signal comes
 
     def _poll_from_kernel(self) -> None:
-        """A poll moves only a few packets. One that took long has found some, so there may be more."""
+        """Polls while polls are slow: each moves only a few packets, and a slow one found some, so more may wait."""
         start = now = time.perf_counter()
         try:
             while self._error is None:
@@ -181,7 +181,7 @@ class Fleet:
                 before, now = now, time.perf_counter()
                 if now - before < IDLE_POLL_S or now - start > LONGEST_POLLING_S:
                     break
-        except BaseException as error:  # it cannot pass through compiled code, so the next wait raises it
+        except BaseException as error:  # an exception cannot pass through compiled code, so the next wait raises it
             self._error = error
 
 
@@ -207,14 +207,14 @@ def join() -> Fleet:
     check_size(launcher, MPI.COMM_WORLD.Get_size(), MPI.get_vendor()[0])
     fleet = Fleet()
     if fleet.size > 1:
-        fleet.all_gather(None)  # by its end, every rank has mapped what it shares
+        fleet.all_gather(None)  # after this, every rank has mapped its shared memory
         _abort_on_exception(fleet)
     _unlink_shared_memory()
     return fleet
 
 
 def _unlink_shared_memory() -> None:
-    """MPICH removes these files only in a clean exit, so killed fleets would fill /dev/shm. Mapped, they live on."""
+    """MPICH removes its files only in a clean exit, so killed fleets would fill /dev/shm. The mappings stay valid."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         if (path := line.split(maxsplit=5)[-1]).startswith("/dev/shm/mpich_"):
             Path(path).unlink(missing_ok=True)

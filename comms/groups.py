@@ -1,4 +1,4 @@
-"""Who sums with whom: first the ranks of a host, then one rank from each host."""
+"""The communicators of a two-level sum: first among the ranks of a host, then among one rank from each host."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Groups:
-    """Each is a pair of like communicators, one for the way in and one for the way out.
+    """`within` a host and `across` hosts are each two copies of a communicator: one to reduce, one to distribute.
 
-    The first `leaders` ranks of each host take turns at its chunks. With one host, or one rank on each, there is
-    nothing `within`, and every rank leads every chunk.
+    The first `leaders` ranks of each host take turns to lead a chunk, that is, to sum it across hosts. With one host,
+    or one rank on each, `within` is None, and every rank leads every chunk.
     """
 
     within: tuple[MPI.Intracomm, MPI.Intracomm] | None
@@ -35,7 +35,7 @@ class Groups:
 
 @functools.cache
 def groups_of(fleet: Fleet) -> Groups:
-    """Collective, the first time."""
+    """The first call is a collective, so all ranks must make it. The result is cached."""
     from mpi4py import MPI
 
     def pair(communicator: MPI.Intracomm) -> tuple[MPI.Intracomm, MPI.Intracomm]:

@@ -17,7 +17,7 @@ class StartedBy:
 
 
 # Innermost first: an mpiexec inside a Slurm allocation leaves Slurm's variables set as well.
-_SIGNS = (
+_LAUNCHER_VARIABLES = (
     ("OMPI_COMM_WORLD_SIZE", "Open MPI's mpiexec", "openmpi"),
     ("MPI_LOCALNRANKS", "MPICH's mpiexec", "mpich"),
     ("PMI_SIZE", "a PMI launcher", None),
@@ -27,7 +27,7 @@ _SIGNS = (
 
 def recognise(environ: Mapping[str, str]) -> StartedBy | None:
     """The launcher that left this environment, or None for a process started by hand."""
-    for variable, name, abi in _SIGNS:
+    for variable, name, abi in _LAUNCHER_VARIABLES:
         if variable in environ:
             size = environ.get("PMI_SIZE", environ[variable]) if abi == "mpich" else environ[variable]
             return StartedBy(name, int(size), abi)
@@ -59,7 +59,7 @@ def check_size(launcher: StartedBy | None, size: int, library: str) -> None:
 def end_launcher(environ: Mapping[str, str]) -> None:
     """Kill the mpiexec that started this rank, if it runs on this host.
 
-    MPICH's waits without end for a host that it cannot reach, even after all the ranks have gone.
+    MPICH's mpiexec waits for ever for a host that it cannot reach, even after all the ranks have gone.
     """
     import psutil
 

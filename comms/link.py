@@ -10,11 +10,12 @@ import numpy as np
 from fusefleet.comms.fleet import SHORTEST_GAP_S, Fleet
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 23  # bytes
-_LONG_ENOUGH_S = 0.03  # to outlast a switch's buffers
-_CHUNK_S = 0.024  # a message that cannot wait queues behind a few chunks
+_LONG_ENOUGH_S = 0.03  # a timed message must last this long, or a switch's buffers would hide the bandwidth
+_CHUNK_S = 0.024  # a chunk's transfer time, which is short because an urgent message queues behind a few chunks
 _LONGEST_GAP_S = 0.002
-_POLLS = 12  # for each doubling of the ranks, in a chunk's time; with few, the next forward pass waits for the last
-_LATENCIES = 20  # in a chunk's time, so that latency is a small part of it
+# Polls in a chunk's transfer time, per doubling of the ranks. With too few, the next forward pass has to wait.
+_POLLS_PER_CHUNK = 12
+_LATENCIES_PER_CHUNK = 20  # at least, so that latency is a small part of a chunk's transfer time
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Link:
 
     @property
     def chunk_bytes(self) -> int:
-        wanted = self.bandwidth * max(_CHUNK_S, _LATENCIES * self.latency)
+        wanted = self.bandwidth * max(_CHUNK_S, _LATENCIES_PER_CHUNK * self.latency)
         return min(max(1 << int(wanted).bit_length() >> 1, _SMALLEST), _LARGEST)
 
     @property
@@ -35,13 +36,15 @@ class Link:
         return min(max(int(self.bandwidth * self.latency), _SMALLEST // 4), self.chunk_bytes)
 
     def poll_gap(self, chunk_bytes: int, ranks: int) -> float:
-        """A poll costs a system call and cold caches, so only as many as take a chunk through its rounds in time."""
-        return min(max(chunk_bytes / self.bandwidth / (_POLLS * math.log2(ranks)), SHORTEST_GAP_S), _LONGEST_GAP_S)
+        """Seconds between polls: just enough for a chunk's rounds, as each poll costs a system call and cold caches."""
+        return min(
+            max(chunk_bytes / self.bandwidth / (_POLLS_PER_CHUNK * math.log2(ranks)), SHORTEST_GAP_S), _LONGEST_GAP_S
+        )
 
 
 @functools.cache
 def measure_link(fleet: Fleet) -> Link:
-    """Collective, the first time. All ranks get the same figures."""
+    """The first call is a collective, so all ranks must make it. All get the same figures."""
 
     def seconds(size: int, turns: int) -> float:
         values, times = np.zeros(size // 4, np.float32), np.zeros(turns)

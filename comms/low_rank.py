@@ -1,7 +1,7 @@
 """The arithmetic of PowerSGD. A matrix is [rows, filters]; its factors are `p` [rank, filters] and `q` [rank, rows].
 
-What all ranks must agree on takes only strictly rounded operations in a fixed order. Tiny values count as 0, so no
-product is a denormal, and nothing depends on whether those are being flushed. A NaN or an Inf stays one.
+Results that all ranks must agree on use only strictly rounded operations in a fixed order. Tiny values count as 0, so
+no product is a denormal, and flushing denormals changes no result. A NaN or an Inf stays non-finite.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 _TINY, _TINY_UNIT = np.float32(2.0**-60), np.float32(2.0**-40)  # in a gradient, and in a unit vector
-_DEPENDENT = 1e-7  # what is left of a vector that lies in the span of those before it
+_DEPENDENT = 1e-7  # a vector is linearly dependent on those before it if less than this share of its length is left
 
 
 @numba.njit(inline="always")
@@ -33,9 +33,9 @@ def left_factor(gradient: np.ndarray, error: np.ndarray, q: np.ndarray, matrix: 
                 sums[i] += values[i] * factor
 
 
-@numba.njit(fastmath={"reassoc"})  # these sums are one rank's own
+@numba.njit(fastmath={"reassoc"})  # ranks need not agree on these sums, so their order is free
 def right_factor(matrix: np.ndarray, p: np.ndarray, q: np.ndarray) -> None:
-    """q = p × matrixᵀ for an orthonormal p. It leaves in `matrix` what the two factors miss."""
+    """q = p × matrixᵀ for an orthonormal p. It overwrites `matrix` with the error of the approximation."""
     for row in range(len(matrix)):
         values = matrix[row]
         for r in range(len(p)):

@@ -17,7 +17,7 @@ from fusefleet.comms.fleet import Fleet, Span
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-# A chunk's way: it yields once for each stage, giving the request to wait for, or None where it has no part.
+# One chunk's collectives. It yields once for each stage: the request to wait for, or None if this rank has no part.
 Stages = Iterator["MPI.Request | None"]
 
 WINDOW = 3  # enough to keep a link busy, and few enough that an urgent message does not queue for long
@@ -36,7 +36,7 @@ class Pipeline:
     def __init__(
         self, fleet: Fleet, name: str, stages: Callable[[int], Stages], may_start: Callable[[int], bool]
     ) -> None:
-        """`may_start(chunk)` says whether this rank has made it. Call `wake` when that changes."""
+        """`may_start(chunk)` says whether this rank has computed the chunk. Call `wake` when its answer changes."""
         self._fleet, self._name, self._stages, self._may_start = fleet, name, stages, may_start
         self._queue: deque[int] = deque()
         self._flying: deque[_Flight] = deque()
@@ -60,7 +60,7 @@ class Pipeline:
                 return not self.unfinished
 
     def _move(self) -> bool:
-        """Whether a chunk has arrived."""
+        """Starts each chunk's next stage where it can, and says whether a chunk has finished its last."""
         limit = float("inf")
         for flight in self._flying:
             while flight.begun < limit and (flight.request is None or flight.request.Test()):

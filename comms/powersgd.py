@@ -1,7 +1,7 @@
 """PowerSGD (Vogels et al. 2019): each matrix of gradients crosses the hosts as two thin factors.
 
-They come from one step of power iteration, which starts from the last step's factor. What they miss is the error,
-which each rank keeps and adds to its next gradient.
+The factors come from one step of power iteration, which starts from the last step's factor. Each rank keeps the
+error of the approximation, and adds it to its next gradient.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ class LowRankMatrix:
     chunk: int
     span: slice  # of the gradient, and of its error in the residual
     factor: slice  # of the residual: the last step's q
-    start: np.ndarray  # a random q, for where that is zeros
+    start: np.ndarray  # a random q, used for the rows in which the last step's q is all zeros
 
     def view(self, flat: np.ndarray) -> np.ndarray:
         return flat[self.span].reshape(self.start.shape[1], -1)
@@ -49,7 +49,7 @@ class PowerSgd(Allreduce):
     ) -> None:
         super().__init__(fleet, gradient, chunks, "none", sharded=False)
         self._matrices: list[list[LowRankMatrix]] = [[] for _ in chunks]
-        self._whole: list[list[slice]] = [[] for _ in chunks]  # what factors would not halve
+        self._whole: list[list[slice]] = [[] for _ in chunks]  # tensors sent whole, since factors would not halve them
         size, sent = gradient.size, 0
         for chunk, own in enumerate(tensors):
             for span, filters in own:
@@ -67,7 +67,7 @@ class PowerSgd(Allreduce):
         self._wire_share, self._is_on = sent / max(gradient.size, 1), False
 
     def turn(self, on: bool) -> None:
-        """While it is off, gradients go whole. Call it when nothing is under way."""
+        """Turns compression on or off. While it is off, gradients are sent whole. Call it when nothing is under way."""
         self._is_on, self.cost = on, self._wire_share if on else 1
 
     def accept(self) -> None:

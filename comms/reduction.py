@@ -1,4 +1,4 @@
-"""The way of one chunk of the gradient: summed within its host, then across hosts, and handed out again.
+"""The stages of one chunk of the gradient: it is summed within its host, then across hosts, and then broadcast.
 
 | across hosts | the sum                            | then                                     |
 | plain        | allreduce                          |                                          |
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _WIRE_SHARE = {"none": 1, "bf16": 1 / 2, "int8": 1 / 4}
-_ALIGN = 256  # of a share, so that it is whole blocks of int8
+_ALIGN = 256  # a share's length is a multiple of this, so that it is whole blocks of int8
 
 
 class Allreduce:
@@ -36,12 +36,12 @@ class Allreduce:
 
         self._in_place, self._groups = MPI.IN_PLACE, groups_of(fleet)
         self._gradient, self._chunks, self._compression, self._sharded = gradient, chunks, compression, sharded
-        self.cost = _WIRE_SHARE[compression] * (0.5 if sharded else 1)  # beside a plain allreduce
-        # What compression has taken from the gradients so far; and the same after this step, if it is accepted.
+        self.cost = _WIRE_SHARE[compression] * (0.5 if sharded else 1)  # relative to a plain allreduce
+        # The compression error that is carried from earlier steps, and its new value if this step is accepted.
         self.residual, self._next = (allocate(0 if compression == "none" else gradient.size) for _ in range(2))
 
     def accept(self) -> None:
-        """The last step was not skipped. Call it when its chunks have all arrived."""
+        """Keeps the last step's compression error. Call it once its chunks have all arrived, unless it was skipped."""
         self.residual, self._next = self._next, self.residual
 
     def leads(self, chunk: int) -> bool:
@@ -49,7 +49,7 @@ class Allreduce:
         return self._groups.leads(chunk)
 
     def share(self, chunk: int) -> slice:
-        """This rank's, as a span of the gradient. It may be empty."""
+        """This rank's share of the chunk, as a span of the gradient. It may be empty."""
         across, start = self._groups.across, self._chunks[chunk].start
         if across is None or not self._groups.leads(chunk):
             return slice(start, start)
@@ -64,20 +64,20 @@ class Allreduce:
             yield from (None, None)
         else:
             yield from self._across(chunk, *groups.across)
-        yield None if self._sharded else self._hand_out(chunk, values)
+        yield None if self._sharded else self._broadcast_in_host(chunk, values)
 
     def publish(self, chunk: int, flat: np.ndarray) -> Stages:
-        """Gives all ranks each rank's share of a chunk of `flat`, which lies as the gradient does."""
+        """Allgathers the ranks' shares of a chunk of `flat`, which has the gradient's layout."""
         groups, values = self._groups, flat[self._chunks[chunk]]
         if groups.across and groups.leads(chunk):
             counts = np.diff(self._edges(chunk, groups.across[1].size)).tolist()
             yield groups.across[1].Iallgatherv(self._in_place, (values, counts))
         else:
             yield None
-        yield self._hand_out(chunk, values)
+        yield self._broadcast_in_host(chunk, values)
 
     def _across(self, chunk: int, inward: MPI.Intracomm, outward: MPI.Intracomm) -> Stages:
-        """Always two stages."""
+        """Sums a chunk across the hosts. It must always yield exactly two stages."""
         values = self._gradient[self._chunks[chunk]]
         if self._compression != "none":
             yield from self._compressed(chunk, inward, outward)
@@ -90,7 +90,7 @@ class Allreduce:
             yield inward.Iallreduce(self._in_place, values)
             yield None
 
-    def _hand_out(self, chunk: int, values: np.ndarray) -> MPI.Request | None:
+    def _broadcast_in_host(self, chunk: int, values: np.ndarray) -> MPI.Request | None:
         groups = self._groups
         return groups.within[1].Ibcast(values, root=groups.leader(chunk)) if groups.within else None
 
@@ -100,7 +100,7 @@ class Allreduce:
         kind, span, share = self._compression, self._chunks[chunk], self.share(chunk)
         values, mine, each = self._gradient[span], self._gradient[share], self._each(chunk, inward.size)
         sent, received = np.zeros((2, inward.size, wire_bytes(kind, each)), np.uint8)
-        with np.errstate(over="ignore", invalid="ignore"):  # the guard reports it
+        with np.errstate(over="ignore", invalid="ignore"):  # the guard reports any NaN or Inf
             encode(kind, np.add(values, self.residual[span], out=self._next[span]), sent, each)
         yield inward.Ialltoall(sent, received)
         mine[:] = 0

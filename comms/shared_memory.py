@@ -1,4 +1,4 @@
-"""MPICH's ranks talk through /dev/shm. Where it is too small, as in a container, they crash without a word."""
+"""MPICH's ranks talk through /dev/shm. Where that is too small, as in a container, they crash with no message."""
 
 import math
 import os
@@ -10,7 +10,7 @@ MIB_PER_RANK = 5.25  # MPICH 5.0 takes 5.15
 
 
 def check_shared_memory(environ: Mapping[str, str]) -> None:
-    """By the size, not the free space, which the host's other ranks are taking at this very moment."""
+    """Checks the size of /dev/shm, not its free space, which the host's other ranks are taking at the same time."""
     ranks = int(environ.get("MPI_LOCALNRANKS", 1))
     try:
         disk = os.statvfs("/dev/shm")

@@ -25,14 +25,14 @@ __all__ = [
     "conv_transpose_backward",
 ]
 
-_HOMES = {"conv_bn": "conv_bn", "conv": "conv", "batch_norm": "batch_norm", "": "results"}  # by a name's start
+_MODULES = {"conv_bn": "conv_bn", "conv": "conv", "batch_norm": "batch_norm", "": "results"}  # by name prefix
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = next(module for start, module in _HOMES.items() if name.startswith(start))
-    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.operators.{home}"), name)
+    submodule = next(module for start, module in _MODULES.items() if name.startswith(start))
+    globals()[name] = value = getattr(importlib.import_module(f"{__name__}.operators.{submodule}"), name)
     return value
 
 

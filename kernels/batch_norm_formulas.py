@@ -1,6 +1,6 @@
 """Batch norm's arithmetic on a few numbers for each channel, shared by the trainer and the public operators.
 
-Those that take a `Number` work on numpy arrays and on the values of generated code alike. Below, y is the input, ŷ the
+Functions that take a `Number` work on numpy arrays and on values of generated code alike. Below, y is the input, ŷ the
 normalised input, g the output's gradient, and `inverse` one over the count of a channel's values.
 """
 
@@ -33,7 +33,7 @@ def gradient_shift(scale: Number, d_beta: Number, inverse: Number, slope: Number
 
 
 def batch_share(momentum: float, debiased_batches: int | None = None) -> float:
-    """A new batch's share in the running statistics. Debiased, the values that they started from have none."""
+    """A new batch's weight in the running statistics. When debiased, their initial values get no weight."""
     if debiased_batches is None or momentum == 1:
         return momentum
     return momentum / -math.expm1(debiased_batches * math.log1p(-momentum)) if momentum else 1 / debiased_batches
@@ -43,6 +43,6 @@ def updated_running(
     before: np.ndarray, mean: np.ndarray, variance: np.ndarray, count: Number, share: Number, unbiased: bool = True
 ) -> np.ndarray:
     """The running [mean, variance] after a batch with this mean and biased variance."""
-    if unbiased:  # which one value cannot be
+    if unbiased:  # a single value has no unbiased variance, so the old variance is used
         variance = np.where(count > 1, variance * count / np.maximum(count - 1, 1), before[1])
     return (1 - share) * before.astype(np.float64) + share * np.stack([mean, variance])

@@ -11,7 +11,7 @@ from fusefleet.kernels.codegen.values import F32, F64, ceil_div, minimum
 from fusefleet.kernels.loss import COUNTED, TARGET, Labels, LossRow, Pixels, evaluated
 from fusefleet.kernels.sources import Source, Tensor
 
-BLOCK = 2048  # pixels that have sums of their own, so that the result does not depend on the threads
+BLOCK = 2048  # pixels in each partial sum. It is fixed, so that the result does not depend on the threads
 _SMOOTH = 1e-5
 
 
@@ -46,7 +46,7 @@ class DiceFactors:
     area: int
     classes: int
     sums: Buffer
-    factors: Buffer  # as a `Loss` has them
+    factors: Buffer  # the same table as `Loss.factors`
     scale: Buffer  # one number that multiplies the slopes
     losses: Buffer  # for each sample
     slopes: Buffer  # [batch, 2, classes]: `HIT` and `MISS`

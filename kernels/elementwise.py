@@ -1,4 +1,4 @@
-"""Kernels that make each pixel on its own, and the loop that they share."""
+"""Kernels that compute each pixel independently, and the loop that they share."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -9,7 +9,7 @@ from fusefleet.kernels.codegen.values import ITEM_BYTES, LINE, Value, ceil_div, 
 from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Evaluator, Place, Source, Tensor, values_at
 
-# Given some vectors of channels, gives the function that makes their values at a pixel.
+# Takes some vectors of channels, and returns a function that computes their values at a given pixel.
 Maker = Callable[[Sequence[Lanes]], Callable[[Value], Sequence[Value]]]
 
 _FLUSH_PIXELS = 256
@@ -17,7 +17,7 @@ _SHORTEST_RUN = 8
 
 
 def sweep(k: Emitter, sink: Sink, maker: Maker, streams: Sequence[Tensor] = ()) -> None:
-    """Puts every pixel to the sink. `streams` are the tensors that `maker` reads at that same pixel."""
+    """Sends every pixel to the sink. `streams` are the tensors that `maker` reads at that pixel, for prefetching."""
     with k.widened(sink.target.channels) if sink.target.buffer.dtype == "bf16" else nullcontext():
         _sweep(k, sink, maker, streams)
 
@@ -72,7 +72,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Check:
-    """Shows the guard a tensor that no kernel made."""
+    """Has the guard check a tensor that no kernel made."""
 
     tensor: Tensor
 

@@ -14,14 +14,14 @@ class Grid:
 
     @classmethod
     def both(cls, source: Source, target: Source, depths: tuple[int, ...]) -> tuple["Grid", "Grid"]:
-        """A tensor does not know how many planes its rows make up, so for volumes `depths` has that of each."""
+        """The grids of a source and a target. For volumes, `depths` has their numbers of planes, which tensors lack."""
         (rows, columns, _), (height, width, _) = source.shape, target.shape
         if not depths:
             return cls((rows, columns)), cls((height, width))
         return cls((depths[0], rows // depths[0], columns)), cls((depths[1], height // depths[1], width))
 
     def locate(self, pixel: Value) -> tuple[Value, list[Value]]:
-        """Its sample, and its place along each axis."""
+        """The pixel's sample, and its position along each axis."""
         place = [pixel // math.prod(self.size[axis + 1 :]) % side for axis, side in enumerate(self.size)]
         return pixel // math.prod(self.size), place
 

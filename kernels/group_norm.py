@@ -3,7 +3,7 @@
 forward:   y → moments by sample → Merge → GroupFactors → (y − mean) × scale + shift
 backward:  g → Σ g, Σ g (y − mean) by sample → Merge → GroupGradients, GroupInputFactors → a g + b (y − mean) + c
 
-The mean comes off first, so that a large one costs no digits. Each `factors` is a tensor with one pixel, whose
+The mean is subtracted first, so that a large mean costs no precision. Each `factors` is a tensor with one pixel, whose
 channels are its rows one after another.
 """
 
@@ -23,7 +23,7 @@ class GroupFactor(IntEnum):
     MEAN = 0
     SCALE = 1
     SHIFT = 2
-    MEAN_REST = 3  # what rounding took from the mean
+    MEAN_REST = 3  # the error of rounding the mean to float32
     INV_STD = 4
 
 
@@ -110,7 +110,7 @@ class GroupGradients:
 
 @dataclass(frozen=True)
 class GroupInputFactors:
-    """dy = scale × g − mean(scale × g) − ŷ × mean(scale × g × ŷ), where ŷ is the normalised input. It gives b and c."""
+    """Computes b and c of dy = scale × g − mean(scale × g) − ŷ × mean(scale × g × ŷ). ŷ is the normalised input."""
 
     channels: int
     groups: int

@@ -1,4 +1,4 @@
-"""The leaves of expressions that do not vary in full: by channel, by sample, by pixel, not at all, or by chance."""
+"""Leaves of expressions that are not full tensors: values by channel, sample or pixel, scalars and dropout masks."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class PerChannel(Source):
 
 
 def rows_of(buffer: Buffer, channels: int) -> list[PerChannel]:
-    """Of [rows, padded(channels)]."""
+    """A `PerChannel` for each row of a [rows, padded(channels)] buffer."""
     return [PerChannel(buffer, start) for start in range(0, buffer.size, padded(channels))]
 
 
@@ -62,7 +62,7 @@ class Broadcast(Source):
 
 @dataclass(frozen=True)
 class DropoutMask(Source):
-    """Whether dropout keeps a value. That is a hash of its place and its sample's key, so no mask is stored."""
+    """Whether dropout keeps a value. A hash of its position and its sample's key decides, so no mask is stored."""
 
     keys: Buffer  # int32, for each sample
     salt: int

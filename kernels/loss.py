@@ -1,4 +1,4 @@
-"""A loss at each pixel, with its gradient. A vector is one class at several pixels.
+"""A loss at each pixel, with its gradient. Each vector holds one class at several pixels.
 
 The loss is an expression of the `Term`s below, which is summed over the classes. `dice.py` has the sums that Dice
 needs first.
@@ -20,7 +20,7 @@ IGNORED = -1  # the label of a pixel that does not count
 
 @dataclass(frozen=True)
 class Term(Source):
-    """A value that the kernel gives an expression, for one class at each pixel."""
+    """A named input of a loss's expression, which the kernel supplies for one class at each pixel."""
 
     name: str
 
@@ -29,14 +29,14 @@ class Term(Source):
 
 
 SCORE = Term("score")  # the logit, or after a softmax the logarithm of the probability
-TARGET = Term("target")  # 0 where it does not count
-COUNTED = Term("counted")  # 1, or 0 for a label that is ignored or missing; between them where two are mixed
+TARGET = Term("target")  # 0 where the label is ignored or missing
+COUNTED = Term("counted")  # 1, or 0 for an ignored or missing label; in between where two samples are mixed
 POSITIVE, NEGATIVE = Term("positive"), Term("negative")  # the class's weights
 HIT, MISS = Term("hit"), Term("miss")  # Dice's derivative by a probability is HIT × TARGET + MISS
 
 
 class LossRow(IntEnum):
-    """Of a loss's `factors`, which have a number for each class."""
+    """The rows of a loss's `factors`. Each row has a number for each class."""
 
     POSITIVE = 0
     NEGATIVE = 1
@@ -49,7 +49,7 @@ class Labels:
 
     values: Buffer
     mixed: Buffer | None = None  # the classes of a second sample
-    shares: Buffer | None = None  # that sample's, for each sample
+    shares: Buffer | None = None  # for each sample, the second sample's share of the mix
 
 
 class Pixels:
@@ -87,7 +87,7 @@ class Pixels:
             self.total, self._log_total = total.value, PRIMITIVES["log"].emit(k, total.value)
 
     def terms(self, index: Value) -> dict[Source, Value]:
-        """Those of one class."""
+        """The values of the `Term`s for the class `index`."""
         k, score = self.k, self.k.load(self.scores + index * self.k.lanes)
         if self._choices:
             own = (index + (self.classes == 1 and not self._softmax)).to(I32)
@@ -102,14 +102,14 @@ class Pixels:
         return {SCORE: score - self._log_total, apply("exp", SCORE): probability, TARGET: target, COUNTED: counted}
 
     def where_valid(self, value: Value) -> Value:
-        """NaN where a label is no class. Labels are only compared, so a wrong one cannot read out of bounds."""
+        """`value`, or NaN where a label is no class. Labels are only compared, so none causes a read out of bounds."""
         for labels, _ in self._choices:
             count = self.classes if self._softmax else max(self.classes, 2)
             value = ((labels >= IGNORED) & (labels < count)).choose(value, math.nan)
         return value
 
     def _classes_at(self, first: Value) -> list[tuple[Value, Value]]:
-        """(classes, their shares)"""
+        """(labels, their share of the mix) for a vector of pixels: one pair, or two where samples are mixed."""
         k, labels = self.k, self._labels
         own = k.load(k[labels.values] + first, self.mask)
         if not (labels.mixed and labels.shares):
@@ -126,13 +126,13 @@ def evaluated(k: Emitter, source: Source, known: dict[Source, Value]) -> Value:
 
 @dataclass(frozen=True)
 class LossGradient:
-    """What training adds."""
+    """What a `Loss` also needs and writes in training."""
 
     gradient: Tensor
     slope: Source  # the loss's derivative by `SCORE`
     scale: Buffer  # one number that multiplies the gradient
-    weight: Source  # summed over the classes and the pixels, it is what the loss is a mean over
-    weights: Buffer  # that, for each pixel
+    weight: Source  # its sum over the classes and the pixels is the divisor of the mean loss
+    weights: Buffer  # receives `weight`, summed over the classes, for each pixel
     dice: Buffer | None = None  # [batch, 2, classes]: `HIT` and `MISS`
 
 
@@ -142,14 +142,14 @@ class Loss:
     labels: Labels
     softmax: bool
     value: Source
-    factors: Buffer  # [Row, classes]
+    factors: Buffer  # [LossRow, classes]
     losses: Buffer  # for each pixel
     predictions: Buffer  # for each pixel, the first class with the largest logit
     learning: LossGradient | None = None
 
     def emit(self, k: Emitter) -> None:
         pixels, learning = Pixels(k, self.logits, self.labels, self.softmax), self.learning
-        # Dice has factors for each sample, so a vector must then keep to one.
+        # Dice has factors for each sample, so a vector must then stay within one sample.
         samples, length = (k.batch, pixels.area) if learning and learning.dice else (1, k.batch * pixels.area)
         vectors = ceil_div(k.constant(length), k.lanes)
         for item in k.share(vectors * samples):
@@ -185,7 +185,7 @@ class Loss:
     def _write_gradient(
         self, k: Emitter, learning: LossGradient, pixels: Pixels, slopes: Value, first: Value, count: Value
     ) -> None:
-        """From the slopes in the pixels' scratch, and their sum."""
+        """Writes the logits' gradient from each class's slope, in `pixels.scores`, and from their sum, `slopes`."""
         ratio = slopes / pixels.total if self.softmax else None
         for offset in k.range(0, pixels.classes * k.lanes, k.lanes):
             slope = k.load(pixels.scores + offset)

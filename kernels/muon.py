@@ -1,8 +1,8 @@
 """Muon's update: the gradient's momentum, made nearly orthogonal by Newton–Schulz iterations (Jordan et al. 2024).
 
-An iteration is X ← X P, with P = a + b G + c G² and G = XᵀX. So G can follow by itself, as P G P, and the large X
+An iteration is X ← X P, with P = a + b G + c G² and G = XᵀX. So G can be updated without X, as P G P, and the large X
 is multiplied only once, by the product of all the Ps. Float32 is exact enough for five iterations in this form.
-Each value is one chain of multiply-adds in a fixed order, so unlike CPUs keep the same weights.
+Each value is one chain of multiply-adds in a fixed order, so ranks on different CPUs keep the same weights.
 """
 
 import math
@@ -59,7 +59,7 @@ def orthogonalised(momentum: "Momentum", steps: int, direction: Buffer) -> list[
 
 @dataclass(frozen=True)
 class Momentum:
-    """Moves the momentum on, and writes what is to be made orthogonal. The filters are its columns."""
+    """Updates the momentum, and writes the matrix to be orthogonalised, `update`, whose columns are the filters."""
 
     beta: float
     nesterov: bool
@@ -134,7 +134,7 @@ class MatMul:
         down, along = (1, a.pitch) if self.of_transpose else (a.pitch, 1)
         tiles, cells = ceil_div(target.rows, rows), k.scratch(rows * width)
         for item in k.share(ceil_div(target.columns, width) * tiles):
-            # The last tile overlaps the one before it, and leaves those rows to it.
+            # The last tile overlaps the one before it, and does not store the rows that they share.
             first, left = item % tiles * rows, item // tiles * width
             top = minimum(first, target.rows - rows)
             starts, depths = range(0, rows * down, down), [Depth(b.rows, along, b.pitch)]

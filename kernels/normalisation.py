@@ -28,14 +28,14 @@ class Factor(IntEnum):
     SCALE = 0
     SHIFT = 1
     MEAN = 2
-    MEAN_REST = 3  # what rounding took from the mean
+    MEAN_REST = 3  # the error of rounding the mean to float32
     INV_STD = 4
     INV_COUNT = 5
 
 
 @dataclass(frozen=True)
 class Normalise(ByChannel):
-    """The factors of training, from the count, Σ y and Σ y²."""
+    """Computes the factors in training, from the batch's count, Σ y and Σ y²."""
 
     channels: int
     eps: float
@@ -62,7 +62,7 @@ class Normalise(ByChannel):
 
 @dataclass(frozen=True)
 class Fold(ByChannel):
-    """The factors from given statistics, which then pass no gradient on."""
+    """Computes the factors from fixed statistics, through which no gradient flows."""
 
     channels: int
     eps: float

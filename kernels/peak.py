@@ -50,7 +50,7 @@ class _MultiplyPairs:
     def emit(self, k: Emitter) -> None:
         unit, side = UNITS[k.target.isa.bf16_unit], 2 * GROUP
         words = k.scratch(side * GROUP, "bf16x2")
-        for offset in k.range(0, side * GROUP, k.lanes):  # two numbers near 1, since zeros may take less power
+        for offset in k.range(0, side * GROUP, k.lanes):  # two bf16 near 1, since multiplying zeros may draw less power
             k.store(words + offset, k.vector(0x3F7D_3F83, I32))
         product = Product(
             rows=2,
@@ -74,7 +74,7 @@ def measure_peak(pool: ThreadPool) -> Peak:
     chains = isa.registers - 4
     arithmetic = _seconds(pool, [_Multiply(Buffer.over(allocate(isa.registers * isa.lanes)), chains)], 1)
     megabytes = max(256, 8 * pool.threads)  # well past any cache
-    # There and back, since pages that were never written would all be one page.
+    # Copy both ways, since pages that were never written all map to the one zero page.
     here, there = (Tensor.new(megabytes, 64, 64, 64) for _ in range(2))
     copying = _seconds(pool, [Copy(here, Sink(there)), Copy(there, Sink(here))], megabytes)
     flops = 2 * _ROUNDS * chains * isa.lanes * pool.threads / arithmetic

@@ -31,7 +31,7 @@ class Window:
         return output * self.stride[axis] - self.padding[axis]
 
     def tiles(self, inputs: Grid, outputs: Grid) -> bool:
-        """Whether it is small and each input lies in exactly one window, so that a kernel needs no loop for it."""
+        """Whether the window is small and tiles the input exactly, so that a kernel can unroll its loop over it."""
         whole = tuple(side * kernel for side, kernel in zip(outputs.size, self.kernel, strict=True))
         return self.area <= 16 and self.kernel == self.stride and not any(self.padding) and whole == tuple(inputs.size)
 
@@ -54,7 +54,7 @@ class Window:
         return first, minimum(position // self.stride[axis] + 1, size)
 
     def tap(self, inside: Sequence[Value], output: Sequence[Value]) -> Value:
-        """Which place of the output's window an input is."""
+        """The index of the input `inside` within the window of `output`."""
         first, *others = (at - self.corner(axis, output[axis]) for axis, at in enumerate(inside))
         return Grid(self.kernel[1:]).pixel(first, others).to(I32)
 
@@ -83,7 +83,7 @@ class AdaptiveWindow(Window):
 def _places(
     k: Emitter, span: Callable[[int, Value, int], tuple[Value, Value]], place: Sequence[Value], grid: Grid
 ) -> Iterator[tuple[Value, ...]]:
-    """Loops over the box of `grid` that `span` gives for a place on the other side of the pooling."""
+    """Loops over the box of `grid` that `span` gives for `place`: an output's inputs, or an input's outputs."""
 
     def from_axis(axis: int, outer: tuple[Value, ...]) -> Iterator[tuple[Value, ...]]:
         for at in k.range(*span(axis, place[axis], grid.size[axis])):
@@ -97,7 +97,7 @@ class PoolForward:
     window: Window
     x: Source
     sink: Sink
-    winners: Tensor | None  # for a max, the place in each window of its first largest value; else an average
+    winners: Tensor | None  # for a max, the index in each window of its first largest value; None for an average
     depths: tuple[int, ...] = ()  # for a volume: of the source, and of the sink
 
     def emit(self, k: Emitter) -> None:

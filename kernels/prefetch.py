@@ -22,12 +22,12 @@ class Region:
     pitch: int = 0
     turn: Index = 0
     turns: int = 1
-    # Once a core with another L3 has read a line, an AMD core may get it as shared each time, and stall on the store.
+    # Prefetch for writing. On AMD, a line that a core with another L3 has read may arrive shared, and stall the store.
     to_write: bool = False
 
     @property
     def lines(self) -> tuple[int, int]:
-        """The cache lines of a run, and of all. Runs that touch count as one."""
+        """The cache lines in one run, and in all runs. Runs that touch count as one."""
         size = ITEM_BYTES[self.start.dtype]
         if self.runs == 1 or self.length >= self.pitch:
             run = ceil_div((self.length + (self.runs - 1) * self.pitch) * size, LINE)
@@ -36,10 +36,10 @@ class Region:
         return run, run * self.runs
 
     def fetch(self, k: Emitter, moment: Value, moments: int) -> None:
-        """Fetches the lines that fall to this one of a tile's `moments`."""
+        """Prefetches the share of lines for `moment`, one of the `moments` in a tile at which prefetches are issued."""
         size, (run, lines) = ITEM_BYTES[self.start.dtype], self.lines
         whole = run == lines
-        if self.turns == 1:  # this very tile needs it, so leave time for it to arrive
+        if self.turns == 1:  # the current tile needs this region, so leave time for it to arrive
             moments = ceil_div(moments * 2, 3)
         each = ceil_div(lines, moments * self.turns)
         if not whole:  # whole runs at a time, or equal parts of one
@@ -67,7 +67,7 @@ class Pace:
         self._clock = k.variable(k.constant(0))
 
     def spend(self, cycles: int) -> None:
-        """Fetches the lines that fall to the next so many cycles."""
+        """Prefetches the share of lines that is due in the next `cycles` cycles."""
         for region in self._regions:
             run, lines = region.lines
             gap = region.pitch * ITEM_BYTES[region.start.dtype] - run * LINE
@@ -89,7 +89,7 @@ def pixels_of(
 
 
 def prefetch_to_l1(k: Emitter, tensors: Iterable[Tensor], pixel: Index, channel: Index) -> None:
-    """For a loop that takes one line of each pixel, in strides that the core does not foresee."""
+    """For a loop that reads one line of each pixel, at a stride that the hardware prefetcher does not predict."""
     for tensor in tensors:
         k.call("llvm.prefetch", ir.VoidType(), tensor.at(k, pixel, channel).raw, I32(0), I32(3), I32(1))
 

@@ -66,15 +66,15 @@ def _saturating(k: Emitter, x: Value, fit: tuple[Sequence[float], Sequence[float
 class Primitive:
     emit: Callable[..., Value]  # of the emitter and the arguments
     cost: int = 1  # roughly, in instructions
-    hides: bool = False  # it can turn an Inf into a finite value
+    hides: bool = False  # it can turn an Inf into a finite value, and so hide it from the guard
 
     @property
     def is_long(self) -> bool:
-        """Whether it is a chain of instructions too long for a core to overlap with the next vector's by itself."""
+        """Whether its chain of instructions is too long for out-of-order execution to overlap two vectors."""
         return self.cost >= 12
 
     def emit_each(self, k: Emitter, arguments: Sequence[Value]) -> list[Value]:
-        """For one of a single argument. LLVM splits one wide vector into instructions that take turns."""
+        """Applies a unary primitive to several vectors joined into one, which LLVM splits into interleaved code."""
         spare = [arguments[0].like(0)] * ((1 << (len(arguments) - 1).bit_length()) - len(arguments))
         parts = [*arguments, *spare]
         while len(parts) > 1:
@@ -100,5 +100,5 @@ PRIMITIVES = {
     "erf": Primitive(lambda k, x: _saturating(k, x, _ERF, 4.5), 18, hides=True),
     "sigmoid": Primitive(lambda k, x: 1 / k.fma(*_exp_factors(k, x, -1), x.like(1)), 15, hides=True),
     "tanh": Primitive(lambda k, x: _saturating(k, x, _TANH, 11), 16, hides=True),
-    "check": Primitive(lambda _, x: x),  # its evaluator shows the value to the guard
+    "check": Primitive(lambda _, x: x),  # the `Evaluator` passes the value to the guard
 }

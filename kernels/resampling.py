@@ -25,11 +25,11 @@ class Taps:
     starts: Buffer
     sources: Buffer
     weights: Buffer | None  # None where all are 1
-    each: int  # the entries of each target, if all have the same few; else 0
+    each: int  # how many entries each target has, if all have the same small number; else 0
 
     @classmethod
     def of(cls, targets: np.ndarray, sources: np.ndarray, weights: np.ndarray, size: int) -> Taps:
-        """From entries in any order, for `size` targets. Those that share a place are added."""
+        """Builds the matrix for `size` targets from entries in any order. Duplicate entries are added."""
         span = int(sources.max(initial=0)) + 1
         places, which = np.unique(targets.astype(np.int64) * span + sources, return_inverse=True)
         summed = np.bincount(which, weights, len(places)).astype(np.float32)
@@ -51,7 +51,7 @@ class Taps:
 
 @dataclass(frozen=True)
 class Resample:
-    """With each axis's matrix transposed, it takes the outputs' gradient to the inputs'."""
+    """Applies one sparse matrix along each axis. With the matrices transposed, it is its own backward pass."""
 
     axes: tuple[Taps, ...]
     source: Source
@@ -88,7 +88,7 @@ class Resample:
 class Permute:
     """Moves each sample's values to other places. `offsets` says where each comes from, within its sample.
 
-    `by_pixel`, values stay in their pixel, and there are offsets for only one.
+    With `by_pixel`, values stay within their pixel, and `offsets` covers only one pixel.
     """
 
     offsets: Buffer  # int32

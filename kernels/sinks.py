@@ -20,7 +20,7 @@ class KernelResult(Source):
     """In a sink's expressions, the value that its kernel has made."""
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
-        return lambda _: k.vector()  # never emitted, since a column knows the value
+        return lambda _: k.vector()  # never emitted, since the `Column` supplies the value
 
 
 RESULT = KernelResult()
@@ -30,7 +30,7 @@ RESULT = KernelResult()
 class Partials:
     """Each thread's own float64 sums by channel: [threads, rows, padded(channels)], or a `slice` of those channels.
 
-    `by_sample`, they are [threads, batch, rows, padded(channels)].
+    With `by_sample`, the shape is [threads, batch, rows, padded(channels)].
     """
 
     buffer: Buffer
@@ -103,14 +103,14 @@ class Sink:
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """All that it reads or writes at a pixel."""
+        """All the tensors that the sink reads or writes at a pixel."""
         read = (tensor for source in self.expressions for tensor in source.tensors)
         tensors = dict.fromkeys([*(target for target, _ in self.stores), *read])
         return tuple(tensor.slice(0, self.bundle, self.bundle) if self.bundle else tensor for tensor in tensors)
 
 
 def _is_checked(source: Source) -> bool:
-    """Whether the guard has seen whatever could make it an Inf or a NaN."""
+    """Whether the guard has already checked every value that could make this source an Inf or a NaN."""
     if not isinstance(source, Apply):
         return isinstance(source, Constant)
     chosen = source.args[1:] if source.op == "select" else source.args
@@ -118,12 +118,12 @@ def _is_checked(source: Source) -> bool:
 
 
 def _cells(total: Total) -> int:
-    """Moments are taken about a pivot, which is kept in a last cell."""
+    """How many running values a sum needs. Moments are taken about a pivot, which is kept in an extra, last cell."""
     return MOMENT_ROWS + 1 if total.partials.moments else 1
 
 
 class Writer:
-    """A sink inside one kernel. Sums gather in float32 for a short while, and `flush` adds them on in float64."""
+    """Emits a sink inside one kernel. Sums accumulate briefly in float32, and `flush` adds them to float64 totals."""
 
     def __init__(self, k: Emitter, sink: Sink) -> None:
         self.k, self.sink = k, sink
@@ -137,15 +137,15 @@ class Writer:
             self._clear()
 
     @contextmanager
-    def columns(self, channels: Sequence[Lanes], beside: Source | None = None) -> Iterator[list[Column]]:
-        """Keeps these channels' sums in registers while values are put to them. Each `put` gives `beside` there."""
-        columns = [Column(self, lanes, beside or RESULT) for lanes in channels]
+    def columns(self, channels: Sequence[Lanes], extra: Source | None = None) -> Iterator[list[Column]]:
+        """Keeps these channels' sums in registers during the block. Each `put` returns `extra`'s value at its pixel."""
+        columns = [Column(self, lanes, extra or RESULT) for lanes in channels]
         yield columns
         for column in columns:
             column.close()
 
     def flush(self) -> None:
-        """Call it every few hundred pixels."""
+        """Adds the float32 running sums to the float64 partials. Call it every few hundred pixels."""
         if not self.sink.sums:
             return
         k = self.k
@@ -168,7 +168,7 @@ class Writer:
             k.store(at, k.load(at, lanes.mask) + value, lanes.mask)
 
     def cells(self, channel: Index) -> list[list[Pointer]]:
-        """For each of the sums."""
+        """For each of the sink's sums, the addresses of its running values at this channel."""
         pairs = zip(self.sink.sums, self._running, strict=True)
         return [[start + channel + row * self._pitch for row in range(_cells(total))] for total, start in pairs]
 
@@ -190,23 +190,23 @@ class Writer:
 class Column:
     """One vector of channels of a sink."""
 
-    def __init__(self, writer: Writer, lanes: Lanes, beside: Source) -> None:
+    def __init__(self, writer: Writer, lanes: Lanes, extra: Source) -> None:
         self.k, self.sink, self._writer, self._own = writer.k, writer.sink, writer, lanes
         k, self.lanes = self.k, replace(lanes, channel=lanes.channel + writer.first)
-        self._beside, self._evaluator = beside, Evaluator(k, self.lanes, (*self.sink.expressions, beside), self._check)
+        self._extra, self._evaluator = extra, Evaluator(k, self.lanes, (*self.sink.expressions, extra), self._check)
         self._cells = writer.cells(lanes.channel)
         self._sums = [[k.variable(k.load(cell)) for cell in cells] for cells in self._cells]
         self._probe, self._is_probed = k.variable(k.vector()), False
         self._sample = k.variable(k.scalar(writer.samples + lanes.channel)) if writer.samples else None
         if lanes.sample is not None:
-            self._enter(lanes.sample)
+            self._switch_sample(lanes.sample)
 
     def put(self, pixel: Index, result: Value, may_be_first: Value | bool = True) -> Value:
         return Column.put_each([(self, pixel, result)], may_be_first)[0]
 
     @staticmethod
     def put_each(puts: Sequence[tuple[Column, Index, Value]], may_be_first: Value | bool = True) -> list[Value]:
-        """Several (column, pixel, result) of one sink, whose expressions are evaluated side by side."""
+        """Puts several (column, pixel, result) of one sink, and evaluates their expressions side by side."""
         columns = [column for column, _, _ in puts]
         k, sink = columns[0].k, columns[0].sink
         places = [Place(column._evaluator, pixel, {RESULT: result}) for column, pixel, result in puts]
@@ -223,16 +223,16 @@ class Column:
             values_at(k, total.source, places)
         for column, place in zip(columns, places, strict=True):
             column._sum(place, may_be_first)
-        besides = values_at(k, columns[0]._beside, places)
+        extras = values_at(k, columns[0]._extra, places)
         # Every read comes before the stores, so a target may overwrite a tensor that the sink reads.
         for at, value, mask in stored:
             k.store(at, value, mask)
-        return besides
+        return extras
 
     def _sum(self, place: Place, may_be_first: Value | bool) -> None:
         k, sink = self.k, self.sink
         if self._sample and self.lanes.sample is None:
-            self._enter(place.pixel // (sink.target.height * sink.target.width))
+            self._switch_sample(place.pixel // (sink.target.height * sink.target.width))
         for total, sums in zip(sink.sums, self._sums, strict=True):
             if not total.partials.moments:
                 sums[0].value = self._evaluator.plus(sums[0].value, total.source, place.pixel, place.known)
@@ -259,8 +259,8 @@ class Column:
         if self.k.target.guard:
             self._probe.value, self._is_probed = self.k.fma(0, value, self._probe.value), True
 
-    def _enter(self, sample: Index) -> None:
-        """Hands in the sums of the sample before, if this is another."""
+    def _switch_sample(self, sample: Index) -> None:
+        """If `sample` is a new one, adds the previous sample's sums to its partials, and starts again from zero."""
         if not self._sample:
             return
         k = self.k

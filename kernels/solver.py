@@ -1,6 +1,6 @@
 """The solvers' updates, and the norms that clipping, LARS and LAMB need. LAMB is AdamW with a rate for each tensor.
 
-Only plain IEEE operations in a fixed order, so unlike CPUs keep the same weights.
+They use only plain IEEE operations in a fixed order, so ranks on different CPUs keep the same weights.
 """
 
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Setting(IntEnum):
 def _adam(
     k: Emitter, given: dict[Setting, Value], gradient: Value, momentum: Value, variance: Value
 ) -> tuple[Value, Value, Value]:
-    """The new means of the gradient and of its square, and what the first is divided by."""
+    """The new moving averages of the gradient and of its square, and the denominator of Adam's step."""
     momentum = momentum * given[Setting.MOMENTUM] + gradient * given[Setting.NEW1]
     variance = variance * given[Setting.BETA2] + gradient * given[Setting.NEW2] * gradient
     return momentum, variance, k.math("sqrt", variance) * given[Setting.DEBIAS2] + given[Setting.EPS]
@@ -49,7 +49,7 @@ class Update:
     size: Buffer  # one int64, so that all tensors share the code
     multipliers: Buffer  # of the rate and of the decay
     weights: Buffer
-    gradient: Buffer  # for Muon, the direction that was made of it
+    gradient: Buffer  # for Muon, the orthogonalised direction
     momentum: Buffer | None = None
     variance: Buffer | None = None  # Adam's and AdamW's
     average: Buffer | None = None  # of the weights

@@ -23,7 +23,7 @@ def padded(channels: int) -> int:
 
 
 class Source:
-    """Python's arithmetic and `<` make expressions of them."""
+    """A tensor or an expression. Python's arithmetic operators and `<` on sources build expressions."""
 
     def reader(self, k: Emitter, lanes: Lanes) -> Reader:
         """Loads what these channels need once, and gives the function that reads them at a pixel."""
@@ -31,7 +31,7 @@ class Source:
 
     @property
     def terms(self) -> tuple[Source, ...]:
-        """Each distinct part of it once, arguments first, and itself last."""
+        """Each distinct subexpression once, with arguments before their users, and this source last."""
         return (self,)
 
     @property
@@ -83,7 +83,7 @@ class Tensor(Source):
     channels: int
     others: int = 0  # channels of the buffer that are not this tensor's
     first: int = 0
-    step: int = 0  # channels that it moves on by, with each bundle of a grouped conv
+    step: int = 0  # for a grouped conv: the channels by which it advances from one bundle to the next
 
     @classmethod
     def new(cls, capacity: int, height: int, width: int, channels: int, dtype: str = "f32") -> Tensor:
@@ -125,7 +125,7 @@ ZERO = Constant(0.0)
 
 @dataclass(frozen=True)
 class Apply(Source):
-    """One of the `PRIMITIVES`, of other sources."""
+    """One of the `PRIMITIVES`, applied to other sources."""
 
     op: str
     args: tuple[Source, ...]
@@ -144,7 +144,7 @@ class Apply(Source):
 
     @cached_property
     def size(self) -> int:
-        """Its terms, with each repeat counted."""
+        """The number of nodes in the expression's tree, counting repeats."""
         return 1 + sum(arg.size if isinstance(arg, Apply) else 1 for arg in self.args)
 
     @cached_property
@@ -164,7 +164,7 @@ def select(flag: Source, yes: Source | float, no: Source | float) -> Source:
 
 
 def checked(source: Source) -> Source:
-    """The same values, which the guard sees before anything can hide an Inf among them."""
+    """`source` with a check by the guard, for use before a primitive that could hide an Inf."""
     return apply("check", source)
 
 
@@ -175,7 +175,7 @@ def vector_cycles(sources: Iterable[Source]) -> int:
 
 
 class Evaluator:
-    """Emits expressions for one vector of channels. What is the same at every pixel is loaded when it is made."""
+    """Emits expressions for one vector of channels. Its constructor loads the values that do not vary by pixel."""
 
     def __init__(self, k: Emitter, lanes: Lanes, sources: Iterable[Source], check: Callable[[Value], None]) -> None:
         self._k, self._mask, self._check = k, lanes.mask, check
@@ -183,14 +183,14 @@ class Evaluator:
         self._readers = {leaf: leaf.reader(k, lanes) for leaf in leaves}
 
     def value(self, source: Source, pixel: Index, known: dict[Source, Value]) -> Value:
-        """`known` holds the values at this pixel that are emitted already, and gets the new ones."""
+        """`known` holds the values already emitted at this pixel, and the new ones are added to it."""
         if source not in known:
             is_leaf = not isinstance(source, Apply)
             known[source] = self._readers[source](pixel) if is_leaf else self._applied(source, pixel, known)
         return known[source]
 
     def plus(self, total: Value, source: Source, pixel: Index, known: dict[Source, Value]) -> Value:
-        """total + source, where a product is not rounded on its own."""
+        """total + source. If `source` is a product, this is one fused multiply-add."""
         if isinstance(source, Apply) and source.op == "mul":
             a, b = (self.value(arg, pixel, known) for arg in source.args)
             return self._k.fma(a, b, total)
@@ -227,7 +227,7 @@ class Place:
 
 
 def values_at(k: Emitter, source: Source, places: Sequence[Place]) -> list[Value]:
-    """The places go through each long primitive side by side, which is up to twice as fast as one after another."""
+    """Evaluates a source at several places. Long primitives are interleaved, which is up to twice as fast."""
     for term in source.terms:
         if isinstance(term, Apply) and PRIMITIVES[term.op].is_long and term not in places[0].known:
             values = PRIMITIVES[term.op].emit_each(k, [place.value(term.args[0]) for place in places])
@@ -260,7 +260,7 @@ class Joined(Source):
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        """Each has only its own part's channels."""
+        """The tensors of all parts. Each has only its own part's channels, not the joined shape."""
         return tuple(dict.fromkeys(tensor for part in self.parts for tensor in part.tensors))
 
     @property
@@ -270,7 +270,7 @@ class Joined(Source):
 
 @dataclass(frozen=True)
 class Bundled(Source):
-    """The `channels` of a grouped conv's present bundle."""
+    """The `channels` of `inner` that belong to a grouped conv's current bundle."""
 
     inner: Source
     channels: int

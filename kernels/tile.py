@@ -26,7 +26,7 @@ class Depth:
 
 
 def most_rows(isa: Isa, vectors: int) -> int:
-    """As many as leave registers for a row of B and one value of A."""
+    """The most rows of a tile that leave registers for a row of B and one value of A."""
     return min(16, (isa.registers - vectors - 1) // vectors)
 
 
@@ -75,7 +75,7 @@ def multiply(
                         region.fetch(k, clock.value // gap, ceil_div(total, gap))
                 clock.value += 1
             here = a + i * inner.a_step
-            steps(k.settled(here) if vectors == 1 else here, b + i * inner.b_step, unroll)
+            steps(k.in_register(here) if vectors == 1 else here, b + i * inner.b_step, unroll)
         done = rounds * unroll
         steps(a + done * inner.a_step, b + done * inner.b_step, inner.count - done)
 

@@ -30,7 +30,7 @@ class Rows:
 
 
 def each_vector(k: Emitter, channels: int) -> Iterator[Rows]:
-    # In whole cache lines, so that no two threads write to one.
+    # Threads get whole cache lines, so that no two write to the same line.
     for line in k.share(padded(channels) // 16):
         for channel in k.range(line * 16, line * 16 + 16, k.lanes):
             yield Rows(k, channels, k.channels(channel, 1, channels, 16)[0])
@@ -38,7 +38,7 @@ def each_vector(k: Emitter, channels: int) -> Iterator[Rows]:
 
 @dataclass(frozen=True)
 class Merge(ByChannel):
-    """Adds the threads' sums. The parts' rows follow each other in `totals`, and by sample, so do the samples'."""
+    """Adds the threads' sums. `totals` gets the rows of each part in turn; for sums by sample, once for each sample."""
 
     parts: tuple[Partials, ...]
     totals: Buffer
@@ -56,7 +56,7 @@ class Merge(ByChannel):
 
 @dataclass(frozen=True)
 class MergeSamples:
-    """Adds the threads' sums by sample, and puts each sample's to a sink as its one pixel."""
+    """Adds the threads' sums for each sample, and sends the result to a sink as that sample's single pixel."""
 
     partials: Partials
     sink: Sink
@@ -131,7 +131,7 @@ class AcrossChannels:
                 k.store(reduction.target.at(k, pixel), value.lane(0))
 
     def _reduced(self, k: Emitter, reduction: Reduction, pixel: Value) -> Value:
-        """In every lane."""
+        """The sum or the maximum over one pixel's channels, in every lane."""
         neutral = -math.inf if reduction.largest else 0
         join: Callable[[Value, Value], Value] = maximum if reduction.largest else Value.__add__
         totals = [k.variable(k.vector(neutral)) for _ in range(4 if self.channels % (4 * k.lanes) == 0 else 1)]

@@ -1,4 +1,4 @@
-"""Exchanges two axes of an array, which is all that lies between PyTorch's layouts and ours."""
+"""Exchanges two axes of an array, which is enough to convert between PyTorch's layouts and ours."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from fusefleet.kernels.codegen.values import I32, Pointer, Value, ceil_div, mini
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """Of a square of vectors. Swaps the off-diagonal halves, then quarters, and so on."""
+    """Transposes a square of vectors in registers. Swaps the off-diagonal halves, then quarters, and so on."""
     size, half = len(rows), len(rows) // 2
     while half:
         low = [size + i - half if i & half else i for i in range(size)]
@@ -43,15 +43,15 @@ class Transpose:
                 height, width = minimum(rows - row, k.lanes), minimum(columns - column, k.lanes)
                 whole = (height + width).equals(2 * k.lanes)
                 with k.when(whole):
-                    _turn(k, source, columns, target, rows)
+                    _transpose_square(k, source, columns, target, rows)
                 with k.when(~whole):
                     for i in k.range(height):
                         k.store(square + i * k.lanes, k.load(source + i * columns, k.lane_numbers() < width.to(I32)))
-                    _turn(k, square, k.constant(k.lanes), square, k.constant(k.lanes))
+                    _transpose_square(k, square, k.constant(k.lanes), square, k.constant(k.lanes))
                     for i in k.range(width):
                         k.store(target + i * rows, k.load(square + i * k.lanes), k.lane_numbers() < height.to(I32))
 
 
-def _turn(k: Emitter, source: Pointer, source_pitch: Value, target: Pointer, target_pitch: Value) -> None:
+def _transpose_square(k: Emitter, source: Pointer, source_pitch: Value, target: Pointer, target_pitch: Value) -> None:
     for i, line in enumerate(transposed([k.load(source + source_pitch * i) for i in range(k.lanes)])):
         k.store(target + target_pitch * i, line)

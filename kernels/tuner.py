@@ -1,4 +1,4 @@
-"""Measure, then choose: times a pass's choices on a slice of the batch, and remembers the winner on disk."""
+"""The autotuner: times a pass's choices on a slice of the batch, and caches the fastest on disk."""
 
 import dataclasses
 import json
@@ -20,23 +20,23 @@ from fusefleet.kernels.runtime.pool import ThreadPool
 from fusefleet.kernels.runtime.program import Program
 from fusefleet.kernels.runtime.views import with_views
 
-Way = list[tuple[Pass, Choice]]  # a job in one piece, or in its halves
+Way = list[tuple[Pass, Choice]]  # how to run a pass: whole, or as the two halves of `BothGradients`
 
-_SLICE_FLOPS = 4e9  # for each thread: long enough for the packing to weigh what it does in a step
-_SLICE_BYTES = 48e6  # or, where there is little arithmetic, enough to leave the caches
+_SLICE_FLOPS = 4e9  # for each thread: enough that packing takes the same share of the time as in a step
+_SLICE_BYTES = 48e6  # or, where there is little arithmetic, enough bytes to overflow the caches
 _MOST_TURNS, _ENOUGH_SECONDS = 10, 0.03
 _LONG_SECONDS = 0.1  # runs that add up to this are not worth repeating
 
 
 class Tuner:
     def __init__(self, pool: ThreadPool, batch: int, timed: bool) -> None:
-        """Not `timed`, it follows a fixed rule, so that separate runs give the same bits."""
+        """Unless `timed`, the tuner follows a fixed rule, so that separate runs give the same bits."""
         target = pool.compiler.target
         self.pool, self.timed = pool, timed
         self.machine = Machine(target.isa, target.l2_bytes, pool.threads, batch)
 
     def prepare(self, jobs: Sequence[Pass], progress: Progress) -> None:
-        """Compiles all that `choose` will time, on all the pool's CPUs, so that none is busy during the timing."""
+        """Compiles all that `choose` will time, on all the pool's CPUs, so that no CPU compiles during the timing."""
         compiler, open_jobs = self.pool.compiler, {self._name(job): job for job in reversed(jobs)}
         whole = [job for name, job in open_jobs.items() if self.timed and name not in compiler.cache]
         parts = [part for job in whole for part in self._parts(job)]
@@ -49,7 +49,7 @@ class Tuner:
         compiler.prepare([with_views(kernel) for kernel in kernels], progress, self.pool.cpus[1:])
 
     def choose(self, job: Pass, wait: bool = True) -> Way | None:
-        """Unless it may `wait`, gives None while another process is choosing for the same job."""
+        """The best way to run a pass. Without `wait`, gives None while another process is tuning the same pass."""
         stored = self.pool.compiler.cache.get(self._name(job), lambda: self._encode(self._best(job)), wait)
         if stored is None:
             return None
@@ -73,11 +73,11 @@ class Tuner:
         return ways[int(np.argmin(self._seconds(ways)))] if len(ways) > 1 else ways[0]
 
     def _seconds(self, ways: Sequence[Way]) -> list[float]:
-        """The best time of each. They take turns, and those far behind drop out."""
+        """The best time of each way. They are timed in rounds, and those far behind are dropped."""
         machine, first = self.machine, ways[0][0][0]
         traffic = sum(math.prod(tensor.shape) for tensor in first.tensors) * 4
         each = min(_SLICE_FLOPS / first.layer.shape.flops, _SLICE_BYTES / traffic)
-        # Threads split a volume, so they need not have one each.
+        # Threads can split one volume, so the slice need not have a sample for each thread.
         samples = machine.threads * (each if first.layer.shape.is_volume else math.ceil(each))
         batch = min(machine.batch, math.ceil(samples))
         stand_ins: dict[Buffer, Buffer] = {}
@@ -87,7 +87,7 @@ class Tuner:
             kernels = [kernel for job, choice in jobs for kernel in kernels_for(job, choice, machine)]
             programs.append(Program(self.pool, kernels, arena=programs[-1].arena if programs else None))
         for program in programs:
-            program.arena[::4096] = 0  # so that no first run pays for its pages
+            program.arena[::4096] = 0  # touch the pages, so that no first run pays for page faults
         best = [math.inf] * len(programs)
         for turn in range(_MOST_TURNS):
             close = [i for i, seconds in enumerate(best) if seconds <= min(best) * (1.5 if turn < 2 else 1.15)]
@@ -116,7 +116,7 @@ def _detached(job: Pass, stand_ins: dict[Buffer, Buffer], share: float) -> Pass:
         if buffer not in stand_ins:
             size = math.ceil(buffer.size * share) if buffer in batched else buffer.size
             memory = allocate(Buffer(size, buffer.dtype).nbytes, np.uint8)
-            memory[:] = 0  # untouched pages would all be one page, always in cache
+            memory[:] = 0  # untouched pages would all map to the zero page, which is always in cache
             stand_ins[buffer] = Buffer(size, buffer.dtype, memory)
         return stand_ins[buffer]
 

@@ -1,4 +1,4 @@
-"""Where all that can be made again is kept."""
+"""The root folder of all caches, which hold only what can be made again."""
 
 import os
 from pathlib import Path

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 
 def try_lock(file: BinaryIO) -> bool | None:
-    """Whether it is ours now, until the file is closed or the process ends. None if there are no locks here."""
+    """Takes the lock without waiting, until the file closes. False if it is held; None if the file system has none."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -17,7 +17,7 @@ def try_lock(file: BinaryIO) -> bool | None:
 
 
 def wait_for_lock(file: BinaryIO, seconds: float) -> bool:
-    """False if another process has held it for all that time. Without locks, nobody waits."""
+    """False if another process holds the lock for all of `seconds`. True at once on a file system without locks."""
     deadline, pause = time.monotonic() + seconds, 0.001
     while try_lock(file) is False:
         if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""Where decoded images are kept, and whose they are, so that an upload's pixels can be removed with it.
+"""Where decoded images are cached, and which upload they come from, so that they can be deleted with the upload.
 
 `trainer/data/files/cache.py` fills the folder. Before any other file of a shard it writes KEY.upload, which holds the
 path of the upload that the images come from, or nothing if they come from elsewhere.
@@ -21,23 +21,23 @@ def cache_folder() -> Path:
 
 
 def key_and_kind(name: str) -> tuple[str, str] | None:
-    """None for a file that is not ours."""
+    """The shard's key and the kind of file in a cache file's name, or None for a file that is not ours."""
     return (found[1], found[2]) if (found := _OURS.match(name)) else None
 
 
 def cached_files() -> list[Path]:
-    """All but the leases, which belong to running jobs."""
+    """All the cache's files but the leases, which belong to running jobs."""
     return [path for path in cache_folder().glob("*") if (ours := key_and_kind(path.name)) and ours[1] != "lease"]
 
 
 def upload_around(folder: Path) -> bytes:
-    """What KEY.upload holds for images in `folder`."""
+    """The path of the upload that contains `folder`, or nothing if none does. This is the content of KEY.upload."""
     real = Path(os.path.realpath(folder))
     return next((bytes(path) for path in reversed([real, *real.parents]) if _UPLOAD.fullmatch(path.name)), b"")
 
 
 def forget_deleted_uploads() -> None:
-    """Pixels with no KEY.upload go too: release 0.1.0 wrote those, for anyone to read."""
+    """Deletes the shards of deleted uploads, and shards with no KEY.upload, which 0.1.0 wrote for anyone to read."""
     is_orphan = functools.cache(_is_orphan)  # once for each shard
     for path in cached_files():
         key, _, kind = path.name.lstrip(".").partition(".")

@@ -1,4 +1,4 @@
-"""Users' text on its way in and out."""
+"""Decodes users' text, and makes it safe to encode or print."""
 
 import webencodings
 
@@ -9,12 +9,12 @@ def decode_text(content: bytes, errors: str = "strict") -> str:
 
 
 def encodable(text: str) -> str:
-    """With `?` for each lone surrogate, which UTF-8 cannot hold. File names and JSON escapes can have them."""
+    """Replaces each lone surrogate, which UTF-8 cannot hold, with `?`. File names and JSON escapes can have them."""
     return text.encode(errors="replace").decode()
 
 
 def printable(text: str) -> str:
-    """For a terminal or a log: a file's or a class's name can then neither steer it nor begin a line of its own."""
+    """Escapes unprintable characters, so that a file's or a class's name cannot steer a terminal or forge a line."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

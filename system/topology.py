@@ -91,7 +91,7 @@ def place_rank(
 
 
 def affinity() -> frozenset[int]:
-    """The calling thread's."""
+    """The CPUs that the calling thread may run on."""
     return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 

@@ -18,7 +18,7 @@ class EmitterLike(Protocol):
 
 
 class _Bfloat(ir.Type):
-    """llvmlite has no such type of its own."""
+    """LLVM's `bfloat` type, which llvmlite lacks."""
 
     def _to_string(self) -> str:
         return "bfloat"
@@ -34,7 +34,7 @@ BFLOAT = _Bfloat()
 
 
 class Widened(Value):
-    """A float32 that was made from the bits of a bf16. It keeps them, so storing it as one costs no rounding."""
+    """A float32 widened from a bf16. It keeps the bf16's bits, so storing it as bf16 again needs no rounding."""
 
     def __init__(self, k: EmitterLike, bits: Value) -> None:
         if _is_native(k) and bits.lanes in (16, 32):
@@ -47,7 +47,7 @@ class Widened(Value):
 
 
 def narrowed(k: EmitterLike, value: Value) -> Value:
-    """The bits of the nearest bf16, with ties to even. A NaN stays one."""
+    """The bits of the nearest bf16, with ties to even. A NaN stays a NaN."""
     if isinstance(value, Widened):
         return value.narrow
     if _is_native(k) and value.lanes == 32:
@@ -60,22 +60,22 @@ def narrowed(k: EmitterLike, value: Value) -> Value:
 
 
 def rounded(k: EmitterLike, value: Value) -> Value:
-    """To the precision of bf16."""
+    """`value` rounded to the precision of bf16, but still a float32."""
     return Widened(k, narrowed(k, value))
 
 
 def words(halves: Value) -> Value:
-    """Each two neighbouring 16-bit lanes as one of 32."""
+    """Reinterprets each two neighbouring 16-bit lanes as one 32-bit word."""
     return Value(halves.builder, halves.builder.bitcast(halves.raw, ir.VectorType(I32, halves.lanes // 2)))
 
 
 def pairs(low: Value, high: Value) -> Value:
-    """Words, each made of the same 16-bit lane of both."""
+    """Interleaves two vectors of 16-bit lanes: word i holds lane i of `low` and lane i of `high`."""
     return words(low.shuffle(high, [lane + half * low.lanes for lane in range(low.lanes) for half in (0, 1)]))
 
 
 def paired_halves(k: EmitterLike, both: Value) -> Value:
-    """The `pairs` of a float32 vector's two halves, which are rounded together."""
+    """Rounds a float32 vector to bf16 in one conversion, and gives the `pairs` of its two halves."""
     bits, half = narrowed(k, both), both.lanes // 2
     return pairs(*(bits.shuffle(bits, list(range(first, first + half))) for first in (0, half)))
 

@@ -11,7 +11,7 @@ from fusefleet.kernels.codegen.values import ITEM_BYTES
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory that kernels name. With no `array`, it lives in the arena from its first use to its last."""
+    """Memory that kernels read or write. With no `array`, it lives in the arena from its first use to its last."""
 
     size: int  # in elements
     dtype: str = "f32"

@@ -23,10 +23,10 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class KernelCache:
-    """Entries for one CPU, one LLVM and one text of the generator. Where it cannot write, it makes them anew."""
+    """Entries for one CPU, LLVM and version of the generator. An entry that cannot be written is remade each time."""
 
     def __init__(self, target: Target) -> None:
-        cpu = dataclasses.replace(target, guard=True)  # with the guard off, the same choices hold
+        cpu = dataclasses.replace(target, guard=True)  # so that runs with and without the guard share their choices
         self.folder = cache_root() / "kernels" / digest(f"{cpu} {llvmlite.__version__} {source_digest()}")
 
     def __contains__(self, name: str) -> bool:
@@ -41,13 +41,13 @@ class KernelCache:
     @overload
     def get(self, name: str, make: Callable[[], bytes], wait: bool) -> bytes | None: ...
     def get(self, name: str, make: Callable[[], bytes], wait: bool = True) -> bytes | None:
-        """The entry, made if need be. While another process is making it: waits, or else gives None."""
+        """The entry, made if it is missing. If another process is making it: waits, or gives None if not `wait`."""
         if (found := self._read(name)) is not None:
             return found
         with contextlib.ExitStack() as held:
             try:
                 self.folder.mkdir(parents=True, exist_ok=True)
-                # The lock only saves work, so a holder that is stuck is not waited for without end.
+                # The lock only avoids duplicate work, so stop waiting for a holder that is stuck.
                 held.enter_context(filelock.FileLock(self.folder / f"{name}.lock", timeout=120 if wait else 0))
             except filelock.Timeout:
                 if not wait:
@@ -78,7 +78,11 @@ class KernelCache:
 
 
 def sharing_work(items: Sequence[Item], get: Callable[[Item, bool], Made | None]) -> Iterator[tuple[Item, Made]]:
-    """`get(item, wait)` of each. It waits only in a second round, so processes with one cache divide the making."""
+    """Yields (item, `get(item, wait)`) for each item.
+
+    The first round skips what another process is making and only the second waits, so processes that share a cache
+    divide the work.
+    """
     for wait in (False, True):
         taken = []
         for item in items:
@@ -95,7 +99,7 @@ def digest(text: str) -> str:
 
 @functools.cache
 def source_digest() -> str:
-    """Of all that decides a kernel's code or a choice. The public operators only use kernels."""
+    """A hash of the source that decides kernels' code and choices: all of `kernels/` but the public operators."""
     root = Path(__file__).parents[1]
     users = ("operators", "__init__.py")
     paths = (path for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in users)

@@ -29,7 +29,7 @@ class Code:
 
 
 class Compiler:
-    """The code that it has loaded lives as long as it does."""
+    """Compiles and loads kernels for one target. Loaded code is valid for as long as its compiler lives."""
 
     def __init__(self, target: Target) -> None:
         self.target, self.cache = target, KernelCache(target)
@@ -38,7 +38,7 @@ class Compiler:
         self._loaded: dict[str, Code] = {}
 
     def load(self, kernels: Sequence[Kernel], progress: Progress | None = None, cpus: Sequence[int] = ()) -> list[Code]:
-        """`cpus` are idle, and may help to compile."""
+        """Compiles the kernels as needed, and links them. `cpus` are idle CPUs on which workers may help to compile."""
         names = [self._name(kernel) for kernel in kernels]
         missing = {name: kernel for name, kernel in zip(names, kernels, strict=True) if name not in self._loaded}
         for name, code in self._objects(missing, progress, cpus):
@@ -46,7 +46,7 @@ class Compiler:
         return [self._loaded[name] for name in names]
 
     def prepare(self, kernels: Sequence[Kernel], progress: Progress | None, cpus: Sequence[int]) -> None:
-        """Only compiles them into the cache, if that can be written."""
+        """Compiles the kernels into the cache without loading them. Does nothing if the cache cannot be written."""
         if self.cache.is_writable:
             deque(self._objects({self._name(kernel): kernel for kernel in kernels}, progress, cpus), maxlen=0)
 
@@ -67,7 +67,7 @@ class Compiler:
         return self.cache.get(name, lambda: self._object(kernel), wait)
 
     def assembly(self, kernel: Kernel) -> str:
-        """Works for any target, whatever this CPU is."""
+        """The kernel's assembly code. The target need not be this CPU."""
         return str(self._machine.emit_assembly(self._module(kernel)))
 
     def _object(self, kernel: Kernel) -> bytes:
@@ -104,8 +104,8 @@ class Compiler:
 
 
 def work() -> None:
-    """The whole life of one of the `workers`."""
-    gc.set_threshold(50_000)  # as the command does
+    """The entry point of a worker process that `workers.compiling` starts."""
+    gc.set_threshold(50_000)  # as in `cli/main.py`: compiling makes many lasting objects, and little garbage
     target, kernels = workers.assigned()
     compiler = Compiler(target)
     for kernel in kernels:

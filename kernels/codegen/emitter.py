@@ -52,7 +52,7 @@ class Lanes:
 
     channel: Index
     mask: Value | None
-    sample: Index | None = None  # if all the pixels that will be read are known to lie in one
+    sample: Index | None = None  # set if all the pixels that will be read are known to lie in this one sample
 
 
 class Emitter:
@@ -67,7 +67,7 @@ class Emitter:
         self._body = function.append_basic_block()
         self.builder = ir.IRBuilder(self._body)
         self.arguments, self.context = (Pointer(self.builder, raw, "i64") for raw in function.args[:2])
-        self._thread, self._knows_threads = Value(self.builder, function.args[2]), False
+        self._thread, self._fixed_shares = Value(self.builder, function.args[2]), False
         self._threads, self.batch = (self.scalar(self.context + word) for word in (Context.THREADS, Context.BATCH))
         self._scratch, self._scratch_bytes = Pointer(self.builder, function.args[3], "u8"), 0
         # The arguments are the address of the call's alarm, then each buffer's address, then each one's bytes.
@@ -77,21 +77,21 @@ class Emitter:
             )
             for i, b in enumerate(buffers, 1)
         }
-        self._probes: dict[int, Variable] = {}  # by their lanes
-        if target.bounds:  # a stray access is noted and sent to a harmless place, so that its test fails and lives
-            self._harmless = self.stack(ir.ArrayType(F64, 2 * self.lanes))
-            self._strayed = self.variable(self.constant(0, I1))
-        self.bundle: Index = 0  # of a grouped conv's channels; see `bundles`
+        self._probes: dict[int, Variable] = {}  # the guard's accumulators, by number of lanes
+        if target.bounds:  # an access out of bounds is recorded and redirected, so its test fails without a crash
+            self._dummy = self.stack(ir.ArrayType(F64, 2 * self.lanes))
+            self._out_of_bounds = self.variable(self.constant(0, I1))
+        self.bundle: Index = 0  # the current bundle of a grouped conv; see `bundles`
 
     @property
     def thread(self) -> Value:
-        """A kernel that asks for this or for `threads`, as one with sums for each thread does, keeps fixed shares."""
-        self._knows_threads = True
+        """This thread's number. Reading it or `threads`, as per-thread sums do, turns off work stealing."""
+        self._fixed_shares = True
         return self._thread
 
     @property
     def threads(self) -> Value:
-        self._knows_threads = True
+        self._fixed_shares = True
         return self._threads
 
     def finish(self) -> ir.Module:
@@ -99,12 +99,12 @@ class Emitter:
         for probe in (variable.value for variable in self._probes.values()):
             self._alarm(~self.reduce("and", probe.equals(probe)), NOT_FINITE)
         if self.target.bounds:
-            self._alarm(self._strayed.value, OUT_OF_BOUNDS)
+            self._alarm(self._out_of_bounds.value, OUT_OF_BOUNDS)
         self.builder.ret_void()
         self._prologue.branch(self._body)
         kind = ir.ArrayType(I64, 2)
         needs = ir.GlobalVariable(self.module, kind, f"{self.module.name}_needs")
-        needs.initializer, needs.global_constant = kind([self._scratch_bytes, int(self._knows_threads)]), True
+        needs.initializer, needs.global_constant = kind([self._scratch_bytes, int(self._fixed_shares)]), True
         return self.module
 
     def _alarm(self, flag: Value, bit: int) -> None:
@@ -161,9 +161,9 @@ class Emitter:
 
     @contextmanager
     def widened(self, channels: int) -> Iterator[None]:
-        """For work on so many channels of bf16: takes vectors two at a time if they then fill a cache line.
+        """Doubles the vector width for work on `channels` of bf16, where two vectors then fill a cache line.
 
-        They are then converted and stored together.
+        The two vectors are then converted and stored together.
         """
         isa, before = self.target.isa, self.lanes
         suits = isa.bf16_unit and isa.lanes == 16 and (round_up(channels, 16) % 32 == 0 or channels > 128)
@@ -180,22 +180,22 @@ class Emitter:
         return replace(at, extent=(at.address, self.constant(size))) if self.target.bounds else at
 
     def _access(self, at: Pointer, count: Value | int) -> ir.Value:
-        """The address for `count` elements, or for those of a mask."""
+        """The address at which to access `count` elements, or a mask's lanes. With `bounds`, it emits the check."""
         if not (at.extent and self.target.bounds):
             return at.raw
         if isinstance(count, Value):  # a mask: up to its last lane
             count = self.reduce("umax", count.choose(self.lane_numbers() + 1, 0)).to(I64)
         offset, size = at.address - at.extent[0], at.extent[1]
         stray = ((offset < 0) | (offset + count * ITEM_BYTES[at.dtype] > size)) & (self.constant(count) > 0)
-        self._strayed.value |= stray
-        return self.builder.select(stray.raw, self._harmless, at.raw)
+        self._out_of_bounds.value |= stray
+        return self.builder.select(stray.raw, self._dummy, at.raw)
 
     def pointer(self, at: Pointer, dtype: str) -> Pointer:
         """The address that is stored at `at`."""
         return Pointer(self.builder, self.builder.load(at.raw, typ=PTR), dtype)
 
-    def settled(self, at: Pointer) -> Pointer:
-        """The same address in one register. LLVM would else index each access near it, and x86 then splits an FMA."""
+    def in_register(self, at: Pointer) -> Pointer:
+        """Pins an address to one register, or LLVM would use indexed addressing, on which x86 splits an FMA in two."""
         raw = self.builder.asm(ir.FunctionType(PTR, [PTR]), "", "=r,0", [at.raw], side_effect=False)
         return replace(at, raw=raw)
 
@@ -216,7 +216,7 @@ class Emitter:
         return self._bounded(start, 8 * len(numbers))
 
     def factor(self, numbers: Sequence[float], index: Index) -> Value:
-        """One of some float32 constants, in every lane."""
+        """The float32 constant `numbers[index]`, in every lane."""
         words = self.table(np.array(numbers, np.float32).view(np.int32).tolist())
         return self.scalar(words + index).to(I32).bits(F32).splat(self.lanes)
 
@@ -224,7 +224,7 @@ class Emitter:
         return Value(self.builder, self.builder.load(self._access(at, 1), typ=STORED[at.dtype]))
 
     def load(self, at: Pointer, mask: Value | None = None) -> Value:
-        """A vector. bf16 widens to float32."""
+        """Loads a vector. bf16 is widened to float32."""
         kind = ir.VectorType(STORED[at.dtype], self.lanes)
         if mask is None:
             value = Value(self.builder, self.builder.load(self._access(at, self.lanes), typ=kind, align=1))
@@ -238,14 +238,15 @@ class Emitter:
             self.builder.store(value.raw, self._access(at, value.lanes or 1), align=1)
         elif self.target.isa.quick_masks:
             self._masked_store(at, value, mask)
-        else:  # most of a tensor's vectors are whole
+        else:  # masked stores are slow here, and most of a tensor's vectors need no mask
             with self.when(whole := self.reduce("and", mask)):
                 self.builder.store(value.raw, self._access(at, value.lanes), align=1)
             with self.when(~whole & self.reduce("or", mask)):
                 self._masked_store(at, value, mask)
 
     def _masked_store(self, at: Pointer, value: Value, mask: Value) -> None:
-        if ITEM_BYTES[at.dtype] < 4:  # given a constant mask of one lane, LLVM stores it without narrowing it
+        # Hide the mask's value: with a constant mask of one lane, LLVM fails to narrow what it stores.
+        if ITEM_BYTES[at.dtype] < 4:
             mask &= self._threads > 0
         self.call("llvm.masked.store", ir.VoidType(), value.raw, self._access(at, mask), mask.raw)
 
@@ -255,13 +256,16 @@ class Emitter:
             self.store(at + offset, self.vector(0, I32 if at.dtype == "bf16x2" else F32))
 
     def prefetch(self, at: Pointer, to_write: bool = False) -> None:
-        """Asks for a line to be brought to the L2 cache, or nearer and for this core alone. Any address is safe."""
+        """Prefetches a line into L2, or with `to_write` nearer and exclusive to this core. Any address is safe."""
         self.call("llvm.prefetch", ir.VoidType(), at.raw, I32(int(to_write)), I32(2), I32(1))
 
     def channels(
         self, first: Index, vectors: int, total: int, step: int | None = None, sample: Index | None = None
     ) -> list[Lanes]:
-        """`vectors` vectors of channels out of `total`. `first` is a multiple of `step` (by default, their width)."""
+        """The `Lanes` of `vectors` vectors from channel `first` on, masked if they can pass channel `total`.
+
+        `first` is a multiple of `step`, which by default is the width of all the vectors together.
+        """
         starts = [first + v * self.lanes for v in range(vectors)]
         if total % (step or vectors * self.lanes) == 0:
             return [Lanes(start, None, sample) for start in starts]
@@ -296,7 +300,7 @@ class Emitter:
 
     @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
-        """An endless loop. Gives a function that leaves it if its argument is true."""
+        """Emits an endless loop. Yields a function that breaks out of the loop if its argument is true."""
         body, end = self.builder.append_basic_block(), self.builder.append_basic_block()
 
         def leave(flag: Value) -> None:
@@ -323,7 +327,7 @@ class Emitter:
         self.builder.position_at_end(end)
 
     def bundles(self, count: int, strides: Sequence[tuple[Buffer, int]]) -> Iterator[None]:
-        """Loops over `self.bundle`, with each of these buffers moved on by its stride at each turn."""
+        """Loops over `self.bundle`. In each iteration, each of these buffers' pointers has advanced by its stride."""
         starts = dict(self._pointers)
         for bundle in self.range(count):
             self.bundle = bundle
@@ -332,7 +336,7 @@ class Emitter:
         self.bundle, self._pointers = 0, starts
 
     def span(self, count: Index) -> tuple[Value, Value]:
-        """This thread's part of `range(count)`, or one piece of a part where threads take each other's work."""
+        """The bounds of this thread's share of `range(count)`; with work stealing, of one piece of a share."""
         return self._thread * count // self._threads, (self._thread + 1) * count // self._threads
 
     def share(self, count: Index) -> Iterator[Value]:
@@ -342,7 +346,7 @@ class Emitter:
             self.poll()
 
     def poll(self) -> None:
-        """On the first thread, lets messages that are in flight move on. It costs a look at the clock."""
+        """On the first thread, lets messages in flight make progress if a poll is due. Checking reads the clock."""
         hook, due = self.context + Context.POLL, self.context + Context.NEXT_POLL
         with self.when(~self.scalar(hook).equals(0)):  # noqa: SIM117 (two branches)
             with self.when(self._now() >= self.scalar(due)):

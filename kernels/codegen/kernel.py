@@ -16,7 +16,7 @@ class Kernel(Protocol):
     """A frozen dataclass whose fields (buffers, numbers, tuples, more dataclasses) determine its code."""
 
     def emit(self, k: Emitter) -> None:
-        """Emits what one thread does. All run a kernel together, and finish it before any that depends on it."""
+        """Emits one thread's work. All threads run a kernel together, and finish it before any dependent kernel."""
 
 
 class ByChannel:
@@ -29,7 +29,7 @@ class ByChannel:
 
 
 def describe(kernel: object) -> tuple[str, list[Buffer]]:
-    """A text that is equal for kernels that can share code, and the buffers that are this one's arguments."""
+    """A key that is equal for kernels that can share code, and the buffers that are this kernel's arguments."""
     buffers: dict[Buffer, int] = {}
 
     def text(part: object) -> str:

@@ -58,7 +58,7 @@ class Target:
         return set(self.features.split(",")).issuperset(f"+{name}" for name in self.isa.needs)
 
     def without_unit(self) -> "Target":
-        """On the next row of `ISAS`, as if the CPU lacked the features that only this row needs."""
+        """This target on a later row of `ISAS`, as if the CPU lacked the features of its bf16 unit."""
         rows = list(ISAS.values())
         later = [isa for isa in rows[rows.index(self.isa) + 1 :] if set(isa.needs) < set(self.isa.needs)]
         lost = {f"+{name}" for name in set(self.isa.needs) - set(later[0].needs)}
@@ -68,9 +68,9 @@ class Target:
 
 @functools.cache
 def host() -> Target:
-    """What this CPU says that it has. Kernels run on `microkernels.trial.proven_host()`."""
+    """The target that this CPU's feature flags give. Kernels use `microkernels.trial.proven_host()`, which tests it."""
     features = binding.get_host_cpu_features()
-    if binding.get_process_triple().startswith("aarch64"):  # LLVM does not look for this one
+    if binding.get_process_triple().startswith("aarch64"):  # LLVM does not detect Arm's bf16
         features["bf16"] = bool(ctypes.CDLL(None).getauxval(_AT_HWCAP2) & _HWCAP2_BF16)
     isa = next(isa for isa in ISAS.values() if all(features.get(name) for name in isa.needs))
     return Target(isa, _l2_bytes(), binding.get_process_triple(), binding.get_host_cpu_name(), features.flatten())

@@ -21,7 +21,7 @@ LINE = 64  # bytes in a cache line
 
 
 class _Splat(ir.Constant):
-    """llvmlite would spell out each lane."""
+    """A constant vector of one value, printed as `splat`. llvmlite would print each lane."""
 
     def __init__(self, scalar: ir.Constant, lanes: int) -> None:
         self.type, self.constant = ir.VectorType(scalar.type, lanes), f"splat ({scalar})"
@@ -32,7 +32,7 @@ class _Splat(ir.Constant):
 
 @functools.cache
 def _constant(element: ir.Type, number: str, lanes: int) -> ir.Constant:
-    """Making and printing constants would else be a third of a generator's time. As text, 0 and −0 differ."""
+    """Cached, as making and printing constants would take a third of code generation. Text keeps 0 and −0 apart."""
     scalar = element(int(number) if isinstance(element, ir.IntType) else float(number))
     return _Splat(scalar, lanes) if lanes else scalar
 
@@ -139,7 +139,7 @@ class Value:
         return self.like(other) / self
 
     def __floordiv__(self, other: Index) -> Value:
-        """Like `%` and `>>`, for values that are not negative."""
+        """Unsigned, like `%` and `>>`: the values must not be negative."""
         return self if other == 1 else self._apply("udiv", "", other)
 
     def __mod__(self, other: Index) -> Value:

@@ -1,6 +1,6 @@
-"""Other processes that compile into the cache beside this one. Threads cannot: Python and llvmlite each have one lock.
+"""Worker processes that compile into the cache. Threads would not help: Python and llvmlite each have a global lock.
 
-They hand nothing back but the cache's entries, so whatever they fail to make is made by the process that needs it.
+Workers return nothing but the cache's entries, so the process that needs a kernel compiles it if they fail to.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ _PROGRAM = "from fusefleet.kernels.codegen.compiler import work; work()"
 
 @contextlib.contextmanager
 def compiling(target: Target, kernels: Sequence[Kernel], cpus: Sequence[int]) -> Iterator[None]:
-    """Meanwhile, a worker on each of these CPUs compiles those kernels that no other process has taken."""
+    """During the block, a worker on each of these CPUs compiles the kernels that no other process has taken."""
     cpus = cpus[: min(_MOST_WORKERS, max(0, len(kernels) // _KERNELS_EACH - 1))]
     work = json.dumps(_encoded((os.getpid(), target, *reversed(kernels)), {})) if cpus else ""
     with contextlib.ExitStack() as stack:
@@ -49,7 +49,7 @@ def _end(worker: "subprocess.Popen[bytes]") -> None:
 
 
 def _encoded(part: Any, numbers: dict[Buffer, int]) -> Any:
-    """As JSON, without the buffers' memory. A rank promises to unpickle nothing."""
+    """A kernel or a target as JSON values, without the buffers' memory. Ranks must never unpickle anything."""
     if isinstance(part, Buffer):
         return {"buffer": numbers.setdefault(part, len(numbers)), "size": part.size, "dtype": part.dtype}
     if dataclasses.is_dataclass(part):
@@ -70,6 +70,6 @@ def _decoded(part: Any, buffers: dict[int, Buffer]) -> Any:
 
 
 def assigned() -> tuple[Target, Iterator[Kernel]]:
-    """In a worker: its target and its kernels, which end early if the process that started it does."""
+    """In a worker: reads its target and its kernels. The iterator ends early if the parent process dies."""
     parent, target, *kernels = _decoded(json.loads(sys.stdin.readline()), {})
     return target, (kernel for kernel in kernels if os.getppid() == parent)

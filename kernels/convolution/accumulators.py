@@ -1,4 +1,4 @@
-"""Where weight gradients gather, and the kernel that adds them up in a fixed order."""
+"""The buffers in which weight gradients accumulate, and the kernel that adds them up in a fixed order."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from fusefleet.kernels.convolution.transforms import from_points
 class Accumulators:
     """[split, chunk, part, panel, tile, plane, tile rows, tile width]. A work item owns one (split, chunk, part).
 
-    A plane is a term of one of Winograd's products, or a tap; or, where few channels lie close, a whole row of taps.
+    A plane is a term of one of Winograd's products, or a tap; or a whole row of taps, where channels are few.
     """
 
     shape: ConvShape
@@ -94,7 +94,8 @@ class Collect:
 
     def emit(self, k: Emitter) -> None:
         layout, shape, choice = self.layout, self.layout.shape, self.layout.choice
-        pieces = choice.vectors if choice.splits > 4 else 1  # of a panel: with many threads, small layers have too few
+        # Split each panel, or small layers would have too few work items for many threads.
+        pieces = choice.vectors if choice.splits > 4 else 1
         for item in k.share(layout.panels * shape.channels * pieces):
             panel, channel, each = (
                 item // (shape.channels * pieces),
@@ -154,7 +155,7 @@ class Collect:
     def _in_plane(
         self, k: Emitter, number: Value, sums: Callable[[Sequence[int]], list[Value]]
     ) -> Iterator[tuple[Value, Value]]:
-        """The (tap, gradient) of one of the scheme's `depth_taps`, whose `sums` can be had for some products."""
+        """Yields (tap, gradient) for the scheme's depth tap `number`. `sums(products)` gives those products' totals."""
         scheme = self.layout.scheme
         first = k.scalar(k.table(scheme.depth_taps) + number) * scheme.shape.plane_taps
         for piece in scheme.split:

@@ -13,18 +13,18 @@ from fusefleet.kernels.codegen.kernel import Kernel, describe, with_buffers
 from fusefleet.kernels.codegen.values import ceil_div, round_up
 from fusefleet.kernels.convolution.shape import ConvShape
 
-_MOVING = 24  # cycles to bring a vector to a tile or from it, and as many again for each visit to a pixel
+_MOVE_CYCLES = 24  # cycles to move a vector to or from a tile, and as many again for each visit to a pixel
 
 
 def bundle_sizes(shape: ConvShape, lanes: int) -> list[int]:
-    """The two likeliest numbers of groups for a bundle: more of them multiply more zeros, but waste fewer lanes."""
+    """The two most promising numbers of groups for a bundle. More groups multiply more zeros, but waste fewer lanes."""
 
     def cycles(groups: int) -> float:
         dense = one_bundle(shape, groups)
         channels, filters = ceil_div(dense.channels, lanes), ceil_div(dense.filters, lanes)
         taps = shape.taps / 4 if shape.suits_winograd else shape.taps
         products = taps * (dense.channels * filters + dense.filters * channels) / 4
-        return (products + _MOVING * (channels + filters + 2)) / groups
+        return (products + _MOVE_CYCLES * (channels + filters + 2)) / groups
 
     return sorted((n for n in range(1, shape.groups + 1) if shape.groups % n == 0), key=cycles)[:2]
 
@@ -48,7 +48,7 @@ class EachBundle:
 def for_each_bundle(
     kernels: Sequence[Kernel], count: int, shared: Sequence[Buffer], wider: dict[Buffer, Buffer]
 ) -> list[Kernel]:
-    """One bundle's `kernels`, for all. Any buffer that is not `shared` gets a `wider` one, with a part for each."""
+    """Repeats one bundle's `kernels` for all. Each buffer not in `shared` gets a `wider` one, a part per bundle."""
     result: list[Kernel] = []
     for kernel in kernels:
         own = [buffer for buffer in describe(kernel)[1] if buffer in wider or buffer not in shared]

@@ -20,13 +20,13 @@ _STREAM = 5  # cycles that are lost on a vector from beyond L2, despite prefetch
 _TRANSFORM = 6  # cycles to take a vector to or from one of Winograd's points, within L2
 _ALONG_DEPTH = 2  # more cycles, where the depth is transformed too
 _MOST_PLANES = 16  # in a block. Planes often lie a power of two apart, and so share their cache sets
-_FEW_POINTS = 64  # a block of fewer spends much of its time on fetching the weights, so a larger one is tried too
+_FEW_POINTS = 64  # a block of fewer points spends much of its time fetching weights, so a larger one is tried too
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 32)  # ways to divide channels or filters
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a choice depends on beside the layer."""
+    """What a choice depends on, apart from the layer."""
 
     isa: Isa
     l2_bytes: int
@@ -45,7 +45,7 @@ def _best_rows(count: int, vectors: int, isa: Isa) -> int:
 
 
 def _variants(isa: Isa, filters: int, usual: int, other: int) -> list[tuple[int, int]]:
-    """(block limit, vectors): the usual pair, then one thing changed at a time."""
+    """(block limit, vectors) to try: the usual pair first, then pairs that differ from it in one of the two."""
     best, *rest = dict.fromkeys(tile_vectors(isa, filters, wanted) for wanted in isa.tile_vectors)
     return [(usual, best), (other, best), *((usual, vectors) for vectors in rest)]
 
@@ -55,7 +55,7 @@ def shares_of(count: int) -> list[int]:
 
 
 def blocks_of(gather: Gather, batch: int) -> Iterator[tuple[int, int]]:
-    """(images, band), from the smallest up."""
+    """Yields the candidate block sizes as (images, band), from the smallest up."""
     height, most = gather.down.points, gather.most_images(batch)
     yield from ((1, band) for band in sorted({ceil_div(height, bands) for bands in range(1, height + 1)}))
     yield from ((images, height) for images in (2, 3, 4, 6, 8, 12, 16, 32, 64, 128) if images <= most)
@@ -86,7 +86,7 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, effort:
         cycles = ceil_div(points, rows) * part * depth * _step(rows, vectors) + streamed * _STREAM
         cycles += staged * ceil_div(gather.depth, lanes) * (_STAGE + effort) + 20 * ceil_div(gather.width, lanes) + 300
         items = gather.blocks(machine.batch, images, band) * ceil_div(panels, part)
-        over = max(footprint / budget, points / 1024, 1)  # float32 sums stay short
+        over = max(footprint / budget, points / 1024, 1)  # the limit on points keeps float32 sums short
         choice = Choice(0, rows, vectors, chunk, part, images, band)
         return (over, ceil_div(items, machine.threads) * cycles), choice
 
@@ -95,11 +95,11 @@ def _direct(gather: Gather, machine: Machine, vectors: int, budget: int, effort:
 
 
 def pointwise_choices(gather: Gather, machine: Machine, effort: int) -> list[Choice]:
-    """Both gradients of a 1×1 conv in one kernel, where the weights and a thread's sums of them stay in L2."""
+    """Choices for both gradients of a 1×1 conv in one kernel, if the weights and a thread's gradient both fit in L2."""
     down, across, isa = gather.down, gather.across, machine.isa
     weights = gather.depth * gather.width
     each = machine.batch * gather.deep.points * down.points * across.points / machine.threads
-    # A thread's own sums must be small beside the tensors that it need not read again.
+    # A thread's copy of the weight gradient must be small compared with the tensors that fusing saves it reading.
     if weights * 4 > machine.l2_bytes // 4 or 4 * weights > each * (gather.depth + gather.width):
         return []
     vectors = tile_vectors(isa, gather.width, isa.tile_vectors[0])
@@ -204,7 +204,7 @@ def shared_choice(scheme: Scheme, machine: Machine, of_weights: bool) -> Choice:
 
 
 def within(shape: ConvShape, outer: Choice, machine: Machine) -> Choice:
-    """The weight gradient's choice inside the input gradient's kernel."""
+    """The weight gradient's choice when it is fused into the input gradient's kernel, whose choice is `outer`."""
     vectors = tile_vectors(machine.isa, shape.filters, outer.vectors)
     rows = _best_rows(shape.channels, vectors, machine.isa)
     panels = ceil_div(shape.filters, vectors * machine.isa.lanes)
@@ -216,7 +216,7 @@ def weight_choices(shape: ConvShape, m: int, machine: Machine, effort: int = 0, 
     if not m:
         budgets = l2 // 8, l2 // 2
     elif len(scheme.products) * scheme.terms * shape.channels * shape.filters * 4 > l2:
-        budgets = l2 * 16, l2 // 2  # each block makes a trip through the sums, so few blocks
+        budgets = l2 * 16, l2 // 2  # each block reads and writes all the sums, so prefer few, large blocks
     else:
         budgets = l2 // 3, l2
     return [
@@ -236,7 +236,7 @@ def _weight_options(
         layout = Accumulators(shape, Choice(m, 1, vectors, chunk, part, winograd_depth=depth_m), lanes)
         rows, filters = _best_rows(layout.tiles, vectors, isa), part * layout.width
         owners = layout.chunks * layout.parts
-        # Threads that outnumber the pieces of the weights take copies, but only of pieces that fit their cache.
+        # With more threads than pieces of the weights, threads take copies of a piece, but only if it fits in cache.
         splits = max(1, machine.threads // owners) if layout.item_size * 4 <= machine.l2_bytes * 4 else 1
         images, band, tiles = 1, 1, 0
         if m:
@@ -271,7 +271,7 @@ def _weight_options(
 
 
 def _fullest_stack(scheme: Scheme, most: int, total: int) -> tuple[int, int]:
-    """The block that wastes least: on tiles that do not exist, on its halo, and on its trip through the sums."""
+    """The (tiles, planes) of the block that wastes least on missing tiles, on its halo, and on updating the sums."""
 
     def cost(tiles: int, planes: int) -> float:
         blocks = ceil_div(total, tiles) * ceil_div(scheme.deep.points, planes)

@@ -1,7 +1,7 @@
-"""Depthwise convolution. It has no matrix product, and memory is what it waits for.
+"""Depthwise convolution. It has no matrix product, and is bound by memory.
 
-So one nest makes both gradients: the `dy` vectors that an input's gradient gathers are the very ones that the input
-multiplies for the weights' gradient.
+So one loop nest makes both gradients: the `dy` vectors that an input's gradient sums are the same ones that this
+input is multiplied by for the weights' gradient.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Evaluator, Place, Source, padded, values_at, vector_cycles
 
 _LINE = 16  # channels in a cache line
-_ABREAST = 4  # vectors
-_LEAD = 8  # pixels by which a line is asked for before it is used
+_INTERLEAVE = 4  # vectors that are evaluated side by side
+_LEAD = 8  # how many pixels ahead a line is prefetched
 
 
 def can_unroll(shape: ConvShape) -> bool:
-    """The code has instructions for each tap."""
+    """Whether the window is small enough for the depthwise kernel, which unrolls every tap."""
     return shape.plane_taps <= 9 * 9 and shape.taps <= 7 * 7 * 7
 
 
@@ -76,8 +76,8 @@ class Depthwise:
 class _Nest:
     """for block and chunk of channels → a cache line of channels → stage, filter, sink, correlate
 
-    Each of the four has the registers to itself, and hands the block on through the thread's cache. The two that
-    multiply take a tile of points along a row, so that each value that they load serves a whole row of taps.
+    Each of the four steps has all the registers, and passes the block on through the thread's cache. Filter and
+    correlate take a tile of points along a row, so that each value that they load serves a whole row of taps.
     """
 
     def __init__(self, k: Emitter, kernel: Depthwise) -> None:
@@ -88,18 +88,19 @@ class _Nest:
         block, self.tile = (self.choice.images, self.choice.band), self.choice.rows
         self.blocks = Blocks(k, gather, *block)
         self.chunks, self.vectors = ceil_div(self.shape.channels, self.choice.chunk), _LINE // k.lanes
-        self.abreast = max(1, _ABREAST // self.vectors)  # pixels whose expressions are evaluated side by side
-        self.points_abreast = max(1, self.abreast // len(gather.phases))
+        self.interleave = max(1, _INTERLEAVE // self.vectors)  # pixels whose expressions are evaluated side by side
+        self.point_interleave = max(1, self.interleave // len(gather.phases))
         tensors = self.filtering.sink.tensors if self.filtering else ()
-        self.tensors = dict.fromkeys(tensors + (self.correlating.x.tensors if self.correlating else ()))  # at a target
-        # Rough cycles, by which the fetching of the next item is spread over this one.
+        # The tensors that are read or written at each target pixel.
+        self.tensors = dict.fromkeys(tensors + (self.correlating.x.tensors if self.correlating else ()))
+        # Rough costs in cycles, used to spread the prefetching of the next work item over this one.
         sunk = self.filtering.sink.expressions if self.filtering else ()
         self.fill_cycles = self.vectors * vector_cycles([kernel.source])
         self.put_cycles = self.vectors * vector_cycles([*sunk, *([self.correlating.x] if self.correlating else [])])
         self.point_cycles = ceil_div(self.shape.taps, 2)
         self.stage = Stage(k, kernel.source, *gather.axes, *block, _LINE, _LINE)
         self.staged = self.stage.allocate()
-        k.clear(self.staged, self.stage.size)  # the padding beside each row stays as it is now
+        k.clear(self.staged, self.stage.size)  # the padding beside each row is zeroed only here
         # [image, row, point, phase, channel]: first the filter's results, and then `x` in their place.
         self.step = len(gather.phases) * _LINE
         self.line = round_up(gather.across.points, self.tile) * self.step
@@ -167,7 +168,7 @@ class _Nest:
                         k.store(held + first * self.step + (point * self.step + index * _LINE), total.value)
 
     def _groups(self, first: int, last: int, size: int, cycles: int) -> Iterator[list[Value]]:
-        """Loops over `first:last`, a few at a time, and then over what is left. Each takes about `cycles`."""
+        """Loops over `first:last` in groups of `size`, then over the remainder. Each element takes about `cycles`."""
         whole = last - (last - first) % size
         for start, stop, count in ((first, whole, size), (whole, last, last - whole)):
             for number in self.k.range(start, stop, count) if count else ():
@@ -194,7 +195,7 @@ class _Nest:
                         k.clear(line, stage.line)
                 with k.when(inside):
                     origin = (plane * height + row) * width + across.low
-                    for some in self._groups(first, last, self.abreast, self.fill_cycles):
+                    for some in self._groups(first, last, self.interleave, self.fill_cycles):
                         for column in some:
                             prefetch_to_l1(k, stage.source.tensors, origin + (column + _LEAD) * across.sample, channel)
                         places = [Place(one, origin + column * across.sample) for column in some for one in evaluators]
@@ -221,7 +222,7 @@ class _Nest:
 
             for image, row, _, held in self._rows(block, 0):
                 for points in self._groups(
-                    0, across.points, self.points_abreast, len(self.gather.phases) * self.put_cycles
+                    0, across.points, self.point_interleave, len(self.gather.phases) * self.put_cycles
                 ):
                     waiting: list[tuple[Value, Pointer]] = []
                     for point, (index, phase) in itertools.product(points, enumerate(self.gather.phases)):
@@ -231,7 +232,7 @@ class _Nest:
                         pixel += phase.across.offset
                         cell = held + point * self.step + index * _LINE
                         inside = _is_inside(down, phase.down, top) & _is_inside(across, phase.across, left) & exists
-                        if waiting and (inside is not True or len(waiting) == self.abreast):
+                        if waiting and (inside is not True or len(waiting) == self.interleave):
                             put(waiting)
                             waiting = []
                         if isinstance(inside, bool):
@@ -245,11 +246,11 @@ class _Nest:
                         put(waiting)
 
     def _result(self, cell: Pointer, lanes: Lanes) -> Value:
-        """A vector past the last channel was never filtered."""
+        """Loads a filtered vector, with zeros in the lanes past the last channel, which may never have been written."""
         return self.k.load(cell) if lanes.mask is None else lanes.mask.choose(self.k.load(cell), 0)
 
     def _correlate(self, block: Block, offset: Value, channel: Value) -> None:
-        """As many rows of taps at a time as have their sums in registers, beside a row's worth of `x`."""
+        """Adds a block to the weight gradient, as many rows of taps at a time as fit in registers with a row of `x`."""
         k, points, stride = self.k, self.gather.across.points, self.gather.across.staged_stride * _LINE
         rows = [(index, row) for index, phase in enumerate(self.gather.phases) for row in self._tap_rows(phase)]
         widest = max((len(row) for _, row in rows), default=1)
@@ -277,7 +278,7 @@ class _Nest:
         held: Pointer,
         sums: dict[int, Variable],
     ) -> None:
-        """From left to right, so that few values of `x` are live, and each tap takes its points in order."""
+        """Accumulates from left to right, so that few values of `x` are live, and each tap sums its points in order."""
         k = self.k
         self.pace.spend(ceil_div(points * sum(len(row) for _, row in rows), 2))
         x = functools.cache(lambda index, point: k.load(held + (point * self.step + index * _LINE)))
@@ -288,7 +289,7 @@ class _Nest:
                 sums[tap].value = k.fma(x(index, point), value, sums[tap].value)
 
     def _tap_rows(self, phases: Phases) -> list[dict[int, int]]:
-        """Row by row, where each of a phase's taps reads, from its point's place in the stage."""
+        """For each row of a phase's taps: {tap: the offset that it reads in the stage, relative to its point}."""
         sizes = self.stage.area, self.stage.line, _LINE
         planes, rows, columns = (
             {tap: (phase.first - axis.low + i * axis.tap_step) * size for i, tap in enumerate(phase.taps)}
@@ -300,7 +301,7 @@ class _Nest:
         ]
 
     def _uses(self, row: dict[int, int], points: int) -> dict[int, list[tuple[int, int]]]:
-        """For each place that a tile reads with a row of taps, from left to right: the (point, tap) that meet there."""
+        """For each offset that a tile reads with a row of taps, from left to right: the (point, tap) that use it."""
         uses = defaultdict(list)
         for point, (tap, place) in itertools.product(range(points), row.items()):
             uses[place + point * self.gather.across.staged_stride * _LINE].append((point, tap))
@@ -314,7 +315,7 @@ class _Nest:
             k.store(self.weights + tap * k.lanes, rounded(k, weight) if self.filtering.to_bf16 else weight)
 
     def _regions(self, block: Block, channel: Value) -> list[Region]:
-        """All that a block reads and writes."""
+        """All the memory that a block reads and writes, for prefetching."""
         stride = self.gather.down.target_stride
         planes = self.choice.images * self.gather.deep.target_stride if self.choice.images > 1 else 1
         rows = (planes - 1) * self.height + min(self.height, self.choice.band * stride)

@@ -16,7 +16,7 @@ from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Source
 from fusefleet.kernels.tile import Depth, multiply, put
 
-_NOWHERE = 1 << 40  # the target of a point that has none
+_NO_TARGET = 1 << 40  # a pixel number past any tensor's end, for a point that has no target
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class _Nest:
         self.stage = Stage(k, kernel.source, *gather.axes, choice.images, choice.band, choice.chunk, pitch)
         self.staged, self.correlation = self.stage.allocate(), kernel.correlation
 
-        # (image, row, column) of each of a block's points. A tile is any `rows` of them in a row.
+        # (image, row, column) of each of a block's points. A tile is any `choice.rows` consecutive points.
         self.points = [
             (image, row, column)
             for image in range(choice.images)
@@ -59,7 +59,7 @@ class _Nest:
             for column in range(gather.across.points)
         ]
         self.tiles = ceil_div(len(self.points), choice.rows)
-        # Tiles wait here for the epilogue. With several chunks, a whole block's do.
+        # Tiles are kept here until the epilogue. With several chunks, all the tiles of a block are.
         held = len(gather.phases) * self.tiles * choice.part if self.chunks > 1 else 1
         self.sums = k.scratch(held * choice.rows * self.width)
 
@@ -180,7 +180,7 @@ class _Nest:
         return multiply(k, a, starts, b, self.choice.vectors, depths, ahead)
 
     def _target(self, phases: Phases, point: Value) -> Value:
-        """The pixel that a point makes, counted from the block's first."""
+        """The target pixel of a point, counted from the block's first."""
         if len(self.gather.phases) == 1:
             return point
         height, width = self.gather.down.target_size, self.gather.across.target_size
@@ -190,5 +190,5 @@ class _Nest:
                 at * axis.target_stride + phase.offset
                 for at, axis, phase in zip(place, self.gather.axes, phases, strict=True)
             )
-            pixels.append((image * height + row) * width + column if row < height and column < width else _NOWHERE)
+            pixels.append((image * height + row) * width + column if row < height and column < width else _NO_TARGET)
         return self.k.scalar(self.k.table(pixels) + point)

@@ -56,7 +56,7 @@ def correlate(
     add: Value,
     next_block: list[Region],
 ) -> None:
-    """Puts xᵀ × dy of one block, whose `operands` are staged, to an item's sums."""
+    """Adds xᵀ × dy of one block, whose `operands` are staged, to a work item's sums; or overwrites unless `add`."""
     ((inputs, a), (outputs, b)), choice = operands, layout.choice
     deep, down, across, kernel = inputs.deep, inputs.down, inputs.across, layout.shape.kernel
     planes_across = kernel[1] // layout.taps_in_plane

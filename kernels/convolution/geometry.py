@@ -62,7 +62,7 @@ class Axis:
 
     @property
     def sample(self) -> int:
-        """Where a point reads one source, only every so many are staged."""
+        """The step between staged sources. If a point reads only one source, those that a stride skips are left out."""
         return self.stride if self.reach == 1 else 1
 
     @property
@@ -91,7 +91,7 @@ class Gather:
     down: Axis
     across: Axis
     depth: int  # of the matrix product: the source's channels
-    width: int  # the target's
+    width: int  # the target's channels
     kernel: Pair  # in a plane
 
     @classmethod
@@ -125,7 +125,7 @@ class Gather:
         return sum(phases.taps for phases in self.phases)
 
     def tap(self, plane: int, row: int, column: int) -> int:
-        """Its place among the weights."""
+        """The tap's index in the weights."""
         return (plane * self.kernel[0] + row) * self.kernel[1] + column
 
     def staged(self, images: int, band: int) -> int:
@@ -133,7 +133,7 @@ class Gather:
         return self.deep.staged(images) * self.down.staged(band) * self.across.staged(self.across.points)
 
     def most_images(self, batch: int) -> int:
-        """In a block."""
+        """The most images, or planes of a volume, that a block can have."""
         return self.deep.points if self.is_volume else batch
 
     def blocks(self, batch: N, images: int, band: int) -> N:
@@ -150,17 +150,17 @@ class Block:
     row: Value
     rows: Value
     plane: Value | None
-    sample: Value | None  # if it lies in only one
+    sample: Value | None  # set if the whole block lies in one sample
 
     def source(self, deep: Axis, staged: Index) -> tuple[Value, Value, Value | bool]:
-        """For a staged plane: its sample, its number among the whole batch's planes, and whether it is no padding."""
+        """For a staged plane: its sample, its number among the batch's planes, and whether it exists or is padding."""
         if self.plane is None:
             return self.image + staged, self.image + staged, True
         plane = self.plane * deep.stride + staged * deep.sample + deep.low
         return self.image, self.image * deep.source_size + plane, (plane >= 0) & (plane < deep.source_size)
 
     def target(self, deep: Axis, image: Index, offset: Index = 0) -> tuple[Value, Value, Value | bool]:
-        """The same for the plane that one of its images makes, in the phase of this `offset`."""
+        """As `source`, for the target plane of the block's `image`, in the phase with this `offset`."""
         if self.plane is None:
             return self.image + image, self.image + image, True
         plane = (self.plane + image) * deep.target_stride + offset
@@ -168,7 +168,7 @@ class Block:
         return self.image, self.image * deep.target_size + plane, exists
 
     def pixels(self, gather: Gather, offset: Index = 0) -> tuple[Value, Value]:
-        """Its first target pixel, and the end of the last plane that it makes in the phase of this `offset`."""
+        """The block's first target pixel, and the end of its last target plane in the phase with this `offset`."""
         deep, height, width = gather.deep, gather.down.target_size, gather.across.target_size
         first = (self.target(deep, 0)[1] * height + self.row * gather.down.target_stride) * width
         end = self.target(deep, self.images - 1, offset)[1] + 1

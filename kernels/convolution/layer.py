@@ -6,7 +6,7 @@ from fusefleet.kernels.codegen.values import ceil_div
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.shape import Choice, ConvShape
 
-_WORTH_TIMING = 1.3  # times the cycles of a volume's likeliest scheme
+_WORTH_TIMING = 1.3  # a volume's scheme is timed only if its estimated cycles are within this factor of the best
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,8 @@ class ConvProblem:
     algorithm: str = "auto"  # or direct, or winograd
     bf16: bool = False
     effort: int = 0  # cycles to evaluate a vector of its input, if that is a costly expression
-    rough_gradients: bool = False  # they may have the 1% of error that Winograd's algorithm has with bf16 products
+    # Allows the 1% of error in gradients that Winograd's algorithm has with bf16 products.
+    rough_gradients: bool = False
 
     def __post_init__(self) -> None:
         if self.algorithm == "winograd" and not self.shape.suits_winograd:
@@ -34,13 +35,13 @@ class ConvProblem:
         if shape.stride != (1, 1) or (self.algorithm == "auto" and fewest < 8):  # the transforms would cost more
             return []
         sizes = [2] if max(shape.output) <= 2 else [4, 2] if max(shape.output) <= 10 else [4]
-        # Tiles of 5 cover some maps with less waste. Their rounding is past 1e-5 in deeper sums than these.
+        # Tiles of 5 cover some maps with less waste, but with more channels their rounding error exceeds 1e-5.
         if fewest >= 32 and most <= 256 and Scheme(shape, 5).share <= 0.85 * Scheme(shape, sizes[0]).share:
             return [5, 4]
         return sizes
 
     def schemes(self, backward: bool, batch: int) -> list[Scheme]:
-        """Those worth trying, the likeliest first. One whose `m` is 0 is the direct algorithm."""
+        """The schemes worth trying, the likeliest first. A scheme whose `m` is 0 is the direct algorithm."""
         sizes = [*self.winograd_sizes, *([] if self.algorithm == "winograd" else [0])]
         schemes = [Scheme(self.shape, m, backward, depth_m) for m in sizes for depth_m in self._depth_sizes(m)]
         if not self.shape.is_volume:
@@ -50,7 +51,7 @@ class ConvProblem:
         return [scheme for scheme in ranked[:2] if cycles[scheme] <= _WORTH_TIMING * cycles[ranked[0]]]
 
     def shortlist(self, algorithms: list[list[Choice]]) -> list[Choice]:
-        """The likeliest algorithm in all its variants, and each of the others in one.
+        """All the variants of the likeliest algorithm, and the first variant of each of the others.
 
         A volume's passes take long to time, and their variants differ little, so it gets two choices at most.
         """
@@ -62,11 +63,11 @@ class ConvProblem:
         depth = self.shape.depth
         if not m or (depth.kernel, depth.stride, depth.dilation, self.shape.stride) != (3, 1, 1, (1, 1)):
             return [0]
-        return [0, 2] if m == 5 else [0, 2, 4]  # tiles of 5×5×4 would round too much
+        return [0, 2] if m == 5 else [0, 2, 4]  # tiles of 5×5×4 would have too much rounding error
 
 
 def _cycles(scheme: Scheme, batch: int) -> float:
-    """Roughly, of one pass: its products, its transforms, and making and fetching its packed weights."""
+    """The rough cycles of one pass: its products, its transforms, and packing and fetching its weights."""
     shape = scheme.shape
     channels, filters = ceil_div(shape.channels, 16), ceil_div(shape.filters, 16)  # in vectors
     if not scheme.m:

@@ -33,12 +33,12 @@ from fusefleet.kernels.microkernels import UNITS
 from fusefleet.kernels.microkernels.base import GROUP
 from fusefleet.kernels.sources import Bundled, Source, Tensor, padded
 
-_ALL_SUMS = 32 << 20  # bytes
+_ALL_SUMS = 32 << 20  # bytes for all the threads' copies of a weight gradient
 _MANY_THREADS = 8
 
 
 def choices_for(work: Pass, machine: Machine) -> list[Choice]:
-    """The likeliest first. Both gradients may have none, and must then run as their halves."""
+    """A pass's choices, the likeliest first. `BothGradients` may have none, and must then run as its two halves."""
     layer, unit = work.layer, UNITS.get(machine.isa.bf16_unit)
     if unit is None or not layer.bf16 or layer.algorithm == "winograd" or _runs_depthwise(layer):
         return _float_choices(work, machine)
@@ -55,12 +55,12 @@ def choices_for(work: Pass, machine: Machine) -> list[Choice]:
 
 
 def may_run_in_halves(work: BothGradients, machine: Machine) -> bool:
-    """Whether that is worth timing beside one kernel for both. In a volume it is only where many threads need sums."""
+    """Whether two separate kernels are worth timing. In a volume, only with many threads or no fused choice."""
     return not work.layer.shape.is_volume or machine.threads >= _MANY_THREADS or not choices_for(work, machine)
 
 
 def _paired_choices(work: Pass, machine: Machine, floats: list[Choice]) -> list[Choice]:
-    """Winograd on the dot product, where `floats` have Winograd. Stems and tiles of 5 would have twice the error."""
+    """Winograd with bf16 dot products, if `floats` has Winograd. Stems and tiles of 5 would double the error."""
     layer, shape = work.layer, work.layer.shape
     if not layer.rough_gradients or machine.isa.bf16_unit != "dot" or isinstance(work, Forward) or shape.filters % 2:
         return []
@@ -113,7 +113,7 @@ def _float_choices(work: Pass, machine: Machine) -> list[Choice]:
 
 
 def _with_shared(work: Pass, machine: Machine, choices: list[Choice]) -> list[Choice]:
-    """Sharing the planes pays where a thread's part of them is small beside the weights, which it would else read."""
+    """Adds the `shared` choice if a thread's part of the planes is small next to the weights that it would read."""
     shape, sizes = work.layer.shape, work.layer.winograd_sizes
     if machine.threads < _MANY_THREADS or not sizes or shape.is_volume:
         return choices
@@ -135,7 +135,7 @@ def kernels_for(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
 
 
 def _effort(work: Pass) -> int:
-    """The input gradient stages `dy`, which is cheap."""
+    """The extra cycles to stage a vector. Only `x` can be costly: the input gradient stages `dy`, which is cheap."""
     return work.layer.effort if isinstance(work, Forward) else 0
 
 
@@ -186,9 +186,9 @@ def _dense(work: Pass, choice: Choice, machine: Machine, correlation: Correlatio
 
 
 def _packing(work: Forward | InputGradient, choice: Choice, lanes: int) -> tuple[Pack, Source]:
-    """And what the packed weights multiply."""
+    """The kernel that packs the weights, and the source that the packed weights multiply."""
     backward, source, update = (False, work.x, work.update) if isinstance(work, Forward) else (True, work.dy, None)
-    # Only what the layout depends on, so that choices share the code.
+    # Keep only the fields that the layout depends on, so that different choices share the packing code.
     layout = Choice(
         choice.winograd, 1, choice.vectors, choice.chunk, 1, paired=choice.paired, winograd_depth=choice.winograd_depth
     )

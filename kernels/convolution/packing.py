@@ -33,7 +33,7 @@ def packed_buffer(shape: ConvShape, backward: bool, choice: Choice, lanes: int) 
 
 
 def plane_gap(choice: Choice) -> int:
-    """A line between Winograd's planes, which are written together and would else share their cache sets."""
+    """One cache line of padding between Winograd's planes, which are written together and would share cache sets."""
     return 16 if choice.winograd else 0
 
 
@@ -98,7 +98,7 @@ class Pack:
         return round_up(self.gather.depth, self.choice.chunk)
 
     def _tap_sets(self, k: Emitter) -> Iterator[tuple[Value, list[Value]]]:
-        """Loops over (term, taps). Winograd takes a plane's taps at once. For the direct algorithm each is a term."""
+        """Loops over (term, taps). A Winograd term takes all of a plane's taps, and a direct term is a single tap."""
         if self.choice.winograd:
             for term in k.range(self.scheme.terms):
                 yield term, [k.constant(tap) for tap in range(self.shape.plane_taps)]
@@ -127,7 +127,7 @@ class Pack:
             channel_step, column_step = column_step, round_up(choice.chunk, k.lanes)
         mask = k.channels(column, 1, shape.filters, column_step)[0].mask
         if shape.channels % channel_step:
-            # One comparison, since LLVM miscompiles a load that it must split whose mask is a flag and a constant.
+            # One comparison, as LLVM miscompiles a load that it must split if the mask is a flag AND a constant.
             mask = k.lane_numbers() < (channel < shape.channels).choose(shape.filters - column, 0).to(I32)
         at = k[self.weights] + (tap * shape.channels + channel) * shape.filters + column
         if prefetch:
@@ -141,7 +141,7 @@ class Pack:
         panels, panel = ceil_div(gather.width, width), column // width
         at = k[self.packed] + column % width
         if choice.winograd:  # [product, term, panel, depth, width]
-            line = width // (1 + choice.paired)  # in pairs, two lines share their words
+            line = width // (1 + choice.paired)  # when `paired`, two lines share one line of words
             plane = panels * gather.depth * line + plane_gap(choice)
             self._transform(
                 k, at + (panel * gather.depth + depth) * line + term * plane, self.scheme.terms * plane, values

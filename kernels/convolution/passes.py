@@ -1,4 +1,4 @@
-"""What each pass of a convolution reads and writes. `lowering` turns one into kernels."""
+"""What each pass of a convolution reads and writes. `lowering` turns a pass into kernels."""
 
 from dataclasses import dataclass
 
@@ -57,7 +57,7 @@ class WeightGradient:
 
 @dataclass(frozen=True)
 class BothGradients:
-    """Both in one kernel that reads `dy` once, where each thread can have a copy of the weights' gradient."""
+    """Both gradients from one kernel that reads `dy` once. Each thread needs a copy of the weights' gradient."""
 
     of_inputs: InputGradient
     of_weights: WeightGradient

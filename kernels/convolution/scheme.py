@@ -25,12 +25,12 @@ class Piece:
     down: Matrices
     across: Matrices
     planes: list[list[int]]  # where each of its points is kept
-    taps: list[list[int]]  # the weights that it meets, in the order of the sources that they read
+    taps: list[list[int]]  # the taps that apply to it, in the order of the sources that they read
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A product is one piece at one point. The weights have a plane for each, and so has the larger map."""
+    """A product is one piece at one point. The weights and the larger map each have one plane for each product."""
 
     shape: ConvShape
     m: int
@@ -47,7 +47,7 @@ class Scheme:
 
     @property
     def depth_taps(self) -> list[int]:
-        """Phase by phase, in the order of the planes that they read."""
+        """The taps along the depth, phase by phase, in the order of the planes that they read."""
         return [tap for phase in self.deep.phases for tap in phase.taps]
 
     @property
@@ -59,7 +59,7 @@ class Scheme:
         return self.depth_m + 2 if self.depth_m else len(self.depth_taps)
 
     def rows(self, tiles: int, planes: int) -> int:
-        """Of a product, for a block of so many tiles in each of so many planes."""
+        """The rows of a product, for a block of `tiles` tiles in each of `planes` planes."""
         return tiles * planes // (self.depth_m or 1)
 
     @property
@@ -68,29 +68,29 @@ class Scheme:
 
     @functools.cached_property
     def products(self) -> list[int]:
-        """The point of each, in rising order."""
+        """The point of each product, in rising order."""
         return [i * self._side + j for i, j, _ in self._order]
 
     @property
     def tiles(self) -> int:
-        """In one image, or one plane."""
+        """The number of tiles in one image, or in one plane."""
         size = [ceil_div(n, self.shape.stride[0]) for n in self.shape.size] if self.backward else self.shape.output
         return ceil_div(size[0], self.m) * ceil_div(size[1], self.m)
 
     @property
     def share(self) -> float:
-        """Of the direct algorithm's multiplications, within a plane."""
+        """Its multiplications within a plane, as a fraction of the direct algorithm's."""
         return self.tiles * len(self.products) / (self.shape.output[0] * self.shape.output[1] * self.shape.plane_taps)
 
     @functools.cached_property
     def whole(self) -> list[Piece]:
-        """The smaller map: `y` or its gradient."""
+        """The smaller map, `y` or its gradient, as a single piece."""
         side, full = self._side, matrices(self.m, self._side - self.m + 1)
         return [Piece(1, (0, 0), full, full, [list(range(i * side, (i + 1) * side)) for i in range(side)], [])]
 
     @functools.cached_property
     def split(self) -> list[Piece]:
-        """The larger map: `x` or its gradient."""
+        """The larger map, `x` or its gradient, in pieces by parity."""
         pieces, kernel, stride = [], self.shape.kernel[0], self.shape.stride[0]
         for a, b in itertools.product(range(stride), repeat=2):
             down, across = self._matrices(a), self._matrices(b)

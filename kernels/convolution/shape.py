@@ -48,7 +48,7 @@ class ConvShape:
 
     @classmethod
     def over(cls, axes: Sequence[Extent], channels: int, filters: int, groups: int = 1) -> "ConvShape":
-        """Of one, two or three axes."""
+        """Builds the shape from one, two or three axes."""
         depth, a, b = (Extent(), Extent(), *axes)[-3:]
         if depth.is_pointwise and a.is_pointwise:  # the planes are then one tall image
             depth, a = Extent(), Extent(depth.size * a.size)
@@ -83,7 +83,7 @@ class ConvShape:
 
     @property
     def flops(self) -> int:
-        """Of one pass over one sample, by the direct algorithm."""
+        """The flops of one pass over one sample, by the direct algorithm."""
         return 2 * self.depth.output * self.output[0] * self.output[1] * self.weights
 
     @property
@@ -116,7 +116,7 @@ class Choice:
     tiles: int = 0  # Winograd: tiles in a block, or in each of its `images` planes
     splits: int = 1  # weight gradient: pieces of the batch that are summed apart
     unit: str = ""  # the bf16 microkernel, if one is used; `rows` and `vectors` then count groups of 16
-    chunks: int = 1  # its weight gradient: chunks in a work item
+    chunks: int = 1  # for a weight gradient on a bf16 unit: the chunks in a work item
     bundle: int = 0  # a grouped conv: the groups that run together as one dense conv
     depthwise: bool = False
     stacked: bool = False  # a stem, with its pixels stacked

@@ -15,7 +15,7 @@ from fusefleet.kernels.sources import Source
 
 
 def pitch_for(channels: int, lanes: int) -> int:
-    """Elements from one pixel to the next. Few channels lie close, and many avoid sharing their cache sets."""
+    """Elements from one pixel to the next. Few channels are not padded; many are, to avoid cache set conflicts."""
     if channels < lanes:
         return channels
     pitch = round_up(channels, lanes)
@@ -24,7 +24,7 @@ def pitch_for(channels: int, lanes: int) -> int:
 
 @dataclass(frozen=True)
 class Stage:
-    """[planes, rows, columns, pitch]: what a block of `images` by `band` rows of points reads, of some `channels`."""
+    """The [planes, rows, columns, pitch] copy of some `channels` that a block of `images` × `band` rows reads."""
 
     k: Emitter
     source: Source
@@ -108,7 +108,7 @@ def block_regions(
 ) -> list[Region]:
     """The memory that a block's points read. `size` is its images, its rows of points and its channels.
 
-    The planes that the block before has read too are left out.
+    Planes that the previous block also read are left out.
     """
     (deep, down, across), (images, band, channels) = axes, size
     height, width, step = down.source_size, across.source_size, across.sample

@@ -18,7 +18,7 @@ def is_stem(shape: ConvShape) -> bool:
 
 
 def stacked(shape: ConvShape) -> ConvShape:
-    """Its input holds the padding."""
+    """The equivalent stride-1 conv on stacked pixels. Its input already includes the padding."""
     side, (height, width) = ceil_div(shape.kernel[0], 2), shape.output
     return ConvShape((height + side - 1, width + side - 1), 4 * shape.channels, shape.filters, (side, side))
 
@@ -45,7 +45,7 @@ class StackPixels:
 
 @dataclass(frozen=True)
 class StackWeights:
-    """Copies weights to their places in the stacked conv, with zeros in the rest, or its gradient back."""
+    """Copies weights into the stacked conv's layout, with zeros in the other places, or copies their gradient back."""
 
     shape: ConvShape
     plain: Buffer

@@ -12,8 +12,8 @@ import numpy as np
 from fusefleet.kernels.codegen.emitter import Emitter
 from fusefleet.kernels.codegen.values import Value
 
-# By the number of points. These lose far less to rounding than the usual 1 and 2, and with FMA they cost no more.
-# Seven lose twice as much as six. Eight would lose six times as much, which is past 1e-5.
+# The values of p, by the number of points. They round far better than the usual 1 and 2, and with FMA cost no more.
+# Seven points have twice the rounding error of six. Eight would have six times as much, which exceeds 1e-5.
 _PAIRS = {4: (1.0,), 5: (0.375, 1.25), 6: (0.625, 1.5), 7: (0.375, 0.875, 1.625)}
 
 Transform = Callable[[Sequence[Value]], list[Value]]
@@ -28,7 +28,7 @@ class Matrices:
     outputs: np.ndarray  # A: [points, m]
 
     def shortened(self) -> "Matrices":
-        """For one tap fewer, at the same points. Only the last tap reaches infinity, so that point goes."""
+        """The matrices for one tap fewer. The point at infinity is dropped, since only the last tap uses it."""
         return Matrices(self.inputs[:-1, :-1], self.weights[:-1, :-1], self.outputs[:-1])
 
 
@@ -36,7 +36,7 @@ class Matrices:
 def matrices(m: int, taps: int) -> Matrices:
     count = m + taps - 1
     points = np.array([0.0] * (1 - count % 2) + [sign * p for p in _PAIRS[count] for sign in (1, -1)])
-    # Each finite point has a polynomial that is zero at the others. That of −p mirrors that of p.
+    # Each finite point has a polynomial that is zero at the others. The polynomial of −p mirrors that of p.
     rows = [np.poly(points[points != abs(p)])[::-1] * np.copysign(1, p) ** np.arange(count - 1) for p in points]
     scales = [1 / np.polyval(row[::-1], p) for row, p in zip(rows, points, strict=True)] + [1]
     inputs = [[*row, 0] for row in rows] + [np.poly(points)[::-1]]
@@ -80,7 +80,7 @@ def from_points(k: Emitter, matrix: np.ndarray) -> Transform:
 
 
 def _points(matrix: np.ndarray) -> list[tuple[int, bool]]:
-    """Each row that is no mirror image of the one before, and whether the next is its own."""
+    """(row, whether the next row is its mirror image), for each row that does not mirror the one before it."""
     mirrored, points, row = matrix * (-1) ** np.arange(matrix.shape[1]), [], 0
     while row < len(matrix):
         is_pair = row + 1 < len(matrix) and np.allclose(mirrored[row], matrix[row + 1], rtol=1e-12, atol=0)

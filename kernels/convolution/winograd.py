@@ -1,7 +1,7 @@
 """Winograd convolution, in blocks of tiles that stay in cache: transform, one product for each point, transform back.
 
 The input gradient is the same conv, of `dy` with the taps reversed. A weight gradient multiplies the transforms of a
-conv's input and of its output. Inside the input gradient's kernel it takes that conv's, so both share the one of `dy`.
+conv's input and output. When fused into the input gradient's kernel it uses that conv, so `dy` is transformed once.
 """
 
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ from fusefleet.kernels.tile import Depth, multiply, put
 
 @dataclass(frozen=True)
 class Correlation:
-    """The weight gradient's side of a kernel: the input, and where its products with `dy` gather."""
+    """The weight gradient's part of a kernel: the input `x`, and the sums of its products with `dy`."""
 
     layout: Accumulators
     x: Source
@@ -31,7 +31,7 @@ class Correlation:
 
     @property
     def turns(self) -> int:
-        """The register tiles of a block."""
+        """The number of register tiles in a block."""
         return self.layout.planes * self.layout.choice.part * self.layout.tiles
 
     def multiply(
@@ -45,13 +45,14 @@ class Correlation:
         add: Value,
         ahead: Lookahead,
     ) -> None:
-        """Adds one product's xᵀ × dy over a block to an item's sums. `source` is that of the two which has the halo."""
+        """Adds one product's xᵀ × dy over a block to an item's sums. `source` is whichever of the two has the halo."""
         k, layout, choice, (x, dy) = stacks.k, self.layout, self.layout.choice, planes
         point, operands = look_up(k, layout.scheme.products, product), x.nbytes + dy.nbytes
         filters = choice.part * layout.width
         target = stacks.target_at(*((x, product, choice.chunk) if layout.backward else (dy, point, filters)))
         pitches = (target.pitch, source.pitch) if layout.backward else (source.pitch, target.pitch)
-        fours, steps = ceil_div(stack.count, 4), 2 if choice.paired else 4  # `zero_tail` has filled the last four up
+        # `zero_tail` has padded the tiles to a multiple of 4.
+        fours, steps = ceil_div(stack.count, 4), 2 if choice.paired else 4
         depths = [Depth(ceil_div(choice.tiles, 4), steps * x.pitch, steps * dy.pitch, fours), Depth(steps, *pitches)]
         if stacks.is_volume:
             depths = [Depth(stacks.rows, *pitches)]
@@ -67,7 +68,8 @@ class Correlation:
                     sums = k[self.sums] + layout.offset(item, panel, tile, product * layout.scheme.terms + term)
                     turn = (term * choice.part + panel) * layout.tiles + tile
                     regions = spread(ahead.regions, product * turns + turn, self.turns)
-                    if not resident:  # a volume's products may be too short to wait for their own sums
+                    # A volume's products may be too short to hide the fetch, so they fetch the next tile's sums.
+                    if not resident:
                         regions.append(
                             Region(sums + layout.tile_size * stacks.is_volume, layout.tile_size, to_write=True)
                         )
@@ -115,7 +117,7 @@ class Winograd:
         inputs, results = Planes.in_place(k, self._steps, held, (loaded, choice.part * width), choice.plane_dtype)
         if correlation:
             x = Planes.allocate(k, scheme.points, held[1], target.channels, choice.plane_dtype)
-        # Else what is fetched early would not stay.
+        # Prefetch only if the planes fit in L2. Otherwise the prefetched lines would be evicted before use.
         cached = max(inputs.nbytes, results.nbytes) <= k.target.l2_bytes
         writer = Writer(k, self.sink)
         first_item, last_item = k.span(stacks.count * parts)
@@ -150,7 +152,7 @@ class Winograd:
             writer.flush()
 
     def _turns(self, stacks: Stacks) -> int:
-        """The register tiles of one product."""
+        """The number of register tiles in one product."""
         groups = self.scheme.terms if self.scheme.depth_m else len(self.scheme.deep.phases)
         return groups * self.choice.part * ceil_div(stacks.rows, self.choice.rows)
 

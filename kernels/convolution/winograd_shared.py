@@ -39,7 +39,7 @@ class Map:
 
     @classmethod
     def new(cls, scheme: Scheme, is_larger: bool, batch: int, lanes: int, width: int = 0) -> "Map":
-        """Zeros follow the channels up to `width`. A register tile may reach past the last tile, and past the end."""
+        """Channels are zero-padded to `width`. There is spare room, since a register tile may pass the last tile."""
         channels = max(scheme.shape.channels if is_larger else scheme.shape.filters, width)
         channels = round_up(channels, min(_CHANNELS, round_up(channels, lanes)))
         pitch, size = spacing(lanes, batch * scheme.tiles + 16, channels)
@@ -55,14 +55,14 @@ class Map:
         return min(_CHANNELS, self.channels)
 
     def planes(self, k: Emitter, tile: Value | int = 0, channel: Value | int = 0) -> Planes:
-        """From this tile and channel on."""
+        """The planes, starting at this tile and channel."""
         count = len(self.scheme.products) if self.is_larger else self.scheme.points
         return Planes(k[self.buffer] + tile * self.pitch + channel, count, self.pitch, self.size)
 
 
 @dataclass(frozen=True)
 class ToPlanes:
-    """Zeros follow the last tile up to a multiple of four, since the weight gradient takes them in fours."""
+    """Transforms a source into planes. The tiles are zero-padded to a multiple of four, for the weight gradient."""
 
     source: Source
     matrix: Literal["inputs", "outputs"]
@@ -118,7 +118,7 @@ class Products:
             ceil_div(k.batch * scheme.tiles, choice.rows),
         )
         items = tiles * ceil_div(filters, width)  # of one plane
-        # Forward with a stride, several products add up to one plane. Its items then weigh as many times more.
+        # Forward with a stride, several products add up to one plane, so its items count that many times in the split.
         writes = list(range(results.count)) if scheme.backward else scheme.products
         firsts, counts = ([find(n) for n in range(results.count)] for find in (writes.index, writes.count))
         start, stop = k.span(items * len(writes))

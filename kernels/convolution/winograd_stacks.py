@@ -1,7 +1,7 @@
 """Winograd's blocks: some tiles, in each of some planes of a volume. An image is a volume of one plane.
 
-Each plane of a block is transformed once, however many taps along the depth read it. Its tiles follow those of the
-plane before in every one of Winograd's points, so such a tap is one offset in the rows of the product. Or else the
+Each plane of a block is transformed once, however many taps along the depth read it. At each of Winograd's points,
+its tiles follow those of the plane before, so such a tap is one offset in the product's rows. With `depth_m`, the
 depth is transformed too, a point at a time, just before that point's products.
 """
 
@@ -34,7 +34,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Operand:
-    """The rows of a product at one point in the plane. Each term or group along the depth has its own offset."""
+    """A product's rows at one of Winograd's points in the plane. Each term or group along the depth has an offset."""
 
     start: Pointer
     pitch: int
@@ -44,14 +44,14 @@ class Operand:
         return self.start + (self.offsets[index] if isinstance(index, int) else look_up(k, self.offsets, index))
 
     def along(self, k: Emitter, first: Index, count: int) -> tuple[Pointer, tuple[int, ...]]:
-        """Where a run of terms starts; and unless it is only one, the place of each from there."""
+        """The start of `count` terms from `first` on and, if there are several, each term's offset from that start."""
         if count == 1 or not isinstance(first, int):
             return self.at(k, first), ()
         return self.start, tuple(self.offsets[first : first + count])
 
 
 class Stacks:
-    """The source is what the conv of the `scheme` reads, with a halo. The target is what it makes."""
+    """A conv's blocks. The source is what the conv of the `scheme` reads, with a halo. The target is what it writes."""
 
     def __init__(self, k: Emitter, scheme: Scheme, choice: Choice) -> None:
         self.k, self.scheme, self.deep, self.is_volume = k, scheme, scheme.deep, scheme.shape.is_volume
@@ -60,10 +60,10 @@ class Stacks:
         self.rows = scheme.rows(self.tiles, self.planes)
         self._padded_rows = round_up(self.rows, choice.rows)
         self._staged, self._total = self.deep.staged(self.planes), k.batch * self.tiling.per_image
-        # With a stride, planes are dealt out to as many piles, so that a tap reads neighbours.
-        self._pile = ceil_div(self._staged, self.deep.staged_stride) * self.tiles
+        # With a stride s, planes are sorted into s sets by their index mod s, so that a tap reads consecutive rows.
+        self._set_slots = ceil_div(self._staged, self.deep.staged_stride) * self.tiles
         self._phase = self.tiles * self.planes if scheme.depth_m else self._padded_rows
-        self.source_slots = self._pile * self.deep.staged_stride + self._padded_rows - self.rows
+        self.source_slots = self._set_slots * self.deep.staged_stride + self._padded_rows - self.rows
         self.target_slots = self._phase * len(self.deep.phases)
 
     @property
@@ -78,7 +78,7 @@ class Stacks:
         return Stack(index * self.tiles, minimum(self._total - index * self.tiles, self.tiles), plane)
 
     def rows_in(self, stack: Stack) -> Index:
-        """What a volume's block lacks is filled with zeros, and multiplied too."""
+        """The rows to multiply for a block. In a volume, missing tiles are filled with zeros and multiplied too."""
         return self.rows if self.is_volume else stack.count
 
     # Between tensors and Winograd's points
@@ -110,10 +110,10 @@ class Stacks:
                 yield (point + stack.plane) * self.deep.target_stride + phase, phase * self._phase + point * self.tiles
 
     def _slot(self, staged: N) -> N:
-        return staged % self.deep.staged_stride * self._pile + staged // self.deep.staged_stride * self.tiles
+        return staged % self.deep.staged_stride * self._set_slots + staged // self.deep.staged_stride * self.tiles
 
     def _at_plane(self, stack: Stack, plane: Value, depth: int, cleared: Planes | None = None) -> tuple[Tiling, Value]:
-        """And how many of the block's tiles exist there. The others are set to zero in `cleared`."""
+        """The tiling at `plane`, and how many of the block's tiles exist there. The others are zeroed in `cleared`."""
         if not self.is_volume:
             return self.tiling, stack.count
         count = ((plane >= 0) & (plane < depth)).choose(stack.count, 0)
@@ -141,7 +141,7 @@ class Stacks:
         return [number for number, phase in enumerate(self.deep.phases) for _ in phase.taps]
 
     def source_at(self, planes: Planes, point: Index, channels: int) -> Operand:
-        """By term."""
+        """The source's rows at `point`, with an offset for each term."""
         if self.scheme.depth_m:
             return self._transformed(planes, point, channels, "inputs")
         deep = self.deep
@@ -149,7 +149,7 @@ class Stacks:
         return Operand(planes.at(point), planes.pitch, [self._slot(one) * planes.pitch for one in staged])
 
     def target_at(self, planes: Planes, point: Index, channels: int) -> Operand:
-        """By group."""
+        """The target's rows at `point`, with an offset for each group."""
         if self.scheme.depth_m:
             return self._transformed(planes, point, channels, "outputs")
         offsets = [number * self._phase * planes.pitch for number in range(len(self.deep.phases))]
@@ -157,7 +157,7 @@ class Stacks:
 
     @contextmanager
     def results_at(self, planes: Planes, point: Index, channels: int) -> Iterator[Operand]:
-        """Where the products go, by group."""
+        """Yields the rows for the products' results, by group. With `depth_m`, it then transforms the depth back."""
         if not self.scheme.depth_m:
             yield self.target_at(planes, point, channels)
             return
@@ -190,10 +190,10 @@ class Stacks:
 
 
 class Lookahead:
-    """Fetches the pixels that are needed next, over so many `turns` of a block's products.
+    """Prefetches the pixels that are needed next, spread over `turns` register tiles of a block's products.
 
-    An image's are a few long runs, which the products fetch as `regions`. A volume's are many short ones, of which
-    each `tick` fetches some.
+    In an image they are a few long runs, which the products fetch as `regions`. In a volume they are many short runs,
+    and each `tick` fetches some.
     """
 
     def __init__(self, stacks: Stacks, turns: int) -> None:

@@ -34,7 +34,7 @@ class Planes:
     ) -> tuple["Planes", "Planes"]:
         """Inputs of `dtype` and float32 results, for `steps` that each read a plane and write one.
 
-        The results go over inputs that are done with, and still in L1.
+        The results overwrite inputs that have been consumed, and are still in L1.
         """
         pitch, size = spacing(k.lanes, tiles[0], channels[0], dtype)
         result_pitch, result_size = spacing(k.lanes, tiles[1], channels[1])
@@ -55,7 +55,7 @@ class Planes:
         return replace(self, start=self.at(0, tile))
 
     def clear(self, k: Emitter, first: Index, last: Index) -> None:
-        """These tiles, in every plane."""
+        """Zeroes the tiles `first:last` in every plane."""
         for tile in k.range(first, last):
             for plane in k.range(self.count):
                 k.clear(self.at(plane, tile), self.pitch)
@@ -113,7 +113,7 @@ class Tiling:
     ) -> None:
         """Transforms the patches of (first, count) `tiles` and `channels`. A patch starts `padding` before its tile.
 
-        Give `reach`, the end of all the channels that are ever asked for, if some counts lie wholly past the source's.
+        If the channels can lie wholly past the source's last, give `reach`: the end of all that any call asks for.
         """
         k, (all_rows, width, total) = self.k, source.shape
         height = all_rows // self.depth
@@ -142,7 +142,7 @@ class Tiling:
     def _edges(
         self, corner: Value, stride: int, first: int, count: int, axis: int, size: int
     ) -> list[tuple[Value, int, Value | float]]:
-        """(base, step, weight) for each line of a patch. One that falls outside reads line 0, and weighs nothing."""
+        """(base, step, weight) for each line of a patch. A line outside the map reads line 0, with a weight of 0."""
         lines: list[tuple[Value, int, Value | float]] = []
         corner *= stride
         for step in range(first, first + count * stride, stride):
@@ -190,7 +190,7 @@ class Tiling:
     def regions(
         self, tensors: tuple[Tensor, ...], tiles: tuple[Value, int], channels: tuple[Index, int], halo: int = 0
     ) -> list[Region]:
-        """The pixels that (first, count) `tiles` need, taking those of earlier tiles as fetched already."""
+        """The pixels to prefetch for (first, count) `tiles`, assuming that those of earlier tiles are in cache."""
         area = tensors[0].height * tensors[0].width
         lead = 0 if tiles[1] % self.across == 0 else self.across  # a tile needs whole rows, ahead of its own place
         first = (tiles[0] + lead) * area // self.per_image + halo * tensors[0].width
@@ -198,7 +198,7 @@ class Tiling:
 
 
 def tiling_of(k: Emitter, scheme: Scheme) -> tuple[Tiling, tuple[int, int]]:
-    """And how far before its tile a patch starts."""
+    """The scheme's tiling, and how many rows and columns before its tile a patch starts."""
     gather = Gather.of(scheme.shape, scheme.backward)
     return Tiling(k, scheme.m, gather.down.points, gather.across.points), (-gather.down.low, -gather.across.low)
 

@@ -20,17 +20,17 @@ class Amx(Microkernel):
 
     @contextmanager
     def session(self, k: Emitter) -> Iterator[None]:
-        if _is_real(k):
+        if _uses_hardware(k):
             k.call("llvm.x86.ldtilecfg", ir.VoidType(), k.table(_CONFIGURATION).raw)
         yield
-        if _is_real(k):  # or the system would save 8 KiB at each switch of threads
+        if _uses_hardware(k):  # or the operating system would save 8 KiB at each context switch
             k.call("llvm.x86.tilerelease", ir.VoidType())
 
     def multiply(self, k: Emitter, product: Product, meanwhile: Callable[[Value], None]) -> None:
-        tiles, p = _Tiles(k) if _is_real(k) else _PlainTiles(k), product
+        tiles, p = _Tiles(k) if _uses_hardware(k) else _PlainTiles(k), product
         cells = [(i, j) for i in range(p.rows) for j in range(len(p.b))]
         places = [p.c + (i * GROUP * p.c_pitch + j * GROUP) for i, j in cells]
-        # The sums take the first registers. A load waits for its register's last use, so operands take turns.
+        # The sums take the first registers. A load waits for its register's last use, so operands rotate in the rest.
         spare = range(len(cells), _REGISTERS)
         for_b = min(len(p.b), len(spare) - min(p.rows, 2))
         of_b, of_a = spare[:for_b], spare[for_b:]
@@ -49,18 +49,18 @@ class Amx(Microkernel):
                 a = p.a + p.a_offset(turn)
                 for register, (i, j) in enumerate(cells):
                     if j == 0:
-                        tiles.load(of_a[i % len(of_a)], a + i * p.a_group, p.a_pitch, "a" in p.passing)
+                        tiles.load(of_a[i % len(of_a)], a + i * p.a_group, p.a_pitch, "a" in p.streamed)
                     if i == 0:
-                        tiles.load(of_b[j % len(of_b)], p.b[j] + turn * p.b_step, p.b_pitch, "b" in p.passing)
+                        tiles.load(of_b[j % len(of_b)], p.b[j] + turn * p.b_step, p.b_pitch, "b" in p.streamed)
                     tiles.multiply(register, of_a[i % len(of_a)], of_b[j % len(of_b)])
-            with k.when(turn.equals(p.steps)):  # a turn of other work follows, while these stores finish
+            with k.when(turn.equals(p.steps)):  # one more `meanwhile` follows, while these stores finish
                 for register, place in enumerate(places):
                     tiles.store(register, place, p.c_pitch)
             meanwhile(turn)
 
 
-def _is_real(k: Emitter) -> bool:
-    """Only the plain lowering can check its bounds."""
+def _uses_hardware(k: Emitter) -> bool:
+    """Whether to emit real AMX instructions. Bounds checks need the plain lowering."""
     return k.target.is_native and not k.target.bounds
 
 
@@ -71,8 +71,8 @@ class _Tiles:
     def zero(self, register: int) -> None:
         self.k.call("llvm.x86.tilezero", ir.VoidType(), I8(register))
 
-    def load(self, register: int, at: Pointer, pitch: int, passing: bool = False) -> None:
-        name = "llvm.x86.tileloaddt164" if passing else "llvm.x86.tileloadd64"
+    def load(self, register: int, at: Pointer, pitch: int, streamed: bool = False) -> None:
+        name = "llvm.x86.tileloaddt164" if streamed else "llvm.x86.tileloadd64"
         self.k.call(name, ir.VoidType(), I8(register), at.raw, I64(4 * pitch))
 
     def store(self, register: int, at: Pointer, pitch: int) -> None:
@@ -83,7 +83,7 @@ class _Tiles:
 
 
 class _PlainTiles(_Tiles):
-    """The same instructions, on registers in memory."""
+    """Emulates the same instructions, with the tile registers in memory."""
 
     def __init__(self, k: Emitter) -> None:
         super().__init__(k)
@@ -93,7 +93,7 @@ class _PlainTiles(_Tiles):
         return (self._memory + register * GROUP * GROUP).view(dtype)
 
     def _rows(self) -> Iterator[Value]:
-        """Loops over a register's rows, with vectors as wide as one."""
+        """Loops over a tile register's rows, with vectors as wide as a row."""
         with self.k.widened(GROUP):
             yield from self.k.range(GROUP)
 
@@ -101,7 +101,7 @@ class _PlainTiles(_Tiles):
         for row in self._rows():
             self.k.store(self._at(register, "f32") + row * GROUP, self.k.vector())
 
-    def load(self, register: int, at: Pointer, pitch: int, passing: bool = False) -> None:
+    def load(self, register: int, at: Pointer, pitch: int, streamed: bool = False) -> None:
         for row in self._rows():
             self.k.store(self._at(register, at.dtype) + row * GROUP, self.k.load(at + row * pitch))
 

@@ -18,7 +18,7 @@ GROUP = 16
 class Product:
     """One tile, summed over `steps` steps of the microkernel's depth. Strides count elements of their pointers."""
 
-    rows: int  # groups
+    rows: int  # in groups of 16
     steps: Index
     a: Pointer
     a_pitch: int  # from one row to the next
@@ -30,11 +30,11 @@ class Product:
     c: Pointer
     c_pitch: int
     add: Value | bool = False  # to what C holds
-    passing: str = ""  # of `a` and `b`, those that are too large for L1, and should push nothing out of it
+    streamed: str = ""  # "a", "b" or both: operands that are too large for L1, and should evict nothing from it
 
 
 class Microkernel:
-    """Without its instructions it lowers to plain IR, so that any CPU can test the loops and layouts around it."""
+    """One kind of bf16 unit. On a CPU without it, it lowers to plain IR, so any CPU can test the code around it."""
 
     depth: int  # bf16 values that a step takes from each row of A
     cycles: float  # for each group of rows by group of columns, and each value of the depth
@@ -42,7 +42,7 @@ class Microkernel:
 
     @property
     def outruns_winograd(self) -> bool:
-        """Winograd's products alone take 2 cycles in float32, on the widest vector units."""
+        """Whether it always beats float32 Winograd, whose products alone take 2 `cycles` on the widest vector units."""
         return self.cycles < 2
 
     @contextmanager

@@ -24,13 +24,13 @@ _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # from Linux's g
 def proven_host() -> tuple[Target, tuple[str, ...]]:
     """The best target that works here, and a line for the log about each that does not."""
     target, notes = host(), []
-    while target.isa.bf16_unit and (fault := _denial(target) or _mistake(target)):
+    while target.isa.bf16_unit and (fault := _permission_fault(target) or _trial_fault(target)):
         name, target = target.isa.name, target.without_unit()
         notes.append(f"{name} is not used, since {fault}; the kernels are made for {target.isa.name}")
     return target, tuple(notes)
 
 
-def _denial(target: Target) -> str:
+def _permission_fault(target: Target) -> str:
     """Linux gives AMX's registers only to a process that asks."""
     if target.isa.bf16_unit != "amx":
         return ""
@@ -39,7 +39,7 @@ def _denial(target: Target) -> str:
     return f"the system denied it ({os.strerror(ctypes.get_errno())})" if failed else ""
 
 
-def _mistake(target: Target) -> str:
+def _trial_fault(target: Target) -> str:
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-8, 9, (_SIDE, _DEPTH)).astype(np.float32) for _ in range(2))  # so every sum is exact
     paired = b.reshape(_SIDE, -1, 2).transpose(1, 0, 2)

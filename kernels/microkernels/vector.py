@@ -20,7 +20,7 @@ def plain_dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
 
 
 def dot(k: Emitter, a: Value, b: Value, total: Value) -> Value:
-    """The same by AVX-512's `vdpbf16ps`, where the CPU has it."""
+    """As `plain_dot`, but with AVX-512's `vdpbf16ps` where the CPU has it."""
     if not k.target.is_native:
         return plain_dot(k, a, b, total)
     return k.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total.raw, _as_bfloat(k, b), _as_bfloat(k, a))
@@ -30,7 +30,7 @@ class _InRegisters(Microkernel):
     """The registers hold only a piece of a tile, so the pieces are summed one after another."""
 
     def piece(self, groups: int) -> tuple[int, int]:
-        """Its rows and columns, in a tile with so many groups of columns."""
+        """The rows and columns of a piece, in a tile with `groups` groups of columns."""
         raise NotImplementedError
 
     def step(self, k: Emitter, p: Product, a: Pointer, b: Sequence[Pointer], cells: Cells) -> None:
@@ -38,7 +38,7 @@ class _InRegisters(Microkernel):
         raise NotImplementedError
 
     def rearranged(self, tile: list[list[Value]]) -> list[list[Value]]:
-        """From rows of vectors to the order in which the unit keeps them, or back."""
+        """Converts a tile from rows of vectors to the unit's own order, or back: it is its own inverse."""
         return tile
 
     def multiply(self, k: Emitter, product: Product, meanwhile: Callable[[Value], None]) -> None:
@@ -88,7 +88,7 @@ class Dot(_InRegisters):
         return {1: 16, 2: 8, 3: 8, 4: 4}[groups], groups * GROUP
 
     def step(self, k: Emitter, p: Product, a: Pointer, b: Sequence[Pointer], cells: Cells) -> None:
-        a = k.settled(a)
+        a = k.in_register(a)
         for word in range(self.depth // 2):
             columns = [k.load(start + word * p.b_pitch) for start in b]
             for row, line in enumerate(cells):

@@ -14,7 +14,7 @@ Names = str | Iterable[str] | None
 
 
 def activation(name: str, value: object) -> Array:
-    # By its name, since importing ml_dtypes takes a second.
+    # bfloat16 is recognised by its name, since importing ml_dtypes takes a second.
     if not isinstance(value, Array) or not (value.dtype == np.float32 or value.dtype.name == "bfloat16"):
         raise TypeError(f"{name}: expected a numpy array of float32 or ml_dtypes.bfloat16, got {_kind(value)}")
     return np.asarray(value)

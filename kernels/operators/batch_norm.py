@@ -89,7 +89,7 @@ def batch_norm_backward(
 ) -> Gradients:
     """The gradients of `batch_norm` for x, gamma and beta, or for those named in `wrt`, with no forward call.
 
-    `mean` and `var` (biased) are the statistics that normalised x. With `relu`, the output `y` says where it was open.
+    `mean` and `var` (biased) are the statistics that normalised x. With `relu`, the output `y` gives the ReLU's mask.
     """
     x = arguments.activation("x", x)
     o = options(x.shape, x.dtype, axis=axis, stride=stride, eps=eps, fix_gamma=fix_gamma, relu=relu)

@@ -125,7 +125,7 @@ def _gradients(
 ) -> Gradients:
     backward = norm.backward(rt, dy, z, gate, names)
     gradients = backward.named(rt, names)
-    if "bias" in names:  # the batch's mean takes any bias away
+    if "bias" in names:  # subtracting the batch's mean cancels any bias, so its gradient is 0
         gradients["bias"] = (backward.dbeta * (norm.scale if norm.frozen else 0)).astype(np.float32)
     if not names & {"x", "weight"}:
         return Gradients(**gradients)

@@ -13,7 +13,7 @@ from fusefleet.kernels.operators.arguments import Array, Padding, PerAxis
 
 @dataclass(frozen=True)
 class Geometry:
-    """That of a transposed conv is the conv's whose input gradient it is."""
+    """A conv's geometry. A transposed conv is described by the conv whose input gradient it computes."""
 
     batch: int
     channels: int

@@ -19,7 +19,7 @@ _WORTH_A_KERNEL = 1 << 15  # elements; numpy transposes fewer in the time that i
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Starts on a cache line."""
+    """Like `np.empty`, but aligned to a cache line."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + LINE, np.uint8)
     return memory[-memory.ctypes.data % LINE :][:size].view(dtype).reshape(shape)
@@ -32,25 +32,25 @@ def copied(array: Array) -> Array:
 
 
 def to_last(rt: Runtime, array: Array, axis: int = 1) -> Array:
-    """With `axis` moved to the end."""
+    """A copy of `array`, with `axis` moved to the end."""
     moved = np.moveaxis(array, axis, -1)
     result = empty(moved.shape, array.dtype)
-    if not _transposes(rt, array, result, array.shape[axis], math.prod(array.shape[axis + 1 :])):
+    if not _try_transpose(rt, array, result, array.shape[axis], math.prod(array.shape[axis + 1 :])):
         result[...] = moved
     return result
 
 
 def from_last(rt: Runtime, array: Array, axis: int = 1) -> Array:
-    """With the last axis moved to `axis`. The result is for the caller: dense, and the owner of its memory."""
+    """A copy with the last axis moved to `axis`. The result is for the caller: dense, and the owner of its memory."""
     moved = np.moveaxis(array, -1, axis)
     result = np.empty(moved.shape, array.dtype)
-    if not _transposes(rt, array, result, math.prod(array.shape[axis:-1]), array.shape[-1]):
+    if not _try_transpose(rt, array, result, math.prod(array.shape[axis:-1]), array.shape[-1]):
         result[...] = moved
     return result
 
 
-def _transposes(rt: Runtime, source: Array, target: Array, rows: int, columns: int) -> bool:
-    """Does it with the kernel, unless that is a job for numpy."""
+def _try_transpose(rt: Runtime, source: Array, target: Array, rows: int, columns: int) -> bool:
+    """Transposes with the kernel and returns True, or returns False to leave the work to numpy."""
     if source.size < _WORTH_A_KERNEL or 1 in (rows, columns) or not source.flags.c_contiguous:
         return False
     sizes = np.array([rows, columns], np.int64)
@@ -59,7 +59,7 @@ def _transposes(rt: Runtime, source: Array, target: Array, rows: int, columns: i
 
 
 def tensor(array: Array, size: tuple[int, int] = (1, 1)) -> Tensor:
-    """Over a dense channels-last array, as maps of `size`. By default each pixel is a sample: all sizes share code."""
+    """Wraps a dense channels-last array as maps of `size`. By default a pixel is a sample, so all sizes share code."""
     return Tensor(Buffer.over(array), *size, array.shape[-1])
 
 
@@ -85,5 +85,5 @@ class ChannelSums:
         return Total(source, self._partials)
 
     def totals(self) -> Array:
-        """[rows, channels]"""
+        """The sums over all threads, as [rows, channels]."""
         return self._values.sum(0)[:, : self._partials.channels]

@@ -92,7 +92,7 @@ class BatchNormMap:
         self.mean, self.var = mean.astype(np.float64), var.astype(np.float64)
         self.inv_std = 1 / np.sqrt(self.var + o.eps)
         self.scale = (self.inv_std * (1 if o.fix_gamma else gamma)).astype(np.float32).astype(np.float64)
-        # The mean comes off before the scale goes on, so that a large one costs no digits.
+        # The mean is subtracted before scaling, so that a large mean costs no precision.
         self._centre = self.mean.astype(np.float32)
         self._rest = self.mean - self._centre
 
@@ -110,7 +110,7 @@ class BatchNormMap:
         return x - channel_rows(self._centre)[0]
 
     def backward(self, rt: Runtime, dy: Array, x: Array | None, y: Array | None, names: frozenset[str]) -> "Backward":
-        """`y` is needed for a ReLU, and `x` as `needs_input` says. A conv's `weight` counts as the input does."""
+        """`y` is needed for a ReLU, and `x` as `needs_input` says. Asking for `weight` counts as asking for `x`."""
         g = to_last(rt, dy, self.o.axis)
         source, (plain, centred) = tensor(g), (ChannelSums(rt, g.shape[-1]) for _ in range(2))
         sums = [plain.of(source)] if self.needs_input(names) or names & {"beta", "bias"} else []
@@ -128,13 +128,13 @@ class BatchNormMap:
         return ("gamma" in names and not self.o.fix_gamma) or (not self.frozen and bool(names & {"x", "weight"}))
 
     def input_gradient(self, g: Tensor, x: Tensor | None, values: int, dgamma: Array, dbeta: Array) -> Source:
-        """As an expression. Frozen statistics pass no gradient on, which leaves scale × g."""
+        """The input's gradient as an expression. Frozen statistics pass no gradient on, which leaves scale × g."""
         if self.frozen:
             return g * channel_rows(self.scale)[0]
         assert x is not None
         scale = self.scale * (values > 1)  # a single value is its own mean, whatever it is
         slope = gradient_slope(scale, self.inv_std, dgamma, inverse := 1 / max(values, 1))
-        shift = gradient_shift(scale, dbeta, inverse, slope, self._rest)  # the rest, since x is centred below
+        shift = gradient_shift(scale, dbeta, inverse, slope, self._rest)  # x is centred below, so only `_rest` is left
         a, b, c = channel_rows(scale, slope, shift)
         return b * self._centred(x) + (a * g + c)
 
@@ -142,7 +142,7 @@ class BatchNormMap:
 @dataclass(frozen=True)
 class Backward:
     norm: BatchNormMap
-    g: Array  # the gradient behind the ReLU
+    g: Array  # dy, masked by the ReLU if there is one
     x: Array | None
     dgamma: Array
     dbeta: Array

@@ -44,7 +44,7 @@ def forward(
 def backward(
     rt: Runtime, g: Geometry, dy: Source, *, weights: Array | None, x: Array | None, bias: Array | None = None
 ) -> tuple[Array | None, Array | None]:
-    """The input's gradient plus `bias`, if `weights` are given; and the weights', in PyTorch's layout, if `x` is."""
+    """The input's gradient plus `bias`, if given `weights`; the weights' gradient in PyTorch's layout, if `x`."""
     layer, size = g.layer, g.input_map
     dx = dweights = by_input = by_weights = None
     if weights is not None:

@@ -1,4 +1,4 @@
-"""A batch norm's running statistics, and the rules by which they follow the batches'."""
+"""A batch norm's running statistics, and the rules by which each batch updates them."""
 
 from dataclasses import dataclass
 
@@ -20,15 +20,15 @@ class RunningStatistics:
     momentum: float | None
     unbiased: bool
     debias: bool
-    frozen: bool  # they normalise, and are left alone
+    frozen: bool  # the running statistics normalise the input, and are not updated
 
     def follow(self, mean: Array, var: Array, values: int) -> None:
-        """Takes in a batch's mean and biased variance, of so many values for each channel."""
+        """Updates the statistics with a batch's mean and biased variance, taken over `values` values per channel."""
         if self.frozen or not values:
             return
         if self.count is not None:
             self.count[...] += 1
-        # With no momentum it is the cumulative average, which is the debiased one's limit.
+        # `momentum=None` is the cumulative average, which is the debiased average as the momentum tends to 0.
         is_counted = self.count is not None and (self.debias or self.momentum is None)
         share = batch_share(self.momentum or 0, int(self.count or 0) if is_counted else None)
         before = np.stack([self.mean, self.var])

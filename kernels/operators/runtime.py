@@ -28,7 +28,7 @@ _WORTH_TIMING = 1e8  # flops; a smaller pass would never win back the time of co
 
 
 class ReusableProgram(Program):
-    """A program that holds none of the caller's arrays, and runs on any others of their sizes."""
+    """A program that holds none of the caller's arrays, and runs on any arrays of the same sizes."""
 
     def __init__(self, pool: ThreadPool, kernels: Sequence[Kernel], buffers: Sequence[Buffer]) -> None:
         super().__init__(pool, kernels)
@@ -122,11 +122,11 @@ os.register_at_fork(
 
 @contextmanager
 def shared_runtime() -> Iterator[Runtime]:
-    # A NaN or an Inf passes through numpy's share of the work as quietly as through the kernels'.
+    # The kernels pass a NaN or an Inf on without a warning, so numpy's part of the work must too.
     with _shared.lock, np.errstate(all="ignore"):
         try:
             yield _shared.get()
-        except BaseException:  # such as Ctrl-C, which may have left the threads in the middle of a walk
+        except BaseException:  # such as Ctrl-C, which may have left the threads in the middle of a program
             _shared.close()
             raise
 

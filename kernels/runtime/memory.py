@@ -11,9 +11,9 @@ from numpy.typing import DTypeLike
 from fusefleet.kernels.codegen.buffer import Buffer
 from fusefleet.kernels.codegen.values import LINE, round_up
 
-# An odd number of lines between buffers, so that tensors walked in step do not fight over cache sets.
+# An odd number of lines between buffers, so that tensors that are read in step do not conflict in cache sets.
 _GAP = 17 * LINE
-_WASTE = 0.04  # of the arena. If taking the largest buffers first leaves more unused, their order in time is tried too
+_WASTE = 0.04  # if placing the largest buffers first wastes more than this share, order of first use is tried too
 
 _Lives = Mapping[Buffer, tuple[int, int]]  # the first call of each, and its last
 
@@ -44,7 +44,8 @@ def place(uses: Sequence[Sequence[Buffer]], in_place: Mapping[Buffer, Buffer]) -
         old = in_place.get(buffer)
         reuses = old in owner and last[old] == first[buffer] and (old.size, old.dtype) == (buffer.size, buffer.dtype)
         owner[buffer] = owner[old] if old is not None and reuses else buffer
-    end = {root: last[buffer] for buffer, root in owner.items()}  # a chain's last link comes last
+    # Of buffers that overwrite each other, the last one sets the end.
+    end = {root: last[buffer] for buffer, root in owner.items()}
 
     lives = {root: (first[root], end[root]) for root in end}
     offsets, total = _packed(lives, sorted(lives, key=lambda b: (-b.nbytes, first[b] - end[b])))
@@ -55,7 +56,7 @@ def place(uses: Sequence[Sequence[Buffer]], in_place: Mapping[Buffer, Buffer]) -
 
 
 def _packed(lives: _Lives, order: Sequence[Buffer]) -> tuple[dict[Buffer, int], int]:
-    """Puts each in turn into the lowest gap among the buffers that are live with it."""
+    """Places each buffer in turn in the lowest gap among the buffers that are live at the same time."""
     extents: dict[Buffer, tuple[int, int]] = {}
     for buffer in order:
         size, offset, (first, last) = round_up(buffer.nbytes, LINE) + _GAP, 0, lives[buffer]
@@ -70,7 +71,7 @@ def _packed(lives: _Lives, order: Sequence[Buffer]) -> tuple[dict[Buffer, int], 
 
 
 def _most_live(lives: _Lives, calls: int) -> int:
-    """The bytes that no arena can do without."""
+    """The most bytes that are live at once, which is a lower bound on the arena's size."""
     changes = [0] * (calls + 1)
     for buffer, (first, last) in lives.items():
         changes[first] += buffer.nbytes

@@ -1,4 +1,4 @@
-"""A persistent pool of pinned threads. The thread that makes it is its first."""
+"""A persistent pool of pinned threads. The thread that creates the pool is its thread 0."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 from fusefleet.kernels.codegen.compiler import Compiler
 from fusefleet.kernels.codegen.emitter import Context
 from fusefleet.kernels.runtime.memory import allocate
-from fusefleet.kernels.runtime.walker import SEAT, Announce, Control, TimeShares, Walk
+from fusefleet.kernels.runtime.walker import STATE_WORDS, Control, StartRound, TimeShares, Walk
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
@@ -20,9 +20,9 @@ _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int6
 class ThreadPool:
     def __init__(self, compiler: Compiler, threads: int, cpus: Sequence[int] = ()) -> None:
         self.compiler, self.threads, self.cpus = compiler, threads, cpus
-        self._announce, self._walk = (_KERNEL(code.address) for code in compiler.load([Announce(), Walk()]))
-        self._control = allocate(Control.SEATS + SEAT * threads, np.int64)
-        self._seats = self._control[Control.SEATS :].reshape(threads, SEAT)
+        self._start_round, self._walk = (_KERNEL(code.address) for code in compiler.load([StartRound(), Walk()]))
+        self._control = allocate(Control.STATES + STATE_WORDS * threads, np.int64)
+        self._states = self._control[Control.STATES :].reshape(threads, STATE_WORDS)
         self._context = allocate(len(Context), np.int64)
         self._addresses = self._control.ctypes.data, self._context.ctypes.data
         self._context[Context.THREADS] = threads
@@ -39,14 +39,14 @@ class ThreadPool:
     def reserve(self, scratch_bytes: int) -> None:
         if not self._scratch or self._scratch[0].size < scratch_bytes:
             self._scratch = [allocate(scratch_bytes, np.uint8) for _ in range(self.threads)]
-            self._seats[:, 0] = [scratch.ctypes.data for scratch in self._scratch]
+            self._states[:, 0] = [scratch.ctypes.data for scratch in self._scratch]
 
     def release(self) -> None:
         """Gives the scratch memory back."""
         self._scratch = []
 
     def poll_with(self, function: int, gap_s: float = 0) -> None:
-        """Has the first thread call the C function at this address between tiles, `gap_s` apart; or none, given 0."""
+        """Has thread 0 call the C function at this address between tiles, `gap_s` apart. An address of 0 stops that."""
         self._context[Context.POLL], self._context[Context.POLL_GAP] = function, int(gap_s * 1e9)
 
     def run(self, calls: int, count: int, batch: int) -> None:
@@ -68,7 +68,7 @@ class ThreadPool:
         self._closed = True
         self._start(0, 0)
         for helper in self._helpers:
-            helper.join(timeout=5)  # an interrupt at the start of a walk leaves it at a barrier
+            helper.join(timeout=5)  # an interrupt at the start of a run can leave a helper stuck at a barrier
         if self._unpinned:
             os.sched_setaffinity(0, self._unpinned)
 
@@ -85,7 +85,7 @@ class ThreadPool:
     def _start(self, calls: int, count: int) -> None:
         self._control[Control.CALLS], self._control[Control.COUNT] = calls, count
         with self._wake:
-            self._announce(*self._addresses, 0, None)
+            self._start_round(*self._addresses, 0, None)
             self._wake.notify_all()
 
     def _pin(self, thread: int) -> None:
@@ -97,4 +97,4 @@ class ThreadPool:
         while not self._closed:
             self._walk(*self._addresses, thread, None)
             with self._wake:
-                self._wake.wait_for(lambda: self._control[Control.ROUND] != self._seats[thread, 1])
+                self._wake.wait_for(lambda: self._control[Control.ROUND] != self._states[thread, 1])

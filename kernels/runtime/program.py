@@ -16,7 +16,7 @@ from fusefleet.kernels.runtime.stages import stages
 from fusefleet.kernels.runtime.views import View, with_views
 from fusefleet.kernels.runtime.walker import PIECES
 
-_WORTH_TAKING = 1 << 16  # bytes that a call must have for each thread, if they are to take each other's work
+_WORTH_STEALING = 1 << 16  # bytes for each thread that a call must have, for work stealing to pay
 
 
 class Program:
@@ -28,11 +28,11 @@ class Program:
         arena: np.ndarray | None = None,
         progress: Progress | None = None,
     ) -> None:
-        """`arena` is another program's, shared if it is large enough; then only one may be under way at a time."""
+        """`arena` is another program's, and is shared if large enough. Only one of the two may then run at a time."""
         self._pool = pool
         kernels = [with_views(kernel) for kernel in kernels]
         named = [describe(kernel)[1] for kernel in kernels]
-        # This keeps their arrays alive.
+        # This also keeps the buffers' arrays alive.
         self._uses = [[b.whole if isinstance(b, View) else b for b in buffers] for buffers in named]
         self.stages = list(stages(kernels, self._uses, in_place or {}, pool.threads))
         by_stage = [[buffer for index in stage for buffer in self._uses[index]] for stage in self.stages]
@@ -47,9 +47,9 @@ class Program:
         ]
         calls = zip(codes, self._arguments, strict=True)
         self._calls = np.array([(code.address, arguments.ctypes.data, False, 1) for code, arguments in calls], np.int64)
-        for *_, last in self.stages:  # threads would idle only before a barrier
+        for *_, last in self.stages:  # only a stage's last call can leave threads idle, so only it uses work stealing
             is_free = pool.threads > 1 and not codes[last].fixed_shares and not isinstance(kernels[last], ByChannel)
-            is_large = sum(buffer.nbytes for buffer in named[last]) >= pool.threads * _WORTH_TAKING
+            is_large = sum(buffer.nbytes for buffer in named[last]) >= pool.threads * _WORTH_STEALING
             self._calls[last, 2:] = True, PIECES if is_free and is_large else 1
 
     def memory(self, buffer: Buffer) -> np.ndarray:
@@ -66,7 +66,7 @@ class Program:
         return {buffer: index for index, uses in reversed(list(enumerate(self._uses))) for buffer in uses}
 
     def bound(self, buffer: Buffer) -> Buffer:
-        """The same memory, for another program's kernels."""
+        """A buffer over the same memory, for use in another program's kernels."""
         return Buffer(buffer.size, buffer.dtype, self.memory(buffer)) if buffer in self._offsets else buffer
 
     def run(self, batch: int, start: int = 0, stop: int | None = None) -> None:

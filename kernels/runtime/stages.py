@@ -10,14 +10,14 @@ _NEW_BYTES = 1 << 20  # for each thread. A stage's buffers are all live together
 
 
 @dataclass(frozen=True)
-class _Reach:
+class _Footprint:
     """The memory that a call may write, or read while another writes it."""
 
     buffers: frozenset[Buffer]  # in the arena
     ranges: frozenset[tuple[int, int]]  # the addresses of arrays
-    channels: int | None  # if each thread keeps to its own
+    channels: int | None  # for a `ByChannel` kernel, whose threads each keep to their own channels
 
-    def is_apart_from(self, other: "_Reach") -> bool:
+    def is_apart_from(self, other: "_Footprint") -> bool:
         alike = self.channels is not None and self.channels == other.channels
         pairs = ((a, b) for a in self.ranges for b in other.ranges if not (alike and a == b))
         return (alike or not self.buffers & other.buffers) and all(a[1] <= b[0] or b[1] <= a[0] for a, b in pairs)
@@ -28,25 +28,27 @@ def stages(
 ) -> Iterator[range]:
     """`uses` and `in_place` are as for `place`, which must then take each stage as one call."""
     seen: set[Buffer] = set()
-    members: list[_Reach] = []
+    members: list[_Footprint] = []
     added = 0
     for index, (kernel, buffers) in enumerate(zip(kernels, uses, strict=True)):
-        reach = _reach(kernel, [*buffers, *(in_place[new] for new in buffers if new in in_place and new not in seen)])
-        added += sum(buffer.nbytes for buffer in reach.buffers - seen)
-        seen |= reach.buffers
-        if members and (added > threads * _NEW_BYTES or not all(map(reach.is_apart_from, members))):
+        footprint = _footprint(
+            kernel, [*buffers, *(in_place[new] for new in buffers if new in in_place and new not in seen)]
+        )
+        added += sum(buffer.nbytes for buffer in footprint.buffers - seen)
+        seen |= footprint.buffers
+        if members and (added > threads * _NEW_BYTES or not all(map(footprint.is_apart_from, members))):
             yield range(index - len(members), index)
             members = []
         if not members:
             added = 0
-        members.append(reach)
+        members.append(footprint)
     if members:
         yield range(len(kernels) - len(members), len(kernels))
 
 
-def _reach(kernel: Kernel, buffers: Sequence[Buffer]) -> _Reach:
+def _footprint(kernel: Kernel, buffers: Sequence[Buffer]) -> _Footprint:
     arrays = [buffer.array for buffer in buffers if buffer.array is not None and buffer.array.flags.writeable]
-    return _Reach(
+    return _Footprint(
         frozenset(buffer for buffer in buffers if buffer.array is None),
         frozenset((array.ctypes.data, array.ctypes.data + array.nbytes) for array in arrays),
         kernel.channels if isinstance(kernel, ByChannel) else None,

@@ -20,7 +20,7 @@ class View(Buffer):
 
 
 def with_views(kernel: T) -> T:
-    """The same kernel, with each slice at the start of a view."""
+    """The same kernel, with each slice's channel offset moved out of its code and into a `View`."""
     views: dict[tuple[Buffer, int], View] = {}
 
     def moved(part: Any) -> Any:

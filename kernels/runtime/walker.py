@@ -21,21 +21,21 @@ class Control(IntEnum):
     ROUND = 16  # raised by the first thread to start a walk
     ARRIVED = 32
     PASSED = 48  # barriers completed
-    SEATS = 64  # for each thread, 32 words: its scratch address, the last round that it walked, and those below
+    STATES = 64  # 32 words for each thread: its scratch address, the last round that it walked, and the offsets below
 
 
-SEAT = 32
-GROUP = 8  # neighbouring threads that meet among themselves first, at a counter in the seat of their first
-PIECES = 4  # of each thread's share of a call, where its neighbours may take them
-_CONTEXT = 2  # the thread's own copy
+STATE_WORDS = 32
+GROUP = 8  # neighbouring threads, which meet first at a barrier, on a counter in their first thread's state
+PIECES = 4  # pieces in each thread's share of a call, for work stealing
+_CONTEXT = 2  # the thread's own copy of the `Context`
 _GROUP_ARRIVED = 16
-_TAKEN = 24  # how many of its pieces have been begun: two counters, one in use while the other is cleared
+_TAKEN = 24  # how many of the thread's pieces have been begun: two counters, one in use while the other is cleared
 _IDLE_YIELDS = 20_000  # some milliseconds; then a waiting thread returns to Python, to sleep
 
 
 @dataclass(frozen=True)
-class Announce:
-    """Starts a round."""
+class StartRound:
+    """Starts a round: one walk through a list of calls by all the threads."""
 
     def emit(self, k: Emitter) -> None:
         k.builder.atomic_rmw("add", (k.arguments + Control.ROUND).raw, I64(1), "seq_cst")
@@ -47,56 +47,57 @@ class Walk:
 
     def emit(self, k: Emitter) -> None:
         control = k.arguments
-        seat = control + (k.thread * SEAT + Control.SEATS)
+        state = control + (k.thread * STATE_WORDS + Control.STATES)
         with _denormals_flushed(k), k.forever() as leave:
-            leave(~_changes(k, control + Control.ROUND, k.scalar(seat + 1), _IDLE_YIELDS))
+            leave(~_wait_for_change(k, control + Control.ROUND, k.scalar(state + 1), _IDLE_YIELDS))
             calls, count = k.pointer(control + Control.CALLS, "i64"), k.scalar(control + Control.COUNT)
             leave(count.equals(0))  # the pool is closing
-            k.store(seat + 1, k.scalar(seat + 1) + 1)
+            k.store(state + 1, k.scalar(state + 1) + 1)
             for word in (Context.BATCH, Context.POLL, Context.POLL_GAP):
                 given = k.scalar(k.context + word)
-                k.store(seat + _CONTEXT + word, k.thread.equals(0).choose(given, 0) if word == Context.POLL else given)
+                k.store(state + _CONTEXT + word, k.thread.equals(0).choose(given, 0) if word == Context.POLL else given)
             for index in k.range(count):
                 call = calls + index * 4
                 pieces, turn = k.scalar(call + 3), _acquire(k, control + Control.PASSED) % 2
-                k.store(seat + _CONTEXT + Context.THREADS, k.threads * pieces)
+                k.store(state + _CONTEXT + Context.THREADS, k.threads * pieces)
                 with k.when(pieces.equals(1)):
-                    _run(k, call, seat, k.thread)
+                    _run(k, call, state, k.thread)
                 with k.when(pieces > 1):
-                    _take_pieces(k, call, seat, turn)
+                    _run_and_steal(k, call, state, turn)
                 with k.when((k.scalar(call + 2) > 0) | (index + 1).equals(count)):
-                    k.store(seat + _TAKEN + (1 - turn), k.constant(0))
+                    k.store(state + _TAKEN + (1 - turn), k.constant(0))
                     _barrier(k, control)
             leave(k.thread.equals(0))
 
 
-def _run(k: Emitter, call: Pointer, seat: Pointer, share: Value) -> None:
-    arguments, scratch = k.pointer(call + 1, "i64"), k.pointer(seat, "u8")
-    k.call_address(k.scalar(call), arguments.raw, (seat + _CONTEXT).raw, share.raw, scratch.raw)
+def _run(k: Emitter, call: Pointer, state: Pointer, share: Value) -> None:
+    arguments, scratch = k.pointer(call + 1, "i64"), k.pointer(state, "u8")
+    k.call_address(k.scalar(call), arguments.raw, (state + _CONTEXT).raw, share.raw, scratch.raw)
 
 
-def _take_pieces(k: Emitter, call: Pointer, seat: Pointer, turn: Value) -> None:
+def _run_and_steal(k: Emitter, call: Pointer, state: Pointer, turn: Value) -> None:
     """Runs this thread's own pieces, and then those that the others in its group have not begun."""
     first = k.thread // GROUP * GROUP
     members = minimum(k.threads - first, GROUP)
     for distance in k.range(members):
         owner = first + (k.thread - first + distance) % members
-        taken = k.arguments + (owner * SEAT + Control.SEATS + _TAKEN + turn)
+        taken = k.arguments + (owner * STATE_WORDS + Control.STATES + _TAKEN + turn)
         with k.forever() as leave:
-            leave(_acquire(k, taken) >= PIECES)  # a look leaves the line in its owner's cache
+            # Read first: unlike an atomic add, a read leaves the line in its owner's cache.
+            leave(_acquire(k, taken) >= PIECES)
             piece = Value(k.builder, k.builder.atomic_rmw("add", taken.raw, I64(1), "monotonic"))
             leave(piece >= PIECES)
-            _run(k, call, seat, owner * PIECES + piece)
+            _run(k, call, state, owner * PIECES + piece)
 
 
 @dataclass(frozen=True)
 class TimeShares:
-    """One thread runs each thread's share of one call in turn. It notes the time before each, and after all."""
+    """One thread runs each thread's share of one call in turn, and notes the time before each and at the end."""
 
     def emit(self, k: Emitter) -> None:
         control = k.arguments
         call, clocks = (k.pointer(control + word, "i64") for word in (Control.CALLS, Control.CLOCKS))
-        scratch = k.pointer(control + Control.SEATS, "u8")  # the first thread's, warm as each core's own would be
+        scratch = k.pointer(control + Control.STATES, "u8")  # the first thread's, warm as each core's own would be
         with _denormals_flushed(k):
             k.store(clocks, k._now())
             for thread in k.range(k.threads):
@@ -108,8 +109,8 @@ def _acquire(k: Emitter, word: Pointer) -> Value:
     return Value(k.builder, k.builder.load_atomic(word.raw, "acquire", 8, typ=I64))
 
 
-def _changes(k: Emitter, word: Pointer, old: Value, yields: int) -> Value:
-    """Spins, then yields, until the word is no longer `old`; false if it still is after so many yields."""
+def _wait_for_change(k: Emitter, word: Pointer, old: Value, yields: int) -> Value:
+    """Spins, then yields, until the word is no longer `old`. Gives false if it is unchanged after `yields` yields."""
     tries, spins = k.variable(k.constant(0)), k.scalar(k.arguments + Control.SPINS)
     with k.forever() as leave:
         leave(~_acquire(k, word).equals(old) | (tries.value > spins + yields))
@@ -125,15 +126,17 @@ def _barrier(k: Emitter, control: Pointer) -> None:
     passed, first = control + Control.PASSED, k.thread // GROUP * GROUP
     before = _acquire(k, passed)
     with (
-        _last_at(k, control + (first * SEAT + Control.SEATS + _GROUP_ARRIVED), minimum(k.threads - first, GROUP)),
-        _last_at(k, control + Control.ARRIVED, ceil_div(k.threads, GROUP)),
+        _if_last_to_arrive(
+            k, control + (first * STATE_WORDS + Control.STATES + _GROUP_ARRIVED), minimum(k.threads - first, GROUP)
+        ),
+        _if_last_to_arrive(k, control + Control.ARRIVED, ceil_div(k.threads, GROUP)),
     ):
         k.builder.atomic_rmw("add", passed.raw, I64(1), "release")
-    _changes(k, passed, before, 1 << 62)
+    _wait_for_change(k, passed, before, 1 << 62)
 
 
 @contextmanager
-def _last_at(k: Emitter, counter: Pointer, expected: Value) -> Iterator[None]:
+def _if_last_to_arrive(k: Emitter, counter: Pointer, expected: Value) -> Iterator[None]:
     """Counts this thread in. The last to arrive clears the counter, and runs the body."""
     with k.when(Value(k.builder, k.builder.atomic_rmw("add", counter.raw, I64(1), "acq_rel")).equals(expected - 1)):
         k.store(counter, k.constant(0))
@@ -142,7 +145,7 @@ def _last_at(k: Emitter, counter: Pointer, expected: Value) -> Iterator[None]:
 
 @contextmanager
 def _denormals_flushed(k: Emitter) -> Iterator[None]:
-    """Arithmetic on denormals is a hundred times slower, and decaying gradients reach them."""
+    """Flushes denormals to zero in the block. They are a hundred times slower, and decaying gradients reach them."""
     if k.target.triple.startswith("x86"):
         slot = k.stack(I32)
         k.call("llvm.x86.sse.stmxcsr", ir.VoidType(), slot)

@@ -15,7 +15,7 @@ from fusefleet.kernels.microkernels.base import GROUP
 
 # Cycles for each 16 values:
 _STAGE = 6  # to evaluate and stage them
-_PAIR, _TRANSPOSE = 2, 5  # to make a weight gradient's operands of them
+_PAIR, _TRANSPOSE = 2, 5  # to pair or to transpose them, as operands of a weight gradient
 _NEAR, _FAR = 4, 20  # to load and store sums that are in L2, or beyond it
 _STREAM = 3  # that are lost on weights from beyond L2, despite prefetching
 _TILE = 150  # cycles to start and end a tile
@@ -62,13 +62,13 @@ def direct_choices(shape: ConvShape, backward: bool, machine: Machine, effort: i
         flat, part = min(itertools.product(flats, [panels] if both else shares_of(panels)), key=lambda one: cost(*one))
         return Choice(0, rows, vectors, gather.depth, part, flat.images, flat.band, unit=name)
 
-    # Each block reads all the weights, and stages its halo again. With neither cost, small blocks are better.
+    # Each block reads all the weights, and stages its halo again. Where neither costs much, small blocks are better.
     shares = (1, 2) if shape.weights * 2 > machine.l2_bytes // 3 else (2, 6) if gather.taps > 1 else (5, 20)
     return list(dict.fromkeys(best(machine.l2_bytes // share) for share in shares))
 
 
 def is_backward(shape: ConvShape) -> bool:
-    """Which gather a weight gradient takes; see `Sums`."""
+    """Whether the weight gradient uses the input gradient's gather, and not the forward pass's; see `Sums`."""
     return shape.channels > GROUP // 2
 
 
@@ -82,7 +82,7 @@ def _tile(terms: Terms) -> tuple[int, int]:
 
 
 def within(shape: ConvShape, outer: Choice, machine: Machine) -> Sums:
-    """The weight gradient's sums inside the input gradient's kernel."""
+    """The weight gradient's sums when it is fused into the input gradient's kernel, whose choice is `outer`."""
     rows, vectors = _tile(Terms(Gather.backward(shape), shape.filters))
     part = ceil_div(shape.channels, rows * GROUP)
     return Sums(shape, True, replace(outer, rows=rows, vectors=vectors, part=part, splits=machine.threads))
@@ -107,7 +107,7 @@ def _weight_options(shape: ConvShape, machine: Machine, effort: int, budget: int
     for part, chunks in itertools.product(shares_of(panels), shares_of(all_chunks)):
         groups, owners = part * rows, ceil_div(panels, part) * ceil_div(all_chunks, chunks)
         size = chunks * groups * columns * GROUP  # the sums of a work item, in runs of 16
-        # Threads that outnumber the pieces of the weights take copies, but only of pieces that fit their cache.
+        # With more threads than pieces of the weights, threads take copies of a piece, but only if it fits in cache.
         splits = max(1, machine.threads // owners) if size * 64 <= machine.l2_bytes else 1
         staged = (1 + gather.deep.reach) * gather.down.staged_stride * gather.across.staged_stride
         point_bytes = 4 * groups * GROUP * phases + 4 * terms.pitch * staged

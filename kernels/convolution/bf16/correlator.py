@@ -1,7 +1,7 @@
 """A block's share of a weight gradient. A tile is target channels by source taps and channels, summed over points.
 
-Each point of the block's first half shares a word with its twin in the second. A tap moves both alike, so it is
-still one offset, and a batch of one fills the unit as well as any.
+Point i of the block's first half shares a word with point i of its second half. A tap shifts both equally, so it is
+still one offset, and a batch of one fills the unit as well as a large batch does.
 """
 
 import itertools
@@ -39,13 +39,13 @@ class Correlator:
 
     @property
     def cycles(self) -> int:
-        """Roughly, of `transpose` and `add` for a block."""
+        """The rough cycles of `transpose` and `add` for one block."""
         squares = len(self.layout.busy) * self.layout.rows * self.half // GROUP**2
         pairing = self.flat.planes * self._lines * self._groups * _PAIR * (self._groups >= 4)
         return squares * _SQUARE + pairing + self.layout.choice.part * self._tiles * (self._steps + 1) * self._turn
 
     def transpose(self, plain: Pointer, pitch: int, phase: Index, first: Index, groups: Index, pace: Pace) -> None:
-        """Takes some groups of the target's channels into A, from [point, pitch]."""
+        """Transposes some groups of the target's channels from `plain` [point, pitch] into A."""
         k, plain = self.k, plain.view("u16")
         for point in k.range(0, self.half, k.lanes):
             for channel in k.range(0, groups * GROUP, k.lanes):
@@ -83,13 +83,13 @@ class Correlator:
                     c=sums + row * layout.pitch + column * GROUP,
                     c_pitch=layout.pitch,
                     add=add,
-                    passing="a",
+                    streamed="a",
                 )
                 self.unit.multiply(k, product, partial(self._fetch, pace, product.c + choice.vectors * GROUP))
             k.poll()
 
     def _fetch(self, pace: Pace, sums: Pointer, turn: Value) -> None:
-        """One turn's share of the next block, and of the next tile's `sums` if L2 cannot keep them."""
+        """Prefetches one turn's share of the next block, and of the next tile's `sums` if they do not stay in L2."""
         k, layout, choice = self.k, self.layout, self.layout.choice
         pace.spend(self._turn)
         if layout.item_size * 4 > k.target.l2_bytes // 3:

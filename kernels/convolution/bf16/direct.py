@@ -22,12 +22,12 @@ from fusefleet.kernels.sinks import Column, Sink, Writer
 from fusefleet.kernels.sources import Source, vector_cycles
 
 _HALF_L1 = 20 << 10  # bytes
-_NOWHERE = 1 << 30  # the target of a point that has none
+_NO_TARGET = 1 << 30  # a pixel number past any block's end, for a point that has no target
 
 
 @dataclass(frozen=True)
-class AlsoWeights:
-    """Has the input gradient's kernel sum the weights' gradient too, from the same staged block of `dy`."""
+class FusedWeightGradient:
+    """Makes the input gradient's kernel sum the weights' gradient too, from the same staged block of `dy`."""
 
     layout: Sums
     x: Source
@@ -40,7 +40,7 @@ class DirectPairs:
     source: Source
     weights: Buffer
     sink: Sink
-    also: AlsoWeights | None = None
+    fused: FusedWeightGradient | None = None
 
     def emit(self, k: Emitter) -> None:
         with UNITS[self.panels.choice.unit].session(k):
@@ -64,7 +64,7 @@ class _Nest:
     """
 
     def __init__(self, k: Emitter, kernel: DirectPairs) -> None:
-        self.k, self.panels, self.sink, self.also = k, kernel.panels, kernel.sink, kernel.also
+        self.k, self.panels, self.sink, self.fused = k, kernel.panels, kernel.sink, kernel.fused
         self.choice, terms = self.panels.choice, self.panels.terms
         choice, self.gather, self.unit = self.choice, terms.gather, UNITS[self.choice.unit]
         self.flat = flat = Flat(terms, choice.images, choice.band)
@@ -83,14 +83,14 @@ class _Nest:
         fitting = max(1, k.target.l2_bytes // 8 // max(1, 4 * self.panels.size))
         self.is_resident = choice.part * self.panels.size * 4 <= k.target.l2_bytes // 3
         self.group = choice.part if self.is_resident else max(n for n in range(1, fitting + 1) if choice.part % n == 0)
-        if self.also:
-            self.correlator = Correlator(k, self.also.layout, flat)
-            self.x_pitch = max(self.panels.count * self.panels.width, self.also.layout.rows)
+        if self.fused:
+            self.correlator = Correlator(k, self.fused.layout, flat)
+            self.x_pitch = max(self.panels.count * self.panels.width, self.fused.layout.rows)
             self.x_pitch += 32 * (self.x_pitch % 256 == 0)
             self.x_size = max(self.tiles * self.rows, 2 * self.correlator.half) * self.x_pitch
             self.x = k.scratch(self.phases * self.x_size, "bf16")
             k.clear(self.x, self.phases * self.x_size)
-        self._fetched = dict.fromkeys(self.sink.tensors + (self.also.x.tensors if self.also else ()))
+        self._fetched = dict.fromkeys(self.sink.tensors + (self.fused.x.tensors if self.fused else ()))
         in_order = self.phases == 1 and (flat.images == 1 or self.gather.down.reach == 1)
         self._targets = None if in_order and flat.span == self.sink.target.width else self._target_table()
 
@@ -100,11 +100,11 @@ class _Nest:
         parts = ceil_div(self.panels.count, choice.part)
         cycles = self.stage.cycles + self.tiles * choice.part * self._turns * self._turn_cycles
         first, last = k.span(blocks.count * parts)
-        if self.also:
+        if self.fused:
             cycles += self.correlator.cycles
-            sums = k[self.also.sums] + k.thread * self.also.layout.item_size
+            sums = k[self.fused.sums] + k.thread * self.fused.layout.item_size
             with k.when(first.equals(last)):
-                k.clear(sums, self.also.layout.item_size)
+                k.clear(sums, self.fused.layout.item_size)
         for item in k.range(first, last):
             block = blocks[item // parts]
             pace = Pace(k, self.stage.regions(blocks[(item + 1) // parts], 0), cycles)
@@ -112,16 +112,16 @@ class _Nest:
             self._block(block, item % parts * choice.part, pace)
             with self._widened():
                 self.writer.flush()
-            if self.also:
-                for phase in self.also.layout.busy_phases(k):
-                    groups = self.also.layout.rows // GROUP
+            if self.fused:
+                for phase in self.fused.layout.busy_phases(k):
+                    groups = self.fused.layout.rows // GROUP
                     self.correlator.transpose(self.x + phase * self.x_size, self.x_pitch, phase, 0, groups, pace)
                 self.correlator.add(self.stage.memory, sums, item > first, pace)
             k.poll()
 
     @property
     def _turns(self) -> int:
-        """Of one tile and panel, in all phases."""
+        """The microkernel's turns for one tile and panel, over all phases."""
         return sum(self.steps) + self.phases
 
     @property
@@ -158,7 +158,7 @@ class _Nest:
             self._multiply(block, tile, done, partial(self._fetch, pace, following, turns))
 
     def _fetch(self, pace: Pace, panel: Value, turns: Variable) -> None:
-        """One turn's share of the next block, and of the group of panels that begins at `panel`."""
+        """Prefetches one turn's share of the next block, and of the group of panels that begins at `panel`."""
         pace.spend(self._turn_cycles)
         if not self.is_resident:
             region = Region(self.weights + panel * self.panels.size, self.group * self.panels.size)
@@ -171,7 +171,7 @@ class _Nest:
         if not self.unit.overlaps:
             self.unit.multiply(k, product, lambda _: fetch())
         with self._widened(), self._columns(block, done) as columns:
-            put = self._putter(block, done, columns)
+            put = self._row_writer(block, done, columns)
             if not self.unit.overlaps:
                 put(k.constant(0), k.constant(self.rows))
                 return
@@ -187,7 +187,7 @@ class _Nest:
     def _columns(self, block: Block, tile: _Tile) -> AbstractContextManager[list[Column]]:
         k, width, sample = self.k, self.panels.width, block.sample
         channels = k.channels(tile.panel * width, width // k.lanes, self.gather.width, None, sample)
-        return self.writer.columns(channels, self.also.x if self.also else None)
+        return self.writer.columns(channels, self.fused.x if self.fused else None)
 
     def _product(self, tile: _Tile) -> Product:
         k, panels, pitch = self.k, self.panels, self.flat.stride * self.flat.terms.pitch // 2
@@ -205,33 +205,33 @@ class _Nest:
             b_step=panels.step_size,
             c=tile.results,
             c_pitch=panels.width,
-            passing=self._passing,
+            streamed=self._streamed,
         )
 
     @property
-    def _passing(self) -> str:
-        """With several taps, a tile's pixels are used again at once, however many they are."""
+    def _streamed(self) -> str:
+        """The operands that should not be kept in L1. With several taps, A is always kept: it is reused at once."""
         pixels = self.gather.taps == 1 and self.rows * self.flat.terms.pitch * 2 > 2 * _HALF_L1
         return "a" * pixels + "b" * (self.group * self.panels.size * 4 > _HALF_L1)
 
-    def _putter(self, block: Block, tile: _Tile, columns: list[Column]) -> Callable[[Value, Value], None]:
+    def _row_writer(self, block: Block, tile: _Tile, columns: list[Column]) -> Callable[[Value, Value], None]:
         """Gives the function that hands a range of a tile's rows to the sink."""
         k, width, offsets = self.k, self.panels.width, [phases.deep.offset for phases in self.gather.phases]
         origin, end = block.pixels(self.gather, self._by_phase(offsets, tile.phase))
-        count = minimum(end - origin, _NOWHERE)
+        count = minimum(end - origin, _NO_TARGET)
         rows, channel = tile.exists.choose(self.rows, 0), tile.panel * width
         if self._targets:
             targets = self._targets + tile.phase * (self.tiles * self.rows) + tile.point
         else:
             origin, count = origin + tile.point, minimum(count, self.flat.points) - tile.point
-            rows = rows if self.also else minimum(rows, count)
-        x = self.x + tile.phase * self.x_size + tile.point * self.x_pitch + channel if self.also else None
+            rows = rows if self.fused else minimum(rows, count)
+        x = self.x + tile.phase * self.x_size + tile.point * self.x_pitch + channel if self.fused else None
         is_first = k.variable(k.constant(True, I1))
 
         def put(first: Value, last: Value) -> None:
             for row in k.range(first, minimum(last, rows)):
                 place = k.scalar(targets + row).to(I64) if self._targets else row
-                exists = place < count if self._targets or self.also else True
+                exists = place < count if self._targets or self.fused else True
                 if x and isinstance(exists, Value):
                     with k.when(~exists):
                         k.clear(x + row * self.x_pitch, width)
@@ -240,9 +240,9 @@ class _Nest:
                         k.prefetch(tensor.at(k, origin + place, channel) + (self._lead * tensor.pitch + offset))
                     results = tile.results + row * width
                     puts = [(one, origin + place, k.load(results + v * k.lanes)) for v, one in enumerate(columns)]
-                    for v, beside in enumerate(Column.put_each(puts, is_first.value)):
+                    for v, extra in enumerate(Column.put_each(puts, is_first.value)):
                         if x:
-                            k.store(x + row * self.x_pitch + v * k.lanes, beside)
+                            k.store(x + row * self.x_pitch + v * k.lanes, extra)
                     is_first.value = k.constant(self.writer.samples is not None and block.sample is None, I1)
 
         return put
@@ -256,7 +256,7 @@ class _Nest:
         return ceil_div(self.rows, flat.line(0, 1) * flat.span) * g.down.target_stride * g.across.target_size
 
     def _target_table(self) -> Pointer:
-        """[phase, point]: the pixel that it makes, counted from the block's first."""
+        """A table [phase, point] of each point's target pixel, counted from the block's first."""
         k, flat, g = self.k, self.flat, self.gather
         height, width = g.down.target_size, g.across.target_size
         table = k.scratch(self.phases * self.tiles * self.rows, "i32")
@@ -267,6 +267,6 @@ class _Nest:
                 image = image * g.deep.target_stride + front
                 row, column = row * g.down.target_stride + top, column * g.across.target_stride + left
                 exists = (point < flat.points) & (row < height) & (column < width)
-                place = exists.choose((image * height + row) * width + column, _NOWHERE)
+                place = exists.choose((image * height + row) * width + column, _NO_TARGET)
                 k.store(table + phase * (self.tiles * self.rows) + point, place)
         return table

@@ -18,7 +18,7 @@ MOST_ROWS = 4 * GROUP  # in a tile
 class Run:
     """Taps whose channels follow each other in memory, and can be read as one."""
 
-    slab: int  # of its first source pixel, from the first that is staged
+    slab: int  # (slab, row, column) locate its first source pixel, relative to the first that is staged
     row: int
     column: int
     taps: tuple[int, ...]
@@ -33,7 +33,7 @@ class Terms:
 
     @cached_property
     def pitch(self) -> int:
-        """Elements from one pixel to the next. Few channels lie close, and many avoid sharing their cache sets."""
+        """Elements from one pixel to the next. Few channels get little padding; many avoid cache set conflicts."""
         if self.channels <= GROUP:
             return round_up(self.channels, 2) if self.channels <= GROUP // 2 else GROUP
         pitch = round_up(self.channels, 32)
@@ -41,7 +41,7 @@ class Terms:
 
     @cached_property
     def runs(self) -> list[list[Run]]:
-        """For each phase."""
+        """The runs of each phase."""
         g, found = self.gather, []
         for deep, down, across in g.phases:
             close = self.channels <= GROUP and g.across.tap_step == 1
@@ -66,16 +66,16 @@ class Terms:
         return ceil_div((len(runs[0].taps) - 1) * self.pitch + self.channels, size) if runs else 0
 
     def steps(self, depth: int) -> list[int]:
-        """For each phase. They go piece by piece and, within that, run by run, since neighbouring runs share lines."""
+        """The steps of each phase. They go piece by piece, then run by run, as neighbouring runs share cache lines."""
         return [len(runs) * self.pieces(runs, depth) for runs in self.runs]
 
 
 @dataclass(frozen=True)
 class Flat:
-    """[plane, line, column, pitch]. Rows are dealt out to as many planes as the stride, so lines follow as points do.
+    """A staged block, [plane, line, column, pitch]. Row r lies in plane r mod stride, so a tap reads consecutive lines.
 
-    A line is one row of one image. Where taps reach down, the images' lines take turns, and so share no halo.
-    In a volume, each step that the taps reach in depth has a slab of such planes to itself.
+    A line is one row of one image. If taps span several rows, the images' lines are interleaved, so that no halo lies
+    between images. In a volume, each depth that the taps reach has its own slab of such planes.
     """
 
     terms: Terms
@@ -84,7 +84,7 @@ class Flat:
 
     @property
     def slab(self) -> int:
-        """Its planes."""
+        """The number of planes in a slab."""
         return self.terms.gather.down.staged_stride
 
     @property
@@ -124,7 +124,7 @@ class Flat:
 
     @property
     def plane(self) -> int:
-        """Its pixels."""
+        """The number of pixels in a plane."""
         return round_up((self.points + MOST_ROWS) * self.stride + self.halo, 16)
 
     @property
@@ -135,13 +135,13 @@ class Flat:
         return image * self.band + row if self.terms.gather.down.reach == 1 else row * self.images + image
 
     def locate(self, point: N) -> tuple[N, N, N]:
-        """(image, row, column)"""
+        """The point's (image, row, column)."""
         line, column = point // self.span, point % self.span
         if self.terms.gather.down.reach == 1 and self.images > 1:
             return line // self.band, line % self.band, column
         return line % self.images, line // self.images, column
 
     def pixel(self, image: N, slab: N, row: N, column: int) -> N:
-        """Of a staged row and column."""
+        """The index in the staged block of the pixel at this image, slab, staged row and column."""
         plane, line = slab * self.slab + row % self.slab, self.line(image, row // self.slab)
         return plane * self.plane + line * (self.span * self.stride) + column

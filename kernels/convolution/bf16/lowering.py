@@ -2,7 +2,7 @@
 
 from fusefleet.kernels.codegen.kernel import Kernel
 from fusefleet.kernels.convolution.bf16.choices import direct_choices, is_backward, weight_choices, within
-from fusefleet.kernels.convolution.bf16.direct import AlsoWeights, DirectPairs
+from fusefleet.kernels.convolution.bf16.direct import DirectPairs, FusedWeightGradient
 from fusefleet.kernels.convolution.bf16.packing import PackPairs, Panels
 from fusefleet.kernels.convolution.bf16.sums import CollectPairs, Sums
 from fusefleet.kernels.convolution.bf16.weights import WeightPairs
@@ -19,7 +19,7 @@ def unit_choices(work: Pass, machine: Machine) -> list[Choice]:
     if isinstance(work, Forward):
         return direct_choices(shape, False, machine, layer.effort)
     both = isinstance(work, BothGradients)
-    # For both, each thread has sums of its own for all the weights, and goes through them once for each block.
+    # For both gradients, each thread has its own sums for all the weights, and updates them once for each block.
     if both and shape.weights * 4 > machine.l2_bytes // (8 if shape.taps == 1 else 3):
         return []
     return direct_choices(shape, True, machine, 0, both)
@@ -39,7 +39,7 @@ def unit_kernels(work: Pass, choice: Choice, machine: Machine) -> list[Kernel]:
     if not isinstance(work, BothGradients):
         return [pack, DirectPairs(panels, work.x if isinstance(work, Forward) else work.dy, packed, work.sink)]
     layout = within(shape, choice, machine)
-    x = work.of_weights.x  # the sink reads it, and itself moves on from bundle to bundle
-    also = AlsoWeights(layout, x.inner if isinstance(x, Bundled) else x, layout.buffer())
-    both = DirectPairs(panels, work.of_inputs.dy, packed, work.sink, also)
-    return [pack, both, CollectPairs(layout, also.sums, work.gradient)]
+    x = work.of_weights.x  # unwrapped below, since the sink evaluates it and adds the bundle's offset itself
+    fused = FusedWeightGradient(layout, x.inner if isinstance(x, Bundled) else x, layout.buffer())
+    both = DirectPairs(panels, work.of_inputs.dy, packed, work.sink, fused)
+    return [pack, both, CollectPairs(layout, fused.sums, work.gradient)]

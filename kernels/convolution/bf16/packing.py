@@ -50,7 +50,7 @@ class Panels:
 
     @property
     def size(self) -> int:
-        """Of one panel, in words."""
+        """The size of one panel, in words."""
         return sum(self.terms.steps(self.depth)) * self.step_size
 
     def buffer(self) -> Buffer:
@@ -60,7 +60,7 @@ class Panels:
     def taps(self) -> list[tuple[int, int, int, int]]:
         """For each tap: its run's first step, the steps between that run's pieces, and its own range of the run.
 
-        The range goes on past the tap's channels, over all that must be zero. On a tiny map a tap may have none.
+        The range includes the zero padding after the tap's channels. On a tiny map, a tap's range may be empty.
         """
         terms, found, done = self.terms, [(0, 0, 0, 0)] * self.shape.taps, 0
         for runs, steps in zip(terms.runs, terms.steps(self.depth), strict=True):
@@ -85,21 +85,21 @@ class PackPairs:
         pieces = ceil_div(panels.count * panels.width if panels.backward else longest, _CHANNELS)
         for item in k.share(panels.shape.taps * pieces):
             tap = item // pieces
-            facts = [k.scalar(k.table(column) + tap) for column in zip(*panels.taps, strict=True)]
-            (self._transposed if panels.backward else self._straight)(k, tap, item % pieces * _CHANNELS, facts)
+            tap_layout = [k.scalar(k.table(column) + tap) for column in zip(*panels.taps, strict=True)]
+            (self._transposed if panels.backward else self._straight)(k, tap, item % pieces * _CHANNELS, tap_layout)
 
-    def _straight(self, k: Emitter, tap: Value, first: Value, facts: list[Value]) -> None:
-        panels, shape, (*_, start, end) = self.panels, self.panels.shape, facts
+    def _straight(self, k: Emitter, tap: Value, first: Value, tap_layout: list[Value]) -> None:
+        panels, shape, (*_, start, end) = self.panels, self.panels.shape, tap_layout
         if self.update:
             rows = (tap * shape.channels + minimum(channel, shape.channels) for channel in (first, first + _CHANNELS))
             self.update.apply(k, *(row * shape.filters for row in rows))
         for column in k.range(0, panels.count * panels.width, k.lanes):
             for channel in k.range(first, minimum(first + _CHANNELS, end - start), 2):
                 word = pairs(*(self._load(k, tap, channel + i, column) for i in (0, 1)))
-                k.store(self._place(k, facts, channel, column), word)
+                k.store(self._place(k, tap_layout, channel, column), word)
 
-    def _transposed(self, k: Emitter, tap: Value, first: Value, facts: list[Value]) -> None:
-        *_, start, end = facts
+    def _transposed(self, k: Emitter, tap: Value, first: Value, tap_layout: list[Value]) -> None:
+        *_, start, end = tap_layout
         whole = all((end - start) % (2 * k.lanes) == 0 for *_, start, end in self.panels.taps)
         for channel in k.range(first, first + _CHANNELS, k.lanes):
             for column in k.range(0, end - start, 2 * k.lanes):
@@ -113,19 +113,19 @@ class PackPairs:
                     k.prefetch(k[self.weights] + following + column * k.lanes + offset)
                 for i, row in enumerate(transposed(rows)):
                     with k.when(whole or column + 2 * i < end - start):
-                        k.store(self._place(k, facts, column + 2 * i, channel), row)
+                        k.store(self._place(k, tap_layout, column + 2 * i, channel), row)
 
     def _load(self, k: Emitter, tap: Value, channel: Value, column: Value) -> Value:
         """A vector of filters as bf16, which is zero past the last filter and past the last channel."""
         shape = self.panels.shape
         mask = None
         if shape.channels % 64 or shape.filters % 64 or 64 % self.panels.width:
-            # One comparison, since LLVM miscompiles a load that it must split whose mask is a flag and a constant.
+            # One comparison, as LLVM miscompiles a load that it must split if the mask is a flag AND a constant.
             mask = k.lane_numbers() < (channel < shape.channels).choose(shape.filters - column, 0).to(I32)
         return narrowed(k, k.load(k[self.weights] + (tap * shape.channels + channel) * shape.filters + column, mask))
 
-    def _place(self, k: Emitter, facts: list[Value], depth: Value, column: Value) -> Pointer:
-        panels, (first_step, runs, start, _) = self.panels, facts
+    def _place(self, k: Emitter, tap_layout: list[Value], depth: Value, column: Value) -> Pointer:
+        panels, (first_step, runs, start, _) = self.panels, tap_layout
         step, word = first_step + (start + depth) // panels.depth * runs, (start + depth) % panels.depth // 2
         group = column % panels.width // GROUP * (panels.depth // 2)
         return (

@@ -30,7 +30,7 @@ def copy_pixels(
 ) -> None:
     """`pixels` are the first, their count and their step; `channels` are the first and their count.
 
-    Those may reach past the source's last channel, and even begin past it if it `overruns`.
+    The channels may reach past the source's last. With `overruns`, they may even begin past it.
     """
     (first, count, step), (channel, width), total = pixels, channels, source.shape[2]
     with k.widened(width):
@@ -50,7 +50,7 @@ def copy_pixels(
 
 
 class PairedStage:
-    """The source of a gather, laid out as `flat` says. All of it is finite, since a weight of zero hides no NaN."""
+    """A gather's source, staged in the layout `flat`. Padding must stay finite too, since 0 × NaN is NaN."""
 
     def __init__(self, k: Emitter, source: Source, flat: Flat) -> None:
         self.k, self.source, self.flat, self._gather = k, source, flat, flat.terms.gather

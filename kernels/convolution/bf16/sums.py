@@ -1,4 +1,4 @@
-"""Where a bf16 weight gradient gathers, and the kernel that adds its pieces up in a fixed order."""
+"""The buffer in which a bf16 weight gradient accumulates, and the kernel that adds its pieces up in a fixed order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Sums:
     """[split, part, chunk of the source, target channel, term]. A work item owns some chunks of one (split, part).
 
     The gradient is that of a gather's weights. Usually it is the input gradient's gather: `dy` is the source that the
-    taps shift, and `x` stands in the target's place. But the few channels of an image fill a tile only as a source.
+    taps shift, and `x` is the target. But an image's few channels fill a tile only as a source, so they swap roles.
     """
 
     shape: ConvShape
@@ -49,7 +49,7 @@ class Sums:
 
     @property
     def is_final(self) -> bool:
-        """Whether a work item has whole sums, and so can keep them in its cache and write the gradient itself."""
+        """Whether a work item's sums are complete, so that it can keep them in cache and write the gradient itself."""
         return self.backward and self.choice.splits == 1
 
     @property
@@ -74,7 +74,7 @@ class Sums:
 
     @property
     def pitch(self) -> int:
-        """An odd number of cache lines."""
+        """Elements from one row to the next: an odd number of cache lines."""
         return (len(self.columns) | 1) * GROUP
 
     @property
@@ -112,7 +112,7 @@ class Sums:
                 k.store(row + first, total.value, mask)
 
     def _load(self, k: Emitter, start: Pointer, step: Value, channel: Value, first: Value, mask: Value | None) -> Value:
-        """A vector of filters."""
+        """Loads the sums of one channel for a vector of filters."""
         if self.backward:
             at = start + self._offset(channel, first, step)
             k.prefetch(at + 2 * self.pitch)

@@ -20,7 +20,7 @@ from fusefleet.kernels.sources import Source
 class WeightPairs:
     layout: Sums
     source: Source
-    target: Source  # what stands in the place of the gather's target
+    target: Source  # the other operand: `x` if the layout is `backward`, and else `dy`
     result: Buffer  # the gradient itself if the layout `is_final`, and else the sums that `CollectPairs` takes
 
     def emit(self, k: Emitter) -> None:
@@ -55,7 +55,7 @@ class _Nest:
                 self._block(index, row, chunks, sums, index > first)
             if layout.is_final:
                 filters = chunks[0] * choice.chunk, minimum(chunks[1] * choice.chunk, layout.shape.filters)
-                origin = sums + item * -layout.item_size  # as if the items before this one lay before it
+                origin = sums + item * -layout.item_size  # where a buffer of all the items' sums would start
                 for channel in k.range(row, minimum(row + layout.rows, layout.shape.channels)):
                     layout.collect(k, origin, self.result, channel, filters)
 
@@ -100,7 +100,7 @@ class _Nest:
         return self.gather.width % self.layout.rows > 0
 
     def _regions(self, block: Block, channel: Value) -> list[Region]:
-        """What `_take_target` will read, and on a map that is sampled somewhat more."""
+        """The memory that `_take_target` will read. With a stride, it may cover somewhat more."""
         deep, down, across = self.gather.axes
         height, planes = down.target_size, (self.flat.images - 1) * deep.target_stride
         count = (planes * height + min(height, self.flat.band * down.target_stride)) * across.target_size
