@@ -8,7 +8,7 @@ BEST = "best.h5"
 
 
 def checkpoints_at(path: Path) -> list[Path]:
-    """The file itself; the best in a folder that `fusefleet train` left; or each best in a folder of such folders."""
+    """`path` if it is a file; the `best.h5` in a folder that `fusefleet train` wrote; or those in its subfolders."""
     if found := _found(path):
         return found
     raise InputError(
@@ -18,7 +18,7 @@ def checkpoints_at(path: Path) -> list[Path]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """And no image, or folder of images."""
+    """Whether the path names a checkpoint or a `train` folder, rather than an image or a folder of images."""
     return path.suffix.lower() in (".h5", ".hdf5") or (path.is_dir() and (path / BEST).is_file())
 
 

@@ -57,14 +57,14 @@ class Preprocessing:
         return self.input_shape[-2], self.input_shape[-1]
 
     def as_json(self) -> dict[str, Any]:
-        """That of images has none of the keys for volumes."""
+        """For a model of images, the keys that apply only to volumes are left out."""
         left_out = () if self.is_for_volumes else ("spacing", "normalise", "clip")
         return {key: value for key, value in asdict(self).items() if key not in left_out}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """How the model's outputs are read. Each has a number for every output, or none."""
+    """How the model's outputs are read. Each field has a number for every output, or is empty."""
 
     mean: tuple[float, ...] = ()  # regression: an amount is `output * std + mean`
     std: tuple[float, ...] = ()
@@ -81,9 +81,9 @@ class SampleDigests:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointData:
-    """There is no random state to keep: order and augmentation follow from the seed and the step."""
+    """A checkpoint's contents. It has no random state: order and augmentation follow from the seed and the step."""
 
-    step: int  # the last one taken or skipped
+    step: int  # the last step that was taken or skipped
     model: Mapping[str, np.ndarray]  # a tensor for each row of the graph's table
     solver: Mapping[str, np.ndarray]  # by names such as `momentum/fc.weight`; float32, or int64 counters
     classes: tuple[str, ...]
@@ -93,21 +93,21 @@ class CheckpointData:
     plan: Mapping[str, Any] = field(default_factory=dict)
     metrics: Mapping[str, float | None] = field(default_factory=dict)  # the evaluation of this very step, if any
     run_state: RunState = field(default_factory=RunState)
-    graph: Graph | None = None  # without one, as in version 1, the spec's layers give it
+    graph: Graph | None = None  # if None, as in version 1, it is built from the spec's layers
     samples: SampleDigests | None = None
     calibration: Calibration = Calibration()
 
 
 def with_pixel_range(rule: Preprocessing) -> Preprocessing:
-    """Version 1 records no range. Its scale tells the type, and its mean and deviation how many bits were in use."""
+    """Infers what version 1 does not record: the pixel type from `scale`, and the range from `mean` and `std`."""
     types = {name: int(np.iinfo(name).max) for bits in (8, 16, 32, 64) for name in (f"uint{bits}", f"int{bits}")}
     name = next((name for name, top in types.items() if math.isclose(rule.scale * top, 1)), None)
-    if name is None or not rule.mean or not rule.std:  # floats, of which nothing was measured
+    if name is None or not rule.mean or not rule.std:  # float pixels, whose range cannot be inferred
         return rule
     mean, std = float(np.mean(rule.mean)) / rule.scale, float(np.mean(rule.std)) / rule.scale
     bounds = mean - 4 * std, mean + 4 * std
     if mean > 0 or name.startswith("u"):
-        least = mean + std * std / mean if mean > 0 else math.inf  # values from 0 to less cannot spread so far
+        least = mean + std * std / mean if mean > 0 else math.inf  # the least maximum that allows this mean and std
         bounds = 0.0, float(min([types[name], *(2**bits - 1 for bits in (8, 12, 16) if least < 2**bits)]))
     # A type of 32 or 64 bits was only a container, and its maximum would make an export's input absurdly small.
     factor = 1 / (max(map(abs, bounds)) * rule.scale) if types[name] > 65535 else 1
@@ -116,7 +116,7 @@ def with_pixel_range(rule: Preprocessing) -> Preprocessing:
 
 
 class NewerFormatError(InputError):
-    """The file is whole, so it must not be treated as damaged."""
+    """The checkpoint is from a newer release. It is intact, so it must not be treated as damaged."""
 
 
 class NonFiniteStateError(ArithmeticError):
@@ -165,7 +165,7 @@ def write_checkpoint(path: Path, checkpoint: CheckpointData, progress: Callable[
 
 
 def _strings(*texts: str) -> np.ndarray:
-    """Of fixed length, since HDF5 keeps the other kind in a heap that has no checksum."""
+    """An array of fixed-length strings, since HDF5 keeps variable-length ones in a heap that has no checksum."""
     encoded = [text.encode() for text in texts]
     return np.array(encoded, h5py.string_dtype("utf-8", max([1, *map(len, encoded)])))
 
@@ -180,7 +180,8 @@ def _write_array(group: h5py.Group, name: str, array: np.ndarray) -> None:
         holder = group.require_group(parent) if parent else group
         h5py.Dataset(h5py.h5d.create(holder.id, leaf.encode(), kind, space, dcpl=creation))[()] = array
     else:
-        rows = math.ceil(len(array) / math.ceil(array.nbytes / _CHUNK_BYTES))  # even, as a short chunk is stored whole
+        # The chunks are equal in size, since HDF5 stores a short last chunk at full size.
+        rows = math.ceil(len(array) / math.ceil(array.nbytes / _CHUNK_BYTES))
         group.create_dataset(name, data=array, chunks=(rows, *array.shape[1:]), fletcher32=True)
 
 

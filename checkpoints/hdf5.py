@@ -1,4 +1,4 @@
-"""Opening HDF5 files safely: a user's could make us read any other file, and a failed write could crash us."""
+"""Opens HDF5 files safely: a user's file could link to any other file, and a failed write could crash the process."""
 
 import contextlib
 import errno
@@ -52,7 +52,7 @@ def _refuse_outside_references(file: h5py.File, path: Path) -> None:
 
 
 def _outside_reference(file: h5py.File, name: bytes, kind: int) -> str | None:
-    if kind == h5py.h5l.TYPE_SOFT:  # it can lead only to other links of this file, which are all checked
+    if kind == h5py.h5l.TYPE_SOFT:  # a soft link stays within this file, whose links are all checked
         return None
     if kind != h5py.h5l.TYPE_HARD:
         return "is an external link"

@@ -28,12 +28,12 @@ _MAX_HEADER_BYTES = 32 << 20
 class ModelFile:
     graph: Graph
     tensors: Mapping[str, np.ndarray]  # for each row of the graph's table
-    rule: Preprocessing | None = None  # how its weights took their images; without one, the data is measured
-    origin: str = ""  # the library's model that the command converted
+    rule: Preprocessing | None = None  # the preprocessing that the weights expect; if None, the data is measured
+    origin: str = ""  # the timm, torchvision or smp model that was converted, if any
 
     @property
     def classes(self) -> int:
-        """Two may share one logit."""
+        """The number of classes. A single logit stands for two."""
         return max(self.graph.logits.shape[0], 2)
 
 
@@ -42,7 +42,7 @@ def origin_of(reference: str, pretrained: bool) -> str:
 
 
 def read_origin(path: Path) -> str:
-    """Empty if the file cannot say."""
+    """The model file's `origin`, or "" if it has none or cannot be read."""
     with suppress(SafetensorError, OSError):
         return read_metadata(path).get("origin", "")
     return ""
@@ -62,7 +62,7 @@ def write_model_file(path: Path, model: ModelFile) -> None:
 
 
 def read_model_file(path: Path) -> ModelFile:
-    """Checks all of it, the graph before any tensor is read. A checkpoint will do too, since it holds a graph."""
+    """Reads and checks a model file, its graph before any tensor. Also accepts a checkpoint, which has a graph."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
     try:

@@ -1,4 +1,4 @@
-"""Weights that were trained elsewhere."""
+"""Reads safetensors files, which hold weights that were trained elsewhere."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from safetensors import SafetensorError, safe_open
 
 from fusefleet.configs.errors import InputError
 
-MODEL_KEY = "fusefleet_model"  # in the metadata of a model file, whose version it gives
+MODEL_KEY = "fusefleet_model"  # the metadata key that marks a model file; its value is the version
 _STORED_AS = {
     **dict.fromkeys(("F64", "F32", "F16", "BF16"), np.float32),
     **dict.fromkeys(("I64", "I32"), np.int64),
@@ -41,6 +41,6 @@ def is_model_file(path: Path) -> bool:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Of a file that `read_safetensors` has accepted."""
+    """The file's metadata. Errors are not turned into InputError, so check the file first or catch them."""
     with safe_open(path, framework="numpy") as file:
         return file.metadata() or {}

@@ -18,7 +18,7 @@ def is_table(path: Path) -> bool:
 
 
 def with_common_folder(data: Any) -> Any:
-    """Takes an unchecked `data` section. With `images` and no `path`, the folder that holds them becomes `path`.
+    """Fills in `path` for an unchecked `data` section that has only `images`: the common folder of images and masks.
 
     So `path` is always the one key that must be resolved, confined and uploaded.
     """

@@ -1,4 +1,4 @@
-"""The folders that a coordinator's jobs may read. It checks a spec's paths, and its workers what the data names."""
+"""The folders that jobs may read. The coordinator checks a spec's paths, and workers check the paths in the data."""
 
 import os
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ def is_inside(path: str | Path, real_roots: Iterable[str | Path]) -> bool:
 
 
 def require_inside_roots(path: str | Path, name: str) -> None:
-    """For a worker. Without a coordinator, it may read anything."""
+    """A worker's check of a path. A worker that no coordinator started may read anything."""
     roots = os.environ.get(ROOTS_VARIABLE)
     if roots is not None and not is_inside(path, filter(None, roots.split(os.pathsep))):
         raise InputError(f"{name} leads outside the coordinator's data roots; copy the file into them")

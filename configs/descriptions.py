@@ -1,4 +1,4 @@
-"""What an editor says of each part of a spec. Under "" is the part itself, and a class inherits its bases' keys."""
+"""The help that an editor shows for a spec. The key "" describes a section itself; subclasses inherit their keys."""
 
 from fusefleet.configs import ops
 from fusefleet.configs.sections import augment, comms, data, fleet, losses, model, reading, safety, train

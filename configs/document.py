@@ -1,4 +1,4 @@
-"""A spec as text: YAML 1.2 or JSON to plain values within fixed limits, and complaints in the text's own terms."""
+"""Parses a spec's YAML 1.2 or JSON within fixed limits, and turns pydantic's errors into messages about its keys."""
 
 import json
 import re
@@ -31,7 +31,7 @@ def read_document(path: Path, what: str = "spec") -> bytes:
 
 
 def parse_document(text: str | bytes, *, if_empty: Any = None) -> Any:
-    """A text with no value is an error, unless `if_empty` stands in for it."""
+    """Parses YAML or JSON. An empty document gives `if_empty`, or is an error if that is None."""
     if len(text) > MAX_BYTES:
         raise InputError(f"a spec may be at most {MAX_BYTES >> 20} MiB")
     text = decode(text)
@@ -69,7 +69,7 @@ def _measure(value: Any, limit: SizeLimit, depth: int) -> None:
 
 
 def explain(error: "ValidationError", document: Any, what: str = "spec") -> InputError:
-    """With one line for each mistake, led by its path in the document."""
+    """Turns pydantic's error into an InputError with a line for each mistake, led by its path in the document."""
     mistakes = [
         Mistake(path=_clipped(_path(details, document)), message=_clipped(_complaint(details)))
         for details in error.errors()[:MAX_MISTAKES]
@@ -86,7 +86,7 @@ def _clipped(text: str) -> str:
 
 def _path(details: "ErrorDetails", document: Any) -> str:
     path = ""
-    for part in details["loc"]:  # it also names union members, which are not in the document
+    for part in details["loc"]:  # `loc` also names union members, which are not in the document
         if isinstance(document, list) and isinstance(part, int):
             path, document = f"{path}[{part}]", document[part]
         elif isinstance(document, dict) and part in document:

@@ -1,11 +1,11 @@
-"""The one error that is the user's to mend."""
+"""`InputError`, the exception for mistakes in a user's input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusefleet.system.text import encodable
 
-MAX_MISTAKES = 50  # that one check lists
+MAX_MISTAKES = 50  # the most that one error lists
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class InputError(Exception):
 
 
 class FlawedTextError(InputError):
-    """The text is wrong, but `document` is plainly what it means, so that can be searched for more mistakes."""
+    """The text has a flaw, but its meaning is clear. `document` holds that, to be checked for more mistakes."""
 
     def __init__(self, message: str, mistakes: Sequence[Mistake] = (), document: object = None) -> None:
         super().__init__(message, mistakes)
@@ -38,12 +38,12 @@ class FlawedTextError(InputError):
 
 
 def joined(errors: Sequence[InputError]) -> InputError:
-    """One error that says all that these do, and nothing twice."""
+    """Merges the errors into one, without duplicates."""
     distinct = list({str(error): error for error in errors}.values())
     mistakes = [mistake for error in distinct for mistake in error.mistakes or [Mistake(message=str(error))]]
     return InputError("\n".join(map(str, distinct)), mistakes)
 
 
 def some(names: Sequence[str], most: int = 5) -> str:
-    """The start of a list, for a message."""
+    """The first few names, for a message: `a, b, c and 7 more`."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

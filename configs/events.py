@@ -13,7 +13,7 @@ class Event:
     type: ClassVar[str]
 
     def fields(self) -> dict[str, Any]:
-        """Those that have a value."""
+        """The fields that are not None."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
@@ -103,7 +103,7 @@ class Blowup(Event):
     kind: Literal["nan", "inf"]  # nan if the tensor holds any
     count: int
     action: Action = "fail"
-    samples: tuple[str, ...] = ()  # those that the rank held, or the whole batch for `reduce` and `update`
+    samples: tuple[str, ...] = ()  # the rank's samples, or the whole batch for `reduce` and `update`
     message: str = ""  # all this in words, with what was done about it or what to try
 
 
@@ -119,7 +119,7 @@ class Finished(Event):
     type = "finished"
     step: int
     outcome: Ending
-    message: str = ""  # the same for people; empty if it completed
+    message: str = ""  # the outcome in words; empty if the run completed
 
 
 @dataclass(frozen=True, kw_only=True)

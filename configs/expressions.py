@@ -32,7 +32,7 @@ Op = Literal[
     "tanh",
     "drop",  # in training, 0 with probability `value`, and else scaled to keep the mean; `name` is a `Dropping`
 ]
-Dropping = Literal["value", "channel", "sample"]  # what is dropped as one
+Dropping = Literal["value", "channel", "sample"]  # the unit that is dropped together
 
 ARITY: dict[Op, int] = {
     **dict.fromkeys(("input", "parameter", "constant"), 0),
@@ -45,7 +45,7 @@ MAX_TERMS = 200  # in one node's expression, with each repeat counted
 
 @dataclass(frozen=True)
 class Expression:
-    """Python's arithmetic, `<` and `>` make larger ones."""
+    """An expression tree. Python's arithmetic operators, `<` and `>` build larger trees."""
 
     op: Op
     args: tuple[Expression, ...] = ()
@@ -53,7 +53,7 @@ class Expression:
     name: str = ""
 
     def terms(self) -> Iterator[Expression]:
-        """Itself and all within it."""
+        """This expression and all of its subexpressions."""
         yield self
         for arg in self.args:
             yield from arg.terms()
@@ -169,7 +169,7 @@ PLAIN_ACTIVATIONS: dict[str, Callable[[Expression], Expression]] = {
     "hardsigmoid": lambda x: (clip(x, -3, 3) + 3) * (1 / 6),
 }
 
-# The others have an op with keys, and take their settings after the expression.
+# The other activations have a layer class of their own in `ops.py`, and take any settings after the expression.
 # PReLU is `leaky_relu` with a parameter as its slope.
 ACTIVATIONS: dict[str, Callable[..., Expression]] = {
     **PLAIN_ACTIVATIONS,

@@ -20,7 +20,7 @@ from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
 from fusefleet.system.text import encodable
 
-_MAX_UNKNOWN_KEYS = 10  # that are named in one section
+_MAX_UNKNOWN_KEYS = 10  # the most that an error lists for one section
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
@@ -41,7 +41,7 @@ class Section(BaseModel):
     @model_validator(mode="wrap")
     @classmethod
     def _find_every_mistake(cls, given: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-        """By itself pydantic suggests no key, and tries the rules that join keys only once each key is right."""
+        """Adds what pydantic lacks: hints for unknown keys, and rules across keys even when some key is wrong."""
         if not isinstance(given, dict):
             return handler(given)
         known = {key: value for key, value in given.items() if key in cls.model_fields}
@@ -53,38 +53,40 @@ class Section(BaseModel):
         if not (errors or unknown):
             return section
         meant = {key for typo in unknown if (key := _nearest(typo, cls.model_fields))}
-        errors = _without_echoes(errors, known, meant)
+        errors = _without_follow_on_errors(errors, known, meant)
         wrong = {str(one["loc"][0]) for one in errors if one["loc"]} & known.keys()
         if wrong or unknown:
-            errors += cls._broken_rules({key: known[key] for key in known if key not in wrong}, but_for=wrong | meant)
+            errors += cls._broken_rules({key: known[key] for key in known if key not in wrong}, left_out=wrong | meant)
         found = [_detail(one["type"], one["msg"], one.get("ctx"), one["loc"], one["input"]) for one in errors]
         hints = [{"key": typo, "hint": suggest(typo, cls.model_fields)} for typo in unknown]
         found += [_detail("unknown_key", "unknown key; {hint}", hint, (), given) for hint in hints]
         raise ValidationError.from_exception_data(cls.__name__, found)
 
     @classmethod
-    def _broken_rules(cls, keys: dict[str, Any], but_for: set[str]) -> list[ErrorDetails]:
-        """The complaints about these keys together, unless they name one that was left out."""
+    def _broken_rules(cls, keys: dict[str, Any], left_out: set[str]) -> list[ErrorDetails]:
+        """The errors from rules across `keys`, except those that mention a key in `left_out`."""
         try:
             cls.model_validate(keys)
         except ValidationError as error:
-            return [one for one in error.errors() if not (one["loc"] or but_for & set(re.findall(r"\w+", one["msg"])))]
+            return [one for one in error.errors() if not (one["loc"] or left_out & set(re.findall(r"\w+", one["msg"])))]
         return []
 
 
-def _without_echoes(errors: list[ErrorDetails], given: Collection[str], meant: Collection[str]) -> list[ErrorDetails]:
-    """One mistake can draw a second complaint, about a key that the text does not have.
+def _without_follow_on_errors(
+    errors: list[ErrorDetails], given: Collection[str], meant: Collection[str]
+) -> list[ErrorDetails]:
+    """Drops errors that only follow from another mistake, and that name a key which the text does not have.
 
-    A misspelt key is also missing, and a wrong value is also wrong where it is the default, as in a pool's stride.
+    A misspelt key is also reported as missing, and a pool's bad kernel also as a bad stride, which defaults to it.
     """
     own = [(one["msg"], one["input"]) for one in errors if one["loc"] and one["loc"][0] in given]
 
-    def is_echo(one: ErrorDetails) -> bool:
+    def is_follow_on(one: ErrorDetails) -> bool:
         if not one["loc"] or (key := one["loc"][0]) in given:
             return False
         return key in meant if one["type"] == "missing" else (one["msg"], one["input"]) in own
 
-    return [one for one in errors if not is_echo(one)]
+    return [one for one in errors if not is_follow_on(one)]
 
 
 def _detail(kind: str, message: str, context: Any, place: tuple[int | str, ...], given: Any) -> InitErrorDetails:

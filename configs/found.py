@@ -1,6 +1,6 @@
 """The values in a spec's `data` that were found from the data, and not given.
 
-A job's ranks follow them. A new job that starts from a copy of the spec finds them again, since its data may differ.
+A job's ranks use the stored values. A new job from a copy of the spec finds them again, since its data may differ.
 `data.found` tells the two kinds apart: it holds a checksum of each found value, so one that is edited counts as given.
 """
 
@@ -13,7 +13,7 @@ from fusefleet.configs.spec import JobSpec
 
 
 def with_found(data: DataSpec, **values: Any) -> DataSpec:
-    """`data` with these keys filled in. A key that was given in part stays the user's."""
+    """`data` with these keys filled in. Only keys that were None are marked as found; the rest count as given."""
     filled = data.model_copy(update=values)
     new = [key for key, value in values.items() if value is not None and getattr(data, key) is None]
     return filled.model_copy(
@@ -22,7 +22,7 @@ def with_found(data: DataSpec, **values: Any) -> DataSpec:
 
 
 def findings_of(data: DataSpec) -> set[str]:
-    """The keys that reading the data fills in. A size that a model file dictates is no finding."""
+    """The keys that reading the data fills in. `image_size` is one only if it is marked as found."""
     return {*FOUND_KEYS, "found"} - ({"image_size"} - (data.found or {}).keys())
 
 

@@ -16,7 +16,7 @@ Pair = tuple[int, int]  # (height, width)
 PerAxis = tuple[int, ...]  # (height, width), or in a graph of volumes (depth, height, width)
 Shape = tuple[int, ...]  # of one sample: its channels, then its size. All of a graph's nodes have the same axes.
 
-CONSTANT = "fusefleet.constant."  # begins the name of a row that a converted module does not have in its state dict
+CONSTANT = "fusefleet.constant."  # the prefix of tensors that are not in the converted module's state dict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Node:
     name: str  # unique
     inputs: tuple[str, ...]  # earlier nodes; exactly one, unless its class says otherwise
     shape: Shape
-    stop_gradient: bool = False  # it learns, but its inputs get nothing from it
+    stop_gradient: bool = False  # the node learns, but passes no gradient to its inputs
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -95,7 +95,7 @@ class ConvTranspose(Convolving):
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(Weighted):
-    """It flattens its input in the order of channels, planes, rows and columns, and gives one pixel."""
+    """Flattens its input in the order of channels, planes, rows and columns. Its output is a single pixel."""
 
     op: Literal["linear"] = "linear"
 
@@ -122,7 +122,7 @@ class RunningTensors:
 
     mean: str
     variance: str
-    count: str | None = None  # of batches
+    count: str | None = None  # `num_batches_tracked`
     momentum: float = 0.1
     debias: bool = False  # with a momentum of 0, this is the plain average: PyTorch's `momentum=None`
 
@@ -140,11 +140,11 @@ class Norm(Node):
 
     op: Literal["norm"] = "norm"
     over: Literal["batch", "sample", "pixel"] = "batch"
-    groups: int = 1  # over a sample; it divides the channels
+    groups: int = 1  # only for `over="sample"`; it must divide the channels
     eps: float
     weight: str | None = None
     bias: str | None = None
-    running: RunningTensors | None = None  # over the batch; without them, inference measures its batch too
+    running: RunningTensors | None = None  # only for `over="batch"`; if None, inference uses batch statistics
     use_global_stats: bool = False  # training uses the running statistics too, and leaves them as they are
     sync: bool | Literal["auto"] = "auto"
     fix_gamma: bool = False  # its weight is kept at 1
@@ -204,7 +204,7 @@ class Frame(Node):
     outside: Literal["zeros", "reflect", "replicate", "circular"] = "zeros"  # what lies past the input's edges
 
     def picks(self, axis: int, size: int) -> list[int]:
-        """For each of its pixels along an axis, which of the input's `size` it is, or -1 for a zero."""
+        """For each output pixel along an axis, its index among the input's `size` pixels, or -1 for a zero."""
         places = (self.start[axis] + at * self.stride[axis] for at in range(self.shape[1 + axis]))
         if self.outside == "reflect":
             return [size - 1 - abs(size - 1 - abs(at)) for at in places]
@@ -236,7 +236,7 @@ class AdaptiveMaxPool(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class ChannelPool(Node):
-    """One channel: the mean or the largest of each pixel's. Equal largest values share the gradient, as in `amax`."""
+    """The mean or the maximum over each pixel's channels. Equal maxima share the gradient, as in `amax`."""
 
     op: Literal["channel_pool"] = "channel_pool"
     kind: Literal["max", "avg"]
@@ -298,7 +298,7 @@ def single_pixel(shape: Shape) -> PerAxis:
 
 
 def pruned(graph: Graph) -> Graph:
-    """Without the nodes that lead to none of its outputs."""
+    """The graph without the nodes that lead to none of its outputs."""
     needed = {"input", *(output.node for output in graph.outputs)}
     for node in reversed(graph.nodes):
         needed.update(node.inputs if node.name in needed else ())

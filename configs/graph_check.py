@@ -23,7 +23,7 @@ _MAX_ROWS, _MAX_OUTPUTS, _MAX_INPUTS = 50_000, 32, 256
 _MAX_SIDE = 1 << 16  # of a map; and so of a window, a stride or a padding
 _MAX_AXES, _MAX_NAME = 8, 400
 _MAX_JSON_BYTES, _MAX_JSON_ITEMS = 8 << 20, 400_000  # pydantic keeps an error for each item that is wrong
-_LARGEST = 3.4e38  # that float32 holds
+_LARGEST = 3.4e38  # the largest float32, rounded down
 
 
 @cache
@@ -36,7 +36,7 @@ def dump_graph(graph: Graph) -> str:
 
 
 def can_be_stored(graph: Graph) -> bool:
-    """A list of layers may go past the limits that a file's graph has."""
+    """Whether the graph passes the checks on stored graphs. One built from `layers` may exceed their limits."""
     try:
         parse_graph(dump_graph(graph).encode())
     except InputError:
@@ -191,13 +191,13 @@ def _within(low: int, *values: int) -> bool:
 
 
 def suits_winograd(node: ours.Convolving) -> bool:
-    """Only the last two axes count."""
+    """Whether Winograd's algorithm can run this conv. Only its last two axes matter."""
     is_plain = node.kernel[-2:] == (3, 3) and node.stride[-2:] == node.dilation[-2:] == (1, 1)
     return is_plain and max(map(max, node.padding[-2:])) <= 2
 
 
 def _convolves(node: ours.Convolving, large: Shape, small: Shape) -> bool:
-    """Whether its conv makes `small` of `large`."""
+    """Whether a conv with the node's settings maps an input of shape `large` to an output of shape `small`."""
     if not (_within(1, *node.kernel, *node.stride, *node.dilation) and _within(0, *sum(node.padding, ()))):
         return False
     padded = [size + sum(margins) for size, margins in zip(large[1:], node.padding, strict=True)]

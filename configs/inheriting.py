@@ -6,7 +6,7 @@ if TYPE_CHECKING:  # `fusefleet submit` imports this module, and starts twice as
     from fusefleet.configs.fields import Section
     from fusefleet.configs.spec import JobSpec
 
-# These say what the run is. The other keys say how a launch carries it out, and deleting one restores its default.
+# These keys define the run. The others only say how a launch carries it out, and deleting one restores its default.
 INHERITED = (
     *("seed", "model", "data"),
     *("train.epochs", "train.steps", "train.batch_size", "train.last_batch", "train.optimizer", "train.schedule"),
@@ -22,7 +22,7 @@ ALTERNATIVES = (
 
 
 def inherit(document: Any, stored: "JobSpec | None") -> Any:
-    """A spec that is not yet checked, with each inherited key that it leaves out or null taken from `stored`."""
+    """Fills an unchecked spec: each inherited key that it omits or sets to null is taken from `stored`."""
     return document if stored is None else _fill(document, stored, "")
 
 
@@ -61,5 +61,5 @@ def _is_section(value: Any) -> bool:
 
 
 def _is_same_kind(given: dict[str, Any], stored: "Section") -> bool:
-    """Another kind of schedule, augmentation or layer has keys of its own."""
+    """Whether the `name` and the `op` match. A different schedule, augmentation or layer inherits no keys."""
     return all(given[tag] == getattr(stored, tag, None) for tag in ("name", "op") if tag in given)

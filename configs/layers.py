@@ -33,7 +33,7 @@ def build_graph(model: ModelSpec, input_shape: Shape, classes: int, *, per_pixel
     layers = model.layers or builtin_layers(str(model.arch), input_shape[0])
     image = Input(name="input", inputs=(), shape=input_shape)
     nodes: dict[str, AnyNode] = {"input": image}
-    outputs: dict[str, Node] = {"input": image}  # by layer name; a conv_bn's is the last of its nodes
+    outputs: dict[str, Node] = {"input": image}  # by layer name: the last of the layer's nodes
     owners: dict[str, ops.Layer] = {}  # by node name
 
     def find(name: str) -> Node:
@@ -90,7 +90,7 @@ def _rows(node: Node, nodes: Mapping[str, Node], layer: ops.Layer) -> list[Param
 
 
 def for_task(graph: Graph, spec: JobSpec, classes: int) -> Graph:
-    """With each output scored by sigmoids where the task, the loss or a single logit calls for them."""
+    """The graph with its outputs marked `sigmoid`, if the task, the loss or a single logit calls for that."""
     kind, logits = spec.data.kind, graph.logits.shape[0]
     if kind.has_targets and logits != classes:
         raise InputError(f"the model has {logits} outputs, but the data has {classes} targets; give it one for each")
@@ -100,7 +100,7 @@ def for_task(graph: Graph, spec: JobSpec, classes: int) -> Graph:
 
 
 def scores_classes(logits: int, classes: int) -> bool:
-    """Two classes may share one logit, which is the second's."""
+    """Whether there is a logit for each class, or a single logit for the second of two classes."""
     return logits == classes or (logits, classes) == (1, 2)
 
 

@@ -12,9 +12,9 @@ from fusefleet.configs.sections.model import ModelSpec
 
 
 def with_solver_keys(graph: Graph, model: ModelSpec, owners: Mapping[str, ops.Layer] | None = None) -> Graph:
-    """Applies `freeze` and the multipliers. A later pattern overrides an earlier one, and a layer's own key both.
+    """Applies `freeze` and the multipliers. A later pattern overrides an earlier one, and a layer's own key wins.
 
-    `owners` has, by each node's name, the layer of the spec that it comes from.
+    `owners` maps each node's name to the spec's layer that it comes from.
     """
     owners = owners or {}
     frozen = _select(model.freeze, graph, owners, "model.freeze")
@@ -57,7 +57,7 @@ def _select(patterns: Sequence[str], graph: Graph, owners: Mapping[str, ops.Laye
 
 
 def with_output_weights(graph: Graph, weights: Sequence[float] | None) -> Graph:
-    """Without the outputs that have no loss, and the layers that only they need."""
+    """Sets the outputs' loss weights, and drops the outputs with no loss and the layers that only they need."""
     outputs = graph.outputs
     if weights is not None:
         if len(weights) != len(outputs):

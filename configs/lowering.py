@@ -37,7 +37,7 @@ _PER_AXIS = ("kernel", "stride", "padding", "dilation", "output_padding", "bn_st
 def lower(
     layer: ops.Layer, sources: list[Node], find: Callable[[str], Node], defaults: BatchNormSpec, classes: int
 ) -> list[AnyNode]:
-    """The last node gives the layer's output. A pad or crop that changes nothing has none."""
+    """The layer's nodes, of which the last gives its output. A pad or crop that changes nothing has no nodes."""
     if isinstance(layer, ops.AddLayer):
         nodes: list[AnyNode] = [_add(layer.name, sources)]
     elif isinstance(layer, ops.MultiplyLayer):
@@ -57,7 +57,7 @@ def lower(
 
 
 def _with_axes(layer: ops.Layer, axes: int) -> ops.Layer:
-    """With each of its sizes given for so many axes. A spec holds a single number as a pair."""
+    """The layer with each size given for `axes` axes. The spec stores a single number as a pair."""
     spread = {}
     for key in _PER_AXIS:
         given = getattr(layer, key, None)
@@ -233,7 +233,7 @@ def _spread(layer: ops.ConvTransposeLayer, axis: int, size: int, reach: int) -> 
         return size * stride, _margins(layer, axis, size * stride, reach)
     low, high = _margins(layer, axis, size, reach)
     output = (size - 1) * stride + reach - low - high + extra
-    excess = max(extra - (stride - 1), 0)  # would give that conv another window, were it not taken off the padding
+    excess = max(extra - (stride - 1), 0)  # taken off the padding, or that conv would get an extra window
     if extra >= max(stride, layer.dilation[axis]) or excess > high:
         raise InputError(f"its `output_padding` of {extra} is too large; keep it below the stride of {stride}")
     if output < 1:

@@ -14,7 +14,7 @@ _LOCAL_PATH: TypeAdapter[str] = TypeAdapter(LocalPath)
 
 
 def find_mistakes(document: Any, check_path: Callable[[str, str], object], *known: InputError) -> InputError | None:
-    """The `known` ones, and all others that can be found without opening the data.
+    """One error with the `known` mistakes and all others that can be found without opening the data, or None.
 
     `check_path` gets a key and its path, and raises an InputError that starts with the key if there is no such file.
     """
@@ -27,7 +27,7 @@ def find_mistakes(document: Any, check_path: Callable[[str, str], object], *know
         section, name = key.split(".")
         try:
             path = _LOCAL_PATH.validate_python(document[section][name])
-        except (ValidationError, LookupError, TypeError):  # it names no file, or is a mistake that we have already
+        except (ValidationError, LookupError, TypeError):  # the key is absent, or its mistake is listed already
             continue
         try:
             if not any(str(error).startswith(f"{key}:") for error in known):

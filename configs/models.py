@@ -42,7 +42,7 @@ AIRNETS = {"airnet_s": (32, 64, 128), "airnet_m": (48, 128, 192), "airnet_l": (6
 
 
 def builtin_layers(arch: str, channels: int = 3) -> tuple[Layer, ...]:
-    """`channels` are the images'."""
+    """The layers of a built-in model, for images with that many channels."""
     if arch in AIRNETS:
         return tuple(_airnet(AIRNETS[arch], channels))
     match arch:
@@ -156,7 +156,7 @@ def _mobilenet_v2() -> tuple[Layer, ...]:
 def _airnet(widths: Sequence[int], channels: int) -> Iterator[Layer]:
     """After Keller Jordan's airbench (arXiv 2404.00498): a few wide layers that learn in a few epochs.
 
-    The stem has two filters for each way in which a small patch varies, so that GELU loses neither sign.
+    The stem has a filter and its negative for each principal component of a patch, so that GELU loses neither sign.
     """
     side, filters = (3, 16) if channels == 1 else (2, min(8 * channels, widths[0]))
     whiten, identity = Init(name="whiten"), Init(name="identity")

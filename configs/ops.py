@@ -53,7 +53,7 @@ class Init(Section):
     value: Number | None = None  # the constant, or the mean of the draws; None: 0
 
     @model_validator(mode="after")
-    def _every_key_counts(self) -> Self:
+    def _has_no_unused_keys(self) -> Self:
         if self.name in ("he", "xavier") and (self.std is not None or self.value is not None):
             raise ValueError(f"`{self.name}` takes only `fan`; for a `std` or `value`, use `gaussian` or `uniform`")
         if self.name == "constant" and (self.fan is not None or self.std is not None):
@@ -120,7 +120,7 @@ class BatchNormLayer(BatchNormKeys):
     stride: Sides = (1, 1)
 
     @model_validator(mode="after")
-    def _gamma_can_start_so(self) -> Self:
+    def _check_gamma_init(self) -> Self:
         if self.init is not None and self.fix_gamma:
             raise ValueError(f"`{self.name}` has `fix_gamma`, so an `init` of its gamma would do nothing")
         return _without_fan(self, "gamma")
@@ -156,7 +156,7 @@ class PreluLayer(LayerKeys):
     per_channel: Flag = False
 
     @model_validator(mode="after")
-    def _slopes_can_start_so(self) -> Self:
+    def _check_slope_init(self) -> Self:
         return _without_fan(self, "slope")
 
 
@@ -170,7 +170,7 @@ class NormKeys(LayerKeys):
     affine: Flag = True
 
     @model_validator(mode="after")
-    def _gamma_can_start_so(self) -> Self:
+    def _check_gamma_init(self) -> Self:
         if self.init is not None and not self.affine:
             raise ValueError(f"`{self.name}` is not `affine`, so it has no gamma for an `init`")
         return _without_fan(self, "gamma")

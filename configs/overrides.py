@@ -17,7 +17,7 @@ _SOLVER = ("train.optimizer", "train.schedule")
 def apply_changes(
     document: Document, changes: Iterable[tuple[str, Any]], source: str, *, is_resume: bool = False
 ) -> None:
-    """In place. None removes a key, which restores its default. An error names `source` and the key."""
+    """Edits `document` in place. None removes a key, which restores its default. Errors name `source` and the key."""
     for key, value in sorted(changes, key=lambda change: change[0].startswith(_SOLVER)):
         if key.startswith(_SOLVER) and not is_resume:
             _spell_out_solver(document)
@@ -27,7 +27,7 @@ def apply_changes(
 
 
 def value_at(document: Document, key: str) -> Any:
-    """Of a key such as `data.path`, in a spec that is not yet checked."""
+    """The value of a key such as `data.path` in an unchecked spec, or None."""
     section, _, name = key.partition(".")
     return found.get(name) if isinstance(found := document.get(section), dict) else None
 
@@ -60,15 +60,15 @@ def _at(document: Document, key: str, source: str, change: Callable[[Any, str | 
         if inner is None:
             parent[place] = {}
         elif isinstance(inner, str) and (isinstance(place, int) or place in ("optimizer", "schedule", "init")):
-            parent[place] = {"name": inner}  # which `schedule: cosine` is short for
+            parent[place] = {"name": inner}  # the long form of `schedule: cosine`
         parent = parent[place]
 
 
 def _spell_out_solver(document: Document) -> None:
-    """Writes down the names that the solver's other keys imply, so that changing one of those changes nothing else."""
+    """Writes out the optimizer's and the schedule's implied names, so that changing another key cannot switch them."""
     from fusefleet.configs.spec import validate_spec  # pydantic is slow to import
 
-    with suppress(InputError):  # which the check of the whole will repeat
+    with suppress(InputError):  # the final check of the spec reports it
         train = validate_spec({key: value for key, value in document.items() if key != "sweep"}).train
         for key, implied in (("optimizer", {"name"}), ("schedule", {"name", "warmup_steps"})):
             given = value_at(document, f"train.{key}") or {}

@@ -11,13 +11,13 @@ from fusefleet.configs.spaces import mend_spaces
 from fusefleet.configs.spec import JobSpec
 from fusefleet.configs.yaml12 import entries, outline
 
-# The checks of a spec against its data and the machine, some in other processes, lead their messages with these.
+# Errors from checking a spec against its data or the machine, some from other processes, start with a key or a layer.
 _KEY = re.compile(rf"((?:{'|'.join([*JobSpec.model_fields, 'sweep'])})(?:\.\w+|\[\d+\])*): (.*)", re.DOTALL)
 _LAYER = re.compile(r"(?:the last )?layer,? `([^`]+)`")
 
 
 def locate(error: InputError, text: str | bytes) -> list[Mistake]:
-    """At least one. A key that the text lacks gets the line of the nearest section that it has."""
+    """The error's mistakes (at least one), with their lines. A missing key gets the line of its nearest section."""
     try:
         root = outline(mend_spaces(decode(text))[0]) if len(text) <= MAX_BYTES else None
     except InputError:
@@ -34,7 +34,7 @@ def _from_message(message: str, root: Node | None) -> Mistake:
         layers, _ = _find(root, "model.layers")
         names = [(name := _find(layer, "name")[0]) and name.value for *_, layer in (entries(layers) if layers else ())]
         places = [f"model.layers[{index}]" for index, name in enumerate(names) if name == found[1]]
-        return Mistake(path=places[-1] if places else "model", message=message)  # of two, the second is at fault
+        return Mistake(path=places[-1] if places else "model", message=message)  # of duplicates, blame the last
     return Mistake(message=message)
 
 

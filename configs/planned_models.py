@@ -17,7 +17,7 @@ Keys = dict[str, Any]  # of one layer
 
 
 def first_filters(classes: int) -> int:
-    """Half of nnU-Net's 32 takes a quarter of the time, and so learns more in the hours that a CPU gets."""
+    """The first level's width. 16 filters take a quarter of the time of nnU-Net's 32, so a CPU learns more an hour."""
     return 32 if classes > _MANY_CLASSES else 16
 
 
@@ -45,7 +45,7 @@ def total_stride(levels: Sequence[Level]) -> list[int]:
 
 
 def fitting_size(size: Sequence[int], spacing: Sequence[float]) -> list[int]:
-    """Rounded up to what its levels divide. That may make room for one more level."""
+    """`size` rounded up to a multiple of its levels' total stride. Repeats if that makes room for another level."""
     multiple = total_stride(plan_levels(size, spacing, 1))
     rounded = [-(-side // by) * by for side, by in zip(size, multiple, strict=True)]
     return rounded if rounded == list(size) else fitting_size(rounded, spacing)
@@ -56,14 +56,14 @@ def levels_of(model: ModelSpec, size: Sequence[int], spacing: Sequence[float], c
 
 
 def as_layers(model: ModelSpec, levels: Sequence[Level], size: Sequence[int]) -> ModelSpec:
-    """The layers that a user could have written."""
+    """The planned model as an explicit list of `layers`, such as a user could have written."""
     layers = _resnet3d(levels) if model.arch == "resnet3d" else _unet(levels, size)
     keys = model.model_dump(exclude={"arch", "levels"}, exclude_none=True)
     return ModelSpec.model_validate(keys | {"layers": list(layers)})
 
 
 def supervision(model: ModelSpec) -> tuple[float, ...]:
-    """The outputs' weights. Each counts half as much as the next larger one."""
+    """The outputs' loss weights for deep supervision. Each output counts half as much as the next larger one."""
     halves = [0.5**number for number in range(1 + sum(layer.output for layer in model.layers or ()))]
     return tuple(weight / sum(halves) for weight in halves)
 
@@ -97,7 +97,7 @@ def _unet(levels: Sequence[Level], size: Sequence[int]) -> Iterator[Keys]:
         yield from _two_convs(f"decoder.{number}", level, strided=False)
         below = f"decoder.{number}.act1"
     head = {"op": "conv", "filters": "classes", "kernel": 1}
-    for number in () if is_padded else range(1, len(levels) - 2):  # a padded map would not lie on its labels
+    for number in () if is_padded else range(1, len(levels) - 2):  # a padded map would not align with its labels
         yield {"name": f"head.{number}", "inputs": f"decoder.{number}.act1", "output": True} | head
     yield {"name": "head", "inputs": below} | head
     if is_padded:

@@ -13,8 +13,8 @@ Stop = Literal["pause", "cancel"]
 Resource = Literal["cores", "memory", "disk", "hosts", "slurm"]
 Role = Literal["admin", "member", "viewer"]
 
-FIRST_ADMIN = "admin"  # who has the coordinator's own token
-EVERYONE = "*"  # among the users that something is shared with
+FIRST_ADMIN = "admin"  # the user who has the coordinator's own token
+EVERYONE = "*"  # stands for all users, in the list that something is shared with
 
 
 class State(StrEnum):

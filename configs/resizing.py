@@ -7,11 +7,11 @@ from fusefleet.configs.errors import InputError
 from fusefleet.configs.graph import Graph, PerAxis
 from fusefleet.configs.sections.train import Resolution
 
-STAGES = 3  # before the whole size; each has kernels of its own to compile
+STAGES = 3  # smaller sizes before the full one; each has kernels of its own to compile
 
 
 def sizes_for(resolution: Resolution, size: PerAxis) -> list[PerAxis]:
-    """Each side shrinks by a multiple of about an eighth of it, so that strides divide it as they do the whole."""
+    """Each stage's size. A side shrinks in units of about an eighth, so that strides divide it as at full size."""
 
     def side(whole: int, share: float) -> int:
         unit = 1 << max((whole // 6).bit_length() - 1, 0)
@@ -22,15 +22,18 @@ def sizes_for(resolution: Resolution, size: PerAxis) -> list[PerAxis]:
 
 
 def stage_at(resolution: Resolution, progress: float) -> int:
-    """`STAGES` or more is the whole size."""
+    """The stage at this share of the run. `STAGES` or more means the full size."""
     return int(progress / resolution.until * STAGES)
 
 
 def resized(graph: Graph, size: PerAxis) -> Graph:
-    """A pool over a whole map stays one, and a resize keeps its target: a layer of that size, or else its ratio."""
+    """The graph for inputs of another size.
+
+    A global pool stays global. A resize follows the layer whose size it matched, or else keeps its ratio.
+    """
     sizes: dict[str, PerAxis] = {}
     pixel = (1,) * len(size)
-    became = {pixel: pixel}  # by the old size
+    became = {pixel: pixel}  # maps an old size to its new size
     nodes: list[g.AnyNode] = []
     for node in graph.nodes:
         old, new = (graph[node.inputs[0]].shape[1:], sizes[node.inputs[0]]) if node.inputs else (size, size)

@@ -1,4 +1,4 @@
-"""What a resume may change in a spec. The coordinator and the ranks both ask here."""
+"""What a resume may change in a spec. The coordinator and the ranks share these rules."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -18,7 +18,7 @@ _MAX_NAMED = 8
 
 
 def changes(old: JobSpec, new: JobSpec, may_move: Collection[str] = PATHS) -> dict[str, str]:
-    """Each key that differs, and how. A path in `may_move` only names the same files in another place."""
+    """Each key that differs, and how. A path in `may_move` does not count as changed if its file has only moved."""
 
     def values(spec: JobSpec) -> dict[str, Any]:
         flat = dict(_flatten(spec.model_dump(mode="json", exclude={"data": {"found"}})))
@@ -37,7 +37,7 @@ def changes(old: JobSpec, new: JobSpec, may_move: Collection[str] = PATHS) -> di
 
 
 def refuse_changes(old: JobSpec, new: JobSpec, may_move: Collection[str] = PATHS) -> None:
-    """An InputError, unless a run of `old` can go on as `new`."""
+    """Raises an InputError unless a run of `old` can be resumed as `new`."""
     fixed = tuple(f"{key}." for key in _FIXED)
     if found := [text for key, text in changes(old, new, may_move).items() if f"{key}.".startswith(fixed)]:
         more = f"; and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""

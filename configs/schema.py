@@ -1,6 +1,6 @@
 """The job spec as a JSON Schema, for editors and for the OpenAPI document.
 
-It knows each key's type, bounds and short forms. Rules that join several keys, or need the data, are the checks' alone.
+It has each key's type, bounds and short forms. It lacks the rules that involve several keys or need the data.
 """
 
 from collections.abc import Iterator
@@ -21,22 +21,22 @@ _ONE_OF_THESE: dict[type, tuple[str, ...]] = {
     ModelSpec: ("arch", "layers", "file"),
     DataSpec: ("path", "images", "builtin"),
 }
-# By validators, which pydantic cannot see into.
+# Keys that validators fill in. pydantic cannot see that, and would list them as required.
 _FILLED_IN: dict[type, str] = {PoolLayer: "stride", Sgd: "name", AdamW: "name", Cosine: "name"}
-_NAMES_TO_COME = "names to come"
+_NAMES_PENDING = "names to come"
 
 
 def spec_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:
     schema = JobSpec.model_json_schema(ref_template=ref_template, schema_generator=_Generator)
     for part in list(subschemas(schema)):
-        if part.pop(_NAMES_TO_COME, False):
+        if part.pop(_NAMES_PENDING, False):
             refs = [each["$ref"] for each in subschemas(part) if "$ref" in each]
             part["anyOf"].insert(0, _names_alone([schema["$defs"][ref.rpartition("/")[2]] for ref in refs]))
     return {"$schema": _Generator.schema_dialect, **schema, "title": "fusefleet job spec"}
 
 
 def subschemas(value: Any) -> Iterator[dict[str, Any]]:
-    """Every mapping inside it."""
+    """Every mapping in `value`, at any depth."""
     if isinstance(value, dict):
         yield value
     for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
@@ -53,8 +53,8 @@ class _Generator(GenerateJsonSchema):
         full, widen = super().function_before_schema(schema), schema["function"]["function"]
         if widen is OneOrMore.func:
             return {"anyOf": [full, full["items"]]}
-        if widen is NameAlone.func:  # what its references lead to may not be made yet
-            return {"anyOf": full.get("anyOf", [full]), _NAMES_TO_COME: True}
+        if widen is NameAlone.func:  # its definitions may not exist yet, so `spec_schema` adds the names
+            return {"anyOf": full.get("anyOf", [full]), _NAMES_PENDING: True}
         return full | {"type": ["string", "integer"]} if widen is NumberAsText.func else full
 
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:

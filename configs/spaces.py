@@ -16,7 +16,7 @@ def has_odd_space(text: str) -> bool:
 
 
 def mend_spaces(text: str) -> tuple[str, list[Mistake]]:
-    """The text as its author saw it, and a mistake for each line that had to change."""
+    """The text with misplaced tabs and odd spaces replaced, and a mistake for each line that had to change."""
     lines, mistakes = text.split("\n"), []
     for place, line in enumerate(lines):
         code = _COMMENT.sub("", line.rstrip("\r"))

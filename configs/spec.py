@@ -42,7 +42,7 @@ class JobSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _fine_tune_gently(cls, given: Any) -> Any:
+    def _default_to_adamw_for_fine_tuning(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
         train = given.get("train", {})
@@ -52,7 +52,7 @@ class JobSpec(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _judge_by_the_task_s_score(cls, given: Any) -> Any:
+    def _default_best_by_to_task_score(cls, given: Any) -> Any:
         if isinstance(given, dict) and (kind := TASKS.get(str(_key(given, "data", "task")))):
             checkpoint = given.get("checkpoint", {})
             if isinstance(checkpoint, dict):
@@ -72,7 +72,7 @@ class JobSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _suit_a_planned_model(cls, given: Any) -> Any:
-        """pydantic runs this before those above it."""
+        """pydantic runs this validator before the ones above it."""
         arch = _key(given, "model", "arch") if isinstance(given, dict) else None
         return with_planned_defaults(given, str(arch)) if arch in PLANNED_ARCHS else given
 
@@ -99,7 +99,7 @@ class JobSpec(Section):
 
 
 def _key(given: dict[str, Any], section: str, key: str) -> Any:
-    """From a section that is not yet checked."""
+    """A key's value in a section that is not yet checked, or None."""
     found = given.get(section)
     return found.get(key) if isinstance(found, dict) else getattr(found, key, None)
 
@@ -128,7 +128,7 @@ def load_spec(path: str | Path, stored: JobSpec | None = None) -> JobSpec:
 
 
 def paths_of(spec: JobSpec) -> dict[str, str]:
-    """The files that it names, by key. `hf:` and `job:` weights are not files."""
+    """The files that the spec names, by key. `hf:` and `job:` weights are not files."""
     weights = None if is_reference(spec.model.weights) else spec.model.weights
     return {key: path for key, path in zip(PATHS, (spec.data.path, weights, spec.model.file), strict=True) if path}
 

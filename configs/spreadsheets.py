@@ -4,5 +4,5 @@ import re
 
 
 def as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts so as a formula, unless it is just a number."""
+    """Puts `'` before a cell that a spreadsheet would run as a formula. Plain numbers are left alone."""
     return "'" + cell if cell.startswith(tuple("=+-@\t\r")) and not re.fullmatch(r"[+-][0-9.]+", cell) else cell

@@ -81,7 +81,7 @@ class SweepSpec(Section):
 
     @property
     def grids(self) -> dict[str, tuple[Any, ...]]:
-        """But for that of the folds, which only repeat a setting."""
+        """The grid parameters, except the grid of folds, which only repeats each setting."""
         return {key: one.grid for key, one in self.parameters.items() if one.grid and key != FOLD}
 
     @property
@@ -133,7 +133,7 @@ def trial_spec(base: Mapping[str, Any], search: SweepSpec, values: Mapping[str, 
 
 
 def valid_trials(base: Mapping[str, Any], search: SweepSpec) -> list[JobSpec]:
-    """Some trials' specs. It is an InputError that names the key if none is valid, or if any fold is not."""
+    """The specs of some sample trials. Raises an InputError naming the key if none is valid, or a fold is invalid."""
     examples = {key: one.examples for key, one in search.parameters.items()}
     in_step = zip(*(itertools.cycle(values) for values in examples.values()), strict=False)
     first = itertools.islice(in_step, min(max(map(len, examples.values())), _MAX_PROBES))
@@ -145,17 +145,17 @@ def valid_trials(base: Mapping[str, Any], search: SweepSpec) -> list[JobSpec]:
         except InputError as error:
             errors.append(error)
     if not specs:
-        raise _blamed(errors[0], search)
+        raise _at_parameters(errors[0], search)
     try:
         for fold in search.folds:
             trial_spec(base, search, valid | {FOLD: fold})
     except InputError as error:
-        raise _blamed(error, search) from None
+        raise _at_parameters(error, search) from None
     return specs
 
 
-def _blamed(error: InputError, search: SweepSpec) -> InputError:
-    """With the parameter's place for each mistake that lies in or around its key."""
+def _at_parameters(error: InputError, search: SweepSpec) -> InputError:
+    """Moves each mistake that lies in or around a searched key to that key's entry in `sweep.parameters`."""
     mistakes = []
     for mistake in error.mistakes:
         own = f"{mistake.path}."

@@ -86,5 +86,5 @@ WITH_MASKS = next(kind.name for kind in TASKS.values() if kind.per_pixel)
 
 
 def task_kind(name: str | None) -> TaskKind:
-    """That of a spec's `data.task`. A spec that leaves it out classifies."""
+    """The task that a spec's `data.task` names. The default is classification."""
     return TASKS.get(str(name), TASKS["classification"])

@@ -38,7 +38,7 @@ def upgrade_spec(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def outcome_of(finished: Mapping[str, Any]) -> str | None:
-    """A `finished` event's `outcome`. Those of 0.1.0 have only a message, which is one of these."""
+    """A `finished` event's `outcome`. Events from 0.1.0 have only a message, from which it is looked up."""
     outcomes = {"": "completed", "stopped early": "stopped_early"}
     outcomes |= {stop: stop for stop in ("paused", "cancelled", "terminated")}
     return finished.get("outcome") or outcomes.get(finished["message"].partition(":")[0])

@@ -93,14 +93,14 @@ def to_yaml(document: Any, *, one_key_a_line: bool = False) -> str:
 
 
 def parse_yaml(text: str, text_keys: Collection[str]) -> Any:
-    """None for a text with no value. Scalars under `text_keys` stay as they are written."""
+    """The parsed document, or None if it is empty. Scalars under `text_keys` stay as they are written."""
     written = _read(text, text_keys)
     if written.error or written.has_stray_spaces:
         mended, odd_lines = mend_spaces(text)
         meant = _read(mended, text_keys) if odd_lines else written
         if meant.error is None and odd_lines:
             raise _flawed([*odd_lines, *meant.repeats], meant.document)
-        if meant.error and str(meant.error) != str(written.error):  # else they did no harm, as tabs in JSON do none
+        if meant.error and str(meant.error) != str(written.error):  # else the spaces were harmless, like tabs in JSON
             raise _on_lines(odd_lines)
     if written.error:
         raise written.error
@@ -120,7 +120,7 @@ def outline(text: str) -> Node | None:
 
 
 def entries(node: Node) -> list[tuple[str, int, Node]]:
-    """For each of a collection's values: its step in a path (`.key` or `[index]`), its line, and itself."""
+    """For each value in a mapping or a list: its step in a path (`.key` or `[index]`), its line, and its node."""
     if isinstance(node, MappingNode):
         return [(f".{key.value}", _line(key), value) for key, value in node.value if isinstance(key, ScalarNode)]
     items = [] if isinstance(node, ScalarNode) else node.value
@@ -134,9 +134,9 @@ class _Reading:
     text_keys: Collection[str]
     limit: SizeLimit = field(default_factory=SizeLimit)
     document: Any = None
-    error: InputError | None = None  # which ended it
+    error: InputError | None = None  # the error that ended the pass
     repeats: list[Mistake] = field(default_factory=list)
-    has_stray_spaces: bool = False  # odd ones, in a key or in a value that is no name or path
+    has_stray_spaces: bool = False  # a non-ASCII space in a key, or in a value that is no name or path
 
 
 def _read(text: str, text_keys: Collection[str]) -> _Reading:

@@ -13,7 +13,7 @@ _AFTER_VALUE = re.compile(r"""[^'"#]*? (#.*)""")
 
 
 def to_yaml_like(document: Any, original: str) -> str:
-    """With the comments that lead `original`, and those that end the line of a key that is still there."""
+    """`document` as YAML, with `original`'s leading comments and the end-of-line comments of keys that remain."""
     before, lines = original.splitlines(), (text := to_yaml(document, one_key_a_line=True)).splitlines()
     places, first_keys = (
         dict(_key_lines(outline(text))),

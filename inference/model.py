@@ -52,13 +52,13 @@ class Model:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Or the labels, or the targets."""
+        """The names of the classes; for multilabel, of the labels; and for regression, of the targets."""
         return self._first.classes
 
     def predict(self, images: Images) -> list[dict[str, Any]]:
         """For each image, what `predict --json` prints. A `mask` is an array with the training masks' values.
 
-        That of a scan has the axes of its file, the slowest first: as SimpleITK and tifffile give them.
+        A scan's mask has the axes of its file, the slowest first, as SimpleITK and tifffile give them.
         """
 
         def answer(models: Models, prediction: ImagePrediction) -> dict[str, Any]:
@@ -80,7 +80,7 @@ class Model:
         return np.array(self._each(images, lambda _, one: self._explainer.heat(one), layer), np.float32)
 
     def close(self) -> None:
-        """Ends its threads. They start again if it is used again."""
+        """Stops the model's threads. They start again if the model is used again."""
         with self._lock:
             self._held.close()
             self._opened.clear()
@@ -129,7 +129,7 @@ class Model:
         return [Path(one) if isinstance(one, str | os.PathLike) else self._pixels(np.asarray(one)) for one in given]
 
     def _is_one_image(self, shape: tuple[int, ...]) -> bool:
-        """Three axes are many grey images, unless one of them holds the channels. For volumes, so are four."""
+        """Whether an array is a single image. Three axes (four for volumes) are a batch, unless one is channels."""
         channels, *size = self._first.preprocessing.input_shape
         if len(size) == 3:
             return len(shape) < 4 or (len(shape) == 4 and (channels > 1 or shape[3] == 1))

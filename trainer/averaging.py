@@ -1,4 +1,4 @@
-"""`train.ema`: the model shows its averaged weights while it is evaluated and saved, and then goes on from its own."""
+"""`train.ema`: swaps the averaged weights in for evaluation and saving, and the raw weights back in for training."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.plan.parameters import copies
 from fusefleet.trainer.plan.solver import AVERAGE
 
-RAW = "raw/"  # among the solver's tensors: those of the model that goes on training
+RAW = "raw/"  # the prefix, among the solver's tensors, of the model's unaveraged tensors
 
 
 class Averaging:
@@ -27,7 +27,7 @@ class Averaging:
         self._raw = None
 
     def stored(self, solver: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A checkpoint's model is the average, so its solver has the raw tensors in that one's place."""
+        """The solver's state for a checkpoint. The average is saved as the model, so the raw tensors go here."""
         if not self._raw:
             return solver
         raw = copies(self._model.parameters.learning, self._raw[0]) | self._raw[2]

@@ -19,7 +19,7 @@ def chances_for(data: JobData, samples: Split) -> np.ndarray | None:
 
 
 def objective_for(spec: JobSpec, data: JobData, samples: Split, chances: np.ndarray | None, logits: int) -> Objective:
-    """`balanced` weights are for the classes as they are drawn, so that nothing is evened out twice."""
+    """The job's loss. `balanced` weights count the classes as they are sampled, so nothing is balanced twice."""
     kind, loss, classes = spec.data.kind, spec.loss, len(data.classes)
     weights, positives = spec.train.class_weights, loss.pos_weight if isinstance(loss, Bce) else None
     if isinstance(weights, tuple) and len(weights) != classes:

@@ -9,8 +9,8 @@ from fusefleet.comms.fleet import Fleet
 from fusefleet.trainer.job import TrainingJob
 
 _REFIT_S = 1.0
-_AROUND_S = 4.0  # for what comes before and after the ranks: the check, their start, and saving the results
-_FEWEST_STEPS = 10  # that a whole schedule takes, however late it is
+_OVERHEAD_S = 4.0  # reserved for work outside the ranks: the check, starting them, and saving the results
+_FEWEST_STEPS = 10  # a whole schedule takes at least this many, however little time is left
 
 
 class TimeBudget:
@@ -23,11 +23,11 @@ class TimeBudget:
     def __init__(self, job: TrainingJob, fleet: Fleet, launched_at: float) -> None:
         self._job, self._fleet, self._seconds = job, fleet, job.spec.train.time_budget or 0.0
         self._launched_at: float | None = launched_at
-        self._pace = self._review_s = 0.0
-        self._steps: list[float] = []  # their seconds, since the last fit
+        self._pace = self._evaluation_s = 0.0
+        self._steps: list[float] = []  # the seconds of each step since the last fit
 
     def start(self, step: int, run_state: RunState) -> None:
-        """After `step`, at a launch or a rollback. Starting up counts, for at most half of the time that is left."""
+        """Starts timing after `step`, at a launch or rollback. Start-up counts, up to half of the time left."""
         now, spent = time.monotonic(), run_state.seconds
         if self._launched_at is not None:
             spent += min(now - self._launched_at, max(self._seconds - spent, 0) / 2)
@@ -46,7 +46,7 @@ class TimeBudget:
         return 1 + (step - 1) / progress if (progress := self.progress(step)) else self.last_step
 
     def after(self, step: int, seconds: float, run_state: RunState) -> RunState:
-        """Collective. `seconds` are the step's."""
+        """Collective. Records that `step` took `seconds`, and refits the last step when that is due."""
         run_state = replace(run_state, progress=self.progress(step), seconds=time.monotonic() - self._zero)
         self._steps.append(seconds)
         if self._due <= step < self.last_step:
@@ -55,16 +55,16 @@ class TimeBudget:
             self.last_step, self._due = step + remaining, step + until_due
         return run_state
 
-    def reviewed(self, seconds: float) -> None:
-        """How long an evaluation has taken. As long is kept for the last."""
-        self._review_s = seconds
+    def record_evaluation(self, seconds: float) -> None:
+        """Records how long an evaluation took. That much time is reserved for the final evaluation."""
+        self._evaluation_s = seconds
 
     def _fit(self, run_state: RunState) -> tuple[int, int]:
-        """The steps to the end, and to the next fit. A launch's first step is slow."""
+        """The steps to the end, and to the next fit. The first fit ignores the launch's slow first step."""
         mean, train = sum(self._steps) / len(self._steps), self._job.spec.train
         self._pace, self._steps = (self._pace + mean) / 2 if self._pace else self._steps[-1], []
         batches = len(self._job.data.val or ()) / train.batch_size * (1 + train.tta)
-        kept = min((self._review_s or batches * self._pace / 2) + _AROUND_S, self._seconds / 5)
+        kept = min((self._evaluation_s or batches * self._pace / 2) + _OVERHEAD_S, self._seconds / 5)
         left = self._seconds - kept - run_state.seconds
         remaining = max(int(left / self._pace), math.ceil(_FEWEST_STEPS * (1 - run_state.progress)), 1)
         return min(remaining, 2**30), max(int(min(_REFIT_S, left / 4) / self._pace), 1)

@@ -35,23 +35,23 @@ __all__ = ["BlowUp", "Engine", "EngineSettings", "Outcome", "Scores"]
 @dataclass(frozen=True)
 class Outcome:
     loss: float  # the global batch's mean, before the update
-    signals: tuple[bool, ...]  # for each one passed in, whether any rank raised it
+    signals: tuple[bool, ...]  # for each signal passed to `step`, whether any rank raised it
     reports: tuple[Event, ...] = ()  # layer statistics, if they were asked for
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Valid until the engine next runs."""
+    """An evaluation's results for one batch. The arrays are valid until the engine next runs."""
 
     losses: np.ndarray  # for each sample: the loss without weights or smoothing, summed over its counted pixels
     predictions: np.ndarray  # shaped as the labels
     logits: np.ndarray  # [samples, height, width, classes], with a volume's depth before its height
-    watched: Mapping[str, np.ndarray]  # by layer, shaped alike
+    watched: Mapping[str, np.ndarray]  # the watched layers' outputs, laid out as the logits are
 
 
 @dataclass(frozen=True)
 class _Parts:
-    """What the parts of one step's batch have come to."""
+    """Running totals over the parts of one step's batch."""
 
     moments: np.ndarray | float = 0  # every BN's count and sums
     loss: float = 0
@@ -91,9 +91,9 @@ class Engine:
             term.op == "drop" for node in graph.nodes if isinstance(node, Pointwise) for term in node.expression.terms()
         )
         self._parts: _Parts | None = None
-        self._weights: np.ndarray | None = None  # of each output, for a batch that needs them
+        self._weights: np.ndarray | None = None  # each output's total label weight, if the batch needs it
         self._timeline: list[Span] | None = None
-        self._owes_check = False  # that all ranks hold the same weights
+        self._agreement_check_due = False  # a check that all ranks hold the same weights is due
 
         target, self.notes = (settings.target, ()) if settings.target else proven_host()
         target = dataclasses.replace(target, guard=settings.guard)
@@ -109,7 +109,7 @@ class Engine:
         self.resize(None)
 
     def resize(self, graph: Graph | None) -> None:
-        """From now on it trains with this graph for smaller images, or with its own. `images` and `labels` change."""
+        """Switches to a graph for smaller images, or with None back to the full size. Rebinds `images`, `labels`."""
         shape = graph.nodes[0].shape if graph else None
         if graph and shape not in self._sizes:
             model, batch = (
@@ -132,7 +132,7 @@ class Engine:
 
     @property
     def needs_weights(self) -> bool:
-        """Whether a batch that comes in parts must first show each of them to `weigh`."""
+        """Whether `weigh` must be called on every part of a batch before the first part runs."""
         return self._batch.needs_weights
 
     def weigh(self, count: int) -> None:
@@ -148,7 +148,7 @@ class Engine:
         """Trains on the first `count` of `images` and `labels`, this rank's share of `total` samples.
 
         The update is left pending: the next forward pass applies it to each layer as it packs that layer's weights.
-        After a `BlowUp` that is `skippable` the state is as it was before this step; after any other, `load` one.
+        A `skippable` `BlowUp` leaves the state as it was before this step. After any other, `load` a state.
         """
         probes = self._size.statistics.probes(count) if statistics else ()
         parts, raised = self._take_part(step, count, total, True, signals, probes)
@@ -163,9 +163,9 @@ class Engine:
             reports = self._size.statistics.report(step, count, scale, self._fleet)
         if self._settings.clip_norm is not None:
             scale *= min(self._settings.clip_norm / (self._gradients.norm(step) * scale + 1e-6), 1)
-        self._owes_check |= step % self._settings.comms.check_every == 0
-        if self._fleet and self._owes_check and self._gradients.ranks_agree:
-            self._owes_check = False
+        self._agreement_check_due |= step % self._settings.comms.check_every == 0
+        if self._fleet and self._agreement_check_due and self._gradients.ranks_agree:
+            self._agreement_check_due = False
             guard.check_agreement(self.model, self._fleet, step)
         self._gradients.accept(step, lr, scale)
         if not self._gradients.overlaps:
@@ -227,9 +227,9 @@ class Engine:
         self._gradients.settle()
 
     def show_average(self, step: int, counts: Iterable[int]) -> None:
-        """Until it next trains or settles, the model has the moving average of its weights. It must have settled.
+        """Swaps in the weights' moving average until the next step or `settle`. Call `settle` first.
 
-        BN's statistics are measured anew for them. Taking each of the `counts` fills that many of the `images`.
+        BN's statistics are measured anew for it. Iterating `counts` must load that many `images` each time.
         """
         if not (self._settings.ema and self.model.solver.count[0]):
             return
@@ -244,7 +244,7 @@ class Engine:
             statistics.update(np.sum(moments, axis=0), anew=True)
 
     def evaluate(self, count: int) -> Scores:
-        """At the graph's own size."""
+        """Evaluates the first `count` images. The engine must be at its full image size."""
         planned, head = self._evaluation, self._head
         planned.program.run(count)
         logits = planned.plan.logits

@@ -56,7 +56,7 @@ def replay(
             kind, faults = _faults(_result(program, call.task, count))
             if not faults and (unstored := next(outputs.faults(count, index + 1), None)):
                 found = [call.order, unstored[0], "forward", "output", "nan" if unstored[1] else "inf", unstored[2]]
-            elif faults or program.alarms[index]:  # with nothing to show, a gate or a sum has swallowed an overflow
+            elif faults or program.alarms[index]:  # if all is finite, a gate or a sum hid an overflow
                 found = [call.order, call.task.layer, call.task.phase, _name(call.task), kind, max(faults, 1)]
         if fleet and call.task.synchronise is not None:
             fleet.sum(call.task.synchronise)
@@ -69,7 +69,7 @@ def replay(
 
 
 def check_update(model: ModelState, step: int) -> None:
-    """All ranks hold the same bits, so they all find the same fault."""
+    """Raises the update's `BlowUp`, if any. All ranks hold the same bits, so they all find the same fault."""
     if fault := find_bad_update(model, step, slice(0, model.parameters.gradient.size)):
         raise fault
 
@@ -86,7 +86,7 @@ def find_bad_update(model: ModelState, step: int, span: slice, rank: int = 0) ->
 
 
 def check_agreement(model: ModelState, fleet: Fleet, step: int) -> None:
-    """Ranks drift apart only through a fault in the hardware or the MPI library, which a restart may not meet again."""
+    """Raises OSError if the ranks' weights differ. That takes a hardware or MPI fault, so a restart may help."""
     sums = fleet.all_gather(zlib.crc32(model.parameters.weights.data, zlib.crc32(model.statistics.running.tobytes())))
     usual = Counter(sums).most_common(1)[0][0]
     if odd := [str(rank) for rank, own in enumerate(sums) if own != usual]:

@@ -29,14 +29,14 @@ from fusefleet.trainer.weights.fitting import fit
 from fusefleet.trainer.weights.own_model import open_own_model, refuse_misfit, sized_for
 from fusefleet.trainer.weights.pretrained import read_pretrained
 
-_USUAL_FLOPS = 2e11  # a second
+_USUAL_FLOPS = 2e11  # floating-point operations a second
 
 
 @dataclass(frozen=True)
 class TrainingJob:
     spec: JobSpec
     data: JobData
-    samples: Split  # those of an epoch: the training split, with an image repeated for each of its patches
+    samples: Split  # an epoch's samples: the training split, with an image repeated for each of its patches
     graph: Graph
     total_steps: int  # with a `time_budget`, only a guess
     objective: Objective
@@ -108,7 +108,7 @@ def open_job(
 
 
 def _built_graph(spec: JobSpec, data: JobData, size: PerAxis) -> Graph:
-    """A planned model has the levels that suit the data's own size, whatever this `size` is."""
+    """The graph for inputs of `size`. A planned model's levels always follow from the data's full size."""
     model, weights, classes, (channels, *whole) = (
         spec.model,
         spec.train.output_weights,
@@ -122,13 +122,13 @@ def _built_graph(spec: JobSpec, data: JobData, size: PerAxis) -> Graph:
 
 
 def flops_of(graph: Graph) -> float:
-    """Of training on one sample, roughly."""
+    """The floating-point operations of training on one sample, roughly."""
     convs = (node for node in graph.nodes if isinstance(node, Convolving))
     return sum(6.0 * math.prod([*graph.table[node.weight].shape, *node.shape[1:]]) for node in convs)
 
 
 def _steps_in_budget(spec: JobSpec, graph: Graph, samples: int) -> int:
-    """It is the same on every host, whatever that host's speed."""
+    """A first guess at the steps that fit in the time budget. It assumes a fixed speed, so all hosts agree."""
     seconds = 1e-3 + min(spec.train.batch_size, samples) * flops_of(graph) / _USUAL_FLOPS
     return min(int((spec.train.time_budget or 0) / seconds) + 1, 2**30)
 

@@ -39,7 +39,7 @@ from fusefleet.trainer.weights.fitting import initial_state
 class Launch:
     def __init__(self, spec: JobSpec, fleet: Fleet, stops: StopRequests, report: Reporter, reason: str) -> None:
         self._spec, self._fleet, self._stops, self._report, self._reason = spec, fleet, stops, report, reason
-        self._checkpoint: CheckpointData | None = None  # rank 0's, to go on from
+        self._checkpoint: CheckpointData | None = None  # the checkpoint to resume from, on rank 0
         self._notes: list[str] = []  # held back, since a refused launch must leave the events as they were
         self._changed: dict[str, str] = {}  # the keys that differ from the checkpoint's spec, and how
         self._has_started, self._launched_at = False, time.monotonic()
@@ -67,7 +67,7 @@ class Launch:
             return Loop(job, engine, fleet, saver, self._stops, report, self._launched_at).train(start or ResumePoint())
 
     def _open(self) -> tuple[TrainingJob, ResumePoint | None]:
-        """No checkpoint is touched until the job is known to fit them."""
+        """Opens the job and finds its resume point. No checkpoint is changed until the job is known to match."""
         spec, fleet, report, folder = self._spec, self._fleet, self._report, self._report.folder
         with all_or_none(fleet):
             if fleet.rank == 0:
@@ -77,7 +77,7 @@ class Launch:
         with all_or_none(fleet):
             self._progress("loading", 0, 0)
             job = open_job(spec, check_weights=fleet.rank == 0, progress=self._progress, resumed=start)
-            # Each of these takes a pass over the data, so make them while a stop is still honoured at once.
+            # These two each take a pass over the data, so compute them now, while a stop is still honoured at once.
             report.log(f"{job.data.preprocessing}")
             if fleet.local_rank == 0:
                 report.log(f"data fingerprint: {job.data.fingerprint}")
@@ -144,7 +144,7 @@ def _refuse_unlike_jobs(job: TrainingJob, fleet: Fleet) -> None:
     refuse_unlike(fleet, mine, "give all hosts the same data")
     samples = f"samples whose fingerprint is {data.fingerprint[:12]}" if fleet.local_rank == 0 else None
     refuse_unlike(fleet, samples, "give all hosts the same data")
-    if fleet.size > 1:  # of the keys that decide what a step means
+    if fleet.size > 1:  # compare the keys that decide what a step does
         document = job.spec.model_dump_json(include={"seed", "train", "comms", "guard", "checkpoint"})
         digest = hashlib.sha256(f"{document} {job.graph}".encode()).hexdigest()[:12]
         refuse_unlike(fleet, f"a spec whose digest is {digest}", "give all hosts the same spec")

@@ -51,7 +51,7 @@ class Loop:
         self._remark: str | None = None  # of the last evaluation
 
     def train(self, start: ResumePoint) -> Finished:
-        """Until the end, or a request to stop. Blow-ups past the guard's limits raise `GaveUp` on all ranks."""
+        """Trains until the end or a stop request. Blow-ups past the guard's limits raise `GaveUp` on all ranks."""
         with self._stepper, with_flips(self._engine, self._job) as self._scorer:
             while True:
                 try:
@@ -66,7 +66,7 @@ class Loop:
         if self._budget:
             self._budget.start(step, start.run_state)
         if needs_evaluation(job, start):
-            self._saver.save(step, *self._review(step, evaluating=True))
+            self._saver.save(step, *self._settle_and_evaluate(step, evaluating=True))
         batches = job.batches(step + 1)
         while (finished := ending(job, step, self._run_state)) is None and not stop:
             batch = next(batches)
@@ -80,7 +80,7 @@ class Loop:
         return finished or stopped_at(step, stop)
 
     def _step(self, batch: Batch) -> tuple[str | None, bool]:
-        """Take it or skip it. Gives the reason to stop, if any, and whether a checkpoint is due."""
+        """Takes the step, or skips it after a blow-up. Returns any reason to stop, and whether a save is due."""
         job, report, step, budget = self._job, self._report, batch.step, self._budget
         total = budget.total_steps(step) if budget else job.total_steps
         lr = learning_rate(job.spec.train, step, total) * self._run_state.rollbacks.lr_factor
@@ -117,7 +117,7 @@ class Loop:
         # After SIGTERM time is short, so an evaluation is left for the resume.
         is_scheduled = _is_scheduled(job, step, self._run_state)
         evaluating = is_last(job, step, self._run_state) or (is_scheduled and stop != "terminated")
-        run_state, evaluation = self._review(step, evaluating=evaluating)
+        run_state, evaluation = self._settle_and_evaluate(step, evaluating=evaluating)
         if is_best := bool(evaluation and is_scheduled) and run_state.stale == 0:
             self._saver.drop_held()
         periods = self._every_epochs, job.spec.checkpoint.keep_every or self._every_epochs
@@ -129,8 +129,8 @@ class Loop:
             self._saver.save(step, run_state, evaluation, hold=not stop)
         return stop
 
-    def _review(self, step: int, *, evaluating: bool) -> tuple[RunState, EvalResult | None]:
-        """What a checkpoint of this step records besides the tensors."""
+    def _settle_and_evaluate(self, step: int, *, evaluating: bool) -> tuple[RunState, EvalResult | None]:
+        """Applies the pending update, and evaluates if asked. Returns what a checkpoint records besides tensors."""
         job, data, result, begun = self._job, self._job.data, None, time.monotonic()
         self._stepper.settle(step)
         if data.val and evaluating:
@@ -140,7 +140,7 @@ class Loop:
             if _is_scheduled(job, step, self._run_state):
                 self._run_state = _after_evaluation(self._run_state, job.spec.checkpoint, result.metrics)
             if self._budget:
-                self._budget.reviewed(time.monotonic() - begun)
+                self._budget.record_evaluation(time.monotonic() - begun)
         if evaluating and ending(job, step, self._run_state) is not None:
             self._recovery.check_final_weights(step, self._run_state, result.metrics["loss"] if result else None)
         return self._run_state, result
@@ -156,7 +156,10 @@ class Loop:
         self._remark = result.remark
 
     def _while_evaluating(self, step: int) -> Callable[[str, int, int], None]:
-        """Whoever asks for a stop may not wait for a long evaluation, so rank 0 then saves the step without it."""
+        """An evaluation's progress callback.
+
+        Whoever asks for a stop may not wait for a long evaluation, so rank 0 then saves the step without its result.
+        """
         due = time.monotonic() + LONG_EVALUATION_S
 
         def progress(phase: str, done: int, total: int) -> None:
@@ -169,7 +172,7 @@ class Loop:
         return progress
 
     def _record_timeline(self) -> None:
-        """From the launch's second step on, since the first is no usual one."""
+        """Records `comms.timeline_steps` steps, from the launch's second on, since the first is not typical."""
         self._steps_taken += 1
         if self._steps_taken > (steps := self._job.spec.comms.timeline_steps):
             self._end_timeline()
@@ -204,7 +207,7 @@ def ending(job: TrainingJob, step: int, run_state: RunState) -> Finished | None:
 
 
 def needs_evaluation(job: TrainingJob, position: ResumePoint) -> bool:
-    """Whether the checkpoint was saved in a hurry before its evaluation, or has since become the run's end."""
+    """Whether the checkpoint lacks an evaluation: it was saved just before one, or is now the run's last step."""
     return bool(job.data.val) and is_evaluated(job, position.step, position.run_state) and not position.evaluated
 
 
@@ -217,7 +220,7 @@ def is_evaluated(job: TrainingJob, step: int, run_state: RunState) -> bool:
 
 
 def _is_scheduled(job: TrainingJob, step: int, run_state: RunState) -> bool:
-    """Whether it is one of the evaluations that early stopping counts."""
+    """Whether the step has a scheduled evaluation. Only those count for early stopping."""
     every = job.spec.train.eval_every
     return step > 0 and step % every == 0 if every else run_state.epoch is not None
 

@@ -36,7 +36,7 @@ class EngineSettings:
     comms_warmup: int = 0  # `comms.warmup_steps` as a number
     guard: bool = True  # off only to measure what it costs
     target: Target | None = None  # by default, this CPU
-    # An earlier engine's, which is followed if it was made for the same circumstances.
+    # An earlier engine's plan, which is followed if it was made for the same CPU, threads and sizes.
     plan: Mapping[str, Any] | None = field(default=None, repr=False)
 
 

@@ -48,7 +48,7 @@ class ResumePoint:
 
 
 def share_position(checkpoint: CheckpointData | None, fleet: Fleet) -> ResumePoint | None:
-    """That of rank 0's checkpoint, on every rank."""
+    """Collective. The resume point of rank 0's checkpoint, on every rank."""
     mine = checkpoint and asdict(
         ResumePoint(
             step=checkpoint.step,

@@ -25,7 +25,7 @@ class Stepper:
         self._last_step = -1
 
     def resize(self, progress: float) -> None:
-        """To the size of images that `train.resolution` has at that share of the run."""
+        """Switches to the image size that `train.resolution` has at that share of the run."""
         job, engine, resolution = self._job, self._engine, self._job.spec.train.resolution
         if resolution:
             stage = stage_at(resolution, progress)

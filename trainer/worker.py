@@ -31,7 +31,7 @@ JOIN_S = 600.0  # for the ranks to meet; until then there is no heartbeat to sho
 
 
 def join_fleet() -> Fleet | None:
-    """None, once the reason has been printed, if the ranks cannot work together."""
+    """Joins the other ranks. If they cannot work together, prints the reason and returns None."""
     with _deadline():
         try:
             check_shared_memory(os.environ)
@@ -97,7 +97,7 @@ def _stored_spec(folder: RunFolder, fleet: Fleet) -> JobSpec | None:
 
 @contextmanager
 def _deadline() -> Iterator[None]:
-    faulthandler.dump_traceback_later(JOIN_S, exit=True)  # needs no Python, which MPI's start-up shuts out
+    faulthandler.dump_traceback_later(JOIN_S, exit=True)  # works while MPI's start-up blocks Python
     try:
         yield
     finally:

@@ -38,7 +38,7 @@ def export(checkpoint: CheckpointData, kind: Format, file: BinaryIO) -> None:
 
 
 def graph_of(checkpoint: CheckpointData) -> Graph:
-    """The one that it stores, or else that of its spec's layers."""
+    """The checkpoint's stored graph, or else the graph built from its spec's layers."""
     spec, shape, classes = checkpoint.spec, checkpoint.preprocessing.input_shape, len(checkpoint.classes)
     if checkpoint.graph is None and spec.model.file:
         raise InputError("this checkpoint of a converted model has no graph; was it edited?")
@@ -54,13 +54,13 @@ def graph_of(checkpoint: CheckpointData) -> Graph:
 
 
 def predicting_graph(checkpoint: CheckpointData) -> Graph:
-    """Without the outputs that only training needs."""
+    """The checkpoint's graph, without the outputs that only training needs."""
     graph = graph_of(checkpoint)
     return pruned(replace(graph, outputs=graph.outputs[:1]))
 
 
 def state_dict(checkpoint: CheckpointData) -> dict[str, np.ndarray]:
-    """As the PyTorch module has it: a tied tensor under each of its names, and none of the graph's constants."""
+    """The PyTorch module's state dict: a tied tensor appears under each name, and constants are left out."""
     rows = checkpoint.graph.parameters if checkpoint.graph else ()
     tied = {alias: checkpoint.model[row.name] for row in rows for alias in row.aliases}
     return {name: tensor for name, tensor in checkpoint.model.items() if not name.startswith(CONSTANT)} | tied
@@ -81,7 +81,7 @@ def _metadata(checkpoint: CheckpointData) -> dict[str, str]:
 
 
 def _write_text(name: str, tensor: np.ndarray, file: BinaryIO) -> None:
-    """Nine digits give a float32 back exactly."""
+    """Writes nine significant digits, which are enough to read a float32 back exactly."""
     file.write(f"# {name} {tensor.dtype} {list(tensor.shape)}\n".encode())
     values, style = tensor.reshape(-1), "%.9g" if tensor.dtype.kind == "f" else "%d"
     lines, rest = np.split(values, [len(values) - len(values) % _TEXT_COLUMNS])

@@ -14,13 +14,13 @@ from fusefleet.checkpoints.format import CheckpointData, Preprocessing
 
 Value = str  # a name in the graph
 _Span = tuple[Value | float, Value | float]  # a start and an extent
-_INNER = "model/"  # before each of the plain export's names
+_INNER = "model/"  # the prefix of every name that comes from the plain export
 _LUMA = (0.299, 0.587, 0.114)
-_OVERLAP = 4  # neighbouring tiles share at least one part in this many
+_OVERLAP = 4  # neighbouring tiles overlap by at least 1 / this of their side
 
 
 def for_any_size(plain: bytes, checkpoint: CheckpointData, *, sigmoid: bool) -> bytes:
-    """With `sigmoid`, each class has a probability of its own."""
+    """Wraps the `plain` ONNX model. With `sigmoid`, probabilities come from sigmoids instead of a softmax."""
     model, rule, nodes = onnx.load_from_string(plain), checkpoint.preprocessing, _Nodes("image")
     inner, channels = compose.add_prefix_graph(model.graph, _INNER), rule.input_shape[0]
     is_bytes = rule.pixel_type == "uint8" if rule.pixel_type else bool(np.isclose(rule.scale * 255, 1))
@@ -68,7 +68,7 @@ def for_any_size(plain: bytes, checkpoint: CheckpointData, *, sigmoid: bool) -> 
 
 
 def _with_two_logits(graph: onnx.GraphProto) -> None:
-    """For two classes that share one: the softmax of (0, x) is the sigmoid of x."""
+    """Turns a binary model's single logit x into (0, x), whose softmax gives the sigmoid of x."""
     name = graph.output[0].name
     graph.node[-1].output[0] = one = f"{name}/one"
     graph.node.append(helper.make_node("Sub", [one, one], [f"{name}/zero"]))
@@ -77,7 +77,7 @@ def _with_two_logits(graph: onnx.GraphProto) -> None:
 
 
 class _Nodes:
-    """A graph in the making. Python's whole numbers become int64 constants, and its other numbers float32."""
+    """Builds an ONNX graph. Python's integers become int64 constants, and its other numbers float32."""
 
     def __init__(self, scope: str) -> None:
         self._scope = scope
@@ -147,7 +147,7 @@ def _resize(nodes: _Nodes, planes: Value, size: Sequence[Value], rule: Preproces
 def _filter(
     nodes: _Nodes, old: Value, start: Value | float, extent: Value | float, new: int, interpolation: str
 ) -> Value:
-    """[new, old]: each old pixel's share in each new one. The filter widens as it shrinks, so that nothing aliases."""
+    """[new, old]: each old pixel's weight in each new pixel. The filter widens to downscale without aliasing."""
     add = nodes.add
     step = add("Div", extent, float(new))
     old_centres, new_centres = (add("Add", nodes.to_float(nodes.count(length)), 0.5) for length in (old, new))
@@ -168,7 +168,7 @@ def _rounded(nodes: _Nodes, values: Value, is_bytes: bool) -> Value:
 
 
 def _with_channels(nodes: _Nodes, planes: Value, given: Value, channels: int, is_bytes: bool) -> Value:
-    """Grey for a model of one channel, and colour for one of three. Any other number fails when the model is run."""
+    """Converts to grey for a 1-channel model, or colour for a 3-channel one. Other mismatches fail at run time."""
     if channels not in (1, 3):
         return planes
     mixes = np.array([[1.0, *_LUMA]]) if channels == 1 else np.hstack([np.ones((3, 1)), np.eye(3)])
@@ -211,7 +211,7 @@ def _tiles(nodes: _Nodes, length: Value, tile: int) -> tuple[Value, Value]:
     last = add("Max", add("Sub", length, tile), 0)
     regular = add("Range", 0, add("Add", last, stride), stride)
     starts = add("Min", regular, last)
-    # A tile answers for the pixels from the middle of its overlap with the one before, and the first from 0.
+    # A tile predicts the pixels from the middle of its overlap with the tile before; the first tile starts at 0.
     middles = add("Div", add("Add", add("Add", regular, tile - stride), starts), 2)
     firsts = add("Mul", middles, add("Min", regular, 1))
     pixels = nodes.count(length)

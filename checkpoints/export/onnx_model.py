@@ -12,7 +12,7 @@ from fusefleet.configs import graph as ours
 from fusefleet.configs.errors import InputError
 
 OPSET, IR_VERSION = 17, 8  # old enough for any runtime in use
-_MAX_BYTES = 2**31 - (1 << 24)  # protobuf's limit, less room for all but the tensors
+_MAX_BYTES = 2**31 - (1 << 24)  # protobuf's limit, minus 16 MiB for the rest of the model
 
 
 def to_onnx(graph: ours.Graph, checkpoint: CheckpointData, metadata: Mapping[str, str]) -> bytes:

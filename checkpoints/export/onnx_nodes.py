@@ -10,11 +10,11 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from fusefleet.configs import graph as ours
 from fusefleet.configs.expressions import Expression, constant
 
-_PRIMITIVES = {"select": "Where"}  # the others have their own names
+_PRIMITIVES = {"select": "Where"}  # the other primitives have the same name in ONNX, capitalised
 
 
 class OnnxWriter:
-    """The values that it names hold a slash, which a layer's name cannot."""
+    """Collects ONNX nodes and constants. The names that it makes contain a slash, so none can be a layer's."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray]) -> None:
         self.layer, self._tensors = "input", tensors
@@ -32,7 +32,7 @@ class OnnxWriter:
         return name
 
     def tensor(self, name: str, *shape: int) -> str:
-        """A row of the graph's table, in that shape. It keeps its own name, unless it is needed in several shapes."""
+        """Adds a tensor in that shape as a constant. It keeps its name; each further shape gets a suffix."""
         value = self._tensors[name].reshape(shape)
         if (name, value.shape) not in self._written:
             own = f"{name}/{len(self.constants)}" if name in self._taken else name
@@ -46,7 +46,7 @@ class OnnxWriter:
 
 
 def write_node(node: ours.AnyNode, inputs: list[str], source: ours.Shape, writer: OnnxWriter) -> str:
-    """`source` is the shape of its first input."""
+    """Adds the node's ONNX form and returns its output's name. `source` is the shape of its first input."""
     add, x, axes = writer.add, inputs[0], range(2, len(source) + 1)
     match node:
         case ours.Convolving():
@@ -159,7 +159,7 @@ def _resize(node: ours.Resize, x: str, source: ours.Shape, writer: OnnxWriter) -
     if node.mode.startswith("nearest"):
         if is_whole:
             return add("Resize", [x, "", scales], coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-        # Which pixel is nearest hangs on float32's rounding, so the runtime is not left to say.
+        # The nearest pixel depends on float32 rounding, so the indices are computed here and not by the runtime.
         for axis in range(1, len(source)):
             step = np.float32(1 / scale[axis - 1]) if scale else np.float32(source[axis]) / np.float32(node.shape[axis])
             places = np.arange(node.shape[axis], dtype=np.float32) + np.float32(node.mode == "nearest-exact") / 2

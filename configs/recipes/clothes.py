@@ -30,7 +30,7 @@ def set_up(folder: Path) -> None:
 
 
 def _snapshot(pixels: np.ndarray, chance: np.random.Generator) -> Image.Image:
-    """The item at some size, angle and place on an uneven ground, as in a photograph and not in a catalogue."""
+    """Pastes the item at a random size, angle and place on an uneven background, to resemble a photograph."""
     smooth, side = Image.Resampling.BICUBIC, int(chance.integers(56, 88))
     item = Image.fromarray(pixels).resize((side, side), smooth).rotate(chance.uniform(-25, 25), smooth)
     scene = Image.fromarray(chance.integers(0, 100, (5, 5), np.uint8)).resize((SIZE, SIZE), smooth)

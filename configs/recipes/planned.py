@@ -9,11 +9,11 @@ SOLVER = {
     "schedule": {"name": "poly", "warmup_steps": "auto"},
 }
 # Nothing here mirrors, since whether that is safe depends on the data.
-MOVES = [
+SPATIAL_AUGMENTS = [
     {"name": "affine", "degrees": 15.0, "scale": [0.85, 1.15], "translate": 0.0, "p": 0.5},
     {"name": "elastic", "cells": 3, "strength": 0.15, "p": 0.2},
 ]
-SHADES = [
+INTENSITY_AUGMENTS = [
     {"name": "color_jitter", "brightness": 0.1, "contrast": 0.1, "saturation": 0.0},
     {"name": "gamma", "p": 0.2},
     {"name": "gaussian_blur", "sigma": [0.5, 1.0], "p": 0.1},
@@ -22,11 +22,11 @@ SHADES = [
 
 
 def defaults_for(arch: str) -> dict[str, dict[str, Any]]:
-    """By section."""
+    """The model's default keys, by section of the spec."""
     if arch == "resnet3d":
         return {"train": {"batch_size": 8} | SOLVER}
     return {
-        "data": {"task": WITH_MASKS, "augment": [*MOVES, *SHADES]},
+        "data": {"task": WITH_MASKS, "augment": [*SPATIAL_AUGMENTS, *INTENSITY_AUGMENTS]},
         "train": {"batch_size": 2 if arch == "unet3d" else 8, "loss": {"name": "dice_ce", "background": False}}
         | SOLVER,
         "checkpoint": {"best_by": "case_dice" if arch == "unet3d" else "mean_iou"},
@@ -34,7 +34,7 @@ def defaults_for(arch: str) -> dict[str, dict[str, Any]]:
 
 
 def with_planned_defaults(document: dict[str, Any], arch: str) -> dict[str, Any]:
-    """Takes a spec that is not yet checked. One that has a solver, or weights to fine-tune, gets no solver of ours."""
+    """Adds the defaults to an unchecked spec. `SOLVER` is left out if the spec has an optimizer or starting weights."""
     filled, has_weights = dict(document), isinstance(model := document["model"], dict) and model.get("weights")
     for section, keys in defaults_for(arch).items():
         if isinstance(given := document.get(section, {}), dict):

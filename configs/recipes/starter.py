@@ -11,7 +11,7 @@ _HEADS = {"mobilenet_v2": "classifier", "unet": "head"}
 
 
 def network_named(arch: str | None) -> dict[str, Any]:
-    """What `--arch` says in a spec. For a library's model, the command has yet to say where its file will be."""
+    """The `model` keys for `--arch`. Empty for a library's model, whose `file` is set once it has been converted."""
     if arch and arch.startswith(LIBRARIES):
         return {}
     return {"file": arch} if arch and arch.endswith((".safetensors", ".h5")) else {"arch": arch}
@@ -33,11 +33,11 @@ def starter_spec(data: Path, arch: str | None, weights: str | None, task: str | 
     per_pixel = arch == "unet" or arch.startswith("smp:") or (has_masks and "arch" not in model)
     if per_pixel:
         section |= {"task": WITH_MASKS, "augment": ["flip"]}
-    elif kind.has_targets:  # a crop may cut a label's cause away, and a mirror may change an amount
+    elif kind.has_targets:  # a crop may cut out what a label refers to, and a flip may change an amount
         section |= {"task": kind.name, "augment": [] if kind.is_numeric else ["flip"]}
     elif data.suffix.lower() not in (".h5", ".hdf5", ".npz") and not any(data.glob("*-images*idx*")):
         section["augment"] = [{"name": "random_resized_crop", "scale": [0.5, 1.0]}, "flip"]
-    if weights and "arch" in model:  # at the others' rate, a new head learns little in a small data set's few steps
+    if weights and "arch" in model:  # at the body's rate, a new head learns little in a short run
         model["multipliers"] = [{"layers": _HEADS.get(arch, "fc"), "lr_mult": 10}]
     return {
         "name": job_name(data),

@@ -71,8 +71,8 @@ class DataSpec(Section):
     foreground_share: Fraction | None = None
     fill_nan: Number | None = None
     resize: Literal["whole", "crop"] | None = None
-    channels: Annotated[int, Field(strict=True, ge=1, le=MAX_CHANNELS)] | None = None  # not of arrays
-    channels_first: Flag | None = None  # of arrays
+    channels: Annotated[int, Field(strict=True, ge=1, le=MAX_CHANNELS)] | None = None  # only for image files
+    channels_first: Flag | None = None  # only for arrays
     pages: Literal["auto", "channels", "first", "depth"] = "auto"
     transparency: Literal["auto", "white", "black", "drop", "channel"] = "auto"
     pixel_type: PixelType | None = None
@@ -114,7 +114,7 @@ class DataSpec(Section):
 
     @property
     def volume_keys(self) -> list[str]:
-        """What it says that only volumes have."""
+        """The keys whose values apply only to volumes."""
         keys = [key for key in ("spacing", "normalise", "fill_nan") if getattr(self, key) is not None]
         said = {
             "image_size": len(self.image_size or ()) == 3,

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from fusefleet.configs.fields import Count, CountOrAuto, CountOrZero, Section, expect
 
-_NAME = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$")  # never an option to the command that gets it
+_NAME = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$")  # no leading `-`, which would read as an option
 _CLOCK = r"^(?:(\d{1,4})-)?(\d{1,5}):(\d\d):(\d\d)$"
 
 
@@ -31,7 +31,7 @@ Hosts = Annotated[
 
 
 class FleetSpec(Section):
-    launcher: LauncherName = "mpirun"  # the coordinator knows which there are
+    launcher: LauncherName = "mpirun"  # the coordinator checks that it exists
     ranks: CountOrAuto = "auto"
     threads: CountOrAuto = "auto"
     hosts: Hosts | None = None

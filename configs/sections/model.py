@@ -19,7 +19,7 @@ from fusefleet.configs.fields import (
 from fusefleet.configs.ops import Init, Layer, Multiples, Sync
 
 MAX_LAYERS = 2000
-LIBRARIES = ("timm:", "torchvision:", "smp:")  # begin the names of models that the command converts
+LIBRARIES = ("timm:", "torchvision:", "smp:")  # prefixes of the models that `fusefleet convert` fetches
 
 Arch = Literal[
     "resnet20", "resnet18", "resnet34", "resnet50", "resnet101", "resnext50_32x4d", "mobilenet_v2", "unet",
@@ -68,7 +68,7 @@ class Multiplier(Section):
     decay_mult: Multiples | None = None
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _has_layers_and_multiplier(self) -> Self:
         if not self.layers or (self.lr_mult is None and self.decay_mult is None):
             raise ValueError("give some `layers`, and `lr_mult`, `decay_mult` or both")
         return self

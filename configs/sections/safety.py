@@ -28,7 +28,7 @@ class CheckpointSpec(Section):
     tie_break: Literal["loss", "earlier"] = "loss"
 
     def score(self, metrics: Mapping[str, float | None]) -> float | None:
-        """Higher is better. A model whose loss is not finite has none, whatever it guessed right."""
+        """The `best_by` metric, signed so that higher is better. None if it or the loss is missing or not finite."""
         value, loss = metrics.get(self.best_by), metrics.get("loss", 0.0)
         if value is None or loss is None or not math.isfinite(value + loss):
             return None
@@ -36,5 +36,5 @@ class CheckpointSpec(Section):
 
 
 def ranking_key(score: float, loss: float | None, tie_break: str) -> tuple[float, float]:
-    """Of two evaluations, the later is the better only if its standing is higher."""
+    """Orders evaluations. A later one becomes the best only if its key is strictly higher."""
     return score, -loss if tie_break == "loss" and loss is not None else -math.inf

@@ -226,10 +226,10 @@ class TrainSpec(Section):
 
 
 def with_solver(train: dict[str, Any], usual: type[Sgd | AdamW]) -> dict[str, Any]:
-    """A section that is not yet checked, with its optimizer and its schedule named. The keys that it gives stay."""
+    """Fills in the names of an unchecked `train` section's optimizer and schedule. Given keys are kept."""
     optimizer, schedule = train.get("optimizer", {}), train.get("schedule", {})
     if isinstance(schedule, dict) and "name" not in schedule:
-        # A name and a rate are a whole solver as PyTorch's constructors take it, and there the rate is constant.
+        # An optimizer with a name and a rate reads like PyTorch's constructor, so its rate is constant, as there.
         is_plain = isinstance(optimizer, dict) and optimizer.keys() >= {"name", "lr"}
         schedule = ({"name": "constant"} if is_plain else {"name": "cosine", "warmup_steps": "auto"}) | schedule
     if isinstance(optimizer, dict) and "name" not in optimizer:

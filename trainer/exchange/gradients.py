@@ -1,7 +1,7 @@
 """A step's gradient, from the backward pass that makes it to the update that uses it.
 
-`GradientBuckets` serves a lone rank, and `SummedGradients` adds up the ranks'. Its subclasses also divide the update
-(`sharding.py`), send thin factors (`powersgd.py`), or send the weights now and then (`local_steps.py`).
+`GradientBuckets` serves a lone rank, and `SummedGradients` sums over ranks. Its subclasses also divide the update
+(`sharding.py`), send low-rank factors (`powersgd.py`), or average the weights every few steps (`local_steps.py`).
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ from fusefleet.trainer.plan.buckets import Bucket, cut, sending_order
 from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.settings import EngineSettings
 
-_USUAL_LINK = Link(latency=5e-5, bandwidth=3e8)  # sets the sizes of messages where timing may not
+_USUAL_LINK = Link(latency=5e-5, bandwidth=3e8)  # sizes the messages under `reproducible`, in place of timing
 
 
 class GradientBuckets:
@@ -46,7 +46,7 @@ class GradientBuckets:
         self.buckets = cut({name: slot.span for name, slot in model.parameters.learning.items()}, bucket_bytes // 4)
         self._held: dict[int, np.ndarray] = {}  # by bucket: the earlier parts' gradient
         self._is_last = True
-        self._step = 0  # whose update is pending, or was the last
+        self._step = 0  # the step whose update is pending, or was applied last
 
     @property
     def plan(self) -> dict[str, Any]:
@@ -59,19 +59,19 @@ class GradientBuckets:
 
     @property
     def ranks_agree(self) -> bool:
-        """Whether all should now hold the same weights."""
+        """Whether all ranks should now hold the same weights."""
         return True
 
     def start(self, step: int) -> None:
-        """Before a forward pass."""
+        """Called before a forward pass."""
 
     def begin(self, step: int, is_last: bool) -> None:
-        """Between a forward pass, which has applied the pending update, and its backward pass."""
+        """Called between a forward pass, which has applied the pending update, and its backward pass."""
         self._is_last = is_last
         self._model.solver.mark_done()
 
     def finish(self, bucket: int) -> None:
-        """Backward has made this bucket."""
+        """Called when the backward pass has completed this bucket."""
         values = self._model.parameters.gradient[self.buckets[bucket].span]
         with np.errstate(over="ignore", invalid="ignore"):  # the guard reports it
             if bucket in self._held:
@@ -99,7 +99,7 @@ class GradientBuckets:
         pass
 
     def await_whole(self) -> None:
-        """Until this rank has the sum of all of the gradient."""
+        """Waits until this rank has the whole summed gradient, and not only its shard."""
         self.await_all()
 
     def norm(self, step: int) -> float:
@@ -116,7 +116,7 @@ class GradientBuckets:
         return False
 
     def note_alarm(self) -> None:
-        """An update has raised its alarm."""
+        """Called when an update kernel has raised its alarm."""
         self.check_update()
 
     def check_update(self) -> None:
@@ -130,7 +130,7 @@ class GradientBuckets:
             self.check_update()
 
     def mean_of(self, kind: str) -> np.ndarray:
-        """One of the solver's averages, as the mean over the ranks. All call it together, once they have settled."""
+        """One of the solver's averages, as the mean over the ranks. All ranks call it together, after `settle`."""
         return self._model.solver.averages[kind]
 
     def read(self) -> dict[str, np.ndarray]:
@@ -138,7 +138,7 @@ class GradientBuckets:
         return {}
 
     def write(self, tensors: Mapping[str, np.ndarray] | None) -> None:
-        """Takes what `read` gave, from rank 0."""
+        """Restores the state that `read` gave, from rank 0's `tensors`."""
 
     def _prepare_update(self) -> None:
         if self._preparation:
@@ -146,7 +146,7 @@ class GradientBuckets:
                 self._preparation.prepare(bucket)
 
     def _update_now(self) -> bool:
-        """Whether all that it made is finite."""
+        """Applies the pending update, and returns whether all of its results are finite."""
         self._update.alarms[:] = 0
         self._update.run(0)
         self._model.solver.mark_done()
@@ -157,7 +157,7 @@ class GradientBuckets:
 
     @cached_property
     def _preparation(self) -> TrustRatios | OrthogonalUpdates | None:
-        """What some solvers make of each tensor's whole gradient, before its update can be applied."""
+        """The work that Muon, LARS and LAMB do on each tensor's whole gradient before its update."""
         if isinstance(spec := self._model.solver.spec, Muon):
             return OrthogonalUpdates(self._model, self._pool, spec, self.buckets)
         if isinstance(spec, Lars | Lamb):
@@ -181,7 +181,7 @@ class GradientBuckets:
 
 
 class SummedGradients(GradientBuckets):
-    """Buckets go in chunks, with the first layers' ahead. Their order follows the measured pace and changes no bit."""
+    """Sends buckets in chunks, first layers first. The order adapts to measured timings, and changes no result."""
 
     def __init__(self, model: ModelState, pool: ThreadPool, fleet: Fleet, settings: EngineSettings) -> None:
         self._fleet, self._link, comms = fleet, measure_link(fleet), settings.comms
@@ -201,7 +201,7 @@ class SummedGradients(GradientBuckets):
         self._summing = Pipeline(fleet, "gradient", self._reduction.stages, self._made.__contains__)
         self._order = list(range(len(self._spans)))
         self._made_at, self._begun, self._turns = [0.0] * len(self.buckets), 0.0, 0
-        self._unmeasured: set[int] = set()  # the buckets whose pending update is not yet prepared
+        self._unprepared: set[int] = set()  # the buckets whose pending update is not yet prepared
         self._is_accepted = False
         self._residuals: np.ndarray | None = None
         self._fault: BlowUp | None = None
@@ -237,13 +237,13 @@ class SummedGradients(GradientBuckets):
 
     def drop(self) -> None:
         super().drop()
-        self._unmeasured.clear()
+        self._unprepared.clear()
         self._fault = None
         self._model.parameters.gradient[:] = 0  # int8 spreads a NaN to the padding, which backward does not write
 
     def await_bucket(self, bucket: int) -> None:
         self._await(self._summing, self._chunks[bucket])
-        self._measure(bucket)
+        self._prepare_bucket(bucket)
 
     def await_all(self) -> None:
         self._await(self._summing, range(len(self._spans)))
@@ -264,7 +264,7 @@ class SummedGradients(GradientBuckets):
             self._fleet.scatter(rows, self._reduction.residual)
 
     def _stored_residuals(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Those of another number of ranks are dropped: they are a fraction of one step's gradient."""
+        """Residuals stored by another number of ranks are dropped: they are a fraction of one step's gradient."""
         shape = self._fleet.size, self._reduction.residual.size
         rows = rows_of(tensors, "residual", self._model.parameters.learning, shape)
         return np.zeros(shape, np.float32) if rows is None else rows
@@ -277,25 +277,25 @@ class SummedGradients(GradientBuckets):
         return Allreduce(self._fleet, gradient, self._spans, settings.comms.compression, is_sharded)
 
     def _raise_any_fault(self) -> None:
-        """Collective, for updates that each rank makes for itself."""
+        """Collective. Raises any rank's fault on all ranks, where each rank applies a different update."""
         mine, self._fault = self._fault, None
         faults = [BlowUp(**fields) for fields in self._fleet.all_gather(mine and dataclasses.asdict(mine)) if fields]
         if faults:
             raise min(faults, key=lambda fault: fault.phase)  # `reduce` comes before `update`
 
     def _prepare_update(self) -> None:
-        """A bucket is measured only when it is needed, since its sum may still be under way."""
+        """Defers each bucket's preparation until the bucket is needed, since its sum may still be under way."""
         if self._preparation:
-            self._unmeasured.update(range(len(self.buckets)))
+            self._unprepared.update(range(len(self.buckets)))
 
-    def _measure(self, bucket: int) -> None:
-        if self._preparation and bucket in self._unmeasured:
-            self._unmeasured.remove(bucket)
+    def _prepare_bucket(self, bucket: int) -> None:
+        if self._preparation and bucket in self._unprepared:
+            self._unprepared.remove(bucket)
             self._preparation.prepare(bucket)
 
     def _update_now(self) -> bool:
-        for bucket in sorted(self._unmeasured):
-            self._measure(bucket)
+        for bucket in sorted(self._unprepared):
+            self._prepare_bucket(bucket)
         return super()._update_now()
 
     def _await(self, pipeline: Pipeline, chunks: range) -> None:

@@ -27,32 +27,32 @@ class LocalGradients(SummedGradients):
     def __init__(self, model: ModelState, pool: ThreadPool, fleet: Fleet, settings: EngineSettings) -> None:
         super().__init__(model, pool, fleet, settings)
         self._every, self._warmup = settings.comms.local_steps, settings.comms_warmup
-        self._weights = model.parameters.weights[: model.parameters.gradient.size]  # those that learn
+        self._weights = model.parameters.weights[: model.parameters.gradient.size]  # the trainable weights
         self._flats = {"weights": self._weights, **model.solver.averages}  # what differs between the ranks
         self._mean = Allreduce(fleet, self._weights, self._spans, "none", sharded=False)
         self._averaging = Pipeline(fleet, "weights", self._average, lambda chunk: True)
         self._is_local = False  # past the warm-up
-        self._apart = 0  # updates since the ranks last held the same weights
-        # While the model holds the ranks' mean: this rank's own flats, and on rank 0 every rank's.
+        self._steps_since_average = 0  # updates since the ranks last held the same weights
+        # While the model holds the ranks' mean: this rank's own flat arrays, and on rank 0 those of every rank.
         self._own: dict[str, np.ndarray] = {}
         self._rows: dict[str, np.ndarray] = {}
 
     @property
     def factor(self) -> int:
-        """The mean of the ranks' gradients is then the batch's, however unevenly they share it."""
+        """Makes the mean of the ranks' gradients equal the batch's, however unevenly they share the batch."""
         return self._fleet.size if self._is_local else 1
 
     @property
     def ranks_agree(self) -> bool:
-        return not self._apart
+        return not self._steps_since_average
 
     def start(self, step: int) -> None:
         self._is_local = step > self._warmup
         if self._is_local:
             for kind, own in self._own.items():
                 self._flats[kind][:] = own
-        else:  # a resume may have made the warm-up longer, and then the mean goes on
-            self._apart = 0
+        else:  # a resume may have lengthened the warm-up; training then continues from the mean
+            self._steps_since_average = 0
         self._own, self._rows = {}, {}
 
     def begin(self, step: int, is_last: bool) -> None:
@@ -63,11 +63,11 @@ class LocalGradients(SummedGradients):
 
     def accept(self, step: int, lr: float, scale: float) -> None:
         super().accept(step, lr, scale)
-        self._apart += self._is_local
-        if self._apart >= self._every:
+        self._steps_since_average += self._is_local
+        if self._steps_since_average >= self._every:
             if not self._update_now():
                 self.note_alarm()
-            self._apart = 0
+            self._steps_since_average = 0
             self._averaging.send(chunk for own in reversed(self._chunks) for chunk in own)
 
     def await_bucket(self, bucket: int) -> None:
@@ -79,7 +79,7 @@ class LocalGradients(SummedGradients):
         self._await(self._averaging, range(len(self._spans)))
 
     def norm(self, step: int) -> float:
-        """Of this rank's own gradient. If that is not finite, its update says so."""
+        """After the warm-up, the norm of this rank's own gradient. If that is not finite, the update reports it."""
         return self._sum_of_squares() ** 0.5 if self._is_local else super().norm(step)
 
     def note_alarm(self) -> None:
@@ -109,17 +109,17 @@ class LocalGradients(SummedGradients):
         return mean
 
     def read(self) -> dict[str, np.ndarray]:
-        """Each rank's own state; and the mean of their solvers' states in the usual place, for any other fleet."""
+        """Each rank's own state, and under the usual names the mean solver state, for a fleet of another size."""
         learning = self._model.parameters.learning
         tensors: dict[str, np.ndarray] = {}
         for kind, rows in self._rows.items():
             tensors |= by_rank(f"local/{kind}", learning, rows)
             if kind != "weights":
                 tensors |= {f"{kind}/{name}": mean for name, mean in copies(learning, _mean(rows)).items()}
-        return tensors | ({"local/steps": np.array(self._apart)} if tensors else {})
+        return tensors | ({"local/steps": np.array(self._steps_since_average)} if tensors else {})
 
     def write(self, tensors: Mapping[str, np.ndarray] | None) -> None:
-        """Another number of ranks starts from the mean."""
+        """Restores each rank's own state. A fleet of another size starts from the mean instead."""
         fleet, learning, tensors = self._fleet, self._model.parameters.learning, tensors or {}
         self._is_local, self._own, self._rows = False, {}, {}
         if fleet.rank == 0:
@@ -127,7 +127,7 @@ class LocalGradients(SummedGradients):
             found = {kind: rows_of(tensors, f"local/{kind}", learning, shape) for kind in self._flats}
             self._rows = {kind: rows for kind, rows in found.items() if rows is not None}
         kinds, apart = fleet.all_gather((list(self._rows), int(tensors.get("local/steps", 0))))[0]
-        self._apart = apart if kinds else 0
+        self._steps_since_average = apart if kinds else 0
         for kind in kinds:
             self._own[kind] = np.empty_like(self._weights)
             fleet.scatter(self._rows.get(kind), self._own[kind])

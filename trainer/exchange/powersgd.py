@@ -40,7 +40,7 @@ class LowRankGradients(SummedGradients):
         return tensors
 
     def _stored_residuals(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        """Only the errors' sum affects the weights, so another fleet's leaders take equal shares of it."""
+        """Only the errors' sum affects the weights, so on a different fleet the leading ranks split it evenly."""
         rows = np.zeros((self._fleet.size, self._reduction.residual.size), np.float32)
         for name, matrix in self._matrices.items():
             if (errors := tensors.get(f"powersgd/error/{name}")) is None:

@@ -16,7 +16,7 @@ def by_rank(prefix: str, slots: dict[str, Slot], rows: np.ndarray) -> dict[str, 
 def rows_of(
     tensors: Mapping[str, np.ndarray], prefix: str, slots: dict[str, Slot], shape: tuple[int, int]
 ) -> np.ndarray | None:
-    """What `by_rank` was given, unless that is missing or from another number of ranks."""
+    """Undoes `by_rank`. None if the tensors are missing, or were stored by another number of ranks."""
     rows = np.zeros(shape, np.float32)
     for name, slot in slots.items():
         if len(stored := tensors.get(f"{prefix}/{name}", ())) != len(rows):

@@ -26,7 +26,7 @@ class ShardedGradients(SummedGradients):
         self._shares = [self._reduction.share(chunk) for chunk in range(len(self._spans))]
         updates = [model.solver.updates_within(share) for share in self._shares]
         self._firsts = [0, *itertools.accumulate(map(len, updates))]
-        # The rank's own pool may be busy, and this very thread inside one of its kernels.
+        # Updates get their own pool: the rank's pool may be busy, with this very thread inside one of its kernels.
         self._updating = Program(ThreadPool(pool.compiler, 1), [update for own in updates for update in own])
         self._publishing = Pipeline(
             fleet, "weights", self._publish, lambda chunk: chunk not in self._summing.unfinished

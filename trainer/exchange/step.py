@@ -20,7 +20,7 @@ Action = Callable[[], None]
 
 
 class Exchange:
-    """A bucket starts when its last member is made. One of gradients is awaited only when the next step needs it."""
+    """Sends a bucket once its last tensor is made. A gradient bucket is awaited only when the next step needs it."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Exchange:
             if self._fleet and end in shared:
                 self._fleet.sum(shared[end])
         if self._fleet:
-            for values in shared.values() if self._fleet.rank else ():  # they are sums already
+            for values in shared.values() if self._fleet.rank else ():  # already summed, so only rank 0's copy counts
                 values[:] = 0
             self._fleet.sum(moments)
 

@@ -23,7 +23,7 @@ def _events(rank: int, spans: list[Any], origin: float) -> Iterator[dict[str, An
     for number, (kind, name, start, end) in enumerate(spans):
         common = {"pid": rank, "tid": rank, "cat": kind, "name": name}
         first, last = (round((moment - origin) * 1e6, 1) for moment in (start, end))
-        if kind == "message":  # they overlap, which only asynchronous events may
+        if kind == "message":  # messages overlap, which the format allows only for asynchronous events
             common["id2"] = {"local": number}
             yield from (common | {"ph": "b", "ts": first}, common | {"ph": "e", "ts": last})
         else:

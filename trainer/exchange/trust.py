@@ -18,7 +18,7 @@ _LARGEST_RATIO = 1e30  # a gradient that has all but vanished must not make the 
 
 
 class TrustRatios:
-    """Each group is some spans of the flat arrays, which are measured together before their pending update."""
+    """Computes the ratios by group. A group is spans of the flat arrays, measured together before their update."""
 
     def __init__(
         self, model: ModelState, pool: ThreadPool, spec: Lars | Lamb, groups: Sequence[Sequence[slice]]
@@ -29,7 +29,7 @@ class TrustRatios:
         self._adapts = np.array([spec.adapt_vectors or len(slot.grid) > 1 for slot in slots], bool)
         flats = [model.parameters.weights, model.parameters.gradient]
         flats += [model.solver.averages[kind] for kind in ("momentum", "variance")] if isinstance(spec, Lamb) else ()
-        self._blocks: list[tuple[np.ndarray, np.ndarray]] = []  # of each group: their tensors, and their sums
+        self._blocks: list[tuple[np.ndarray, np.ndarray]] = []  # by group: each block's tensor, and its sums
         kernels = []
         for spans in groups:
             blocks = [

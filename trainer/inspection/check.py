@@ -26,7 +26,7 @@ THREAD_BYTES = 4 << 20  # scratch
 
 
 def check_job(spec: JobSpec) -> dict[str, Any]:
-    """Facts about a job that can start, as JSON values. Any other is an InputError."""
+    """Facts about the job, as JSON values. A job that cannot start raises an InputError."""
     return facts_of(open_job(spec))
 
 
@@ -58,7 +58,7 @@ def facts_of(job: TrainingJob) -> dict[str, Any]:
 
 
 def plan_of(job: TrainingJob, cores: int) -> dict[str, Any] | None:
-    """For volumes and for planned models. The times are estimates for that many cores like this machine's."""
+    """The plan for volumes or a planned model, else None. Times are estimates for `cores` of this machine's cores."""
     spec, rule, size = job.spec, job.data.rule, job.data.input_shape[1:]
     is_planned = spec.model.arch in PLANNED_ARCHS
     if not (is_planned or rule.is_for_volumes):
@@ -89,7 +89,7 @@ def gain_of(job: TrainingJob) -> float | None:
 
 
 def _parameters(graph: Graph) -> Counter[str]:
-    """By layer. A tensor that several layers share counts for the first."""
+    """The number of parameters by layer. A tensor that several layers share counts for the first."""
     counts: Counter[str] = Counter()
     for name, layer in {name: node.name for node in reversed(graph.nodes) for name in node.parameters}.items():
         counts[layer] += math.prod(graph.table[name].shape)
@@ -108,14 +108,14 @@ def _op(node: AnyNode) -> str:
 
 
 def _can_be_planned(graph: Graph) -> bool:
-    """Even address space might be refused for float32 weights, gradients and solver state beyond the memory."""
+    """Whether weights, gradients and solver state fit in memory. If not, even reserving them to plan may fail."""
     return 3 * 4 * _parameters(graph).total() < read_memory()
 
 
 def _memory(job: TrainingJob, ranks: int, threads: int) -> int:
     train, weights = job.spec.train, 4 * _parameters(job.graph).total()
-    network = 3 * weights  # with their gradients and the least of solvers
-    if _can_be_planned(job.graph):  # else this figure will do
+    network = 3 * weights  # weights, gradients, and the smallest solver state
+    if _can_be_planned(job.graph):  # else the rough figure above is used
         capacity = settings_for(job, ranks, Placement(threads, ())).capacity
         network = footprint(job.graph, capacity, train.precision, train.optimizer) + 2 * weights * bool(train.ema)
     snapshot = (
@@ -132,7 +132,7 @@ def _memory(job: TrainingJob, ranks: int, threads: int) -> int:
 
 
 def _batch_bytes(job: TrainingJob, ranks: int) -> int:
-    """A batch's stored lines, which are read and then joined. A patch takes whole lines of its image."""
+    """Bytes of a batch's stored pixel rows, which are read and then joined. A patch reads whole rows of its image."""
     source, rows = job.data.train.images, job.data.train.rows
     if source.kind != "files":
         return 0

@@ -27,41 +27,43 @@ Document = dict[str, Any]
 IMAGENET = "hf:timm/resnet18.a1_in1k"
 _SMALL = 64  # images up to this side train from scratch
 _SIDES = (224, 192, 160, 128, 96)  # for fine-tuning
-_FEWEST_EPOCHS = 7  # that a larger model or image must still get, to be worth it
+_FEWEST_EPOCHS = 7  # a larger model or image size is chosen only if the time budget allows this many
 _ORDER = ("Task", "Model", "Size", "Augmentation", "Loss", "Length")
 _EASY = 0.6
-_SEEN = {"easy": 180_000, "hard": 600_000, "fine-tuning": 25_000}  # samples in a run with no budget
+_SAMPLES_PER_RUN = {"easy": 180_000, "hard": 600_000, "fine-tuning": 25_000}  # samples in a run with no budget
 
 
 @dataclass
 class DraftSpec:
     spec: Document
-    said: set[str]  # the keys of `train` that the user sets
-    reasons: dict[str, str] = field(default_factory=dict)  # by what was chosen
+    user_train_keys: set[str]  # the keys of `train` that the user sets
+    reasons: dict[str, str] = field(default_factory=dict)  # by topic, as in `_ORDER`
 
     @property
     def lines(self) -> list[str]:
         return [f"{what}: {self.reasons[what]}" for what in _ORDER if what in self.reasons]
 
 
-def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None = None, local: bool = True) -> DraftSpec:
-    """`said` has the keys that the user sets, and `arch` may name an airnet or a planned model.
+def choose(
+    path: Path, task: str, user_keys: Mapping[str, Any], *, arch: str | None = None, local: bool = True
+) -> DraftSpec:
+    """Drafts a spec. `user_keys` has the keys that the user sets, and `arch` may name an airnet or a planned model.
 
     Weights are fetched only if `local`. Data that cannot be read gets plain settings, since the job's own check
     explains what is wrong with it.
     """
-    data, train = (dict(own) if isinstance(own := said.get(key), dict) else {} for key in ("data", "train"))
+    data, train = (dict(own) if isinstance(own := user_keys.get(key), dict) else {} for key in ("data", "train"))
     kind, choice = task_kind(task), DraftSpec(starter_spec(path, arch, None, task), set(train))
     why = "as you set it" if "task" in data else f"the data has {kind.summary}"
     choice.reasons["Task"] = f"{kind.name}; {why}"
     if planned := _planned_arch(path, kind.per_pixel, data, arch):
         from fusefleet.trainer.inspection.planning import plan
 
-        choice.spec, reasons = plan(path, task, said, planned)
+        choice.spec, reasons = plan(path, task, user_keys, planned)
         choice.reasons |= reasons
-        _leave_room(choice.spec["train"], train)
+        _drop_conflicting_keys(choice.spec["train"], train)
         return choice
-    if kind.per_pixel:  # and an airnet, which the job's check refuses
+    if kind.per_pixel:  # masks with an airnet, which the job's check refuses
         return choice
     try:
         length = {key: train[key] for key in LENGTHS if key in train}
@@ -78,9 +80,9 @@ def choose(path: Path, task: str, said: Mapping[str, Any], *, arch: str | None =
         if can_fine_tune:
             choice.reasons["Model"] += f". With few images, `resnet18` with the weights {IMAGENET} does better"
     _mirror(choice, seen)
-    _leave_room(choice.spec["train"], train)
+    _drop_conflicting_keys(choice.spec["train"], train)
     overruled = {"Augmentation": "augment" in data, "Loss": "loss" in train}
-    choice.reasons |= {what: "as you set it" for what, is_said in overruled.items() if is_said}
+    choice.reasons |= {what: "as you set it" for what, is_given in overruled.items() if is_given}
     if "augment" in data:
         choice.spec["train"].pop("tta", None)
     return choice
@@ -157,17 +159,17 @@ def _fine_tune(choice: DraftSpec, spec: JobSpec, seen: DataSummary, own: tuple[i
 
 
 def _length(choice: DraftSpec, spec: JobSpec, seen: DataSummary, case: str, in_budget: float) -> float:
-    """Gives the epochs that the run will have, roughly."""
+    """Chooses the run's length, unless the user has set it, and returns its rough number of epochs."""
     if spec.train.time_budget:
         choice.reasons["Length"] = f"as much as fits in the time, which may be {max(in_budget, 1):.0f} epochs"
         return in_budget
-    if set(LENGTHS) & choice.said:
+    if set(LENGTHS) & choice.user_train_keys:
         given = spec.train.epochs or (spec.train.steps or 0) * spec.train.batch_size / seen.samples
         choice.reasons["Length"] = (
             f"{spec.train.epochs or spec.train.steps} {'epochs' if spec.train.epochs else 'steps'}, as you set it"
         )
         return given
-    epochs = min(max(round(_SEEN[case] / seen.samples), 3), 15 if case == "fine-tuning" else 40)
+    epochs = min(max(round(_SAMPLES_PER_RUN[case] / seen.samples), 3), 15 if case == "fine-tuning" else 40)
     choice.spec["train"]["epochs"] = epochs
     why = ", in which near neighbours mostly share their labels" * (case == "easy")
     choice.reasons["Length"] = (
@@ -185,7 +187,7 @@ def _mirror(choice: DraftSpec, seen: DataSummary) -> None:
     choice.reasons["Augmentation"] += "; mirroring, which does not confuse the labels, in training and in prediction"
 
 
-def _leave_room(ours: Document, theirs: Document) -> None:
+def _drop_conflicting_keys(ours: Document, theirs: Document) -> None:
     """Takes out those of our keys that would not go with the user's."""
     for key in ("optimizer", "schedule"):
         if isinstance(given := theirs.get(key), dict) and given.get("name", ours[key]["name"]) != ours[key]["name"]:
@@ -195,7 +197,7 @@ def _leave_room(ours: Document, theirs: Document) -> None:
 
 
 def _epochs_in(spec: JobSpec, seen: DataSummary, arch: str, size: tuple[int, int]) -> float:
-    """On this machine, within the budget."""
+    """An estimate of the epochs that this machine trains within the time budget."""
     if not spec.train.time_budget:
         return math.inf
     try:

@@ -27,12 +27,12 @@ class DataSummary:
     samples: int  # to train on
     size: tuple[int, int]  # the median
     channels: int
-    images: np.ndarray  # [n, side, side]: small grey copies of some
-    labels: np.ndarray  # theirs
+    images: np.ndarray  # [n, side, side]: small grey copies of some samples
+    labels: np.ndarray  # the labels of `images`
 
     @property
     def mirror_harms(self) -> bool:
-        """Whether an image's nearest neighbour says less of its label once mirror images may be neighbours too."""
+        """Whether nearest neighbours predict the labels significantly worse once mirror images are candidates too."""
         changes = self._errors(mirrored=True) - self._errors(mirrored=False)
         return bool(changes.mean() > 2 * changes.std() / np.sqrt(len(changes)))
 
@@ -59,7 +59,7 @@ class DataSummary:
 
 
 def summarise_data(spec: JobSpec) -> DataSummary:
-    """Of data with a label for each image."""
+    """Summarises data that has a label, and not a mask, for each image."""
     data = spec.data
     if not (data.path and holds_image_files(Path(data.path))):
         split = open_dataset(spec).train

@@ -2,7 +2,7 @@
 
 from fusefleet.kernels.codegen.target import host
 
-_FLOPS_A_LANE = 8e9  # of one core in a second, counted by the direct algorithm; a middling server
+_FLOPS_A_LANE = 8e9  # per vector lane, core and second on a typical server, counted as direct convs
 _DEPTH_GAIN = 2  # what Winograd saves along the third axis
 
 

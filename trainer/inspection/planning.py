@@ -10,7 +10,7 @@ import numpy as np
 
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.planned_models import fitting_size, levels_of
-from fusefleet.configs.recipes.planned import MOVES, SHADES, defaults_for
+from fusefleet.configs.recipes.planned import INTENSITY_AUGMENTS, SPATIAL_AUGMENTS, defaults_for
 from fusefleet.configs.recipes.starter import job_name
 from fusefleet.configs.sections.model import Level
 from fusefleet.configs.sections.train import LENGTHS
@@ -36,8 +36,8 @@ Reasons = dict[str, str]
 
 _SIDES = {"left", "right", "lt", "rt", "l", "r", "lh", "rh", "lv", "rv"}
 _FLIPS = {"flip": 2, "vflip": 1, "dflip": 0}  # their axes
-_MASK_PROBES = 6  # of volumes
-_VOXELS_A_CORE = 1 << 15  # of a batch; with fewer, threads mostly wait for each other
+_MASK_PROBES = 6  # the most volumes whose masks are inspected
+_VOXELS_A_CORE = 1 << 15  # a batch's voxels for each core; with fewer, threads mostly wait for each other
 _MAX_EPOCHS, _MAX_STEPS = 100, 25_000
 _WHOLE_IMAGE, _PATCH_SIDE, _PROBES = 320 * 320, 256, 24
 _SMALL = (48, 48)
@@ -48,13 +48,14 @@ _WAYS = {
 }
 
 
-def plan(path: Path, task: str, said: Mapping[str, Any], arch: str) -> tuple[Document, Reasons]:
-    """The spec, and the reason for each choice. `said` has the keys that the user sets, which the plan builds on.
+def plan(path: Path, task: str, user_keys: Mapping[str, Any], arch: str) -> tuple[Document, Reasons]:
+    """The spec, and the reason for each choice. `user_keys` has the keys that the user sets, which the plan keeps.
 
     Data that cannot be read here gets the model's plain settings, and its job then plans or says what is wrong.
     """
     own = {
-        key: dict(section) if isinstance(section := said.get(key), dict) else {} for key in ("model", "data", "train")
+        key: dict(section) if isinstance(section := user_keys.get(key), dict) else {}
+        for key in ("model", "data", "train")
     }
     spec: Document = {"name": job_name(path), "model": {"arch": arch}} | {"data": {}} | defaults_for(arch)
     spec["data"] = {"path": str(path)} | spec["data"] | {"task": task}
@@ -66,7 +67,7 @@ def plan(path: Path, task: str, said: Mapping[str, Any], arch: str) -> tuple[Doc
         reasons = (_plan_images if arch == "unet2d" else _plan_volumes)(spec, given, own["train"])
     reasons |= {"Loss": "dice_ce, so that small structures count as much as large ones"} if arch != "resnet3d" else {}
     overruled = {"Augmentation": "augment" in own["data"], "Loss": "loss" in own["train"]}
-    return spec, reasons | {what: "as you set it" for what, is_said in overruled.items() if is_said}
+    return spec, reasons | {what: "as you set it" for what, is_given in overruled.items() if is_given}
 
 
 def _plan_volumes(spec: Document, given: JobSpec, train: Document) -> Reasons:
@@ -83,7 +84,7 @@ def _plan_volumes(spec: Document, given: JobSpec, train: Document) -> Reasons:
     spec["data"] |= {"normalise": list(rule.normalise) if ways[1:] else ways[0]}
     spec["data"] |= {"foreground_share": FOREGROUND_SHARE} if per_pixel else {}
     flips, why = _mirrors(data, source)
-    spec["data"]["augment"] = [*flips, *(MOVES + SHADES) * per_pixel]
+    spec["data"]["augment"] = [*flips, *(SPATIAL_AUGMENTS + INTENSITY_AUGMENTS) * per_pixel]
 
     samples = len(epoch_samples(given.data, data))
     room = voxels_in_memory(source.channels, classes) // math.prod(size)
@@ -138,7 +139,12 @@ def _plan_images(spec: Document, given: JobSpec, train: Document) -> Reasons:
     levels = levels_of(given.model, size, (), len(names))
     spec["model"]["levels"] = [level.model_dump(mode="json") for level in levels]
     spec["data"] |= {"image_size": list(size)} | ({"foreground_share": FOREGROUND_SHARE} if is_patched else {})
-    spec["data"]["augment"] = [*["random_crop"] * is_patched, *["flip"] * (not is_sided), *MOVES, *SHADES]
+    spec["data"]["augment"] = [
+        *["random_crop"] * is_patched,
+        *["flip"] * (not is_sided),
+        *SPATIAL_AUGMENTS,
+        *INTENSITY_AUGMENTS,
+    ]
     spec["train"]["batch_size"] = batch = min(max((1 << 18) // math.prod(size), 2), 8)
     samples = images * (math.ceil(math.prod(usual) / math.prod(size)) if is_patched else 1)
     how = "patches at full resolution" if is_patched else "as you set it" if given.data.image_size else "whole images"

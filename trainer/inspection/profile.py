@@ -28,7 +28,7 @@ class ProfileRow:
     algorithm: str
     seconds: float
     arithmetic: float  # the multiply-adds that the algorithm really does, as a share of its unit's peak
-    bandwidth: float  # one trip for each buffer that it uses, as a share of the peak; over 1 if caches serve it
+    bandwidth: float  # its buffers' bytes a second, as a share of the peak; over 1 if caches serve it
 
 
 @dataclass(frozen=True)

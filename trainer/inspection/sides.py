@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-_SIDE = 64  # of the copy that is looked at, at most
+_SIDE = 64  # masks are subsampled to at most this side
 _MOST_CLASSES = 200
 _NEARLY_ALWAYS = 0.9
 

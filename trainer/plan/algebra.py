@@ -8,7 +8,7 @@ from fusefleet.kernels.primitives import PRIMITIVES
 from fusefleet.kernels.sources import ZERO, Apply, Source, Tensor
 
 CHEAP = 8  # instructions: an expression of this cost is never worth a trip to memory
-_DRAW = 80  # for dropout's hash, whose multiplications are slow
+_DROPOUT_COST = 80  # instructions for dropout's hash, whose multiplications are slow
 
 
 def rewrite(source: Source, rule: Callable[[Source], Source]) -> Source:
@@ -35,16 +35,16 @@ def total(sources: list[Source]) -> Source:
 def cost(source: Source) -> int:
     """Roughly, the instructions for one vector."""
     draws = sum(isinstance(term, DropoutMask) and term.by != "sample" for term in source.terms)
-    return _DRAW * draws + sum(PRIMITIVES[term.op].cost for term in source.terms if isinstance(term, Apply))
+    return _DROPOUT_COST * draws + sum(PRIMITIVES[term.op].cost for term in source.terms if isinstance(term, Apply))
 
 
 def size(source: Source) -> int:
-    """Its terms, with each repeat counted."""
+    """The number of terms in the expression, with each repeat counted."""
     return source.size if isinstance(source, Apply) else 1
 
 
 def hides(source: Source, leaf: Source) -> bool:
-    """Whether it reads the leaf, and might be finite where the leaf is not."""
+    """Whether the expression reads the leaf, and might be finite where the leaf is not."""
     showing = {leaf}
     for term in source.terms:
         if isinstance(term, Apply) and not PRIMITIVES[term.op].hides and showing.intersection(term.args):
@@ -57,7 +57,7 @@ def can_slice(source: Source) -> bool:
 
 
 def sliced(source: Source, first: int, channels: int) -> Source:
-    """Some of its channels."""
+    """The expression for `channels` channels, starting at `first`."""
 
     def rule(term: Source) -> Source:
         match term:

@@ -41,10 +41,10 @@ class Head:
 
 
 class BatchBuffers:
-    """The gradient is taken as if each pixel of the first output weighed 1, and is put right in the update.
+    """A batch's buffers. The gradient gives each pixel of the first output a weight of 1; the update rescales it.
 
-    That one factor cannot serve a loss whose parts are means over different things. Such a batch `needs_weights`: each
-    output's whole weight, over all ranks and all parts of the batch, before the first of them runs.
+    One factor is not enough if the loss's terms are means over different things. Such a batch `needs_weights`: each
+    output's total label weight, over all ranks and all parts of the batch, before the first part runs.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class BatchBuffers:
         return weights
 
     def prepare(self, count: int, total: int, weights: np.ndarray | None = None) -> None:
-        """For `count` samples of a step's `total`, once the first output's labels are filled."""
+        """Sets the loss's scales for `count` of a step's `total` samples. Fill the first output's labels before."""
         self._follow(count)
         given = [total * head.pixels for head in self.heads] if weights is None else weights.tolist()
         self._each = given[0] / total
@@ -88,7 +88,7 @@ class BatchBuffers:
             head.scale[0], head.dice_scale[0] = self._shares[number] / (total * self.heads[0].pixels), weight / total
 
     def sums(self, count: int) -> tuple[float, float]:
-        """The loss, and what it is a mean over."""
+        """The summed loss, and the total weight that divides it to give the mean."""
         loss = 0.0
         for head, share in zip(self.heads, self._shares, strict=True):
             loss += share * float(head.losses[:count].sum(dtype=np.float64))

@@ -19,7 +19,7 @@ class Bucket:
 
 
 def cut(spans: Mapping[str, slice], least: int) -> list[Bucket]:
-    """Whole tensors, in the order in which they are made, until a bucket has `least` values.
+    """Groups whole tensors, in the order in which they are made, into buckets that close at `least` values.
 
     No bucket reaches across a gap, since what lies there is not to be summed.
     """
@@ -36,7 +36,7 @@ def cut(spans: Mapping[str, slice], least: int) -> list[Bucket]:
 
 
 def sending_order(chunks: Sequence[Sequence[int]], ready: Sequence[float], seconds: Sequence[float]) -> list[int]:
-    """Whenever the link falls free, it takes a chunk of the bucket made last, which the next step needs first.
+    """Simulates the link: when free, it sends a chunk of the newest bucket, which the next step needs first.
 
     Bucket b has `chunks[b]` and is made at the time `ready[b]`. Chunk c takes `seconds[c]` to send.
     """

@@ -1,4 +1,4 @@
-"""What the layers plan with, so that a layer says only what it computes.
+"""`PlanBuilder`, with which the layers add their operations, so that a layer says only what it computes.
 
 A layer's value and its gradient are sources. Whatever must be stored or summed gets a pass of its own here, and
 `epilogues.py` then moves those passes into the sinks of the kernels before them.
@@ -58,7 +58,7 @@ class PlanBuilder:
         self.phase: Phase = "forward"
         self.values: dict[str, Source] = {}
         self.saved: dict[str, tuple[Any, ...]] = {}  # by layer: what its forward keeps for its backward
-        self.finite: set[Source] = set()  # expressions that the guard vouches for without seeing them
+        self.finite: set[Source] = set()  # expressions that are known to be finite without a check
         self.words: dict[Source, tuple[str, str]] = {}  # (layer, what `check` calls it)
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -82,7 +82,7 @@ class PlanBuilder:
         return self.graph[name].shape
 
     def tensor(self, name: str, dtype: str | None = None, shape: Shape | None = None) -> Tensor:
-        """A new one, by default of that layer's shape. The model's outputs are always float32."""
+        """A new tensor, by default of that layer's shape. The model's outputs are always float32."""
         height, width, channels = laid_out(shape or self.shape(name))
         narrow = self.setup.bf16 and name not in self.outputs
         return Tensor.new(self.setup.capacity, height, width, channels, dtype or ("bf16" if narrow else "f32"))
@@ -100,13 +100,13 @@ class PlanBuilder:
         return self._updates.pop(name, None)
 
     def parameter(self, node: Node, name: str) -> Buffer:
-        """Its values, with the pending update applied."""
+        """The parameter's buffer. Its first user also gets the operation that applies its pending update."""
         if update := self.take_update(name):
             self.tasks.append(Operation(update, node.name, "update"))
         return self.parameters.buffers[name]
 
     def measures(self, node: Norm) -> bool:
-        """Whether it takes the statistics of its input, and not running ones."""
+        """Whether the norm computes its input's statistics, instead of using running ones."""
         return node.running is None or (self.setup.training and not node.use_global_stats)
 
     def stays_in_parts(self, node: Concat) -> bool:
@@ -122,7 +122,7 @@ class PlanBuilder:
     # Sums
 
     def sums(self, node: Node, shape: Shape, *sources: Source, word: str, by_sample: bool = False) -> list[Partials]:
-        """Of each source by channel, over the batch or over each sample."""
+        """The sums of each source by channel, over the batch or over each sample."""
         wanted = [source for source in dict.fromkeys(sources) if (source, by_sample) not in self._totals]
         for source in wanted:
             samples = self.setup.capacity if by_sample else 0
@@ -211,7 +211,7 @@ class PlanBuilder:
         self._gradient_terms[name] = [made]
 
     def gradient(self, node: Node, tensors: int = 2, instructions: int = CHEAP) -> Source:
-        """A layer's whole gradient. It is stored unless it is cheap, and reads from one up to so many tensors."""
+        """A layer's total gradient. It is stored unless it fits `instructions` and reads 1 to `tensors` tensors."""
         whole = total(given := self._gradient_terms.pop(node.name, []))
         if len(given) > 1:
             self.words.setdefault(whole, (node.name, "add_grad"))
@@ -239,7 +239,10 @@ class PlanBuilder:
         return target
 
     def learning(self, name: str | None) -> tuple[Buffer, tuple[str, ...]] | None:
-        """Where a layer writes its part of a parameter's gradient, and the parameter if that is all of it."""
+        """The buffer for a layer's part of a parameter's gradient, and `(name,)` if that part is the whole gradient.
+
+        None if the parameter does not learn.
+        """
         if name not in self.parameters.gradients or name is None:
             return None
         gradient = self.parameters.gradients[name]

@@ -29,7 +29,7 @@ Choices = Mapping[str, Choice]  # by "LAYER/pass"
 @dataclass(frozen=True)
 class Call:
     kernel: Kernel
-    task: Operation  # says what this very kernel makes, needs and finishes
+    task: Operation  # narrowed to what this kernel alone makes, needs and finishes
     order: int  # its task's place before choices were made, which is the same on every rank
     choice: Choice | None = None
 
@@ -68,7 +68,7 @@ def plan_tasks(setup: Setup) -> Plan:
 
 
 def _plan_loss(b: PlanBuilder, head: Head) -> Tensor:
-    """Gives the logits."""
+    """Plans one output's loss, and returns its logits."""
     batch, logits, learning, dice = b.setup.batch, b.stored(head.node), None, None
     formula = head.formula if b.setup.training else replace(head.formula, objective=head.formula.objective.plain)
     mixing = (head.mixed_labels, batch.mixed_shares) if formula.objective.mixing else ()
@@ -120,7 +120,7 @@ def _conv_calls(task: Operation, work: Pass, order: int, choices: Choices, machi
 
 
 def _role(task: Operation, work: Pass, uses: list[Buffer]) -> Operation:
-    """What one of a pass's kernels does of its task, going by the buffers that it uses."""
+    """The part of a task that one of its pass's kernels does, inferred from the buffers that the kernel uses."""
     if isinstance(work, WeightGradient | BothGradients) and work.gradient in uses:
         return replace(task, work=work)
     if isinstance(work, Forward) and work.update and work.update.gradient in uses:

@@ -1,8 +1,8 @@
 """The one table of derivatives.
 
-A pointwise expression's Jacobian is diagonal. So to push the output's gradient forward through it from one operand,
-as if it were that operand's change, gives that operand's gradient. A branch that is not taken then adds nothing to
-it, not even a NaN.
+A pointwise expression's Jacobian is diagonal, so forward-mode differentiation, with the output's gradient as an
+operand's tangent, gives that operand's gradient. A branch that is not taken then adds nothing to the gradient,
+not even a NaN.
 """
 
 import math
@@ -43,7 +43,7 @@ def derivative(source: Source, operand: Source, gradient: Source) -> Source:
 
 
 def _without_zeros(change: Source, forward: set[Source]) -> Source:
-    """Leaves the terms of the forward expression as they are."""
+    """Simplifies the zeros out of a derivative, but leaves the terms of the forward expression as they are."""
 
     def rule(term: Source) -> Source:
         if not isinstance(term, Apply) or term in forward:

@@ -64,7 +64,7 @@ class Timeline:
         if isinstance(tensor, Tensor) and tensor.buffer in self._stores:
             stores = self._stores[tensor.buffer].items()
             return max(index for part, index in stores if part.overlaps(tensor) or part.pitch != tensor.pitch)
-        # Of what lasts from step to step, a plan writes only the parameters.
+        # Among the buffers that persist between steps, a plan writes only the parameters.
         made = (
             (self._updates if one.array is not None else self._first_uses).get(one, -1) for one in describe(leaf)[1]
         )
@@ -91,11 +91,11 @@ def fuse(tasks: list[Operation], training: bool) -> list[Operation]:
     joined = [task for task in timeline.tasks if task]
     users = Counter(buffer for task in joined for buffer in describe(task.work)[1])
     # In training, layer statistics and the guard may ask for any layer's output.
-    return [task if training and task.phase == "forward" else _without_waste(task, users) for task in joined]
+    return [task if training and task.phase == "forward" else _without_unread_stores(task, users) for task in joined]
 
 
 def _join(timeline: Timeline, task: Operation) -> bool:
-    """Rule 1. If the pass needs something that is made in between, the kernel waits for it where it can."""
+    """Rule 1. If the pass also needs something made after that kernel, the kernel moves later where it can."""
     if not isinstance(copy := task.work, Copy):
         return False
     stores = () if copy.sink.value is None else ((copy.sink.target, copy.source),)
@@ -120,7 +120,7 @@ def _join(timeline: Timeline, task: Operation) -> bool:
     return True
 
 
-def _without_waste(task: Operation, users: Counter[Buffer]) -> Operation:
+def _without_unread_stores(task: Operation, users: Counter[Buffer]) -> Operation:
     """Rule 2. The value takes the tensor's place in the sink's later expressions."""
     if (sink := task.sink) is None or not sink.others:
         return task
@@ -147,10 +147,10 @@ def overwrites(tasks: list[Operation], training: bool) -> dict[Buffer, Buffer]:
     last_uses = {buffer: index for index, task in enumerate(tasks) for buffer in describe(task.work)[1]}
     found: dict[Buffer, Buffer] = {}
     for index, task in enumerate(tasks):
-        # A layer that is fused into a forward sink is looked at after that kernel, so its operands must outlast it.
+        # The guard and layer statistics recompute a fused layer after the forward kernel, so its operands must survive.
         if (sink := task.sink) is None or (training and task.phase == "forward" and sink.others):
             continue
-        spare = [tensor.buffer for tensor in _read_in_step(task, sink) if last_uses[tensor.buffer] == index]
+        spare = [tensor.buffer for tensor in _read_elementwise(task, sink) if last_uses[tensor.buffer] == index]
         for new in (target.buffer for target, _ in sink.stores if not target.others):
             if old := next((old for old in spare if (old.size, old.dtype) == (new.size, new.dtype)), None):
                 found[new] = old
@@ -158,7 +158,7 @@ def overwrites(tasks: list[Operation], training: bool) -> dict[Buffer, Buffer]:
     return found
 
 
-def _read_in_step(task: Operation, sink: Sink) -> Iterator[Tensor]:
+def _read_elementwise(task: Operation, sink: Sink) -> Iterator[Tensor]:
     """The whole tensors in the arena that a task reads only at the pixel that it is writing."""
     read = leaves(*((task.work.source,) if isinstance(task.work, Copy) else ()), *sink.expressions)
     barred = [target.buffer for target, _ in sink.stores]

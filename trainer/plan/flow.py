@@ -1,4 +1,4 @@
-"""Where values and gradients go. None is computed that nothing needs."""
+"""Finds which layers' values and gradients are needed, so that no others are computed."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,10 +9,10 @@ from fusefleet.configs.graph import AnyNode, Concat, Graph, Node, Norm
 
 class Flow:
     def __init__(self, graph: Graph, training: bool) -> None:
-        predicting = _behind(graph, [graph.logits.name], past_stops=True)
+        predicting = _ancestors(graph, [graph.logits.name], past_stops=True)
         self.predicting = tuple(node for node in graph.nodes if node.name in predicting)  # all that inference runs
         losses = [output.node for output in graph.outputs if training and output.loss_weight]
-        reached = _behind(graph, losses, past_stops=False)
+        reached = _ancestors(graph, losses, past_stops=False)
         self.fixed = {node.weight for node in graph.nodes if isinstance(node, Norm) and node.fix_gamma}
         self.uses: Counter[str] = Counter()  # for each parameter that learns, the layers that differentiate it
         self.wanted: set[str] = set()  # the layers whose output's gradient is needed
@@ -28,7 +28,7 @@ class Flow:
         return [] if node.stop_gradient else [name for name in node.inputs if name in self.wanted]
 
 
-def _behind(graph: Graph, ends: Iterable[str], past_stops: bool) -> set[str]:
+def _ancestors(graph: Graph, ends: Iterable[str], past_stops: bool) -> set[str]:
     found = set(ends)
     for node in reversed(graph.nodes):
         if node.name in found and (past_stops or not node.stop_gradient):
@@ -37,7 +37,7 @@ def _behind(graph: Graph, ends: Iterable[str], past_stops: bool) -> set[str]:
 
 
 def with_nested_concats(graph: Graph) -> Graph:
-    """A concat that begins with all of an earlier one's inputs reads that one, so a dense block copies nothing."""
+    """Makes a concat whose first inputs are an earlier concat's read that concat, so a dense block copies nothing."""
     earlier: dict[tuple[str, ...], str] = {}
     nodes: list[AnyNode] = []
     for node in graph.nodes:

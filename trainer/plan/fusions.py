@@ -24,7 +24,7 @@ class Fused:
 
 
 def fusions(graph: Graph, updating: bool) -> defaultdict[str, Fused]:
-    """By layer. `updating` is as in `Setup`."""
+    """What is fused, by layer. `updating` is as in `Setup`."""
     setup = Setup(
         ModelState(graph, Sgd()), BatchBuffers(graph, 1), 1, 1, False, sync_bn=None, training=True, updating=updating
     )

@@ -6,7 +6,7 @@ from fusefleet.kernels.codegen.target import Target
 from fusefleet.kernels.convolution.passes import BothGradients, Forward, Pass
 from fusefleet.trainer.plan.footprint import bare_plan
 
-# What one core does in a cycle, in whole steps.
+# What one core does in a cycle, averaged over whole training steps.
 _BYTES = 4.5
 _FLOPS_A_LANE = 3
 _WINOGRAD = 2.5  # times the direct algorithm's speed

@@ -24,13 +24,13 @@ class Objective:
 
     @property
     def plain(self) -> "Objective":
-        """What evaluation measures."""
+        """The objective that evaluation measures: without weights, smoothing or mixing."""
         return replace(self, class_weights=None, positive_weights=None, smoothing=0, mixing=False)
 
 
 @dataclass(frozen=True)
 class LossFormula:
-    """An objective, for an output of so many logits."""
+    """An objective's expressions, for an output with `logits` channels."""
 
     objective: Objective
     logits: int
@@ -50,7 +50,7 @@ class LossFormula:
 
     @property
     def value(self) -> Source:
-        """Without Dice."""
+        """The loss of one class at one pixel, without the Dice term."""
         loss, mean = self.objective.loss, 1 / self.logits
         if isinstance(loss, Distance | Huber):
             return POSITIVE * COUNTED * _distance(loss, (self.probability if self.sigmoid else SCORE) - TARGET) * mean
@@ -73,7 +73,7 @@ class LossFormula:
 
     @property
     def weight(self) -> Source:
-        """As in PyTorch, only cross-entropy is a mean over its labels' weights."""
+        """A term of the mean's divisor. As in PyTorch, only cross-entropy divides by its labels' class weights."""
         if self.objective.loss.name == "dice":
             return Constant(1 / self.logits)
         if not self._weighs_labels:
@@ -81,7 +81,7 @@ class LossFormula:
         return POSITIVE * TARGET if self.softmax else POSITIVE * TARGET + NEGATIVE * (COUNTED - TARGET)
 
     def weight_of(self, labels: np.ndarray) -> np.ndarray:
-        """The same, summed for each sample of class labels [samples, pixels]."""
+        """`weight`, summed for each sample of the class labels [samples, pixels]."""
         if self.objective.loss.name == "dice":
             return np.full(len(labels), labels.shape[1])
         if not self._weighs_labels or self.objective.class_weights is None:
@@ -127,7 +127,7 @@ class LossFormula:
 
 
 def _softplus(x: Source) -> Source:
-    """No branch of it overflows, and its derivative at 0 is a half."""
+    """Softplus, written so that no branch overflows and its derivative at 0 is a half."""
     return select(x < 0, 0, x) + apply("log", apply("exp", select(x < 0, x, x * -1)) + 1)
 
 

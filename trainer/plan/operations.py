@@ -16,14 +16,14 @@ Phase = Literal["forward", "backward", "weight_gradient", "update"]
 
 @dataclass(frozen=True)
 class Operation:
-    """A kernel, or a conv pass that becomes a few once it is chosen how."""
+    """A kernel, or a conv pass that becomes a few kernels once its algorithm is chosen."""
 
     work: Kernel | Pass
     layer: str
     phase: Phase
     result: Tensor | Buffer | None = None  # where the guard looks after an alarm
     finishes: tuple[str, ...] = ()  # the parameters whose gradients it completes
-    moments: str | None = None  # the BN whose moments the other ranks may have, after it
+    moments: str | None = None  # the BN whose moments are ready to be summed over the ranks after this
     synchronise: np.ndarray | None = None  # summed over the ranks after it, before anything else runs
     word: str | None = None  # what `check` calls the sums that it takes
     members: tuple["Operation", ...] = ()  # the tasks, as the layers planned them, that were fused to make it

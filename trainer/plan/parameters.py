@@ -18,7 +18,7 @@ from fusefleet.trainer.plan.statistics import Statistics
 @dataclass(frozen=True)
 class Slot:
     row: Parameter
-    layer: str | None  # the first that uses it
+    layer: str | None  # the first layer that uses it
     span: slice
     grid: tuple[int, ...]  # the same values as [filters, channels, *kernel], or a vector
 
@@ -26,7 +26,7 @@ class Slot:
         return slice(max(span.start, self.span.start), min(span.stop, self.span.stop))
 
     def view(self, flat: np.ndarray) -> np.ndarray:
-        """Weights lie as [*kernel, channels, filters]; this is them in PyTorch's order."""
+        """This tensor's part of `flat`, in PyTorch's order. In memory, weights are [*kernel, channels, filters]."""
         if len(self.grid) == 1:
             return flat[self.span]
         filters, channels, *kernel = self.grid
@@ -34,7 +34,7 @@ class Slot:
 
 
 class Parameters:
-    """Those that learn come first, in the order in which backward finishes them. Only they have gradients."""
+    """Trainable parameters come first, in the order in which backward finishes them. Only they have gradients."""
 
     def __init__(self, graph: Graph, flow: Flow, statistics: Statistics) -> None:
         users: dict[str, tuple[str | None, tuple[int, ...]]] = {}
@@ -76,5 +76,5 @@ def _grid(graph: Graph, node: Node, name: str) -> tuple[int, ...]:
 
 
 def copies(slots: dict[str, Slot], flat: np.ndarray) -> dict[str, np.ndarray]:
-    """In PyTorch's layouts."""
+    """A copy of each slot's tensor in `flat`, in PyTorch's layout."""
     return {name: slot.view(flat).copy().reshape(slot.row.shape) for name, slot in reversed(slots.items())}

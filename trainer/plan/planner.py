@@ -45,7 +45,7 @@ class Planner:
         self._fleet, self._progress = fleet, progress
         self._tuner = Tuner(pool, settings.capacity, timed=not settings.reproducible)
         target, earlier = pool.compiler.target, settings.plan or {}
-        self._circumstances = {  # what a plan's choices hold for
+        self._circumstances = {  # a stored plan is followed only if these are the same
             "cpu": target.cpu,
             "isa": target.isa.name,
             "l2_bytes": target.l2_bytes,
@@ -68,7 +68,7 @@ class Planner:
         return self._circumstances | {"precision": self.precision, "choices": choices}
 
     def evaluation(self) -> Planned:
-        """Beside training, it takes the same choices and the same arena."""
+        """The program for evaluation. In a training engine, it shares the training program's choices and arena."""
         return self._plan(self.precision, False, self.main.choices, self.main) if self._settings.training else self.main
 
     def resized(self, model: ModelState, batch: BatchBuffers) -> Planned:
@@ -95,7 +95,7 @@ class Planner:
         return Planned(plan, choices, calls, program)
 
     def _faster_precision(self) -> str:
-        """Rank 0's, from a few steps in each; by fixed rule, bf16 where the estimate promises a clear gain."""
+        """Rank 0's choice, from timing a few steps of each; if `reproducible`, bf16 where a clear gain is estimated."""
         settings, graph = self._settings, self._model.graph
 
         def race() -> bytes:

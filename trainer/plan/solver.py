@@ -26,7 +26,7 @@ class Solver:
         self.averages = {kind: allocate(parameters.gradient.size) for kind in (*kinds, *[AVERAGE] * bool(ema))}
         matrices = _hidden_matrices(graph, parameters) if isinstance(spec, Muon) else []
         self.directions = {name: Buffer.over(allocate(parameters.gradients[name].size)) for name in matrices}
-        self.count = np.zeros(1, np.int64)  # of updates, so without the skipped steps
+        self.count = np.zeros(1, np.int64)  # the number of updates, which excludes skipped steps
         if isinstance(spec, _ADAPTIVE):
             rule: Rule = "adam" if isinstance(spec, Adam) else "adamw"
             settings[[Setting.MOMENTUM, Setting.BETA2, Setting.EPS]] = *spec.betas, spec.eps
@@ -47,7 +47,7 @@ class Solver:
         }
 
     def updates_within(self, span: slice) -> list[Update]:
-        """Of each tensor's part in a span of the flat arrays."""
+        """An update for each tensor's part of a span of the flat arrays."""
         weights = self._parameters.weights
         parts = ((slot, slot.within(span)) for slot in self._parameters.learning.values())
         return [self._update(slot, part, Buffer.over(weights[part])) for slot, part in parts if part.start < part.stop]
@@ -85,7 +85,7 @@ class Solver:
         self.settings[Setting.DUE] = 0
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """With no tensors, it starts afresh."""
+        """Restores the state that `read` gave, or resets it if `tensors` is empty."""
         self.count[0] = tensors.get("updates", 0)
         for kind, flat in self.averages.items():
             for name, slot in self._parameters.learning.items():
@@ -100,7 +100,7 @@ class Solver:
 def _hidden_matrices(graph: Graph, parameters: Parameters) -> list[str]:
     """The weights that Muon takes: not those that read the images or give the logits, and no depthwise ones."""
     outer = set()
-    nearest: dict[str, set[str]] = {}  # for each layer, the last weights on each way to it
+    nearest: dict[str, set[str]] = {}  # for each layer, the last weights on each path to it
     for node in graph.nodes:
         nearest[node.name] = set().union(*(nearest[name] for name in node.inputs))
         if isinstance(node, Weighted):

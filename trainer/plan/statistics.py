@@ -17,7 +17,7 @@ from fusefleet.kernels.sources import padded
 
 
 class Statistics:
-    """In the order of the forward pass. A module that is called twice has two layers, and one set of statistics."""
+    """Laid out in forward order. A module that is called twice has two layers, but one set of running statistics."""
 
     def __init__(self, graph: Graph) -> None:
         layers = [node for node in graph.nodes if isinstance(node, Norm) and node.over == "batch"]
@@ -25,7 +25,7 @@ class Statistics:
         self.spans: dict[str, slice] = {}  # of `moments`, where a layer has [count, Σ y, Σ y²][padded channels]
         self._rows: dict[str, slice] = {}  # of `running`, by the tensor's name
         self._counters = {row.name: i for i, row in enumerate(row for row in graph.parameters if row.dtype == "int64")}
-        self.layers: dict[str, str] = {}  # by the tensor's name, the first that uses it
+        self.layers: dict[str, str] = {}  # by the tensor's name, the first layer that uses it
         size = values = 0
         for node in layers:
             self.spans[node.name] = slice(size, size := size + MOMENT_ROWS * padded(node.shape[0]))
@@ -36,7 +36,7 @@ class Statistics:
         self.running = np.zeros(values, np.float32)
         self.batches = np.zeros(len(self._counters), np.int64)
 
-        # Layers move their statistics all at once, but those that share them take turns.
+        # All layers update their statistics at once, except that layers which share statistics take turns.
         turns: dict[int, list[tuple[Norm, RunningTensors]]] = {}
         calls: Counter[str] = Counter()
         for node in layers:
@@ -58,7 +58,7 @@ class Statistics:
         return name in self._rows or name in self._counters
 
     def update(self, moments: np.ndarray, *, anew: bool = False) -> None:
-        """Takes in `moments`, summed over all ranks and all parts of the batch. `anew`, they alone count."""
+        """Updates from `moments`, summed over all ranks and parts of the batch. `anew` discards the old values."""
         for number, (turn, places) in enumerate(self._turns, start=1):
             self.batches[[self._counters[running.count] for _, running in turn if running.count]] += not anew
             shares = [1 / number if anew else self._share(running) for _, running in turn]

@@ -7,7 +7,7 @@ from fusefleet.configs.graph import Concat, Conv, Convolving, Node, Pointwise, P
 from fusefleet.kernels.sources import Source
 from fusefleet.trainer.plan.algebra import CHEAP, cost, size
 
-_TRIP = 40  # instructions that take as long as to write a vector to memory and read it back
+_MEMORY_ROUND_TRIP = 40  # instructions that take as long as to write a vector to memory and read it back
 _MOST_TERMS, _MOST_TENSORS = 100, 4  # in an expression that is left to grow
 _WIDEST_VECTOR = 32  # channels
 
@@ -18,13 +18,15 @@ def is_stored(node: Node, value: Source, readers: Sequence[Node], training: bool
         return True
     if len(readers) == 1 and isinstance(readers[0], Pointwise):
         return False  # it becomes a part of its reader's expression
-    # Readers that take each value once fetch less from two tensors than it would cost to store what they make.
+    # If each reader takes each value once, reading two tensors costs less than storing the expression's result.
     if tensors > 1 and not (training and tensors == 2 and all(map(_reads_once, readers))):
         return True
     if cost(value) <= CHEAP:
         return False
     # At inference no norm waits for its batch, so the kernel before it can store the value at no cost.
-    return not training or cost(value) * (sum(_evaluations(node, reader) for reader in readers) - 1) > _TRIP
+    return (
+        not training or cost(value) * (sum(_evaluations(node, reader) for reader in readers) - 1) > _MEMORY_ROUND_TRIP
+    )
 
 
 def is_read_in_parts(node: Concat, parts: Sequence[Node], readers: Sequence[Node]) -> bool:
@@ -38,9 +40,9 @@ def is_read_in_parts(node: Concat, parts: Sequence[Node], readers: Sequence[Node
 
 
 def gradient_tensors(node: Conv) -> int:
-    """The most that a conv's gradient may read without being stored.
+    """The most tensors that a conv's output gradient may read without being stored.
 
-    In a volume a norm's two are made into one, in the place of either, before the conv needs room for its own result.
+    In a volume, a norm's gradient (two tensors) is stored over one of them before the conv allocates its own result.
     """
     return 1 if len(node.shape) == 4 and max(node.kernel) > 1 and node.inputs != ("input",) else 2
 
@@ -55,7 +57,7 @@ def _evaluations(node: Node, reader: Node) -> float:
         case Convolving() if max(reader.kernel) == 1:
             return 2
         case Convolving() if reader.groups == node.shape[0]:
-            return 2 + reader.kernel[0] * reader.dilation[0] / 8  # forward stages it with a halo
+            return 2 + reader.kernel[0] * reader.dilation[0] / 8  # the forward pass stages it with a halo
         case Convolving():
             return 4.5  # Winograd's patches overlap
         case Pointwise():

@@ -20,7 +20,7 @@ from fusefleet.trainer.plan.model import ModelState
 
 
 class LayerStatistics:
-    """Most outputs are never stored, so a second program evaluates each while what it is made of is still live."""
+    """Most outputs are never stored, so a second program evaluates each one while its operands are still live."""
 
     def __init__(
         self, pool: ThreadPool, model: ModelState, plan: Plan, calls: Sequence[Call], program: Program
@@ -45,11 +45,11 @@ class LayerStatistics:
                     yield layer, bool(np.isnan(squares)), int(faults)
 
     def probes(self, count: int) -> list[tuple[int, Callable[[], None]]]:
-        """What to do before which call of the step."""
+        """Pairs of (call index, action): each action summarises a layer's output just before that call."""
         return [(int(place), partial(self._program.run, count, i, i + 1)) for i, place in enumerate(self._places)]
 
     def report(self, step: int, count: int, scale: float, fleet: Fleet | None) -> tuple[LayerStats, ...]:
-        """Over all ranks, after the probes have run and the gradients have arrived."""
+        """Collective. Each layer's statistics over all ranks, once the probes have run and the gradients arrived."""
         mine = [count, self._results.tolist()]
         counts, results = zip(*(fleet.all_gather(mine) if fleet else [mine]), strict=True)
         tensors: dict[str, dict[str, dict[str, float]]] = {}

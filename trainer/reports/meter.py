@@ -10,9 +10,9 @@ import numpy as np
 
 from fusefleet.comms.fleet import Fleet
 
-SLOW_RATIO, SLOW_MARGIN_S = 1.25, 0.002  # beside the median of the others
+SLOW_RATIO, SLOW_MARGIN_S = 1.25, 0.002  # a slow rank exceeds the others' median by both
 SLOW_READINGS = 3  # in a row, before the log says so
-COMPLAIN_S = 600.0
+WARNING_INTERVAL_S = 600.0
 
 
 class SpeedMeter:
@@ -21,7 +21,7 @@ class SpeedMeter:
         self._steps = self._images = self._seconds = self._waited = 0.0
         self._measured = 0  # steps in this launch; the first also pays for starting up, and unevenly among the ranks
         self._slow: int | None = None
-        self._slow_readings, self._complained_at = 0, -math.inf
+        self._slow_readings, self._warned_at = 0, -math.inf
 
     @contextmanager
     def measuring(self, images: int) -> Iterator[None]:
@@ -38,7 +38,7 @@ class SpeedMeter:
     def read(self) -> dict[str, Any]:
         """Collective. A `step` event's means over the steps since the last reading.
 
-        A launch's first step counts only in a reading of its own, which blames no rank.
+        A launch's first step counts only if it is read alone, and that reading names no slow rank.
         """
         reading = {"images_per_s": self._images / self._seconds, "comm_wait_s": self._waited / self._steps}
         seconds = np.zeros((2, self._fleet.size))
@@ -53,9 +53,9 @@ class SpeedMeter:
 
     def _note(self, slow: int | None, compute: Sequence[float]) -> None:
         self._slow, self._slow_readings = slow, self._slow_readings + 1 if slow == self._slow else 1
-        is_time = time.monotonic() - self._complained_at >= COMPLAIN_S
+        is_time = time.monotonic() - self._warned_at >= WARNING_INTERVAL_S
         if slow is not None and self._slow_readings >= SLOW_READINGS and is_time:
-            self._complained_at = time.monotonic()
+            self._warned_at = time.monotonic()
             self._say(
                 f"rank {slow} is slow: it computes for {compute[slow]:.3g} s a step, and the others for "
                 f"{_others(compute, slow):.3g} s. Look for other programs on its host, or a slower CPU or disk"

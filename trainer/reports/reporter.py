@@ -23,7 +23,7 @@ class Reporter:
         try:
             for name in ("logs", "ranks"):  # this host may not share rank 0's disk
                 (folder.path / name).mkdir(parents=True, exist_ok=True)
-            self.enrolment = folder.register_process(rank)
+            self.registration_file = folder.register_process(rank)
             self.log_file = folder.log_path(rank).open("ab", buffering=0)
         except OSError as error:
             raise InputError(f"cannot write to the run folder {folder.path}: {error.strerror}") from None
@@ -32,7 +32,7 @@ class Reporter:
         self._recording = threading.Lock()  # checkpoints are reported from the thread that writes them
 
     def log(self, text: str, detail: str = "") -> None:
-        """One line, whatever names `text` quotes. Those of `detail` are marked as going on from it."""
+        """Logs `text` as one line, even if it has control characters. Each line of `detail` follows after a `|`."""
         lines = [f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}", *(f"  | {line}" for line in detail.splitlines())]
         self.log_file.write("".join(f"{printable(line)}\n" for line in lines).encode())
 
@@ -60,12 +60,12 @@ class Reporter:
             self._echo(line)
 
     def progress(self, phase: str, done: int = 0, total: int = 0) -> None:
-        """For the heartbeat. Call it as often as you like."""
+        """Records progress for the heartbeat. It is cheap, so call it as often as you like."""
         self._progress = phase, done, total
         self.tick()
 
     def tick(self) -> None:
-        """Something got done, so this is no stall."""
+        """Tells the heartbeat that work was done, so that the rank is not taken to have stalled."""
         self._work += 1
 
     def preparing(self, phase: str, done: int, total: int) -> None:
@@ -93,7 +93,7 @@ class Reporter:
         )
 
     def failed(self, failure: Failure, detail: str = "") -> None:
-        """End the record from whichever rank this is, since rank 0 may never hear of it."""
+        """Records the failure from this rank, whichever it is, since rank 0 may never hear of it."""
         with suppress(OSError):  # a full disk may be the very cause
             self.folder.record_failure(failure, self.step)
         with suppress(OSError):

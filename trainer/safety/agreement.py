@@ -20,7 +20,7 @@ class Refused(InputError):
 
 @contextmanager
 def all_or_none(fleet: Fleet) -> Iterator[None]:
-    """Bad input or a stop on any rank becomes one on all of them: a file can be missing on just one host."""
+    """Raises any rank's InputError or `Stopped` on all ranks, since a file can be missing on just one host."""
     mine: dict[str, str | None] = {"refused": None, "stopped": None}
     try:
         yield
@@ -29,7 +29,7 @@ def all_or_none(fleet: Fleet) -> Iterator[None]:
     except Stopped as stopped:
         mine["stopped"] = str(stopped)
     answers: list[Any] = [None]
-    # A rank that has left the block early may first meet the others in a gathering that is part of it.
+    # A rank that left the block early may be matched with an `all_gather` inside it, so repeat until all are here.
     while not all(isinstance(answer, dict) and answer.keys() == mine.keys() for answer in answers):
         answers = fleet.all_gather(mine)
     for rank, answer in enumerate(answers):
@@ -41,7 +41,7 @@ def all_or_none(fleet: Fleet) -> Iterator[None]:
 
 
 def refuse_unlike(fleet: Fleet, mine: str | None, advice: str) -> None:
-    """Collective. Ranks that give None have no opinion."""
+    """Collective. Raises `Refused` if a rank's value differs from rank 0's. Ranks that give None are ignored."""
     first, *others = fleet.all_gather(mine)
     for rank, found in enumerate(others, start=1):
         if found not in (first, None):
@@ -55,7 +55,7 @@ def refuse_unlike_programs(fleet: Fleet) -> None:
 
 @functools.cache
 def _program() -> str:
-    """The source counts too: two checkouts can differ and yet have one version."""
+    """The version and a digest of the source, since two checkouts can differ and yet have one version."""
     digest = hashlib.sha256()
     for package in (comms, configs, kernels, trainer):
         for path in sorted(Path(package.__path__[0]).rglob("*.py")):

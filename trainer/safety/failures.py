@@ -7,7 +7,7 @@ from fusefleet.run_folder.folder import Failure, RunFolder
 
 DONE, FAILED, BAD_INPUT = 0, 1, 2  # exit statuses
 
-# Unlike a full disk, these are hidden from a coordinator, which therefore cannot wait until they are mended.
+# A coordinator can see a full disk and wait for room, but it cannot see these limits.
 _LIMITS = {errno.EDQUOT: "the disk quota is used up", errno.EFBIG: "the limit on a file's size is reached"}
 
 
@@ -24,7 +24,7 @@ def failure_from(error: Exception, rank: int, folder: RunFolder) -> Failure:
         code, text = "disk_full", f"{_LIMITS[number]} ({error}); raise it or make room for {folder.path}, then resume"
     elif isinstance(error, OSError):
         code = "io_error"
-    elif type(error).__module__.startswith("mpi4py"):  # mostly the echo of another rank's death
+    elif type(error).__module__.startswith("mpi4py"):  # usually caused by another rank's death
         code = "mpi_error"
     repeats = code in ("bad_input", "exception") or number in _LIMITS
     return Failure(rank=rank, code=code, message=f"rank {rank}: {text}", repeats=repeats)

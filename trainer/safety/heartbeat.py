@@ -17,7 +17,7 @@ from fusefleet.trainer.reports.reporter import Reporter
 from fusefleet.trainer.safety.failures import FAILED, failure_from
 
 BEAT_S = 0.25
-LAST_WORDS_S = 10.0
+EXIT_DEADLINE_S = 10.0
 ORPHAN_S = 30.0
 
 
@@ -45,38 +45,38 @@ class Heartbeat:
             is_last, beat = self._ending.is_set(), beat + 1
             status = report.status(beat, fleet.is_waiting)
             try:
-                if not report.enrolment.exists():
-                    self._give_way()
+                if not report.registration_file.exists():
+                    self._exit_as_superseded()
                 report.folder.write_status(status)
-                if status.work != work:  # a rank that is getting on has no reason to read the others' files
+                if status.work != work:  # a rank that makes progress need not read the others' files
                     watch, work = StallWatch(self._limit, fleet.size), status.work
                 elif stall := watch.look(report.folder.read_statuses()):
-                    self._abandon(stall)
+                    self._fail_and_exit(stall)
                 missed = 0
             except OSError as error:
                 missed += 1
-                if missed * self._interval > self._limit / 2:  # say so, before it is taken for a stall
-                    self._abandon(failure_from(error, fleet.rank, report.folder))
+                if missed * self._interval > self._limit / 2:  # report the I/O error before it looks like a stall
+                    self._fail_and_exit(failure_from(error, fleet.rank, report.folder))
             if is_last:
                 return
             if os.getppid() != self._parent and recognise(os.environ):
                 self._parent = os.getppid()
-                self._wind_down()
+                self._stop_orphaned()
             self._ending.wait(self._interval)
 
-    def _wind_down(self) -> None:
-        """Without its launcher the fleet would run on unseen. It may still be able to save a checkpoint."""
+    def _stop_orphaned(self) -> None:
+        """Stops a rank that has lost its launcher, as it would run on unseen. It first gets time to save."""
         message = f"rank {self._fleet.rank} has lost its launcher"
         failure = Failure(rank=self._fleet.rank, code="launcher_lost", message=message)
-        deadline = threading.Timer(ORPHAN_S, self._abandon, [failure])
+        deadline = threading.Timer(ORPHAN_S, self._fail_and_exit, [failure])
         deadline.daemon = True
         deadline.start()
         os.kill(os.getpid(), signal.SIGTERM)
         with suppress(OSError):
             self._report.log(message)
 
-    def _give_way(self) -> NoReturn:
-        """A host that was given up for lost may still reach the disk, and must not write into a later launch."""
+    def _exit_as_superseded(self) -> NoReturn:
+        """Exits at once. A host that was given up for lost must not write into a later launch's run folder."""
         try:
             print(
                 f"rank {self._fleet.rank} stops: its run folder is gone, or another fleet's",
@@ -86,13 +86,13 @@ class Heartbeat:
         finally:
             os._exit(FAILED)
 
-    def _abandon(self, failure: Failure) -> NoReturn:
-        """Only the main thread may call MPI, so just leave: the launcher then kills the other ranks."""
-        threading.Timer(LAST_WORDS_S, os._exit, [FAILED]).start()  # the disk or the terminal may be what is stuck
+    def _fail_and_exit(self, failure: Failure) -> NoReturn:
+        """Logs the failure and exits. This thread may not call MPI, so the launcher kills the other ranks."""
+        threading.Timer(EXIT_DEADLINE_S, os._exit, [FAILED]).start()  # the disk or the terminal may be what is stuck
         try:
             self._report.failed(failure, "This rank was at:")
             faulthandler.dump_traceback(self._report.log_file)
-            time.sleep(4 * BEAT_S)  # for the others to log where they were, the stalled one above all
+            time.sleep(4 * BEAT_S)  # so that the other ranks, above all a stalled one, can log their stacks
             if self._fleet.local_size < self._fleet.size:
                 end_launcher(os.environ)
         finally:

@@ -28,15 +28,15 @@ class GaveUp(Exception):
 
 
 class Recovery:
-    """Every rank comes to the same decision, since each has the same `BlowUp` and the same course."""
+    """Every rank comes to the same decision, since each has the same `BlowUp` and the same `RunState`."""
 
     def __init__(self, job: TrainingJob, engine: Engine, stepper: Stepper, fleet: Fleet, report: Reporter) -> None:
         self._job, self._engine, self._stepper, self._fleet, self._report = job, engine, stepper, fleet, report
         self._policy = job.spec.guard
-        self._skipped: BlowUp | None = None  # the latest
+        self._skipped: BlowUp | None = None  # the blow-up of the last skipped step
 
     def skip(self, blowup: BlowUp, run_state: RunState) -> bool:
-        """Report the step as skipped, if that is enough."""
+        """Reports the step as skipped and returns True, unless the blow-up calls for a rollback or a failure."""
         policy, in_a_row = self._policy, run_state.skips + 1
         if policy.on_blowup == "fail" or not blowup.skippable or in_a_row >= policy.max_skips:
             return False
@@ -56,7 +56,7 @@ class Recovery:
             raise skipped or BlowUp(step, 0, layer, "update", "val_loss", "nan" if math.isnan(val_loss) else "inf", 1)
 
     def _validation_is_finite(self) -> bool:
-        """Collective. A NaN in a validation image spoils the loss of any weights, and no rollback would mend that."""
+        """Collective. Whether the validation images are finite. If not, no rollback would make the loss finite."""
         data, images, faults = self._job.data, self._engine.images, np.zeros(1, np.int64)
         assert data.val
 

@@ -28,7 +28,7 @@ _ALL_CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else Non
 
 
 def epochs_between_saves(job: TrainingJob) -> int:
-    """It follows from sizes and not from the clock, so that a run saves, and rolls back to, the same steps anywhere."""
+    """`auto` follows from sizes and not the clock, so that a run saves and rolls back at the same steps on any host."""
     if (every := job.spec.checkpoint.every_epochs) != "auto":
         return every
     megabytes = 4 * sum(map(math.prod, tensor_shapes(job.graph).values())) // 10**6
@@ -57,7 +57,7 @@ class Saver:
         self._writer.shutdown()  # whatever went wrong, the snapshot is good, and worth the wait
 
     def is_due(self, step: int) -> bool:
-        """Rank 0's opinion, which the step carries to the others: their clocks would disagree."""
+        """Whether a save is due. Only rank 0 decides, since clocks would disagree; the step tells the others."""
         if self._writing and self._writing.done():
             self.wait()
         by_steps = self._policy.every_steps is not None and step % self._policy.every_steps == 0
@@ -85,7 +85,7 @@ class Saver:
             self._writing = self._writer.submit(self._write, checkpoint, details)
 
     def save_alone(self, step: int, run_state: RunState) -> None:
-        """On rank 0, while the others are busy. `save` follows, and finds any fault."""
+        """Saves from rank 0 alone, while the other ranks are busy. A later `save` reports any NaN or Inf."""
         self.flush()
         if not _first_fault(checkpoint := self._snapshot(step, run_state, None)):
             self._writing = self._writer.submit(self._write, checkpoint, None)
@@ -101,7 +101,7 @@ class Saver:
             self.wait()
 
     def wait(self) -> None:
-        """Until the last checkpoint is durable. If it could not be written, the error is raised here."""
+        """Waits until the last checkpoint is durable. If it could not be written, the error is raised here."""
         if writing := self._writing:
             self._writing = None
             writing.result()
@@ -137,7 +137,7 @@ class Saver:
 
 
 def _first_fault(checkpoint: CheckpointData) -> BlowUp | None:
-    """The guard watches what flows through a step; a solver's own state can overflow without that."""
+    """The first tensor that is not finite. The solver's state can overflow without the guard's seeing it."""
     for name, tensor in (*checkpoint.model.items(), *checkpoint.solver.items()):
         if count := tensor.size - int(np.count_nonzero(np.isfinite(tensor))):
             layer = name.rpartition("/")[2].rpartition(".")[0]

@@ -26,7 +26,7 @@ class StopRequests:
             signal.signal(number, lambda *_: self._signalled.add("terminated"))
 
     def votes(self) -> list[bool]:
-        """This rank's, one for each of OUTCOMES. They must be pooled, so that all ranks stop at the same step."""
+        """Whether this rank was asked for each of OUTCOMES. Pool these, so that all ranks stop at the same step."""
         asked = self._asked(read_folder=self._rank == 0)
         return [outcome in asked for outcome in OUTCOMES]
 

@@ -22,7 +22,7 @@ class ConfusionCounts:
         self.accuracy = float(self.right.sum()) / max(cells.total(), 1)
 
     def details(self, classes: np.ndarray, **more: tuple[np.ndarray, np.ndarray]) -> dict[str, Any]:
-        """`more` are scores by class beside the precision and the recall, each as a fraction's two parts."""
+        """The evaluation's details as JSON. `more` adds scores by class, each as (numerators, denominators)."""
         names, counts, matrix = self._names, self._counts, None
         ratios = {"precision": (self.right, self.predicted), "recall": (self.right, self.labelled)} | more
         if len(names) <= MAX_MATRIX_CLASSES:

@@ -11,7 +11,7 @@ _BAND_PIXELS = 1 << 20
 
 
 def enlarged_bands(logits: np.ndarray, classes: np.ndarray, size: Pair) -> Iterator[tuple[int, np.ndarray]]:
-    """From logits [h, w, K] and their `classes` [h, w]: each band's first line, and int32 [lines, W]."""
+    """Enlarges logits [h, w, K] with their `classes` [h, w]. Yields each band's top row and int32 [rows, W] mask."""
     lines, classes = max(_BAND_PIXELS // size[1], 1), classes.reshape(logits.shape[:2])
     if logits.shape[2] == 1 and classes.any():  # two classes that share a logit
         logits = np.concatenate([-logits, logits], axis=2)
@@ -23,7 +23,7 @@ def enlarged_bands(logits: np.ndarray, classes: np.ndarray, size: Pair) -> Itera
 
 @compiled
 def _enlarge(logits: np.ndarray, classes: np.ndarray, top: int, height: int, out: np.ndarray) -> None:
-    """The highest of the logits, interpolated bilinearly. Between four pixels of one class, that is their class."""
+    """The argmax of the bilinearly interpolated logits. Between four pixels of one class, that is their class."""
     rows, columns, count = logits.shape
     for y in range(len(out)):
         down = min(max((top + y + 0.5) * rows / height - 0.5, 0.0), rows - 1.0)

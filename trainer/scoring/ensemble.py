@@ -39,7 +39,7 @@ class Member:
 
 
 def flips_for(data: DataSpec) -> list[Flip]:
-    """Left to right; and top to bottom too, if the model has learnt from such images.
+    """The flips for `tta`: left to right, and also top to bottom if the model was trained on such images.
 
     A volume is mirrored only as it was in training, since its classes may be left and right.
     """
@@ -50,7 +50,7 @@ def flips_for(data: DataSpec) -> list[Flip]:
 
 
 class Ensemble:
-    """It takes its images and labels as its first member does, and its logits stand for the same."""
+    """A `Scorer` whose images, labels and logits have the same meaning as its first member's."""
 
     def __init__(self, members: Sequence[Member], flips: Sequence[Flip], task: Task, objective: Objective) -> None:
         self._members, self._flips, self._task, first = members, flips, task, members[0].engine
@@ -80,7 +80,7 @@ class Ensemble:
 
 
 def _converted(images: np.ndarray, old: Preprocessing, new: Preprocessing) -> np.ndarray:
-    """Folds differ in their mean and deviation."""
+    """Renormalises images from one preprocessing to another, since folds differ in their mean and deviation."""
     if (old.scale, old.mean, old.std) == (new.scale, new.mean, new.std):
         return images
     ratio = new.scale / old.scale
@@ -90,7 +90,7 @@ def _converted(images: np.ndarray, old: Preprocessing, new: Preprocessing) -> np
 
 @contextmanager
 def with_flips(engine: Engine, job: TrainingJob) -> Iterator[Scorer]:
-    """The engine as the job's evaluations take it."""
+    """The scorer for the job's evaluations: the engine itself, or with `tta` an ensemble over its flips."""
     if not job.spec.train.tta:
         yield engine
         return

@@ -86,7 +86,7 @@ def _at_own_size(
 def _score_tiles(
     engine: Scorer, data: JobData, split: Split, samples: np.ndarray, tally: Tally
 ) -> Iterator[np.ndarray]:
-    """The tiles that `predict` takes. Where they overlap, only one counts."""
+    """Scores the same tiles that `predict` uses. Where tiles overlap, each pixel counts in only one."""
     assert split.masks and isinstance(tally, MaskTally)
     for sample, (height, width) in zip(samples.tolist(), split.images.sizes(split.rows[samples]), strict=True):
         boxes, parts = tiles(height, width, data.rule.plane)

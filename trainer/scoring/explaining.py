@@ -12,8 +12,8 @@ from fusefleet.trainer.scoring.inference import ImagePrediction
 from fusefleet.trainer.scoring.models import Models
 from fusefleet.trainer.scoring.overlays import thumbnail
 
-_SIDE = 256  # the least, of a picture's longer side
-_NUDGE = 0.02  # of a map's typical value
+_SIDE = 256  # the minimum of a picture's longer side
+_NUDGE = 0.02  # the finite-difference step, as a share of the map's mean absolute value
 _HEAT = np.array([[30, 20, 140], [0, 170, 220], [255, 230, 0], [230, 20, 10]])
 
 
@@ -23,7 +23,7 @@ def feature_layer(graph: Graph) -> str:
 
 
 def features(graph: Graph, prediction: ImagePrediction) -> np.ndarray:
-    """float32: as a linear layer flattens them, or for a conv, each channel's mean."""
+    """The float32 features: flattened if the last layer is linear, or each channel's mean if it is a conv."""
     values = prediction.watched[feature_layer(graph)]
     planes = values.reshape(-1, values.shape[-1]).T
     return planes.flatten() if isinstance(_last_weighted(graph), Linear) else planes.mean(axis=1)
@@ -36,7 +36,7 @@ def _last_weighted(graph: Graph) -> Weighted:
 
 
 def map_layer(graph: Graph) -> str:
-    """The last map of 3×3 or more that all the later layers depend on alone; else the last of any size."""
+    """The last layer of 3×3 or more that no connection skips past; or if there is none, the largest such layer."""
     if len(graph.logits.shape) > 3:
         raise InputError("activation maps are drawn for 2-D images, and this model takes volumes")
     if graph.logits.shape[1:] != (1, 1):

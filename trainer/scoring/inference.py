@@ -1,4 +1,4 @@
-"""Trained models at work on images. They see them exactly as their evaluations did."""
+"""Runs trained models on images, which are preprocessed exactly as they were for evaluation."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,11 +33,11 @@ _PROBES = 16  # images that are looked at to find the range of a type's values
 
 @dataclass(frozen=True)
 class ImagePrediction:
-    """`input` and `watched` are valid until the next one is asked for."""
+    """One image's prediction. `input` and `watched` are valid only until the next prediction is requested."""
 
     result: np.ndarray  # float64 logits; or an int32 mask, at the image's own size
     input: np.ndarray  # as the model took it
-    watched: Mapping[str, np.ndarray]  # [H, W, C] by layer. Of tiles, the mean.
+    watched: Mapping[str, np.ndarray]  # [H, W, C] by layer; for a tiled image, the mean over its tiles
 
 
 class Predictor:
@@ -105,7 +105,7 @@ class Predictor:
         render(source, rows, boxes, rule, self._engine.images[first : first + len(boxes)])
 
     def _pictures(self, images: Sequence[Image]) -> Iterator[tuple[Picture, Preprocessing] | UnreadableError]:
-        """Decoded a little ahead, on all cores, and each with the rule that brings it to the model's range."""
+        """Decodes images a little ahead, on several threads. Each comes with the rule that scales it for the model."""
         pool, self._values = self._engine.pool, {}
 
         def finished(coming: Future[Picture] | np.ndarray) -> tuple[Picture, Preprocessing] | UnreadableError:
@@ -144,8 +144,8 @@ class Predictor:
             alike = [picture]
             for image in () if dtype == np.uint8 else images[:: len(images) // _PROBES + 1]:
                 with suppress(UnreadableError):
-                    alike.append(_thinned(self._decode(image)))
-            alike = [_thinned(one) for one in alike if one.pixels.dtype == dtype]
+                    alike.append(_subsampled(self._decode(image)))
+            alike = [_subsampled(one) for one in alike if one.pixels.dtype == dtype]
             (lows, highs), means = np.transpose([one.extremes for one in alike]), [one.pixels.mean() for one in alike]
             self._values[dtype] = Values(dtype, float(lows.min()), float(highs.max()), float(np.mean(means)), 0)
         values, (low, high) = self._values[dtype], picture.extremes
@@ -163,5 +163,5 @@ def _of_array(pixels: np.ndarray) -> Picture:
     )
 
 
-def _thinned(picture: Picture) -> Picture:
+def _subsampled(picture: Picture) -> Picture:
     return replace(picture, pixels=picture.pixels[:: len(picture.pixels) // 32 + 1].copy())

@@ -28,7 +28,7 @@ def is_worth_tuning(checkpoint: CheckpointData, images: int) -> bool:
 
 
 class Models:
-    """In float32. The first checkpoint says how images are read."""
+    """Runs the checkpoints in float32. The first checkpoint says how images are read."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Models:
         watched: Sequence[str] = (),
         pinned: bool = True,
     ) -> None:
-        """For about that many `images`. By default, `tta` is as the first was trained."""
+        """`images` is roughly how many will be predicted. `tta` defaults to the first checkpoint's `train.tta`."""
         self.first, graphs = checkpoints[0], list(map(predicting_graph, checkpoints))
         spec, topology, pixels = self.first.spec, read_topology(), math.prod(self.first.preprocessing.input_shape[1:])
         self.task, self.graph, place = task_of(spec.data), graphs[0], place_rank(topology, [topology.cpus], 0, "auto")

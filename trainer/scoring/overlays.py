@@ -10,14 +10,14 @@ from PIL import Image
 
 from fusefleet.trainer.data.masks.legend import IGNORED, Legend
 
-SIDE = 512  # the longest, of an overlay
+SIDE = 512  # the maximum side of an overlay
 
 _COLOURS = ("#ff8c1a", "#1ab2ff", "#2ee65c", "#ff4dd2", "#ffe61a", "#9966ff", "#00e6cc", "#b36b00")
 _IGNORED_COLOUR, _WRONG_COLOUR = "#ffffff", "#ff1a1a"
 
 
 def thumbnail(pixels: np.ndarray, side: int) -> Image.Image:
-    """In 8 bits, and shrunk to at most `side`."""
+    """The image in 8 bits, shrunk to at most `side`."""
     pixels = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     if pixels.dtype != np.uint8:  # floats have no white, and 12 bits of 16 would look black
         values = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
@@ -54,7 +54,7 @@ def legend_entries(legend: Legend, masks: dict[str, np.ndarray]) -> list[dict[st
 
 
 def layers_of(masks: dict[str, np.ndarray], image: Image.Image, entries: list[dict[str, Any]]) -> dict[str, str]:
-    """Data URLs of the image's size. Where the truth is known, one more shows what is `wrong`."""
+    """Each mask as a coloured layer of the image's size, in a data URL. With a `truth`, a `wrong` layer is added."""
     small = {kind: _resized(mask, image.height, image.width) for kind, mask in masks.items()}
     layers = {kind: _painted(mask, {one["index"]: one["colour"] for one in entries}) for kind, mask in small.items()}
     if "truth" in small:
@@ -63,7 +63,7 @@ def layers_of(masks: dict[str, np.ndarray], image: Image.Image, entries: list[di
 
 
 def colour_of(index: int, legend: Legend) -> str | None:
-    """A class has the same one in every picture."""
+    """A class's colour, which is the same in every picture. The background has none."""
     if index in (IGNORED, legend.background):
         return _IGNORED_COLOUR if index == IGNORED else None
     if (place := index - (index > legend.background)) < len(_COLOURS):

@@ -9,7 +9,7 @@ class Ranking:
     def __init__(self, scores: np.ndarray, is_positive: np.ndarray) -> None:
         values, which = np.unique(-np.nan_to_num(scores), return_inverse=True)
         self._scores = -values  # falling
-        # With each of them as the threshold:
+        # The true positives and the predicted positives, with each of the scores as the threshold.
         self._hits, self._taken = np.bincount(which, is_positive).cumsum(), np.bincount(which).cumsum()
         self.positives = int(is_positive.sum())
         self._negatives = len(scores) - self.positives
@@ -29,7 +29,7 @@ class Ranking:
 
     @property
     def best_threshold(self) -> float:
-        """For the highest F1: 0.5 if that gives it, and else midway between two scores."""
+        """The threshold with the highest F1: 0.5 if that reaches it, and else one midway between two scores."""
         if not (self.positives and self._negatives):
             return 0.5
         f1 = 2 * self._hits / (self._taken + self.positives)
@@ -49,7 +49,7 @@ class Ranking:
 
     @property
     def curve(self) -> list[list[float]] | None:
-        """Some of its points, as [recall, precision]."""
+        """Some points of the precision-recall curve, as [recall, precision]."""
         if not self.positives:
             return None
         places = np.unique(np.searchsorted(self._hits, np.linspace(1, self.positives, _CURVE_POINTS)))

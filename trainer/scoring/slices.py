@@ -22,7 +22,7 @@ _SIDE, _MAX_SLICES = 256, 48
 
 
 def middle_slices(data: DataSpec, names: Sequence[str], side: int) -> list[str | None]:
-    """Data URLs, for scans with one label each. None for one that has gone or cannot be read."""
+    """Each scan's middle slice as a data URL, for tasks without masks. None if it has gone or cannot be read."""
 
     def draw(case: ScanCase) -> str | None:
         try:
@@ -58,7 +58,7 @@ def case_overlays(model: CheckpointData, data: DataSpec, names: Sequence[str]) -
 
 
 def scan_overlay(model: CheckpointData, path: Path) -> dict[str, Any]:
-    """With the predicted mask's own `file`, and that one's `ending`."""
+    """The scan's overlay, with the predicted mask as a `file` to download, and that file's `ending`."""
     from fusefleet.trainer.scoring.models import Models
     from fusefleet.trainer.scoring.volumes import ScanPredictor
 
@@ -73,14 +73,14 @@ def scan_overlay(model: CheckpointData, path: Path) -> dict[str, Any]:
 
 def _cases(data: DataSpec, names: Sequence[str]) -> list[ScanCase | None]:
     listed = list_cases(Path(str(data.path)), data, ("train", "val"), None)
-    cases = {case.name: case for own in listed.cases.values() for case in own}  # of arrays, those of `val` win
+    cases = {case.name: case for own in listed.cases.values() for case in own}  # for arrays, names repeat; `val` wins
     return [cases.get(name) for name in names]
 
 
 def _overlay(case: ScanCase, legend: Legend, masks: dict[str, np.ndarray]) -> dict[str, Any]:
     """As `overlays.overlay` for the slice that shows the most, with `slices` from all over the labelled part."""
     voxels, spacing = case.voxels()[..., 0], case.scan.spacing or (1, 1, 1)
-    axis = int(np.argmax(spacing)) if max(spacing) > 1.5 * spacing[0] else 0  # the plane in which it was taken
+    axis = int(np.argmax(spacing)) if max(spacing) > 1.5 * spacing[0] else 0  # the axis of the acquired slices
     others = tuple(np.delete(range(3), axis))
     areas = np.sum([((mask != legend.background) & (mask >= 0)).sum(axis=others) for mask in masks.values()], axis=0)
     labelled = np.flatnonzero(areas) if areas.any() and len(areas) > _MAX_SLICES else np.arange(len(areas))

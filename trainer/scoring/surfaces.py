@@ -13,7 +13,7 @@ from fusefleet.trainer.data.masks.legend import Legend
 def class_scores(
     truth: np.ndarray, predicted: np.ndarray, spacing: Sequence[float], legend: Legend
 ) -> list[dict[str, Any]]:
-    """For each class but the background. A score is None where it has no meaning. Ignored voxels are of no class."""
+    """Scores for each class but the background, or None where undefined. Ignored voxels belong to no class."""
     count = len(legend.names)
     kind = np.min_scalar_type(count)
     masks = [np.add(mask, 1, dtype=kind, casting="unsafe") * (truth >= 0) for mask in (truth, predicted)]

@@ -25,11 +25,11 @@ _NEED_SAMPLES = ("map", "auc", "balanced_accuracy", "mae", "rmse", "r2")
 class EvalResult:
     metrics: dict[str, float]  # `loss`, and the task's among `configs.tasks.METRICS`
     details: dict[str, Any]  # as JSON; `api/routes/evaluations.py` describes them
-    tuned: Calibration | None = None  # what was chosen on these samples
+    tuned: Calibration | None = None  # the thresholds that were chosen on these samples
 
     @property
     def remark(self) -> str | None:
-        """On the classes that some scores have to leave out."""
+        """A note for the user on the classes that some scores have to leave out, if any."""
         names, scores = self.details.get("left_out"), [key for key in _NEED_SAMPLES if key in self.metrics]
         if not names:
             return None
@@ -42,7 +42,7 @@ class Tally(Protocol):
     def add(self, samples: np.ndarray, labels: np.ndarray, scores: Scores) -> None: ...
 
     def result(self, fleet: Fleet | None) -> EvalResult:
-        """Collective. Every rank gets the same."""
+        """Collective. Every rank gets the same result."""
 
 
 class SampleTally:
@@ -75,18 +75,18 @@ class SampleTally:
 
 
 def mean_of(values: Sequence[float | None]) -> float | None:
-    """Of those that there are."""
+    """The mean of the values that are not None, or None if there are none."""
     given = [value for value in values if value is not None]
     return sum(given) / len(given) if given else None
 
 
 def worst_first(mistakes: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The highest losses, and NaN before all."""
+    """The mistakes with the highest losses. NaN counts as the highest."""
     return sorted(mistakes, key=lambda one: -math.inf if math.isnan(one["loss"]) else -one["loss"])[:MAX_MISTAKES]
 
 
 def named(samples: list[dict[str, Any]], split: Split) -> list[dict[str, Any]]:
-    """With each `sample` as the user calls it, and None for what is not finite."""
+    """Replaces each `sample` index by the sample's name, and each value that is not finite by None."""
     names = split.names(np.array([one["sample"] for one in samples], np.int64))
     return [
         {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in one.items()}

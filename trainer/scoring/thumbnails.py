@@ -5,7 +5,7 @@ The arguments are a task and a folder with its inputs, and it prints JSON:
 - `samples` takes `spec.yaml` and `samples.json`, a list of names, and gives a data URL for each.
 - `overlays` takes `model.h5` too, and gives each one's true and predicted masks as an overlay.
 - `overlay` takes `model.h5` and `image`, and gives its overlay, with the predicted mask's own `file`.
-  A scan's name has its ending too.
+  For a scan, `image` also has the format's suffix, such as `image.nii.gz`.
 """
 
 import base64

@@ -33,7 +33,7 @@ _WORST = 6  # scans that an evaluation lists; drawing each takes a prediction
 
 @dataclass(frozen=True)
 class ScanPrediction(ImagePrediction):
-    """A mask is upright."""
+    """A scan's prediction. A mask has upright axes; `scan.as_stored` gives it the file's own."""
 
     scan: Scan
 
@@ -100,7 +100,7 @@ class ScanPredictor:
         self.remarks: dict[object, str] = {}
 
     def predict(self, scans: Sequence[Image]) -> Iterator[ImagePrediction | UnreadableError]:
-        """Each is a file, or an array [D, H, W, C] at the model's spacing."""
+        """Each scan is a file, or an array [D, H, W, C] at the model's spacing."""
         for given in scans:
             name = str(given) if isinstance(given, Path) else "it"
             try:

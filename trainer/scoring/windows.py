@@ -1,8 +1,8 @@
 """A volume's mask from a window that slides over it, in bounded memory.
 
 Windows overlap by half, and their logits are averaged with Gaussian weights, since a model is surest in the middle.
-Only the slices that windows still reach have scores. Where even those are too many, the volume is taken in columns.
-Finished scores are interpolated at the scan's own voxels, which keeps outlines smooth.
+Scores are kept only for the slices that windows can still reach. If even those are too large, the volume is split
+into columns. Finished scores are interpolated at the scan's own voxels, which keeps outlines smooth.
 """
 
 import math
@@ -30,7 +30,7 @@ class _Axis:
     side: int
     starts: list[int]  # below 0 if the volume is shorter than the window, in whose middle it then lies
     weights: np.ndarray  # float32 [windows, length]; over the windows they add up to 1
-    places: np.ndarray  # [own length, 2]: each own voxel's two neighbours
+    places: np.ndarray  # [scan's length, 2]: for each voxel of the scan, its two neighbours in the prepared volume
     shares: np.ndarray
 
     @classmethod
@@ -47,7 +47,7 @@ class _Axis:
         )
 
     def reach(self, own: slice) -> range:
-        """The prepared voxels that some own ones are made of."""
+        """The prepared voxels from which the scan's voxels in `own` are interpolated."""
         return range(self.places[own.start, 0], self.places[own.stop - 1, 1] + 1)
 
     def overlaps(self, part: range) -> list[tuple[int, slice, slice, np.ndarray]]:
@@ -114,7 +114,7 @@ def predict_mask(
         high, wide = down.reach(rows), across.reach(columns)
         scores = np.zeros((ring, len(high), len(wide), classes), np.float32)
         best, windows = np.zeros(scores.shape[:3], np.int32), list(product(down.overlaps(high), across.overlaps(wide)))
-        done = 0  # of the own slices
+        done = 0  # how many of the scan's slices are finished
         for (start, end), weights in zip(pairwise([*deep.starts, len(voxels)]), deep.weights, strict=True):
             corners = [(start, y[0], x[0]) for y, x in windows]
             for ((_, y, to_y, by_y), (_, x, to_x, by_x)), logits in zip(windows, logits_at(corners), strict=True):

@@ -35,7 +35,7 @@ class Task:
     # Reading
 
     def claims_cells(self, columns: Sequence[Sequence[str]], is_named: bool) -> bool:
-        """Whether these columns of a table can only be labels of this task. `is_named`: as `class` or `label` are."""
+        """Whether these columns can only be this task's labels. `is_named`: the header is like `class` or `label`."""
         return False
 
     def claims_array(self, labels: np.ndarray) -> bool:
@@ -50,7 +50,7 @@ class Task:
         return entries
 
     def names_in(self, entries: list[Entry], listing: Listing) -> Names:
-        """From the training split's files."""
+        """The names of the classes, the labels or the targets, from the training split's entries."""
         raise NotImplementedError
 
     def from_entries(self, entries: list[Entry], listing: Listing, names: Names) -> np.ndarray:
@@ -66,7 +66,7 @@ class Task:
     # Training
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        """A whole number for each sample. Splits give each its share, and balanced sampling evens them out."""
+        """Each sample's stratum, an integer. Splits are stratified by it, and balanced sampling evens it out."""
         return labels
 
     def calibration(self, labels: np.ndarray, sigmoid: bool) -> Calibration:
@@ -77,7 +77,7 @@ class Task:
         return labels
 
     def counts(self, split: Split, classes: int, repeats: np.ndarray | None = None) -> np.ndarray:
-        """[2, classes]: how often each is there, and how often it is not. A sample counts `repeats` times."""
+        """[2, classes]: how often each class is present, and how often absent. A sample counts `repeats` times."""
         raise NotImplementedError
 
     def census(self, split: Split, names: Names) -> list[dict[str, float]]:
@@ -107,7 +107,7 @@ class Task:
         return logits - np.log(np.maximum(1 - activated, 1e-30)) if outputs.sigmoid else logits
 
     def answer(self, result: np.ndarray, outputs: Outputs, top: int | None = None) -> Answer:
-        """From one image's float64 logits, or its mask. `top` limits the scores."""
+        """One image's prediction, from its float64 logits or its mask. `top` limits the number of scores."""
         raise NotImplementedError
 
     def main_output(self, logits: np.ndarray) -> tuple[int, int]:

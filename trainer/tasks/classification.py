@@ -63,10 +63,10 @@ class Classification(Task):
         alike = {folded(name): number for number, name in enumerate(names)}
         exact = {name: number for number, name in enumerate(names)}
         numbers = {label: exact.get(label, alike.get(folded(label))) for label in {entry.label for entry in entries}}
-        if stranger := next((entry for entry in entries if numbers[entry.label] is None), None):
-            row = f" (line {stranger.line} of the table)" * bool(stranger.line)
+        if unknown := next((entry for entry in entries if numbers[entry.label] is None), None):
+            row = f" (line {unknown.line} of the table)" * bool(unknown.line)
             raise InputError(
-                f"{listing.folder / stranger.path} is of the class `{stranger.label}`, which "
+                f"{listing.folder / unknown.path} is of the class `{unknown.label}`, which "
                 f"{'`data.classes` lacks' if listing.data.class_names else 'no training image has'}{row}; "
                 f"the classes are {some(names)}"
             )
@@ -75,7 +75,7 @@ class Classification(Task):
     def from_array(
         self, labels: np.ndarray, where: str, samples: int, data: DataSpec, names: Names
     ) -> tuple[np.ndarray, Names]:
-        """N numbers or names, in a column or not; or N rows with a 1 for the class."""
+        """Accepts class numbers or names of shape (N,) or (N, 1), or N one-hot rows."""
         labels, count = labels.view(np.uint8) if labels.dtype == bool else labels, len(names) or data.class_count
         if labels.ndim == 2 and len(labels) == samples and labels.shape[1] > 1:
             if (wrong := ((labels == 1).sum(axis=1) != 1) | ((labels != 0).sum(axis=1) != 1)).any():
@@ -118,7 +118,7 @@ class Classification(Task):
         return _Tally(self, split, outputs)
 
     def probabilities(self, logits: np.ndarray, outputs: Outputs) -> np.ndarray:
-        """One for each class, even where two share a logit."""
+        """A probability for each class, even where two classes share a logit."""
         is_binary = logits.shape[-1] < len(outputs.names)
         return self.activated(np.concatenate([-logits, logits], axis=-1) if is_binary else logits, outputs)
 
@@ -138,13 +138,13 @@ def _by_name(labels: np.ndarray, where: str, classes: Names) -> tuple[np.ndarray
     names = [class_name(one.decode(errors="replace") if isinstance(one, bytes) else one) for one in written.tolist()]
     classes = classes or tuple(sorted(set(names)))
     numbers = {name: number for number, name in enumerate(classes)}
-    if strangers := [name for name in names if name not in numbers]:
-        raise InputError(f"{where} has the label `{strangers[0]}`, but the classes are {some(classes)}")
+    if unknown := [name for name in names if name not in numbers]:
+        raise InputError(f"{where} has the label `{unknown[0]}`, but the classes are {some(classes)}")
     return np.array([numbers[name] for name in names], np.int32)[which], classes
 
 
 class _Tally(SampleTally):
-    """A sample's row: its prediction, that one's probability, whether it is in the top 5, and all its scores."""
+    """A sample's row: its predicted class, that class's probability, whether its label is in the top 5, all scores."""
 
     def __init__(self, task: Classification, split: Split, outputs: Outputs) -> None:
         self._task, self._outputs, classes = task, outputs, len(outputs.names)

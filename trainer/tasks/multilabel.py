@@ -34,7 +34,7 @@ class Multilabel(Task):
         if len(columns) > 1:
             marks = (sum(_flag(cell) == 1 for cell in row) for row in zip(*columns, strict=True))
             return all(map(self.fits_column, columns)) and any(count != 1 for count in marks)
-        # `tench, Tinca tinca` is one class. The names in a list also occur in other lists.
+        # A cell such as `tench, Tinca tinca` is one class. Cells are lists only if some name recurs among them.
         cells = set(columns[0])
         names = [name for cell in cells for name in _listed(cell, _separator(cells) or "|")]
         return len(set(names)) < len(names) and not any(map(_is_number, names))
@@ -45,7 +45,7 @@ class Multilabel(Task):
         return bool(((labels == 0) | (labels == 1) | (labels != labels)).all() and (labels.sum(axis=1) != 1).any())
 
     def fits_column(self, cells: Sequence[str]) -> bool:
-        """A few wrong cells are for the reader to name."""
+        """Whether at least 3/4 of the given cells are flags. Reading the column reports the others."""
         given = [cell for cell in cells if not targets.is_missing(cell)]
         return bool(given) and 4 * sum(_flag(cell) is not None for cell in given) >= 3 * len(given)
 
@@ -94,7 +94,7 @@ class Multilabel(Task):
         return labels
 
     def _lists_names(self, entries: list[Entry]) -> bool:
-        """And not flags. One column of 0 and 1 is one label."""
+        """Whether the labels are one column that lists names. One column of 0 and 1 is a single label instead."""
         return len(entries[0].values) == 1 and not self.fits_column([entry.values[0] for entry in entries])
 
     def from_array(
@@ -105,7 +105,7 @@ class Multilabel(Task):
         return values.astype(np.float32), names
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        """Each sample's rarest label. Those with none make one more."""
+        """Each sample's rarest label. Samples with no label form one more stratum."""
         by_rarity = np.argsort((labels == 1).sum(axis=0), kind="stable")
         marks = (labels == 1)[:, by_rarity]
         return np.where(marks.any(axis=1), by_rarity[marks.argmax(axis=1)], len(by_rarity))
@@ -156,7 +156,7 @@ def _separator(cells: set[str]) -> str | None:
 
 
 def _listed(cell: str, separator: str | None) -> list[str]:
-    """Also of a list as Python or JSON writes it. With no separator, spaces part the names."""
+    """The names in a cell, which may be a Python or JSON list. With no separator, spaces part the names."""
     inner = cell[1:-1] if cell[:1] + cell[-1:] in ("[]", "{}") else cell
     return [name for part in inner.split(separator) if (name := class_name(part).strip().strip("'\""))]
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _LARGEST = 1e100
 _EXPECTED = "a number, or empty if it is not known"
 _BINS = 8  # of the first target, as strata
-_MANY_FRACTIONS, _MANY_WHOLE = 12, 30  # different values, which are then no classes
+_MANY_FRACTIONS, _MANY_WHOLE = 12, 30  # with more distinct values than these, labels are not classes
 _MOST_POINTS, _MOST_PLOTS = 500, 24
 # A sign that stands between thousands; the other is then the decimal sign.
 _THOUSANDS = {sign: re.compile(rf"[-+]?[1-9]\d{{0,2}}(\{sign}\d{{3}})+([^{sign}\d]\d*)?") for sign in ",."}
@@ -47,7 +47,7 @@ class Regression(Task):
         return len(values) > 2 if labels[0].size > 1 else labels.dtype.kind == "f" and _are_amounts(values, True)
 
     def fits_column(self, cells: Sequence[str]) -> bool:
-        """A few wrong cells are for the reader to name."""
+        """Whether at least 3/4 of the given cells are numbers. Reading the column reports the others."""
         given = [cell for cell in cells if not targets.is_missing(cell)]
         numbers = sum(_number(cell, ".") is not None or _number(cell, ",") is not None for cell in given)
         return bool(given) and 4 * numbers >= 3 * len(given)
@@ -66,7 +66,7 @@ class Regression(Task):
         return values, names
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        """Equal stretches of the first target's range, without its outliers. Missing values make one more."""
+        """Equal bins over the first target's range, without its outliers. Missing values form one more stratum."""
         values = labels[:, 0]
         if np.isnan(values).all():
             return np.zeros(len(values), np.int64)
@@ -80,7 +80,7 @@ class Regression(Task):
                 f"the model ends in a sigmoid, but the targets run from {np.nanmin(labels):g} to "
                 f"{np.nanmax(labels):g}; take the sigmoid off, or bring them within 0 and 1"
             )
-        if sigmoid:  # its author has chosen the scale
+        if sigmoid:  # the model's author has chosen the scale
             return Calibration()
         columns = [column[~np.isnan(column)] for column in labels.T]
         means = tuple(float(column.mean()) if len(column) else 0.0 for column in columns)
@@ -131,14 +131,14 @@ def _short(value: float) -> str:
 
 
 def _are_amounts(values: np.ndarray, is_named: bool) -> bool:
-    """Of different values. Whole numbers under a name such as `class` are classes, however many."""
+    """Whether these distinct values are amounts. Integers under a name such as `class` are always classes."""
     if (values % 1).any():
         return len(values) > _MANY_FRACTIONS
     return not is_named and len(values) > _MANY_WHOLE
 
 
 def _number(cell: str, point: str) -> float | None:
-    """With that decimal sign."""
+    """The cell's number, read with `point` as the decimal sign, or None."""
     text, other = re.sub(r"(?<=\d)[ '\u00a0\u202f](?=\d{3})", "", cell.replace("−", "-")), ",."[point == ","]
     if other in text and not _THOUSANDS[other].fullmatch(text):
         return None

@@ -26,14 +26,14 @@ class Segmentation(Task):
         return labels.ndim > 2
 
     def names_in(self, entries: list[Entry], listing: Listing) -> Names:
-        """They are known only once the masks have been read."""
+        """Empty, since the classes are known only once the masks have been read."""
         return ()
 
     def from_entries(self, entries: list[Entry], listing: Listing, names: Names) -> np.ndarray:
         return np.zeros(len(entries), np.int32)
 
     def counts(self, split: Split, classes: int, repeats: np.ndarray | None = None) -> np.ndarray:
-        """Of pixels, at the masks' own size."""
+        """Counts pixels, at the masks' own size."""
         assert split.masks
         present = split.masks.counts(split.rows, classes)[:-1]
         return np.stack([present, present.sum() - present])
@@ -62,13 +62,13 @@ class MaskTally:
         self._cells: dict[int, Counter[int]] = defaultdict(Counter)  # by sample, then label × classes + prediction
 
     def add(self, samples: np.ndarray, labels: np.ndarray, scores: Scores) -> None:
-        """Takes the loss. A sample that is cut into tiles comes once for each."""
+        """Adds up the loss only. A sample that is cut into tiles comes once for each tile."""
         counted = (labels >= 0).reshape(len(samples), -1).sum(axis=1)
         for sample, row in zip(samples.tolist(), np.stack([scores.losses, counted], axis=1), strict=True):
             self._losses[sample] += row
 
     def add_pixels(self, sample: int, labels: np.ndarray, predictions: np.ndarray) -> None:
-        """Any part of a sample's mask, and its prediction. Pixels are counted by runs, of which masks have few."""
+        """Counts any part of a sample's mask against its prediction, by runs, of which masks have few."""
         labels, predictions = labels.ravel(), predictions.ravel()
         starts = np.flatnonzero(np.r_[True, (labels[1:] != labels[:-1]) | (predictions[1:] != predictions[:-1])])
         lengths, is_counted = np.diff(starts, append=len(labels)), labels[starts] >= 0

@@ -1,4 +1,4 @@
-"""What the tasks share whose label is a number for each output: columns of a table, N×K arrays, and missing values."""
+"""Label reading that multilabel and regression share: columns of a table, N×K arrays, and missing values."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ def is_missing(cell: str) -> bool:
 
 
 def column_names(listing: Listing) -> Names:
-    """Those of the labels' columns. Class folders are one column."""
+    """The names of the label columns. Class folders count as one column."""
     label = listing.data.columns.label if listing.data.columns else "value"
     return tuple(class_name(str(one)) for one in (label if isinstance(label, tuple) else [label]))
 
 
 def chosen_names(found: Names, data: DataSpec, where: object) -> Names:
-    """`data.classes` may rename them, or put them in another order."""
+    """The `found` names, unless `data.classes` renames them or puts them in another order."""
     if data.class_count not in (None, len(found)):
         raise InputError(
             f"data.classes: {where} has {len(found)}, not {data.class_count} ({some(found)}); leave the key out"

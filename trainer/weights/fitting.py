@@ -15,7 +15,7 @@ from fusefleet.trainer.weights.pretrained import Pretrained, read_pretrained, re
 
 
 def initial_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> State:
-    """Given the `data`, a head that was trained on as many other classes is replaced too."""
+    """The starting state dict. With `data`, a head for as many classes but with other names is replaced too."""
     classes = data.classes if data else ()
     loaded = fit(graph, spec, read_pretrained(spec.model.weights), classes)[0] if spec.model.weights else {}
     if len(loaded) == len(graph.parameters):
@@ -110,5 +110,5 @@ def _stem(graph: Graph) -> list[str]:
 
 
 def _for_channels(weight: np.ndarray, channels: int) -> np.ndarray:
-    """A filter that answers an image with equal channels as it did before."""
+    """Adapts filters to `channels` inputs, so that an image whose channels are equal gives the same output."""
     return np.repeat(weight.sum(axis=1, keepdims=True) / channels, channels, axis=1)

@@ -17,7 +17,7 @@ COUNTER = ".num_batches_tracked"
 
 _TORCHVISION = Init(name="he", fan="out")
 _PYTORCH = Init(name="uniform")
-_SHAPED = ("identity", "whiten")  # they leave some filters as PyTorch draws them
+_PARTIAL_INITS = ("identity", "whiten")  # these overwrite only some filters; the rest keep PyTorch's default
 
 
 def random_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> State:
@@ -32,7 +32,7 @@ def random_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> St
         or (builtin_layers(str(spec.model.arch)) if spec.model.arch in IMAGE_SIZES else ())
         if layer.init is not None
     }
-    silent = _branch_ends(graph) if spec.model.zero_gamma else set()
+    zero_gammas = _branch_ends(graph) if spec.model.zero_gamma else set()
     learning = [node for node in graph.nodes if node.parameters]
     heads = {learning[-1].name, *(output.node for output in graph.outputs)} if learning else set()
     for node in learning:
@@ -42,16 +42,18 @@ def random_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> St
         if isinstance(node, Norm) and node.running:
             state[node.running.variance][:] = 1
         if not isinstance(node, Convolving | Linear):  # a norm's gamma, or a PReLU's slope
-            usual = float(node.name not in silent) if isinstance(node, Norm) else 0.25
+            usual = float(node.name not in zero_gammas) if isinstance(node, Norm) else 0.25
             _draw(weight, own.get(node.name, Init(name="constant", value=usual)), 1, 1, random)
             continue
         chosen = own.get(node.name, spec.model.init)
         # By fan-out, the few filters of a conv that gives the logits would make them huge.
         default = _PYTORCH if isinstance(node, Linear) or node.name in heads else _TORCHVISION
         fan_in, fan_out = _fans(node, weight)
-        _draw(weight, _PYTORCH if chosen and chosen.name in _SHAPED else chosen or default, fan_in, fan_out, random)
+        _draw(
+            weight, _PYTORCH if chosen and chosen.name in _PARTIAL_INITS else chosen or default, fan_in, fan_out, random
+        )
         if chosen and chosen.name == "identity":
-            _pass_on(weight, getattr(node, "groups", 1))
+            _fill_dirac(weight, getattr(node, "groups", 1))
         elif chosen and chosen.name == "whiten" and data:
             whiten(weight, data)
         if node.bias and chosen is None:
@@ -60,8 +62,8 @@ def random_state(graph: Graph, spec: JobSpec, data: JobData | None = None) -> St
     return state
 
 
-def _pass_on(weight: np.ndarray, groups: int) -> None:
-    """As many filters of each group as it has channels give one of those unchanged, as PyTorch's `dirac_` does."""
+def _fill_dirac(weight: np.ndarray, groups: int) -> None:
+    """Makes each group's first filters copy one input channel each, as PyTorch's `dirac_` does."""
     middle = tuple(side // 2 for side in weight.shape[2:])
     for own in np.split(weight, groups):
         count = min(own.shape[:2])
@@ -112,5 +114,5 @@ def _branch_ends(graph: Graph) -> set[str]:
 
 
 def _passes_zeros(node: Node) -> bool:
-    """A BN's stride, or stochastic depth."""
+    """Whether the node is a BN's stride or stochastic depth, both of which keep a zero input at zero."""
     return isinstance(node, Frame) or (isinstance(node, Pointwise) and node.function == "drop_path")

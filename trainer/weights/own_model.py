@@ -25,7 +25,7 @@ def read_own_model(spec: JobSpec) -> ModelFile:
 
 
 def open_own_model(spec: JobSpec, weights: Pretrained | None) -> tuple[Graph, Preprocessing | None]:
-    """The graph as the spec would have it learn, and how the file's weights took their images."""
+    """The file's graph with the spec's training keys applied, and the preprocessing that its weights expect."""
     model = read_own_model(spec)
     if weights and (found := re.match(r"(timm|torchvision):(\w+)", model.origin)):
         refuse_other_architecture(weights, spec.model.model_copy(update={"arch": found[2]}))
@@ -35,7 +35,7 @@ def open_own_model(spec: JobSpec, weights: Pretrained | None) -> tuple[Graph, Pr
 
 
 def sized_for(spec: JobSpec, graph: Graph) -> JobSpec:
-    """The spec that opens the data: what it leaves to be found is as the model needs it."""
+    """The spec with which to open the data: its unset image size, channels and classes suit the model's graph."""
     data, (channels, *size) = spec.data, graph.nodes[0].shape
     if data.image_size not in (None, tuple(size), tuple(size[1:]) if len(set(size)) == 1 else None):
         raise InputError(

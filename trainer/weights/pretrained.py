@@ -27,8 +27,8 @@ _HARMLESS = ("in_chans", "num_classes", "drop_rate", "drop_path_rate", "drop_blo
 @dataclass(frozen=True)
 class Pretrained:
     tensors: Mapping[str, np.ndarray]
-    rule: Preprocessing | None  # how it took its images, if it says
-    classes: tuple[str, ...]  # empty if it does not say
+    rule: Preprocessing | None  # the preprocessing that the weights expect, if the file says
+    classes: tuple[str, ...]  # empty if the file does not say
     architecture: str | None = None  # as a timm config.json names it
 
 
@@ -86,7 +86,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 def _architecture(config: dict[str, Any]) -> str | None:
-    """Its name, with any arguments that make it another network than the name's own."""
+    """The architecture's name in a timm config, with any arguments that make it a different network."""
     if not isinstance(name := config.get("architecture"), str):
         return None
     arguments = {"global_pool": config.get("global_pool") or "avg"} | (config.get("model_args") or {})
@@ -137,7 +137,7 @@ def _fetch(reference: str) -> Path:
 
     def get(name: str, revision: str | None) -> Path | None:
         cached = try_to_load_from_cache(repository, name, revision=revision)
-        if cached is not None:  # a path, or the memory that there is no such file
+        if cached is not None:  # a path, or a cached record that there is no such file
             return Path(cached) if isinstance(cached, str) else None
         try:
             return Path(hf_hub_download(repository, name, revision=revision))

@@ -6,7 +6,7 @@ from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.dataset import JobData
 from fusefleet.trainer.data.draws import permutation
 
-_VALUES = 1 << 19  # of images, that are looked at
+_VALUES = 1 << 19  # how many pixels of the training images are sampled
 _FLOOR = 5e-4  # added to each variance, so that noise is not blown up
 
 

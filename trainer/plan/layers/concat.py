@@ -5,7 +5,7 @@ from fusefleet.kernels.sources import Joined, Source
 from fusefleet.trainer.plan.algebra import CHEAP, cost, sliced
 from fusefleet.trainer.plan.builder import PlanBuilder
 
-# Of a gradient that is not stored. Dropout's draws, which cannot be sliced, cost more than this.
+# Limits on a gradient that is left unstored. Dropout's masks cannot be sliced, but always exceed the second.
 _MOST_TENSORS, _MOST_INSTRUCTIONS = 5, 32
 
 
@@ -25,7 +25,7 @@ def _cheap(b: PlanBuilder, name: str) -> Source:
 
 
 def backward(b: PlanBuilder, node: Concat) -> None:
-    """Each channel goes to one input, so nothing is evaluated twice. A dense block thus stores only every few sums."""
+    """Each channel goes to one input, so nothing is evaluated twice. A dense block stores only every few sums."""
     gradient = b.gradient(node, _MOST_TENSORS, _MOST_INSTRUCTIONS)
     for name, part in b.slices(node, b.tensor(node.name)):
         b.add_gradient(node, name, sliced(gradient, part.first, part.channels))

@@ -31,7 +31,7 @@ def layer_of(b: PlanBuilder, node: Convolving, x: Shape, y: Shape) -> ConvProble
     axes = list(map(Extent, x[1:], node.kernel, node.stride, node.padding, node.dilation))
     shape = ConvShape.over(axes, x[0], y[0], node.groups)
     instructions = cost(b.values[node.inputs[0]]) if isinstance(node, Conv) else 0
-    # A transposed conv's forward pass is an input gradient, and no forward pass may be rough.
+    # Only gradients may be less exact. A transposed conv's forward pass runs as an input gradient, so it is excluded.
     rough = b.setup.bf16 and isinstance(node, Conv)
     return ConvProblem(shape, node.algorithm, b.setup.bf16, instructions // 2 if instructions > CHEAP else 0, rough)
 

@@ -84,7 +84,7 @@ def _batch_backward(b: PlanBuilder, node: Norm, g: Source, y: Tensor, factors: B
     if through_statistics or _learns(b, node):
         partials = b.sums(node, node.shape, g, g * (y - rows[Factor.MEAN]), word="bn_grad_sums")
         b.run(Merge(tuple(partials), totals), name, totals)
-        # The parameters take this rank's own sums, which the gradient's allreduce adds up; the input takes everyone's.
+        # The parameters' gradients use this rank's sums, as they are allreduced later; the input's uses all ranks'.
         d_gamma, d_beta, finishes = _gradients(b, node)
         kernel = ParameterGradients(channels, totals, factors, d_gamma, d_beta)
         shared = totals.array if through_statistics and _is_synchronised(b, node) else None
@@ -175,7 +175,7 @@ def _pixel_backward(
 
 
 def _for_each_pixel(b: PlanBuilder, node: Norm) -> list[Broadcast]:
-    """Two numbers for each."""
+    """Two new tensors, each with one number for each pixel, broadcast over the channels."""
     size = node.shape[1:]
     return [Broadcast(b.tensor(node.name, "f32", (1, *size)), math.prod(size)) for _ in range(2)]
 

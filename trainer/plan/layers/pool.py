@@ -52,7 +52,10 @@ def _is_global_average(b: PlanBuilder, node: Pool | AdaptiveMaxPool) -> bool:
 
 
 def _squeezes(b: PlanBuilder, node: Pool | AdaptiveMaxPool) -> bool:
-    """Whether it averages a map that goes on to other layers too. Such maps are large, and threads share each one."""
+    """Whether it is a global average of a map that other layers read too, as in squeeze-and-excitation.
+
+    Such maps are large, so the threads share each one.
+    """
     return _is_global_average(b, node) and len(b.readers[node.inputs[0]]) > 1
 
 

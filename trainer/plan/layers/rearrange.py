@@ -30,7 +30,7 @@ def backward(b: PlanBuilder, node: Rearrange) -> None:
 
 
 def _origins(b: PlanBuilder, node: Rearrange) -> np.ndarray:
-    """For each of the output's values, the input's that it is. Both are counted as they lie, channels last."""
+    """For each output value, the index of the input value that it copies. Both are in channels-last order."""
     channels, *size = b.shape(node.inputs[0])
     places = np.moveaxis(np.arange(channels * math.prod(size)).reshape(*size, channels), -1, 0)
     return np.moveaxis(places.reshape(node.view).transpose(node.order).reshape(node.shape), 0, -1).ravel()
