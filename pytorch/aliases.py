@@ -9,7 +9,7 @@ from fusefleet.pytorch.values import Value
 
 
 def after_write(graph: GraphBuilder, view: torch.Tensor, old: Value, target: torch.Tensor, new: Value) -> Value:
-    """The value of `view`, which was `old`, now that `target` is `new`. None stands for a constant."""
+    """The value of `view` after an in-place write. `old` was its value, `new` is `target`'s, and None is a constant."""
     addresses = torch.arange(target.untyped_storage().nbytes() // target.element_size())
     ours, theirs = (addresses.as_strided(one.shape, one.stride(), one.storage_offset()) for one in (view, target))
     written = torch.full(addresses.shape, -1, dtype=torch.int32)

@@ -14,7 +14,7 @@ from fusefleet.pytorch.gathering import gather
 from fusefleet.pytorch.layout import ResultLayout, Traced, Unsupported, by_position, numbering, place
 from fusefleet.pytorch.values import Formula, Stored, Value
 
-Squashing = Literal["softmax", "log_softmax", "sigmoid"]
+OutputActivation = Literal["softmax", "log_softmax", "sigmoid"]
 
 _PLAIN = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "start": 0}
 
@@ -22,16 +22,18 @@ _PLAIN = {"kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "start": 0
 class GraphBuilder:
     def __init__(self, input_shape: Shape) -> None:
         self.nodes: dict[str, AnyNode] = {"input": Input(name="input", inputs=(), shape=input_shape)}
-        self.axes = len(input_shape) - 1  # the spatial ones, which every node has
+        self.axes = len(input_shape) - 1  # the number of spatial axes, which is the same in every node
         self.constants: dict[str, torch.Tensor] = {}
-        self.squashed: dict[str, tuple[Squashing, Node]] = {}  # for a softmax's or sigmoid's node, its logits
+        self.logits_of: dict[
+            str, tuple[OutputActivation, Node]
+        ] = {}  # the kind and logits of each softmax or sigmoid node
         self.path = ""  # of the module that is running
         self.module: torch.nn.Module = None
-        self.names: dict[int, str] = {}  # in the state dict, by the tensor's id
+        self.names: dict[int, str] = {}  # each tensor's name in the state dict, by the tensor's id
         self._shared: dict[tuple[Any, ...], Node] = {}
 
     def add(self, kind: type[Any], inputs: Sequence[Node], shape: Sequence[int], /, **fields: Any) -> Any:
-        """A new node, named after its weight or its module. Its window does nothing along axes that it leaves out."""
+        """Adds a node, named after its weight or module. Kernel, stride and the like get defaults for missing axes."""
         if 0 in shape:
             raise Unsupported("its result is empty")
         for key, usual in _PLAIN.items():
@@ -46,13 +48,13 @@ class GraphBuilder:
         return node
 
     def add_once(self, kind: type[Any], source: Node, shape: Sequence[int], /, **fields: Any) -> Node:
-        """For a node that only moves values: all who ask for the same one share it."""
+        """Like `add`, but a repeated request returns the same node. Use it for nodes that only move values."""
         if (key := (kind, source.name, tuple(shape), *fields.items())) not in self._shared:
             self._shared[key] = self.add(kind, [source], shape, **fields)
         return self._shared[key]
 
     def constant(self, values: torch.Tensor) -> str:
-        """A row of the table that is no part of the state dict. It is named after its values."""
+        """Stores a constant that is not in the state dict, and returns its name, which is a hash of its values."""
         values = values.float().contiguous().clone()
         if not values.isfinite().all():
             raise Unsupported("it uses a NaN or an infinity")
@@ -61,7 +63,7 @@ class GraphBuilder:
         return name
 
     def row(self, value: Value) -> str | None:
-        """The row of the table that is a layer's weight or bias."""
+        """The name of a layer's weight or bias in the graph's table of tensors."""
         if value is None:
             return None
         if isinstance(value, Stored) and value.is_in_order:
@@ -78,7 +80,7 @@ class GraphBuilder:
         return self.add(Conv, [x], shape, weight=self.constant(weight), bias=self.row(bias))
 
     def node(self, x: Value, placement: ResultLayout | None = None) -> Node:
-        """A node that holds `x` as the placement says; by default, as PyTorch's layers read it."""
+        """A node that holds `x` in the layout `placement`, which is by default [batch, channels, *size]."""
         if not isinstance(x, Traced):
             raise Unsupported("its input does not come from the images")
         if placement is None and x.is_plain:
@@ -86,15 +88,15 @@ class GraphBuilder:
         placement = placement or by_position(x.shape, self.axes)
         return gather(self, x.node, placement.arrange(x.index), placement.shape)
 
-    def settle(self, x: Traced) -> Traced:
-        """The same tensor, in a node that holds just its elements."""
+    def materialise(self, x: Traced) -> Traced:
+        """The same tensor, backed by a node that holds exactly its elements and no others."""
         if x.is_plain:
             return x
         placement = place(x.shape, [x])
         return Traced(self.node(x, placement), placement.index)
 
     def apply(self, name: str, function: Callable[..., Expression], *operands: Value) -> Value:
-        """An elementwise function, whose operands broadcast. `name` is what reports will call it."""
+        """Applies an elementwise function, whose operands broadcast. `name` is what reports will call it."""
         shape = tuple(torch.broadcast_shapes(*(getattr(one, "shape", ()) for one in operands)))
         if not (traced := [one for one in operands if isinstance(one, Traced)]):
             if not all(isinstance(one, Stored | Formula | torch.Tensor | int | float) for one in operands):
@@ -118,7 +120,7 @@ class GraphBuilder:
     ) -> Traced:
         inputs: list[Node] = []
         expression = function(*(self._term(one, placement, inputs) for one in operands))
-        # Operands that were all expanded leave no input to give the result its shape.
+        # If all operands were broadcast, no input has the result's shape, so the first is expanded to it.
         channels, *size = placement.shape
         if all(one.shape[0] != channels for one in inputs) or all(list(one.shape[1:]) != size for one in inputs):
             inputs[0] = gather(self, inputs[0], numbering(inputs[0].shape), placement.shape)
@@ -128,7 +130,7 @@ class GraphBuilder:
         return Traced(node, placement.index)
 
     def _term(self, value: Value, placement: ResultLayout, inputs: list[Node]) -> Expression:
-        """The leaf that stands for an operand. Nodes are added to `inputs`."""
+        """The expression for one operand. Any node that it reads is added to `inputs`."""
         channels, pixel = placement.shape[0], single_pixel(placement.shape)
         match value:
             case Traced():

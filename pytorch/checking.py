@@ -14,11 +14,11 @@ from fusefleet.pytorch.layout import BATCH
 from fusefleet.pytorch.outputs import named_tensors
 from fusefleet.pytorch.replay import replay
 
-_TOLERANCE = 0.01  # of the largest value; a fault is far larger, and rounding far smaller
+_TOLERANCE = 0.01  # relative to the largest value; a wrong conversion is off by far more, and rounding by far less
 
 
 class _WithoutDropout(TorchFunctionMode):
-    """`functional.dropout(x)` drops in `eval()` mode too, unless it is told otherwise. Inference here never does."""
+    """Turns off `functional.dropout(x)`, which by default drops even in `eval()` mode. Our inference never drops."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         drops = function in (functional.dropout, functional.dropout2d, functional.dropout3d)
@@ -26,13 +26,13 @@ class _WithoutDropout(TorchFunctionMode):
 
 
 def check_against(module: nn.Module, graph: Graph, state: Mapping[str, torch.Tensor], *, gradients: bool) -> None:
-    """In `eval()` mode, on other images than were traced, and more of them."""
+    """Compares in `eval()` mode, on new random images and with a larger batch than was traced."""
     images = torch.randn(BATCH + 1, *graph.nodes[0].shape)
     with torch.set_grad_enabled(gradients):
         logits = replay(graph, state, images)[0]
         with _WithoutDropout():
             theirs = next(iter(named_tensors(module.eval()(images.clone()), images.ndim).values()))
-    if not theirs.isfinite().all():  # as an untrained network's may be, since its running statistics are not its own
+    if not theirs.isfinite().all():  # an untrained network may overflow, as its running statistics fit no data
         return
     own = logits[:, 1:] if theirs.numel() * 2 == logits.numel() else logits
     forms = [own, own.sigmoid(), own.softmax(1), own.log_softmax(1)] if own.numel() == theirs.numel() else []

@@ -36,8 +36,8 @@ def convert(
     """Writes the module's layers and tensors to `path`, for a spec's `model.file`. The module is left as it was.
 
     `input_shape` is one sample's (channels, height, width), or (channels, depth, height, width) for volumes.
-    `mean` and `std`, for pixels in 0..1, say how trained weights took their images. Without them, a timm model's own
-    are used, and else they are measured on the data.
+    `mean` and `std`, for pixels in 0..1, are the normalisation of trained weights. Without them, a timm model's own
+    are used, and for any other model they are measured on the data.
     A module that cannot be converted is an `InputError`, which lists every operator that stands in the way.
     """
     shape, rule = _checked(input_shape), None
@@ -95,7 +95,7 @@ def _checked(shape: Sequence[int]) -> Shape:
 
 
 def _copy_of(module: nn.Module) -> nn.Module:
-    """In training mode. A tensor that was computed from parameters, such as a kept activation, cannot be copied."""
+    """A deep copy in training mode. Non-leaf tensors, such as a kept activation, are detached so that they copy."""
     held = (one for part in module.modules() for one in vars(part).values() if isinstance(one, torch.Tensor))
     twin = copy.deepcopy(module, {id(one): one.detach().clone() for one in held if not one.is_leaf})
     twin.to("cpu", torch.float32).train()

@@ -15,7 +15,7 @@ _MAX_SLICES = 16  # channels in more pieces than this are picked by a 1×1 conv
 
 
 def gather(graph: "GraphBuilder", node: Node, index: torch.Tensor, shape: Shape) -> Node:
-    """A node of `shape`, each of whose elements is the one of `node` that `index` names. The index broadcasts."""
+    """A node of `shape` that holds the elements of `node` which `index` selects. The index broadcasts."""
     size, own = math.prod(node.shape), index[0]
     if len(index) != BATCH or own.max() >= size or not torch.equal(index[1], own + size):
         raise Misplaced("it mixes the samples of a batch")
@@ -64,7 +64,7 @@ def _channels(graph: "GraphBuilder", node: Node, wanted: list[int]) -> Node:
 def _slice(graph: "GraphBuilder", node: Node, first: int, count: int) -> Node:
     if count == node.shape[0]:
         return node
-    if isinstance(node, Concat):  # what lies within one of its parts is taken from that part
+    if isinstance(node, Concat):  # a slice within one of a concat's inputs is taken from that input
         start = 0
         for part in (graph.nodes[name] for name in node.inputs):
             if start <= first and first + count <= start + part.shape[0]:

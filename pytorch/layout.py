@@ -2,7 +2,7 @@
 
 A node's output is always [batch, channels, *size], with the input's two or three spatial axes, but a module reshapes,
 permutes and slices freely. So each traced tensor has an `index` of its own shape, which numbers the node's elements. An
-operator that only moves elements is simply run on the index. When one computes, the index says what its axes mean.
+operator that only moves elements is run on the index. One that computes reads from the index what each axis means.
 """
 
 import math
@@ -15,15 +15,15 @@ import torch
 from fusefleet.configs.graph import Node, Shape
 
 BATCH = 2  # samples that are traced; with one, the batch's axis could not be told from any other of length 1
-N, C = 0, 1  # the roles that an axis can have are those of a node's axes: these two, and then the spatial ones
+N, C = 0, 1  # an axis's role is the node axis that it maps to: batch, channels, or from 2 on a spatial axis
 
 
 class Unsupported(Exception):
-    """This use of an operator has no form in the graph. The message says what about it, if that needs saying."""
+    """This use of an operator cannot be expressed in the graph. The message, which may be empty, says why."""
 
 
 class Misplaced(Unsupported):
-    """The operator is supported, but not on a tensor that is laid out as this one is."""
+    """The operator is supported, but not on a tensor with this layout."""
 
 
 @lru_cache(maxsize=64)
@@ -63,7 +63,7 @@ class Traced:
 
     @property
     def axes(self) -> int:
-        """The graph's spatial ones."""
+        """The number of spatial axes in the graph."""
         return len(self.node.shape) - 1
 
     @cached_property
@@ -86,7 +86,7 @@ class Traced:
 
     @cached_property
     def is_whole(self) -> bool:
-        """Whether it holds each of the node's elements exactly once."""
+        """Whether the tensor holds each of its node's elements exactly once."""
         return is_permutation(self.index, BATCH * math.prod(self.node.shape))
 
 
@@ -102,7 +102,7 @@ class ResultLayout:
         return torch.equal(self.index, numbering(self.shape))
 
     def arrange(self, values: torch.Tensor) -> torch.Tensor:
-        """`values`, broadcast as the result's operands are, as [batch, channels, *size].
+        """Broadcasts `values` to the result's shape, and rearranges them as [batch, channels, *size].
 
         An axis along which they do not change has length 1.
         """
@@ -126,7 +126,10 @@ def is_permutation(index: torch.Tensor, count: int) -> bool:
 
 
 def by_roles(shape: Sequence[int], roles: Sequence[int], axes: int) -> ResultLayout:
-    """Each axis has one role, and axes that share one are merged in order. The node has so many spatial `axes`."""
+    """The layout in which axis i has the role `roles[i]`, in a node with `axes` spatial axes.
+
+    Axes that share a role are merged in order.
+    """
     sizes = [math.prod(size for size, own in zip(shape, roles, strict=True) if own == role) for role in range(2 + axes)]
     if sizes[N] != BATCH:
         raise Misplaced("it mixes the samples of a batch")
@@ -136,7 +139,7 @@ def by_roles(shape: Sequence[int], roles: Sequence[int], axes: int) -> ResultLay
 
 
 def by_position(shape: Sequence[int], axes: int) -> ResultLayout:
-    """As PyTorch's layers read a tensor: batch, channels, then any spatial axes."""
+    """The layout that PyTorch's layers assume: batch, channels, then any spatial axes."""
     if not 1 <= len(shape) <= 2 + axes:
         raise Misplaced(f"its tensor has {len(shape)} axes")
     return by_roles(shape, range(len(shape)), axes)
@@ -155,20 +158,20 @@ def place(shape: Sequence[int], operands: Sequence[Traced]) -> ResultLayout:
     for operand in operands:
         if operand.shape == tuple(shape) and any(len(own) > 1 for own in operand.roles):
             channels = {axis: size for axis, size in enumerate(shape) if operand.roles[axis] <= {C}}
-            if found := _on_its_pixels(operand, channels):
+            if found := _keeping_pixels(operand, channels):
                 return found
-            if operand.is_whole:  # flattened, so its own node's layout will do
+            if operand.is_whole:  # the operand is only flattened, so its node's layout fits the result too
                 return ResultLayout(operand.node.shape, operand.index)
     return by_position(shape, axes)
 
 
 def place_channels(x: Traced, axis: int, channels: int) -> ResultLayout:
-    """For a tensor like `x`, whose `axis` is to be the channels and has that many. The other axes are its pixels."""
+    """The layout for a tensor like `x` whose `axis` holds `channels` channels. The other axes index its pixels."""
     axis %= len(x.shape)
     shape = (*x.shape[:axis], channels, *x.shape[axis + 1 :])
     if x.is_plain and axis == C:
         return by_position(shape, x.axes)
-    if x.roles[axis] <= {C} and (found := _on_its_pixels(x, {axis: channels})):
+    if x.roles[axis] <= {C} and (found := _keeping_pixels(x, {axis: channels})):
         return found
     if len(shape) > 2 + x.axes or axis == N:
         raise Misplaced("it does not work along the channels")
@@ -176,8 +179,11 @@ def place_channels(x: Traced, axis: int, channels: int) -> ResultLayout:
     return by_roles(shape, [C if one == axis else next(others) for one in range(len(shape))], x.axes)
 
 
-def _on_its_pixels(x: Traced, channels: dict[int, int]) -> ResultLayout | None:
-    """With these axes, of these lengths, as the channels; if the others go once through all of its node's pixels."""
+def _keeping_pixels(x: Traced, channels: dict[int, int]) -> ResultLayout | None:
+    """A layout that keeps the pixels of `x`'s node, and whose channels are the axes in `channels` (axis: length).
+
+    None unless the other axes cover each of the node's pixels exactly once.
+    """
     size, count, axes = x.node.shape[1:], math.prod(channels.values()), range(len(x.shape))
     first = tuple(slice(1 if axis in channels else None) for axis in axes)
     sample, _, *place = (values[first] for values in x.coordinates)

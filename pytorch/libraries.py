@@ -18,7 +18,7 @@ from fusefleet.configs.fields import suggest
 def picture_rule(
     size: tuple[int, ...], mean: Any, std: Any, crop_fraction: float | None = None, interpolation: str = "bilinear"
 ) -> Preprocessing:
-    """For a model that learnt from pixels in 0..1. With a `crop_fraction`, it was shown the middle of each image."""
+    """Preprocessing for a model that was trained on pixels in 0..1, and with `crop_fraction` on centre crops."""
     return Preprocessing(
         input_shape=(len(mean), size[-2], size[-1]),
         scale=1 / 255,
@@ -36,11 +36,11 @@ def timm_rule(config: dict[str, Any]) -> Preprocessing:
 
 
 class ModuleFactory:
-    """A way to make a module. Making one of these checks the name, but builds nothing."""
+    """Builds a module. The constructor only checks the model's name, and `build` does the work."""
 
-    rule: Preprocessing | None = None  # how its pretrained weights took their images
-    size: tuple[int, int] = (224, 224)  # what it was designed for
-    multiple = 1  # of which an image's height and width must be
+    rule: Preprocessing | None = None  # the preprocessing that the pretrained weights expect
+    size: tuple[int, int] = (224, 224)  # the image size that the model was designed for
+    multiple = 1  # an image's height and width must be multiples of this
 
     def __init__(self, reference: str, pretrained: bool) -> None:
         self.name, self.pretrained = reference.partition(":")[2], pretrained

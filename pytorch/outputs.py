@@ -16,7 +16,7 @@ _TINY = 1e-30  # in place of a probability of 0
 
 
 def named_tensors(returned: Any, ndim: int) -> dict[str, torch.Tensor]:
-    """By their keys in a dict, and else by their places. `ndim` is that of the module's input."""
+    """The tensors that a module returned, named by dict key or else by position. `ndim` is that of its input."""
     if isinstance(returned, Mapping):
         found = {str(key): one for key, one in returned.items() if isinstance(one, torch.Tensor)}
     else:
@@ -29,12 +29,12 @@ def named_tensors(returned: Any, ndim: int) -> dict[str, torch.Tensor]:
 
 
 def output_for(graph: GraphBuilder, name: str, value: Value, is_first: bool) -> Output:
-    """The loss does its own squashing, so a last softmax or sigmoid is taken off."""
+    """A final softmax or sigmoid is removed, since the loss applies its own."""
     graph.path = ""
     node, is_sigmoid = graph.node(value), False
-    if found := graph.squashed.get(value.node.name):
+    if found := graph.logits_of.get(value.node.name):
         node, is_sigmoid = graph.node(Traced(found[1], value.index)), found[0] == "sigmoid"
-    elif (kind := _averaged(graph, value.node)) in ("softmax", "sigmoid"):
+    elif (kind := _activation_before_resize(graph, value.node)) in ("softmax", "sigmoid"):
         is_sigmoid = kind == "sigmoid"
         logits = ex.log(ex.clamp(ex.X, _TINY, None))
         logits = logits - ex.log(ex.clamp(1 - ex.X, _TINY, None)) if is_sigmoid else logits
@@ -42,8 +42,8 @@ def output_for(graph: GraphBuilder, name: str, value: Value, is_first: bool) -> 
     return Output(name=name, node=node.name, loss_weight=float(is_first), sigmoid=is_sigmoid)
 
 
-def _averaged(graph: GraphBuilder, node: Node) -> str | None:
-    """The squashing whose probabilities were resized or pooled to give this node."""
+def _activation_before_resize(graph: GraphBuilder, node: Node) -> str | None:
+    """If this node only resizes or pools the result of a softmax or a sigmoid, the name of that function."""
     while isinstance(node, Resize | Pool):
         node = graph.nodes[node.inputs[0]]
-    return graph.squashed[node.name][0] if node.name in graph.squashed else None
+    return graph.logits_of[node.name][0] if node.name in graph.logits_of else None

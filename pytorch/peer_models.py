@@ -64,7 +64,7 @@ class ResNet(nn.Module):
     def __init__(
         self, block: Block, depths: tuple[int, ...], width: int, small: bool, channels: int, classes: int
     ) -> None:
-        """`small` is the stem for small images, which keeps their size; the other divides it by four."""
+        """`small` selects the stem for small images, which keeps their size. The usual stem divides it by four."""
         super().__init__()
         self.conv1 = _conv(channels, width, 3) if small else _conv(channels, width, 7, stride=2)
         self.bn1 = nn.BatchNorm2d(width)

@@ -8,10 +8,10 @@ import torch
 
 
 def prepare(threads: int) -> dict[str, Any]:
-    """Gives facts about this PyTorch."""
+    """Sets PyTorch up for timing, and returns its version and whether it supports bf16 on this CPU."""
     torch.manual_seed(0)
     torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)  # as ours does
+    torch.set_flush_denormal(True)  # as our trainer does
     has_bf16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return {"version": torch.__version__, "has_bf16": has_bf16}
 
@@ -27,7 +27,7 @@ def training_step(
     compiled: bool,
     channels_last: bool,
 ) -> Callable[[], float]:
-    """`shape` is [batches, samples, *size, channels], of random bytes whose batches are used in turn."""
+    """Returns a function that runs one step. The data is random bytes of `shape`: [batches, samples, *size, C]."""
     last = torch.channels_last if len(shape) == 5 else torch.channels_last_3d
     layout = last if channels_last else torch.contiguous_format
     model = model.to(memory_format=layout)

@@ -21,7 +21,7 @@ _PRIMITIVES = {
 
 
 def replay(graph: ours.Graph, state: Mapping[str, Tensor], images: Tensor, *, training: bool = False) -> list[Tensor]:
-    """Each output, as [batch, channels, *size]. Nothing is dropped, and training moves no statistics."""
+    """Each output, as [batch, channels, *size]. Dropout is off, and `training` updates no running statistics."""
     values = {"input": images}
     last_reader = {name: node.name for node in graph.nodes for name in node.inputs}
     kept = {output.node for output in graph.outputs}
@@ -76,7 +76,7 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _function(name: str, x: Tensor) -> Callable[..., Tensor]:
-    """Such as `conv2d` or `conv3d`."""
+    """The function of that name for `x`'s number of spatial axes, such as `conv2d` or `conv3d`."""
     return getattr(functional, f"{name}{x.ndim - 2}d")
 
 

@@ -13,7 +13,7 @@ from fusefleet.configs.graph import Parameter
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """Without what `torch.compile` and data parallelism put around it."""
+    """The module without the wrappers of `torch.compile` and data parallelism."""
     if not isinstance(module, nn.Module):
         raise InputError(f"give a torch.nn.Module, not a {type(module).__name__}")
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
@@ -28,7 +28,7 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def table_of(module: nn.Module) -> tuple[list[Parameter], dict[str, torch.Tensor]]:
-    """A row for each tensor, and the tensor of each row. A tied one has the first of its names."""
+    """The graph's `Parameter` for each tensor, and the tensors by name. A tied tensor takes the first of its names."""
     state = tensors_of(module)
     names: dict[int, list[str]] = {}
     for name, tensor in state.items():

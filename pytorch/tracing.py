@@ -29,13 +29,13 @@ _READS_SHAPE = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "fill", "zero"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"),
 }
-# Their decompositions might convert, but into hundreds of tiny nodes.
+# These are refused: their decompositions might convert, but into hundreds of tiny nodes.
 _SEQUENTIAL = {"lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention"}
 
 
 @dataclass(frozen=True, order=True)
 class RefusedCall:
-    number: int  # of the call
+    number: int  # the call's position in the trace
     operator: str
     path: str
     reason: str
@@ -43,16 +43,16 @@ class RefusedCall:
 
 @dataclass(frozen=True)
 class ConversionRefused:
-    """A tensor that comes of operators that cannot be converted. It matters only if it reaches an output."""
+    """The value of a tensor that depends on unsupported operators. It is an error only if it reaches an output."""
 
     problems: frozenset[RefusedCall]
-    stand_in: Traced | None  # with which later operators are tried, to find their problems too
+    stand_in: Traced | None  # a placeholder on which later operators are tried, to find their problems too
 
 
 class Tracer(TorchDispatchMode):
     def __init__(self, module: nn.Module, graph: GraphBuilder, state: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
-        self.problems: set[RefusedCall] = set()  # those that matter wherever they are
+        self.problems: set[RefusedCall] = set()  # these refuse the module even if they reach no output
         self.has_own_backward = False  # some `autograd.Function` was called
         self._root, self._graph, self._calls = module, graph, 0
         self._outer: str | None = None  # the operator whose decomposition is running
@@ -61,9 +61,9 @@ class Tracer(TorchDispatchMode):
         graph.module, graph.names = module, {key: stored.name for key, stored in self._stored.items()}
 
     def run(self, images: torch.Tensor) -> dict[str, torch.Tensor]:
-        """What the module returns."""
+        """Runs the module, and returns its output tensors by name."""
         self._values[images] = Traced.of(self._graph.nodes["input"])
-        # With autograd out of the way, operators such as `linear` arrive whole. Its mode still shows any `no_grad`.
+        # Below autograd, operators such as `linear` arrive undecomposed. The grad mode still shows any `no_grad`.
         with torch._C._AutoDispatchBelowAutograd(), torch.enable_grad(), self._following_modules(), self:
             return named_tensors(self._root(images), images.ndim)
 
@@ -125,10 +125,10 @@ class Tracer(TorchDispatchMode):
                 found = None
         except Unsupported as error:
             if values and all(map(is_fixed, values)) and torch.Tag.nondeterministic_seeded not in operator.tags:
-                return tree_map(lambda _: None, result)  # it is of buffers alone, so its result is a constant
+                return tree_map(lambda _: None, result)  # all inputs are fixed, so the result is a constant
             found = None if problems and isinstance(error, Misplaced) else error  # a stand-in's layout is a guess
 
-        def judged(tensor: Any, value: Value) -> Value:
+        def with_problems(tensor: Any, value: Value) -> Value:
             own = {self._problem(name, str(value))} if isinstance(value, Unsupported) else set()
             return (
                 ConversionRefused(
@@ -140,8 +140,8 @@ class Tracer(TorchDispatchMode):
 
         if isinstance(result, tuple | list):
             parts = found if isinstance(found, tuple | list) else [found] * len(result)
-            return list(map(judged, result, parts))
-        return judged(result, found)
+            return list(map(with_problems, result, parts))
+        return with_problems(result, found)
 
     def _follow_rule(self, operator: Any, name: str, args: Any, kwargs: Any, result: Any) -> Value:
         def known(given: Any) -> Value:
@@ -149,7 +149,7 @@ class Tracer(TorchDispatchMode):
             value = value.stand_in if isinstance(value, ConversionRefused) else value
             if torch.is_grad_enabled():
                 return value
-            if not torch._C._is_fwd_grad_enabled():  # which is so inside an `autograd.Function`
+            if not torch._C._is_fwd_grad_enabled():  # forward-mode AD is off inside an `autograd.Function`
                 self.has_own_backward = True
                 return value
             if learns(value):

@@ -84,7 +84,7 @@ def move(value: Value, operator: Callable[[torch.Tensor], torch.Tensor]) -> Valu
 
 
 def learns(value: Value) -> bool:
-    """Of a stored tensor or a formula: whether training changes it."""
+    """Whether the value is a trainable tensor, or a formula that reads one."""
     return (
         any(map(learns, value.operands)) if isinstance(value, Formula) else isinstance(value, Stored) and value.learns
     )

@@ -1,4 +1,4 @@
-"""How each of PyTorch's operators becomes nodes. One that has no rule is converted through its own decomposition."""
+"""How each PyTorch operator becomes nodes. An operator with no rule is converted through its decomposition."""
 
 from fusefleet.pytorch.operators import elementwise, layers, moving, norms, reducing, windows  # noqa: F401
 from fusefleet.pytorch.operators.table import RULES

@@ -68,7 +68,7 @@ def compare(graph: GraphBuilder, name: str, x: Value, other: Value) -> Value:
 def add(graph: GraphBuilder, x: Value, other: Value, alpha: float = 1) -> Value:
     if isinstance(x, Uniform) and isinstance(other, int | float):
         return replace(x, low=x.low + other * alpha)
-    if isinstance(other, int | float) and other == 0:  # as Python's `sum` begins
+    if isinstance(other, int | float) and other == 0:  # Python's `sum` starts by adding 0
         return x
     return graph.apply("add", lambda a, b: a + (b if alpha == 1 else b * alpha), x, other)
 
@@ -185,10 +185,10 @@ def softplus(graph: GraphBuilder, x: Value, beta: float, threshold: float) -> Va
 
 @converts("sigmoid")
 def sigmoid(graph: GraphBuilder, x: Value) -> Value:
-    """It takes the place of the plain rule, since a model's last sigmoid belongs to its loss."""
+    """Replaces the generic rule, to record the logits: a model's final sigmoid is moved into the loss."""
     y = graph.apply("sigmoid", ex.sigmoid, x)
     if isinstance(y, Traced) and (logits := graph.nodes[y.node.inputs[0]]).shape == y.node.shape:
-        graph.squashed[y.node.name] = "sigmoid", logits
+        graph.logits_of[y.node.name] = "sigmoid", logits
     return y
 
 
@@ -201,8 +201,8 @@ def glu(graph: GraphBuilder, x: Value, dim: int) -> Value:
 @converts("log")
 def log(graph: GraphBuilder, x: Value) -> Value:
     y = graph.apply("log", ex.log, x)
-    if isinstance(y, Traced) and (found := graph.squashed.get(y.node.inputs[0])) and found[0] == "softmax":
-        graph.squashed[y.node.name] = "log_softmax", found[1]
+    if isinstance(y, Traced) and (found := graph.logits_of.get(y.node.inputs[0])) and found[0] == "softmax":
+        graph.logits_of[y.node.name] = "log_softmax", found[1]
     return y
 
 
@@ -234,13 +234,13 @@ def rand(graph: GraphBuilder, result: torch.Tensor) -> Value:
 
 @converts("floor")
 def floor(graph: GraphBuilder, x: Value) -> Value:
-    if isinstance(x, Uniform) and 0 <= x.low <= 1:  # how stochastic depth was first written
+    if isinstance(x, Uniform) and 0 <= x.low <= 1:  # early code for stochastic depth uses `floor(keep + rand)`
         return Mask(x.shape, x.low)
     raise Unsupported
 
 
 def _dropped(graph: GraphBuilder, x: Traced, mask: Mask) -> Value:
-    """At inference the mask is its mean."""
+    """Turns `x` times a random mask into a dropout. At inference the mask is replaced by its mean."""
     if not mask.keep:
         raise Unsupported("it drops everything")
     placement = place(x.shape, [x])

@@ -24,7 +24,7 @@ def conv(
     groups: int,
     result: torch.Tensor,
 ) -> Value:
-    """With fewer axes than the graph has, it runs along the first ones, and the others have one pixel."""
+    """A conv with fewer spatial axes than the graph runs along the first ones, and the others have length 1."""
     axes, placement, source = len(weight.shape) - 2, by_position(result.shape, graph.axes), graph.node(x)
     kernel, dilation = tuple(weight.shape[2:]), per_axis(dilation, axes)
     if isinstance(padding, str):
@@ -33,14 +33,14 @@ def conv(
     else:
         margins = [(side, side) for side in per_axis(padding, axes)]
     if not any(map(any, margins)):
-        source, margins = _without_zeros(graph, source)
+        source, margins = _split_off_padding(graph, source)
     window = {"kernel": kernel, "stride": per_axis(stride, axes), "padding": tuple(margins), "dilation": dilation}
     rows = {"weight": graph.row(weight), "bias": graph.row(bias)}
     return Traced(graph.add(Conv, [source], placement.shape, groups=groups, **window, **rows), placement.index)
 
 
-def _without_zeros(graph: GraphBuilder, node: Node) -> tuple[Node, list[Pair]]:
-    """If the node only pads with zeros, which a conv does for nothing: its input, and that padding."""
+def _split_off_padding(graph: GraphBuilder, node: Node) -> tuple[Node, list[Pair]]:
+    """If `node` only pads with zeros, returns its input and that padding, which a conv can apply at no cost."""
     if isinstance(node, Frame) and node.outside == "zeros" and max(node.stride) == 1:
         inner = graph.nodes[node.inputs[0]]
         sizes = zip(node.start, node.shape[1:], inner.shape[1:], strict=True)
@@ -65,7 +65,7 @@ def conv_transpose(
 ) -> Value:
     axes, placement = len(weight.shape) - 2, by_position(result.shape, graph.axes)
     stride, extra = per_axis(stride, axes), per_axis(output_padding, axes)
-    # Output padding of a whole stride would give the mirrored conv another window, so it is taken off the padding.
+    # Output padding of a stride or more would change the matching conv's output size, so the excess reduces padding.
     sides = zip(per_axis(padding, axes), extra, stride, strict=True)
     margins = tuple((side, side - max(more - step + 1, 0)) for side, more, step in sides)
     if min(map(min, margins)) < 0:
@@ -90,7 +90,7 @@ def either_conv(
     groups: int,
     result: torch.Tensor,
 ) -> Value:
-    """As a module that `torch.jit.trace` made calls it."""
+    """The generic conv operator, which modules made by `torch.jit.trace` call."""
     if transposed:
         return conv_transpose(graph, x, weight, bias, stride, padding, output_padding, dilation, groups, result)
     return conv(graph, x, weight, bias, stride, padding, dilation, groups, result)

@@ -21,12 +21,12 @@ def reshape(graph: GraphBuilder, x: Value, result: torch.Tensor, dtype: Any = No
 
 
 def _whole(graph: GraphBuilder, x: Value) -> Value:
-    """A slice gets a node of its own before its axes are regrouped, since no one node could do both."""
-    return graph.settle(x) if isinstance(x, Traced) and not x.is_whole else x
+    """Gives a slice a node of its own before its axes are regrouped, since no single node can do both."""
+    return graph.materialise(x) if isinstance(x, Traced) and not x.is_whole else x
 
 
-def _settled(graph: GraphBuilder, x: Value) -> Value:
-    return graph.settle(x) if isinstance(x, Traced) else x
+def _materialised(graph: GraphBuilder, x: Value) -> Value:
+    return graph.materialise(x) if isinstance(x, Traced) else x
 
 
 @converts("permute", "transpose", "t", "expand")
@@ -36,17 +36,17 @@ def reorder(graph: GraphBuilder, x: Value, again: Callable[[torch.Tensor], torch
 
 @converts("slice", "select", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle")
 def cut(graph: GraphBuilder, x: Value, again: Callable[[torch.Tensor], torch.Tensor]) -> Value:
-    return move(_settled(graph, x), again)
+    return move(_materialised(graph, x), again)
 
 
 @converts("index", "index_select", "repeat", "repeat_interleave", "roll", "flip")
 def pick(graph: GraphBuilder, x: Value, again: Callable[[torch.Tensor], torch.Tensor]) -> Value:
-    return _settled(graph, cut(graph, x, again))
+    return _materialised(graph, cut(graph, x, again))
 
 
 @converts("split", "split_with_sizes", "chunk", "unbind")
 def split(graph: GraphBuilder, x: Value, result: Sequence[torch.Tensor], again: Callable[[torch.Tensor], Any]) -> Value:
-    x = _settled(graph, x)
+    x = _materialised(graph, x)
     return [move(x, lambda index, part=part: again(index)[part]) for part in range(len(result))]  # type: ignore[misc]
 
 

@@ -1,4 +1,4 @@
-"""Sums, means and maxima along axes, and what is made of them."""
+"""Sums, means and maxima along axes, and operators built from them: variance, vector norms and softmax."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,14 +15,14 @@ from fusefleet.pytorch.values import Value, move
 
 Kind = Literal["mean", "sum", "max"]
 
-_MAX_UNROLLED = 64  # the length of an axis that is reduced slice by slice
+_MAX_UNROLLED = 64  # the longest axis that may be reduced slice by slice
 
 
 def reduce(graph: GraphBuilder, x: Value, dims: int | Iterable[int] | None, kind: Kind) -> Traced:
     """The reduced axes stay, with length 1."""
     if not isinstance(x, Traced):
         raise Unsupported("it reduces weights")
-    x = graph.settle(x)
+    x = graph.materialise(x)
     given = [dims] if isinstance(dims, int) else list(dims or range(len(x.shape)))
     axes = {axis % len(x.shape) for axis in given if x.shape[axis] > 1}
     count = math.prod(x.shape[axis] for axis in axes)
@@ -39,7 +39,7 @@ def reduce(graph: GraphBuilder, x: Value, dims: int | Iterable[int] | None, kind
 
 
 def _pool(graph: GraphBuilder, x: Traced, axes: set[int], kind: str) -> Traced:
-    """Along axes that together make up all of the node's channels, or all of some of its spatial axes."""
+    """Reduces by pooling. The `axes` must together make up all of the node's channels, or whole spatial axes."""
     roles, node = frozenset().union(*(x.roles[axis] for axis in axes)), x.node
     shape = tuple(1 if role in roles else size for role, size in enumerate(node.shape, C))
     if roles - {C}:
@@ -53,7 +53,7 @@ def _pool(graph: GraphBuilder, x: Traced, axes: set[int], kind: str) -> Traced:
 
 
 def _unroll(graph: GraphBuilder, x: Traced, axis: int, kind: Kind) -> Traced:
-    """Along an axis that is only a part of the channels, say."""
+    """Reduces slice by slice, along an axis that pooling cannot handle, such as a part of the channels."""
     if x.shape[axis] > _MAX_UNROLLED:
         raise Unsupported("it is along a part of the channels or the pixels")
     total, *rest = (Traced(x.node, part) for part in x.index.split(1, axis))
@@ -121,14 +121,14 @@ def length(
 
 
 def _root(x: ex.Expression) -> ex.Expression:
-    """As in PyTorch's norms, it has no gradient at 0."""
+    """A square root whose gradient at 0 is 0, as in PyTorch's norms."""
     return ex.select(x > 0, ex.sqrt(ex.select(x > 0, x, 1)), 0)
 
 
 @converts("softmax", "log_softmax")
 def softmax(graph: GraphBuilder, name: Literal["softmax", "log_softmax"], x: Value, dim: int) -> Value:
     top = graph.detach(reduce(graph, x, dim, "max"))
-    x = graph.settle(x)
+    x = graph.materialise(x)
     powers = graph.apply("exp", lambda a, b: ex.exp(a - b), x, top)
     total = reduce(graph, powers, dim, "sum")
     if name == "softmax":
@@ -136,5 +136,5 @@ def softmax(graph: GraphBuilder, name: Literal["softmax", "log_softmax"], x: Val
     else:
         y = graph.apply(name, lambda a, b, c: a - b - ex.log(c), x, top, total)
     if x.roles[dim] == {C} and x.shape[dim] == x.node.shape[0] and torch.equal(x.index, y.index):
-        graph.squashed[y.node.name] = name, x.node
+        graph.logits_of[y.node.name] = name, x.node
     return y

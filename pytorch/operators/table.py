@@ -8,11 +8,11 @@ from fusefleet.configs.graph import PerAxis
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-RULES: dict[str, tuple[Callable[..., Any], frozenset[str]]] = {}  # each with the names of its parameters
+RULES: dict[str, tuple[Callable[..., Any], frozenset[str]]] = {}  # by operator: its rule, and the rule's parameters
 
 
 def converts(*operators: str) -> Callable[[Rule], Rule]:
-    """Enters a rule for these operators, and for their in-place forms.
+    """Registers a rule for these operators, and for their in-place forms.
 
     A rule takes the builder, and then whichever of the operator's arguments it names. `x` is the first, `result` is
     what PyTorch computed, and `again(x)` calls the operator with another first argument. It returns the result's value.

@@ -28,7 +28,7 @@ _MODES = {
 
 
 @dataclass(frozen=True)
-class PaddedBelowAll:
+class MinusInfPadded:
     """A map with a border of minus infinity, which only a max pool can read."""
 
     inner: Traced
@@ -48,7 +48,7 @@ def pad(
         raise Unsupported("it pads other axes than the spatial ones")
     if value == -math.inf and min(map(min, margins), default=0) >= 0 and not any(channels):
         placement = by_position(x.shape, graph.axes)
-        return PaddedBelowAll(Traced(graph.node(x), placement.index), margins, tuple(result.shape))
+        return MinusInfPadded(Traced(graph.node(x), placement.index), margins, tuple(result.shape))
     if any(map(any, margins)):
         placement = by_position((*x.shape[:2], *result.shape[2:]), graph.axes)
         x = graph.apply("sub", lambda a: a - value, x) if value else x
@@ -67,7 +67,7 @@ def max_pool(
     if max(per_axis(dilation, axes)) > 1:
         raise Unsupported("it is dilated")
     margins = [(side, side) for side in per_axis(padding, axes)]
-    if isinstance(x, PaddedBelowAll):
+    if isinstance(x, MinusInfPadded):
         margins = [(low + own[0], high + own[1]) for (low, high), own in zip(x.margins, margins, strict=True)]
         x = x.inner
     window = per_axis(kernel_size, axes), per_axis(stride or kernel_size, axes)
@@ -141,7 +141,7 @@ def resize(
 
 
 def _axes_of(name: str, x: Value) -> int:
-    """The spatial axes that an operator such as `avg_pool3d` works on. Its input must have just those."""
+    """The number of spatial axes of an operator such as `avg_pool3d`. Its input must have exactly that many."""
     axes = int(name.removesuffix("_with_indices")[-2])
     if len(x.shape) != 2 + axes:
         raise Unsupported(f"its input is not a batch of channels with {axes} spatial axes")
@@ -149,5 +149,5 @@ def _axes_of(name: str, x: Value) -> int:
 
 
 def _maps(graph: GraphBuilder, x: Value, result: Any) -> tuple[Node, ResultLayout]:
-    """The input's node, and where the output goes."""
+    """The input's node, and the result's layout."""
     return graph.node(x), by_position((result if isinstance(result, torch.Tensor) else result[0]).shape, graph.axes)

@@ -30,10 +30,10 @@ def find_arrays(path: Path, present: list[str], data: DataSpec) -> tuple[Layout,
 
 
 def _by_words(path: Path, present: list[str]) -> Layout:
-    """Such as Keras's `x_train` and `y_test`, MedMNIST's `val_images`, or `images` and `masks` alone."""
+    """Finds the layout from names such as Keras's `x_train`, MedMNIST's `val_images`, or plain `images` and `masks`."""
     found: dict[tuple[str, str], list[str]] = {}
     for name in present:
-        if (said := set(words(name))) & {"name", "names"}:  # of the classes, or of the samples
+        if (said := set(words(name))) & {"name", "names"}:  # an array of class names or sample names
             continue
         role = "labels" if said & {"y", "class", "classes"} else role_named(name)
         if role := role or ("images" if said & {"x", "data"} else None):

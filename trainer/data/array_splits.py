@@ -17,7 +17,7 @@ from fusefleet.trainer.data.ranges import LARGEST, NOT_FINITE, Values, refuse_ot
 from fusefleet.trainer.data.source import ArraySource, Progress, quietly
 from fusefleet.trainer.tasks import task_of
 
-_QUICK_BYTES = 1 << 30  # a quick look reads all of arrays up to this size
+_QUICK_BYTES = 1 << 30  # a quick look reads arrays in full if they total no more than this
 
 
 def read_training_arrays(path: Path, data: DataSpec, progress: Progress | None) -> Contents:
@@ -32,7 +32,7 @@ def read_training_arrays(path: Path, data: DataSpec, progress: Progress | None) 
 def read_test_arrays(
     path: Path, data: DataSpec, wanted: Sequence[str], classes: tuple[str, ...], progress: Progress
 ) -> Contents:
-    """The first of the `wanted` splits that there is."""
+    """Reads the first of the `wanted` splits that exists."""
     return _read(path, data, wanted, classes, progress, only_first=True)
 
 
@@ -96,11 +96,11 @@ def array_contents(
 ) -> Contents:
     first = next(iter(parts.values()))
     sizes = [tuple(part.images.sizes(part.rows[:1])[0].tolist()) for part in parts.values()]
-    values, doubts = _values(first, progress)
+    values, warnings = _values(first, progress)
     for part in list(parts.values())[1:]:
         other, more = _values(part, progress)
         refuse_other_scale(values, other, data, where)
-        doubts += more
+        warnings += more
     return Contents(
         where=where,
         data=data,
@@ -110,12 +110,12 @@ def array_contents(
         size=(size := data.image_size or sizes[0]),
         is_native=set(sizes) == {size},
         is_complete=is_complete,
-        notes=[*notes, *doubts],
+        notes=[*notes, *warnings],
     )
 
 
 def _values(part: Part, progress: Progress) -> tuple[Values, list[str]]:
-    """What is not finite is left to the guard, which skips those steps."""
+    """The images' statistics, and warnings. Samples with NaN or Inf stay in, and the guard skips their steps."""
     source, rows = part.images, np.unique(part.rows)
     few = np.concatenate(
         [block.ravel()[:: block.size // 9973 + 1] for block in source.contents(rows[:: len(rows) // 64 + 1], quietly)]
@@ -173,7 +173,7 @@ def _part(
 
 
 def _native(array: np.ndarray, where: str) -> np.ndarray:
-    """The compiled loader reads C order, this machine's byte order, and no half floats or truth values."""
+    """Converts to what the compiled loader reads: C order, native byte order, and neither float16 nor bool."""
     array = array.view(np.uint8) if array.dtype == bool else array
     dtype = np.dtype(np.float32) if array.dtype.char == "e" else array.dtype.newbyteorder("=")
     if array.dtype == dtype and array.flags.c_contiguous:

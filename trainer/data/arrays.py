@@ -24,7 +24,7 @@ from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.source import Progress
 
 Arrays = dict[str, np.ndarray]  # by name; IDX files get names such as `train/images` and `val/labels`
-Choose = Callable[[list[str]], list[str]]  # the names to read, of those that a source has
+Choose = Callable[[list[str]], list[str]]  # given the names of a file's arrays, returns those to read
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _IDX_PREFIXES = {"train": ("train",), "val": ("val", "t10k", "test"), "test": ("t10k", "test")}
@@ -50,7 +50,7 @@ def read_arrays(path: Path, choose: Choose) -> Arrays:
 
 
 def verify_checksums(path: Path, names: Collection[str], progress: Progress) -> None:
-    """An NPZ file's arrays that are mapped are never read through zipfile, which would check them."""
+    """Checks the CRCs of an NPZ file's uncompressed arrays. They are memory-mapped, so zipfile never checks them."""
     if not zipfile.is_zipfile(path):
         return
     with _npz(path) as archive:
@@ -69,7 +69,7 @@ def _read_hdf5(path: Path, choose: Choose) -> Arrays:
         def note(name: str | bytes, item: object) -> bool | None:
             if isinstance(item, h5py.Dataset) and isinstance(name, str):
                 present[name] = None
-            return len(present) > _MAX_NAMES or None  # which ends the visit
+            return len(present) > _MAX_NAMES or None  # a result other than None ends the visit
 
         file.visititems(note)
         return {key: _read_hdf5_array(file[key], path, f"{path}: {key}") for key in choose(list(present))}
@@ -177,12 +177,12 @@ def read_stream(stream: io.BufferedIOBase, shape: tuple[int, ...], dtype: np.dty
         if not (count := stream.readinto(space[:_READ_BYTES])):
             raise _cut_short(where)
         space = space[count:]
-    stream.read(1)  # reaching the end makes it compare its checksum
+    stream.read(1)  # a decompressor verifies its checksum only on reaching the end
     return array
 
 
 def allocate(shape: tuple[int, ...], dtype: np.dtype, where: str) -> np.ndarray:
-    """Room for an array whose size a user's file has stated, if the machine can spare it."""
+    """Allocates an array whose size comes from a user's file. Refuses one that needs over half the free memory."""
     size = math.prod(shape) * dtype.itemsize
     try:
         if size > psutil.virtual_memory().available // 2:

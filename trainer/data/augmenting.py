@@ -20,7 +20,7 @@ from fusefleet.trainer.data.draws import draw, uniform
 Step = TypeVar("Step", bound=Augmentation)
 
 _NO_MASKS = np.zeros((0, 1, 1), np.int32)
-_TRIVIAL_MOVES = 6  # its first choices: nothing, two shears, two shifts and a turn. Its `effects.retouch` follow.
+_TRIVIAL_MOVES = 6  # TrivialAugment's first choices: none, 2 shears, 2 shifts, a rotation. The rest change colours.
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,18 @@ class RandomDraws:
         return next((step for step in self.augment if isinstance(step, kind)), None)
 
     def uniform(self, step: Augmentation, count: int) -> np.ndarray:
-        """[count, N]"""
+        """Uniform numbers [count, N] for this step: `count` for each sample."""
         return uniform(self.seed, step.name, self.epoch, self.samples, count)
 
     def chosen(self, step: Augmentation, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the samples that get a step with a `p`, and [count, chosen] numbers for them."""
+        """The indices of the samples that get this step, by its probability `p`, and `count` numbers for each."""
         first, *others = self.uniform(step, 1 + count)
         places = np.flatnonzero(first < getattr(step, "p", 1))
         return places, np.reshape(others, (count, len(first)))[:, places]
 
 
 def apply(draws: RandomDraws, images: np.ndarray, masks: np.ndarray | None, rule: Preprocessing) -> None:
-    """`images` are [N, H, W, C] and normalised by the `rule`, which may be for larger ones."""
+    """Augments in place. `images` are [N, H, W, C], normalised by `rule`, and may be smaller than its input shape."""
     mean, std, (low, high) = np.array(rule.mean), np.array(rule.std), rule.pixel_range or (0, 1 / rule.scale)
     black, span = (
         ((low * rule.scale - mean) / std).astype(np.float32),
@@ -78,7 +78,7 @@ def apply(draws: RandomDraws, images: np.ndarray, masks: np.ndarray | None, rule
 def change_gamma(draws: RandomDraws, images: np.ndarray) -> None:
     if gamma := draws.step(kinds.Gamma):
         places, (share,) = draws.chosen(gamma, 1)
-        effects.raise_to(images, places, in_ratio(gamma.range, share))
+        effects.apply_gamma(images, places, log_uniform(gamma.range, share))
 
 
 def add_noise(draws: RandomDraws, images: np.ndarray) -> None:
@@ -89,7 +89,7 @@ def add_noise(draws: RandomDraws, images: np.ndarray) -> None:
 
 
 def _warp(draws: RandomDraws, images: np.ndarray, masks: np.ndarray, black: np.ndarray) -> None:
-    """All changes of shape in one pass. A matrix takes a pixel (y, x, 1), about the middle, to where it comes from."""
+    """All geometric changes in one pass. A matrix maps an output pixel (y, x, 1), about the centre, to its source."""
     count, size = len(images), np.array(images.shape[1:3])
     matrices, grids = np.tile(np.eye(3), (count, 1, 1)), np.zeros((count, 2, 2, 2), np.float32)
     if turn := draws.step(kinds.Rot90):
@@ -98,7 +98,7 @@ def _warp(draws: RandomDraws, images: np.ndarray, masks: np.ndarray, black: np.n
     if affine := draws.step(kinds.Affine):
         places, numbers = draws.chosen(affine, 5)
         angle, lean, *shift = 2 * numbers[1:] - 1
-        scale, shift = in_ratio(affine.scale, numbers[0]), affine.translate * size[:, None] * shift
+        scale, shift = log_uniform(affine.scale, numbers[0]), affine.translate * size[:, None] * shift
         matrices[places] @= _matrices(
             affine.degrees * angle, scale, (0, np.tan(np.radians(affine.shear * lean))), shift
         )
@@ -132,13 +132,13 @@ def _matrices(
 
 
 def _trivial(draws: RandomDraws, step: kinds.TrivialAugment) -> tuple[np.ndarray, np.ndarray]:
-    """Which of its 14 changes each sample gets, and how strongly, from −1 to 1."""
+    """Which of TrivialAugment's 14 changes each sample gets, and its strength from −1 to 1."""
     which, strength = draws.uniform(step, 2)
     return (14 * which).astype(np.int64), 2 * strength - 1
 
 
 def _holes(draws: RandomDraws, size: tuple[int, ...], zoom: float) -> list[np.ndarray]:
-    """int64 [N, 4] for each step that makes them: top, left, bottom and right."""
+    """The rectangles that cutout and random erasing blank: for each, int64 [N, 4] of top, left, bottom and right."""
     found = []
     if cutout := draws.step(kinds.Cutout):
         side = max(round(cutout.size * zoom) if cutout.size else min(size) // 2, 1)
@@ -147,7 +147,7 @@ def _holes(draws: RandomDraws, size: tuple[int, ...], zoom: float) -> list[np.nd
     if erasing := draws.step(kinds.RandomErasing):
         places, (for_area, for_ratio, *for_place) = draws.chosen(erasing, 4)
         area = (erasing.scale[0] + for_area * (erasing.scale[1] - erasing.scale[0])) * size[0] * size[1]
-        ratio = in_ratio(erasing.ratio, for_ratio)
+        ratio = log_uniform(erasing.ratio, for_ratio)
         sides = np.minimum(np.rint(np.sqrt(np.column_stack([area / ratio, area * ratio]))), size)
         corners = np.floor(np.transpose(for_place) * (size - sides + 1))
         found.append(holes := np.zeros((len(draws.samples), 4), np.int64))
@@ -155,8 +155,8 @@ def _holes(draws: RandomDraws, size: tuple[int, ...], zoom: float) -> list[np.nd
     return found
 
 
-def in_ratio(bounds: tuple[float, float], share: np.ndarray) -> np.ndarray:
-    """Evenly between the bounds' logarithms."""
+def log_uniform(bounds: tuple[float, float], share: np.ndarray) -> np.ndarray:
+    """Maps `share` in 0..1 to a value between the bounds, on a logarithmic scale."""
     return bounds[0] * (bounds[1] / bounds[0]) ** share
 
 

@@ -8,7 +8,7 @@ from fusefleet.trainer.data.dataset import JobData
 
 
 def census(data: JobData) -> dict[str, Any]:
-    """As JSON. With masks, a class's counts are of pixels, at the masks' own size."""
+    """The counts of classes and image sizes, as JSON. With masks, classes are counted in pixels at the masks' size."""
     splits = {"train": data.train} | ({"val": data.val} if data.val else {})
     counts = {name: data.task.counts(split, len(data.classes))[0] for name, split in splits.items()}
     own = np.concatenate([split.images.own_sizes(split.rows) for split in splits.values()])

@@ -13,7 +13,7 @@ from fusefleet.trainer.data.masks.legend import Legend, Masks
 from fusefleet.trainer.data.ranges import Values
 from fusefleet.trainer.data.source import ImageSource, Progress
 
-PROBES = 48  # of each split, where a quick look cannot read all of it
+PROBES = 48  # the samples that are read of each split, where a quick look cannot read them all
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,13 +54,13 @@ class Contents:
     values: Values
     size: PerAxis  # of the model's input
     is_native: bool  # every image has that size
-    is_complete: bool = True  # else a few samples of each split stand in for all the others
+    is_complete: bool = True  # False if only a few samples of each split were read, and stand in for the rest
     notes: list[str] = field(default_factory=list)
-    rule: Preprocessing | None = None  # of volumes, whose reader makes it
-    for_scoring: Callable[[Part], Part] = lambda part: part  # samples of the training split, as evaluation takes them
+    rule: Preprocessing | None = None  # set only for volumes, whose reader makes the rule
+    for_scoring: Callable[[Part], Part] = lambda part: part  # converts held-out samples to evaluation's form
 
 
 def stand_ins(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Samples from all over a split, and for each of its samples the place of a near one among them."""
+    """Evenly spaced samples of a split, and for each of its `count` samples the index of a nearby one among them."""
     probes = np.unique(np.linspace(0, count - 1, PROBES).astype(np.int64))
     return probes, np.arange(count) * len(probes) // count

@@ -26,7 +26,7 @@ class Split:
     images: ImageSource
     rows: np.ndarray  # int64 [N]
     labels: np.ndarray  # int32 [N], all 0 where there are masks; or floats [N, K] for a task with targets
-    masks: Masks | None = None  # for segmentation: of the images' rows. Those to be scored are at their own size.
+    masks: Masks | None = None  # for segmentation, by the same rows; masks for scoring keep their original size
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -41,7 +41,7 @@ class Split:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class JobData:
-    """What takes a pass over all the pixels is left until it is asked for, so that checking a job stays quick."""
+    """A job's data. Whatever needs a pass over all pixels is computed on first use, so checking a job stays quick."""
 
     train: Split
     val: Split | None
@@ -65,7 +65,7 @@ class JobData:
 
     @property
     def private_bytes(self) -> int:
-        """Arrays all stay in memory, but the sources of files decode one after another."""
+        """A rank's memory for the data. Arrays all stay in memory and add up, but file sources decode one at a time."""
         splits = [split for split in (self.train, self.val) if split]
         sources = {split.images for split in splits} | {split.masks.source for split in splits if split.masks}
         return (max if self.train.images.kind == "files" else sum)([source.private_bytes for source in sources])
@@ -81,7 +81,7 @@ class JobData:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A SHA-256 of the samples and their order. Where the data lies does not count, nor an array's format."""
+        """A SHA-256 of the samples and their order. It depends neither on the data's path nor on an array's format."""
         digest = hashlib.sha256()
         for split in (self.train, self.val) if self.val else (self.train,):
             rows, which = np.unique(split.rows, return_inverse=True)

@@ -12,12 +12,12 @@ from numpy import float32, ndarray, uint64
 from fusefleet.trainer.data.pixels import LUMA, compiled
 
 BRIGHTNESS, COLOUR, CONTRAST, SHARPNESS, POSTERISE, SOLARISE, AUTOCONTRAST, EQUALISE = range(8)
-_STEPS = 1024  # of a curve that is looked up
+_STEPS = 1024  # entries in the lookup table of a gamma curve
 
 
 @compiled
 def warp(images: ndarray, masks: ndarray, chosen: ndarray, matrices: ndarray, grids: ndarray, black: ndarray) -> None:
-    """Each pixel comes from where its matrix [2, 3] puts (y, x, 1), moved on by its grid [G, G, 2] of shifts.
+    """Each pixel is read from its matrix [2, 3] times (y, x, 1), plus a shift from its grid [G, G, 2].
 
     Images are interpolated, and masks [N or 0, H, W] take the nearest label. What comes from outside is black, or −1.
     """
@@ -65,7 +65,7 @@ def warp(images: ndarray, masks: ndarray, chosen: ndarray, matrices: ndarray, gr
 
 @numba.njit(error_model="numpy")
 def _cell(place: int, size: int, cells: int) -> tuple[int, float]:
-    """A pixel's cell of a grid, and the share of that cell's far side, eased so that no fold shows."""
+    """The grid cell that holds a pixel, and the weight of the cell's far side, smoothed so that no crease shows."""
     along = (place + 0.5) * cells / size
     share = along - int(along)
     return int(along), share * share * (3 - 2 * share)
@@ -73,7 +73,7 @@ def _cell(place: int, size: int, cells: int) -> tuple[int, float]:
 
 @compiled
 def retouch(images: ndarray, chosen: ndarray, kinds: ndarray, amounts: ndarray, black: ndarray, span: ndarray) -> None:
-    """TrivialAugment's changes of colour. A channel's values run from `black` over `span`."""
+    """TrivialAugment's changes of colour. A channel's values run from `black` to `black + span`."""
     _, height, width, channels = images.shape
     pixels = images.reshape(len(images), height * width, channels)
     values, curve = np.empty((height * width, channels), float32), np.empty((channels, 256), float32)
@@ -87,7 +87,7 @@ def retouch(images: ndarray, chosen: ndarray, kinds: ndarray, amounts: ndarray, 
                 values[p, c] = _clipped((pixels[n, p, c] - black[c]) / span[c])
                 grey += values[p, c] * weights[c]
         if kind >= AUTOCONTRAST:
-            _spread(values, kind == EQUALISE, curve)
+            _contrast_curves(values, kind == EQUALISE, curve)
         mean, levels = float32(grey / len(values)), float32(2 ** (8 - int(amount)) if kind == POSTERISE else 1)
         for p in range(len(values)):
             base = mean if kind == CONTRAST else float32(0)
@@ -122,8 +122,8 @@ def _clipped(value: float32) -> float32:
 
 
 @numba.njit(error_model="numpy")
-def _spread(values: ndarray, evenly: bool, curve: ndarray) -> None:
-    """For each channel, the curve that stretches its 256 levels from black to white, or makes their counts even."""
+def _contrast_curves(values: ndarray, evenly: bool, curve: ndarray) -> None:
+    """Fills `curve` with each channel's table of 256 levels: for autocontrast, or with `evenly` for equalisation."""
     for c in range(values.shape[1]):
         counts, low, high, below = np.zeros(256, np.int64), 255, 0, 0
         for p in range(len(values)):
@@ -137,8 +137,8 @@ def _spread(values: ndarray, evenly: bool, curve: ndarray) -> None:
 
 
 @compiled
-def raise_to(images: ndarray, chosen: ndarray, powers: ndarray) -> None:
-    """Between each channel's lowest and highest value."""
+def apply_gamma(images: ndarray, chosen: ndarray, powers: ndarray) -> None:
+    """Gamma correction: raises values to a power, on a scale from each channel's lowest value to its highest."""
     pixels, curve = images.reshape(len(images), -1, images.shape[3]), np.empty(_STEPS + 2, float32)
     for number, n in enumerate(chosen):
         for i in range(len(curve)):
@@ -159,7 +159,7 @@ def raise_to(images: ndarray, chosen: ndarray, powers: ndarray) -> None:
 
 @compiled
 def blur(images: ndarray, chosen: ndarray, sigmas: ndarray) -> None:
-    """Gaussian, with the edge's pixels repeated past it."""
+    """Gaussian blur. Borders are padded by repeating the edge's pixels."""
     _, height, width, channels = images.shape
     lines, length = images.reshape(len(images), height, -1), width * channels
     across = np.empty((height, length), float32)

@@ -16,7 +16,7 @@ CLASSES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shi
 SAMPLE = Path(__file__).with_name("fashion-mnist-sample.npz")
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 PUBLISHER = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
-# Of the unpacked files, which is how the cache keeps them, so that they can be mapped.
+# The checksums are of the unpacked files. The cache keeps them unpacked, so that they can be memory-mapped.
 SHA256 = {
     "train-images-idx3-ubyte": "c59f468a2f672dc815687fe0f83887768d799fd8a3f3276145d20f83aa44d888",
     "train-labels-idx1-ubyte": "bad3541b69d912435c50bb6ba87bec294ff4f6a2e1246121d8633921760443d9",
@@ -33,7 +33,7 @@ def locate(*, system: Path = DEBIAN, url: str = PUBLISHER, checksums: Mapping[st
         if all(os.path.isfile(folder / name) or os.path.isfile(folder / f"{name}.gz") for name in checksums):
             return folder
 
-    # Few runs get this far, and this import would slow down the start of all.
+    # Imported here, since few runs download anything and httpx is slow to import.
     import httpx
 
     try:

@@ -15,12 +15,12 @@ from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.sampling import share
 from fusefleet.trainer.data.source import ArraySource
 
-_PIECE_VALUES = 1 << 18  # a smaller piece is not worth a thread's while
+_PIECE_VALUES = 1 << 18  # a smaller piece is not worth handing to a thread
 _MOVES = ("flip", "vflip", "pad_crop")
 
 
 def threads_on(count: int, cpus: Sequence[int]) -> ThreadPoolExecutor:
-    """Left alone, a new thread would inherit the one core that its maker is pinned to."""
+    """A pool of threads that may run on any of `cpus`. By default they would inherit their creator's single core."""
     return ThreadPoolExecutor(count, "loader", lambda: os.sched_setaffinity(0, cpus) if cpus else None)
 
 
@@ -43,7 +43,7 @@ class Feeder:
     ) -> None:
         self._data, self._split, self._targets, self._augment, self._threads = data, split, targets, augment, threads
         data.preprocessing  # noqa: B018  (measured now, so that no two threads do it)
-        # Loading an array that needs no more than moving costs what copying it from a spare buffer would.
+        # An array that is only flipped or shifted loads as fast as a prefetched batch copies, so it is not prefetched.
         self._is_direct = (
             isinstance(split.images, ArraySource)
             and split.images.array.shape[1:3] == targets[0].shape[1:3]
@@ -54,7 +54,7 @@ class Feeder:
         self._pieces: list[Future[None]] = []
 
     def expect(self, samples: np.ndarray, epoch: int = 0) -> None:
-        """Begin on what `load` will probably be asked for next."""
+        """Starts to prefetch the samples that `load` will probably be asked for next."""
         if self._is_direct or self._expected == (epoch, samples.tobytes()):
             return
         wait(self._pieces)
@@ -86,7 +86,7 @@ class Feeder:
         return [np.empty_like(target) for target in self._targets]
 
     def _divide(self, samples: int, work: Callable[[slice], None]) -> None:
-        """The step's other cores are idle meanwhile, so they take pieces too."""
+        """Divides `work` between this thread and the pool, since the step's other cores are idle meanwhile."""
         count = pieces_for(samples, self._targets[0][0].size, self._threads)
         mine, *parts = (slice(samples * piece // count, samples * (piece + 1) // count) for piece in range(count))
         others = [self._workers.submit(work, part) for part in parts]

@@ -7,7 +7,7 @@ import numpy as np
 
 from fusefleet.trainer.data.masks.legend import Masks
 
-_SIDE, _CENTRES = 1024, 32  # of the copy of a mask that is searched, and of each class in it
+_SIDE, _CENTRES = 1024, 32  # the longest side at which a mask is searched; the centres kept for each class
 
 Render = Callable[[Masks, np.ndarray, np.ndarray, np.ndarray], None]
 
@@ -19,7 +19,7 @@ def centre_on_labels(
 ) -> np.ndarray:
     """`boxes`, each as nearly centred on a labelled pixel as its image allows. `numbers` [N, 2] are random.
 
-    Each class is as likely as another, however small. A box stays where it is if its mask has only background.
+    All classes are equally likely, whatever their area. A box stays where it is if its mask has only background.
     """
     moved, known = boxes.copy(), _found.setdefault(masks, {})
     for box, row, size, (for_class, for_pixel) in zip(

@@ -9,7 +9,7 @@ from fusefleet.configs.graph import Pair
 from fusefleet.configs.sections.augment import Augmentation, Flip, PadCrop, RandomResizedCrop
 from fusefleet.trainer.data.draws import draw, uniform
 
-_OVERLAP = 4  # neighbouring tiles share at least one part in this many
+_OVERLAP = 4  # neighbouring tiles overlap by at least 1 / _OVERLAP of their side
 
 
 def plain_boxes(sizes: np.ndarray, size: Pair, resize: str, crop_fraction: float) -> np.ndarray:
@@ -42,13 +42,13 @@ def random_boxes(
         return None
     corners, extents = np.zeros(sizes.shape), sizes.astype(np.float64)
     if "random_crop" in steps:
-        slack = sizes - size  # negative where the image is the smaller, and then lies anywhere within the patch
+        slack = sizes - size  # negative if the image is smaller than the patch, and may then lie anywhere within it
         corners = np.floor(uniform(seed, "random_crop", epoch, samples, 2).T * (np.abs(slack) + 1)) * np.sign(slack)
         extents[:] = size
     if isinstance(step := steps.get("random_resized_crop"), RandomResizedCrop):
         for_ratio, for_area, *for_place = uniform(seed, step.name, epoch, samples, 4)
         height, width = extents.T
-        # Boxes vary about the shape of evaluation's box, so that things are stretched alike in both.
+        # Aspect ratios vary around that of evaluation's box, so that training and evaluation stretch images alike.
         down, across = (height, width) if resize == "whole" and step.stretch else size
         ratio = step.ratio[0] * (step.ratio[1] / step.ratio[0]) ** for_ratio * across / down  # width / height
         largest = np.minimum(height, width / ratio) ** 2 * ratio  # the area of the largest such box that fits
@@ -81,9 +81,9 @@ def is_mirrored(seed: int, epoch: int, samples: np.ndarray, step: Flip) -> np.nd
 
 
 def tiles(height: int, width: int, size: Pair) -> tuple[np.ndarray, np.ndarray]:
-    """Overlapping boxes of `size` that cover an image, and for each the part that it answers for.
+    """Overlapping boxes of `size` that cover an image, and for each the region where its prediction is used.
 
-    Those parts, as (top, left, bottom, right) in the image, hold each pixel once and keep away from tiles' edges.
+    The regions, as (top, left, bottom, right) in the image, hold each pixel once and keep away from tiles' edges.
     """
     places = [(y, x) for y in _spans(height, size[0]) for x in _spans(width, size[1])]
     boxes = np.array([(y[0], x[0], *size) for y, x in places], np.float64)

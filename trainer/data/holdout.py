@@ -21,7 +21,7 @@ def by_content(
         return np.zeros(len(labels), bool)
     keys, units = np.unique(draw(seed, "validation", 0, _shared_keys(digests, groups)), return_inverse=True)
     is_held = keys * 2.0**-64 < fraction
-    # Each unit once for each class that it has, in order of the class and then of the hash.
+    # A unit is the samples that share a hash. List the distinct (class, unit) pairs, by class and then by hash.
     classes, members = np.divmod(np.unique(labels.astype(np.int64) * len(keys) + units), len(keys))
     by_class = np.split(members, np.flatnonzero(np.diff(classes)) + 1)
     for own in by_class:
@@ -56,7 +56,7 @@ def by_fold(labels: np.ndarray, digests: np.ndarray, groups: list[str] | None, s
 
 
 def _shared_keys(digests: np.ndarray, groups: list[str] | None) -> np.ndarray:
-    """Groups that hold the same image become one, under the lowest of their keys."""
+    """Each sample's key: its digest, or its group's hash. Groups that share an image merge under the lowest key."""
     if groups is None:
         return digests
     keys = np.array([xxhash.xxh3_64_intdigest(encodable(group).encode()) for group in groups], np.uint64)

@@ -22,7 +22,7 @@ from fusefleet.trainer.data.masks.legend import Masks
 from fusefleet.trainer.data.mixing import mix
 from fusefleet.trainer.data.source import ImageSource, PlaneSource
 
-RENDERED = ("flip", "vflip", "pad_crop", "random_crop", "random_resized_crop", "color_jitter")  # as pixels are read
+RENDERED = ("flip", "vflip", "pad_crop", "random_crop", "random_resized_crop", "color_jitter")  # `render` applies these
 
 
 def fill(
@@ -40,7 +40,7 @@ def fill(
     """Write `samples` of `split` to the first rows of `images` (float32 [cap, H, W, C]) and `labels`.
 
     `labels` is int32 [cap], or [cap, H, W] for masks, with -1 for what is ignored; or float32 [cap, K] for targets.
-    Mixed classes need the other two arrays. The images may be smaller than the data set's, which shrinks them.
+    Mixup and CutMix of classes need the two `mixed_` arrays. If `images` is below the input size, samples are shrunk.
     """
     if dataset.rule.is_for_volumes:
         from fusefleet.trainer.data.volumes.loader import fill_volumes

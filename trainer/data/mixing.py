@@ -18,7 +18,7 @@ def mix(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives the partners' classes, and their shares. Targets, and masks under CutMix, are mixed in `labels` itself.
 
-    `load` fills images and labels with samples below `partners`. With both kinds, a sample gets one or the other.
+    `load` fills images and labels for sample indices below `partners`. No sample gets both Mixup and CutMix.
     """
     mixup, cutmix, count, size = draws.step(Mixup), draws.step(CutMix), len(images), np.array(images.shape[1:3])
     shares, boxes = np.zeros(count, np.float32), np.zeros((count, 4), np.int64)
@@ -44,7 +44,7 @@ def mix(
         if has_masks:
             labels[box] = their_labels[box]
         else:
-            shares[n] = areas[n] / size.prod()  # of the box as the edges have cut it
+            shares[n] = areas[n] / size.prod()  # the box's area after clipping to the image
     if labels.dtype.kind == "f":
         is_mixed = shares > 0
         labels[is_mixed] += shares[is_mixed, None] * (their_labels - labels)[is_mixed]

@@ -48,7 +48,7 @@ def split_named(name: str) -> str | None:
 
 
 def splits_among(names: Iterable[str]) -> dict[str, str]:
-    """The split of each name that has one. `cifar_train` has one beside `cifar_test`, which differs only in that."""
+    """The split of each name that has one. `cifar_train` counts only beside a counterpart such as `cifar_test`."""
     splits, alike = {}, defaultdict[tuple[str, ...], dict[str, str]](dict)
     for name in names:
         named = {_SPLITS[word] for word in words(name) if word in _SPLITS}
@@ -77,12 +77,12 @@ def are_numbered(names: Iterable[str]) -> bool:
 
 
 def class_name(text: str) -> str:
-    """One spelling for accents, which macOS stores apart from their letters, and for spaces."""
+    """Normalises accents, which macOS stores apart from their letters, and no-break spaces."""
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def folded(label: str) -> str:
-    """The same for `Red ant` and `red  ant`, and for `1` and `1.0`. Letters keep their case: `A` is not `a`."""
+    """A key that equates `Red ant` with `red  ant`, and `1` with `1.0`. A single letter keeps its case."""
     label = " ".join(re.sub(r"^(-?\d+)\.0+$", r"\1", label).split())
     return label.casefold() if len(label) > 1 else label
 

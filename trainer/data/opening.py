@@ -1,7 +1,7 @@
 """From a spec to a data set that is known to be sound.
 
-A reader finds how the data is laid out and lists it. Here the rest is found, what the masks' values mean and which
-values are black and white, and all is checked. Whatever the spec already says is followed, and not found again.
+A reader finds the data's layout and lists it. This module finds what the masks' values mean and which pixel values
+are black and white, and checks it all. Whatever the spec already says is followed, and not found again.
 """
 
 import re
@@ -25,14 +25,14 @@ from fusefleet.trainer.data.contents import Contents, Part
 from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.masks.finding import OneClassError, find_mask_values
 from fusefleet.trainer.data.masks.legend import IGNORED, Legend
-from fusefleet.trainer.data.ranges import normalisation, settle_range
+from fusefleet.trainer.data.ranges import choose_range, normalisation
 from fusefleet.trainer.data.rules import choose_resizing
 from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.synthetic import synthesize
 from fusefleet.trainer.data.volumes.finding import holds_volumes
 from fusefleet.trainer.tasks import task_of
 
-_MAX_RECORDED_CLASSES = 1000  # by name; a spec has only so much room
+_MAX_RECORDED_CLASSES = 1000  # a spec records the names of at most this many classes, since its size is limited
 
 
 def open_dataset(
@@ -40,9 +40,9 @@ def open_dataset(
 ) -> JobData:
     """Open the spec's data. Whatever is wrong with it is an InputError that names the file and the sample.
 
-    `origin` is how the starting weights took their images, or how the run did that is resumed and has
-    `resumed_classes`. Without `progress` this is a quick look. Of a large data set it then reads only a few samples,
-    which stand in for the others, and its spec records nothing that depends on them.
+    `origin` is the preprocessing of the starting weights, or of the resumed run, which has `resumed_classes` classes.
+    Without `progress` this is a quick look. Of a large data set it then reads only a few samples, which stand in for
+    the others, and its spec records nothing that depends on them.
     """
     report, resumed = progress or quietly, origin if resumed_classes else None
     spec = spec.model_copy(update={"data": with_found(spec.data, task=spec.data.kind.name)})
@@ -76,8 +76,8 @@ def _with_rule(
     contents: Contents, data: DataSpec, origin: Preprocessing | None, resumed: Preprocessing | None
 ) -> tuple[DataSpec, Preprocessing]:
     """How 2-D images are resized and normalised."""
-    # Whether a resumed run's data has changed is for its fingerprint to say.
-    bounds = (resumed and resumed.pixel_range) or settle_range(contents.values, data, contents.where)
+    # A resumed run keeps its range unchecked. The fingerprint detects whether its data has changed.
+    bounds = (resumed and resumed.pixel_range) or choose_range(contents.values, data, contents.where)
     shape = (contents.parts["train"].images.channels, *contents.size)
     resizing = choose_resizing(data, origin, shape, contents.is_native)
     if contents.parts["train"].images.kind != "files":
@@ -101,7 +101,7 @@ def holds_image_files(path: Path) -> bool:
 
 
 def ignored_pixels(splits: dict[str, Split], legend: Legend | None) -> list[str]:
-    """A note, if there are any."""
+    """A note on the share of the masks' pixels that are ignored, if any are."""
     if legend is None:
         return []
     counts = sum(split.masks.counts(split.rows, len(legend.names)) for split in splits.values() if split.masks)
@@ -146,7 +146,7 @@ def _read(spec: JobSpec, origin: Preprocessing | None, progress: Progress | None
 
 
 def _recorded(classes: tuple[str, ...]) -> tuple[str, ...] | int:
-    """Their names, where they have any and a spec can hold them; else their number."""
+    """What the spec records of the classes: their names, if they have any and a spec can hold them, or their count."""
     is_named = any(name != str(number) for number, name in enumerate(classes))
     is_plain = all(0 < len(name) <= 200 and name.isprintable() for name in classes)
     return classes if is_named and is_plain and 2 <= len(classes) <= _MAX_RECORDED_CLASSES else len(classes)
@@ -156,7 +156,7 @@ def _with_mask_values(contents: Contents, resumed_classes: int) -> tuple[DataSpe
     data = contents.data
     if data.builtin:
         return data, Legend.numbered(contents.classes, None)
-    # A run keeps its classes. If it counted them in resized masks, those at their own size may hold higher numbers.
+    # A resumed run keeps its number of classes. If it counted in resized masks, full-size ones may hold higher numbers.
     keeps_count = resumed_classes > 0 and data.mask_values == "numbers"
     if keeps_count and not data.classes:
         data = with_found(data, classes=resumed_classes)
@@ -171,7 +171,7 @@ def _with_mask_values(contents: Contents, resumed_classes: int) -> tuple[DataSpe
 
 
 def _all_entries(parts: list[Part]) -> tuple[np.ndarray, Callable[[int], str]]:
-    """The values in all splits' masks, with each split's rows after those of the one before, and a row's name."""
+    """All splits' mask entries, with rows numbered on from split to split, and a function that names a row."""
     tables, sources, firsts = [], [], [0]
     for part in parts:
         assert part.masks and part.entries is not None
@@ -192,7 +192,7 @@ def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, 
     data, train, val = contents.data, contents.parts["train"], contents.parts.get("val")
     if val and data.split.folds:
         raise InputError(f"data.split.folds: {contents.where} has a validation split of its own; leave the key out")
-    if not contents.is_complete or data.builtin == "synthetic":  # whose images repeat
+    if not contents.is_complete or data.builtin == "synthetic":  # synthetic images repeat, so digests cannot split them
         if val or not (held := _held_out(contents, None)).any():
             return contents.parts, None
         return {"train": train.select(~held), "val": train.select(held)}, None
@@ -221,7 +221,7 @@ def _with_validation(contents: Contents, progress: Progress) -> tuple[dict[str, 
 
 
 def _held_out(contents: Contents, digests: np.ndarray | None) -> np.ndarray:
-    """Without `digests`, each sample's place stands in for its content."""
+    """A mask of the training samples to hold out. Without `digests`, they are chosen by position."""
     data, train = contents.data, contents.parts["train"]
     strata = task_of(data).strata(train.labels)
     if data.split.folds:
@@ -234,6 +234,6 @@ def _held_out(contents: Contents, digests: np.ndarray | None) -> np.ndarray:
 
 def _copies_in_two_classes(train: Part, digests: np.ndarray) -> list[str]:
     _, first, which = np.unique(digests, return_index=True, return_inverse=True)
-    if not len(torn := train.rows[train.labels != train.labels[first][which]]):
+    if not len(conflicts := train.rows[train.labels != train.labels[first][which]]):
         return []
-    return [f"the same image is in two classes, as each of these is: {some(train.images.names(torn), 3)}"]
+    return [f"the same image is in two classes, as each of these is: {some(train.images.names(conflicts), 3)}"]

@@ -1,6 +1,6 @@
 """The loader's compiled passes. They release the GIL and check no bounds: `loader` is their only caller.
 
-Lines are short, so they take no slices, whose reference counts would cost more than the pixels. Indices in the
+Image rows are short, so the loops take no slices, whose reference counting would cost more than the pixels. Indices in
 inner loops are unsigned, since numba's test for a negative index would stop them from being vectorised.
 
     values  flat pixels, of any type        starts  [N]: where each image begins in them
@@ -22,7 +22,7 @@ LUMA = (0.299, 0.587, 0.114)
 
 
 class _QuickCache(FunctionCache):
-    """Before it reads its cache, numba imports all that it could compile: a fifth of a rank's start-up."""
+    """Loads cached code without first importing numba's whole compiler, which takes a fifth of a rank's start-up."""
 
     def load_overload(self, signature: object, context: object) -> object:
         try:
@@ -133,7 +133,7 @@ def resample_boxes(
 
 @numba.njit(error_model="numpy")
 def _filter(start: float, extent: float, size: int, shift: int, flip: int, taps: ndarray, weights: ndarray) -> None:
-    """Along one axis, each output's first source pixel, their number (0 for padding), and their weights."""
+    """Fills `taps` with each output's first source pixel and tap count (0 for padding), and `weights`, on one axis."""
     radius = max(extent / len(taps), 1.0)
     for i in range(len(taps)):
         centre = _centre(i, len(taps), start, extent, size, shift, flip)

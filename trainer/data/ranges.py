@@ -21,12 +21,12 @@ LARGEST = 1e30  # a value past this marks missing data
 NOT_FINITE = "NaN or Inf, or a mark for missing data such as -3.4e38"
 
 _DEPTHS = (8, 10, 12, 14, 16, 24, 31, 32, 63, 64)
-_OVERSHOOT = 0.1  # of floats past black or white, as resizing and sharpening leave
+_OVERSHOOT = 0.1  # how far floats may go past black or white, as a fraction; resizing and sharpening cause this
 
 
 @dataclass(frozen=True)
 class Values:
-    """What some images of one type hold."""
+    """The type and the statistics of a set of images."""
 
     dtype: np.dtype
     low: float
@@ -63,8 +63,8 @@ def type_range(dtype: np.dtype) -> Range:
     return 0.0, float(white(dtype))
 
 
-def settle_range(values: Values, data: DataSpec, where: str) -> Range:
-    """The spec's range, if the images bear it out; else the one that they have."""
+def choose_range(values: Values, data: DataSpec, where: str) -> Range:
+    """The spec's pixel range, which must fit the images; or if the spec has none, the range found from them."""
     if data.pixel_type not in (None, values.dtype.name):
         raise InputError(f"data.pixel_type: the images in {where} are {values.dtype}; leave the key out")
     if not isinstance(data.pixel_range, tuple):
@@ -79,7 +79,7 @@ def settle_range(values: Values, data: DataSpec, where: str) -> Range:
 
 
 def refuse_other_scale(train: Values, val: Values, data: DataSpec, where: str) -> None:
-    """As where only the training images were divided by 255."""
+    """Refuses splits whose scales differ greatly, as when only the training images were divided by 255."""
     sizes = [(max(abs(one.low), abs(one.high)), abs(one.mean) + one.std) for one in (train, val)]
     is_apart = any(all(a > 8 * b > 0 for a, b in zip(*pair, strict=True)) for pair in (sizes, sizes[::-1]))
     if is_apart and train.dtype == val.dtype and data.pixel_range is None:
@@ -138,7 +138,7 @@ def _for_each_channel(
 
 
 def for_values(rule: Preprocessing, values: Values, given: Range | None = None) -> tuple[Preprocessing, str | None]:
-    """A trained model's rule for other images than it learnt from, and a remark if their range had to be guessed.
+    """A trained model's rule, adapted to new images, and a remark if their range had to be guessed.
 
     `given` is their range, if the user has stated it. Images that cannot be brought to the model's range are refused.
     """

@@ -11,7 +11,7 @@ def choose_resizing(data: DataSpec, origin: Preprocessing | None, shape: Shape, 
     """A rule that does not yet normalise. `is_native`: every image has the input's size already."""
     rule = Preprocessing(input_shape=shape, scale=1, mean=(), std=())
     if data.augments("random_crop") or (data.per_pixel and is_native):
-        return replace(rule, resize="none")  # the model learns things at their own scale, and must be shown them so
+        return replace(rule, resize="none")  # the model learns objects at their original scale, so never resize
     if origin and origin.resize == "crop" and not data.per_pixel and data.resize != "whole":
         return replace(rule, resize="crop", crop_fraction=origin.crop_fraction, interpolation=origin.interpolation)
     return replace(rule, resize=data.resize or "whole")

@@ -1,4 +1,4 @@
-"""A few of a job's validation samples by name, to be looked at. Nothing else is decoded."""
+"""Reads a few of a job's validation samples by name, for display. Nothing else is decoded."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ class Sample(NamedTuple):
 
 
 def read_samples(spec: JobSpec, names: Sequence[str], side: int, legend: Legend | None = None) -> list[Sample | None]:
-    """None for one that has gone or cannot be read. Files are shrunk to a shorter side of `side`.
+    """The named samples, with None for any that is missing or unreadable. Files shrink to a shorter side of `side`.
 
     Masks are read if there is a `legend`, as `Legend.of_model` gives.
     """

@@ -58,7 +58,7 @@ def train_batches(
 
 
 def _drawn(seed: int, epoch: int, chances: np.ndarray) -> np.ndarray:
-    """As many samples as there are. Each comes as often as its chance, rounded up or down; see `Split` on repeats."""
+    """One epoch's weighted draw. Each sample comes `chances[i]` times, rounded up or down; see `Split` on repeats."""
     count, order = len(chances), permutation(seed, "sampling", epoch, len(chances))
     marks = np.arange(count) + uniform(seed, "sampling offset", epoch, np.zeros(1, np.int64), 1)[0]
     places = np.minimum(np.searchsorted(np.cumsum(chances[order]), marks, side="right"), count - 1)

@@ -24,7 +24,7 @@ from fusefleet.trainer.data.source import Progress
 
 SPLITS = ("test", "val", "train")
 
-# What was true of the training data, and need not be of other data.
+# Keys that describe the training data, and are cleared since they may not hold for other data.
 _PLACES = dict.fromkeys(("images", "masks", "layout", "channels_first"))
 _VALUES = dict.fromkeys(("mask_values", "mask_format", "classes", "pixel_type", "pixel_range", "found"))
 
@@ -39,18 +39,18 @@ class TestSet:
 def open_test_set(
     path: Path, split: str | None, model: CheckpointData, changed: dict[str, Any], progress: Progress
 ) -> TestSet:
-    """The named split, or the first that there is. `changed` has keys of `data` that say how it is read."""
+    """Opens the named split, or the first of `SPLITS` that exists. `changed` overrides keys of the spec's `data`."""
     own = model.spec.data
     if path.is_dir() and holds_image_files(path) and not changed.keys() & {"layout", "masks"}:
         from fusefleet.trainer.data.starting import find_data  # Pillow is slow to import
 
-        path = find_data(path)[0]  # which may be a table in it
+        path = find_data(path)[0]  # the data may be a table in the folder
     is_own = own.path is not None and os.path.realpath(own.path) == os.path.realpath(path)
     # Without a split of that name, the samples that were held out are among those of the training split.
     wanted = (split, "train") if split == "val" else (split,) if split else SPLITS
     contents, is_whole = _read(path, wanted, model, changed, is_own, progress)
     ((name, part),) = contents.parts.items()
-    known = model.samples or (_samples_again(path, model, progress) if is_own or split == "val" else None)
+    known = model.samples or (_recovered_digests(path, model, progress) if is_own or split == "val" else None)
     digests = part.images.digests(part.rows, progress)
     is_held = np.isin(digests, known.val) if known else np.zeros(len(part), bool)
     if split == "val" and name != split:
@@ -92,9 +92,9 @@ def open_test_set(
 def _read(
     path: Path, wanted: Sequence[str], model: CheckpointData, changed: dict[str, Any], is_own: bool, progress: Progress
 ) -> tuple[Contents, bool]:
-    """The split's contents, and whether it is all that there is.
+    """The split's contents, and whether it is the data's only split.
 
-    Other data is often described by the model's keys, and else it is looked at afresh.
+    It tries the keys of the model's spec, which often fit other data too, and also finding the layout afresh.
     """
     stored = model.spec.data.model_copy(
         update=_VALUES | {"split": DataSpec.model_fields["split"].default, "builtin": None}
@@ -142,8 +142,8 @@ def _read_arrays(
     return contents, not isinstance(layout, str | None) and list(layout.places) == ["train"]
 
 
-def _samples_again(path: Path, model: CheckpointData, progress: Progress) -> SampleDigests | None:
-    """A checkpoint of version 1 lists no samples. If these are the very ones that it had, they are split again."""
+def _recovered_digests(path: Path, model: CheckpointData, progress: Progress) -> SampleDigests | None:
+    """Recovers the digests that a version 1 checkpoint lacks, by splitting the data again if it is unchanged."""
     spec = model.spec.model_copy(
         update={"data": model.spec.data.model_copy(update={"path": str(path), "builtin": None})}
     )
@@ -154,7 +154,7 @@ def _samples_again(path: Path, model: CheckpointData, progress: Progress) -> Sam
 
 
 def _legend(part: Part, model: CheckpointData, changed: dict[str, Any], contents: Contents) -> Legend:
-    """The model's own, unless these masks store its classes in another way."""
+    """The legend for these masks: the model's, unless they store its classes in another way."""
     assert part.entries is not None and part.masks
     trained, entries = Legend.of_model(model), part.entries
     open_spec = contents.data.model_copy(update={"classes": None})
@@ -169,7 +169,7 @@ def _legend(part: Part, model: CheckpointData, changed: dict[str, Any], contents
         own = Legend.of(find_mask_values(entries, part.masks.describe, open_spec, contents.where)[0])
     except InputError:  # a few masks may well hold only one class
         return trained
-    # Blur, or another way to store the same values.
+    # The masks may hold the model's values, but blurred or in another format.
     alike = replace(trained, format=own.format)
     if own.format.match == "nearest" and trained.classes.keys() >= own.classes.keys():
         alike = replace(alike, classes={value: trained.classes[value] for value in own.classes})
@@ -191,7 +191,7 @@ def _legend(part: Part, model: CheckpointData, changed: dict[str, Any], contents
     values = [value for legend in (own, trained) for value in legend.predicted_values().tolist()]
     is_ordered = max(values) < COLOUR or (len(own.names) == 2 and values[0] == values[2] == 0)
     if len(own.names) != len(trained.names) or not is_ordered:
-        return trained  # which names the value that it lacks
+        return trained  # applying it raises an error that names the unknown value
     ranks = np.argsort(trained.predicted_values()).tolist()
     pairs = [f"{key_of(value)} as `{trained.names[rank]}`" for value, rank in zip(values, ranks, strict=False)]
     contents.notes.append(

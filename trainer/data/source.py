@@ -18,11 +18,11 @@ _MAX_SPAN = 1 << 24
 
 
 def quietly(phase: str, done: int, total: int) -> None:
-    """Progress that nobody watches."""
+    """A `Progress` that reports nothing."""
 
 
 def white(dtype: np.dtype) -> int:
-    """The value that becomes 1."""
+    """The value of white in this type, which is scaled to 1."""
     return 1 if dtype.kind == "f" else int(np.iinfo(dtype).max)
 
 
@@ -37,7 +37,7 @@ class ImageSource(Protocol):
 
     @property
     def kind(self) -> str:
-        """What a fingerprint knows of it, besides `contents`."""
+        """The source's format, which goes into the fingerprint along with `contents`."""
 
     @property
     def private_bytes(self) -> int:
@@ -47,29 +47,29 @@ class ImageSource(Protocol):
         """int64 [N, 2]: heights and widths; for volumes [N, 3], with their depths first."""
 
     def own_sizes(self, rows: np.ndarray) -> np.ndarray:
-        """The same, before decoding resized them."""
+        """Like `sizes`, but before decoding resized the images."""
 
     def names(self, rows: np.ndarray) -> list[str]:
-        """What the user calls them."""
+        """What the user calls these images."""
 
     def describe(self, row: int) -> str:
-        """One of them, for a message."""
+        """One image's name, for a message."""
 
     def digests(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
         """uint64 [N]: a hash of each image, which its copies share."""
 
     def entries(self, rows: np.ndarray, progress: Progress) -> np.ndarray:
-        """Of masks: the values in these rows, which are in order."""
+        """For masks: an `ENTRY` for each value in each of these rows, which must be sorted."""
 
     def class_table(self, entries: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Of masks, given each entry's class: `Masks.table` and `Masks.starts`."""
+        """For masks: `Masks.table` and `Masks.starts`, given each entry's class."""
 
     def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
         """Arrays that change if any of these images does."""
 
 
 class PlaneSource(ImageSource, Protocol):
-    """One of 2-D images, which the loader reads by lines."""
+    """A source of 2-D images, which the loader reads by lines."""
 
     def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Read-only flat values, and where in them each image's lines from `bands[n, 0]` to `bands[n, 1]` start."""
@@ -110,7 +110,7 @@ class ArraySource:
     def read(self, rows: np.ndarray, bands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         _, height, width, channels = self.array.shape
         values = self.array.reshape(-1)
-        values.flags.writeable = False  # as a mapped file is, so that one compiled version serves both
+        values.flags.writeable = False  # like a mapped file, so that numba compiles one version for both
         return values, (rows * height + bands[:, 0]) * (width * channels)
 
     def names(self, rows: np.ndarray) -> list[str]:
@@ -120,7 +120,7 @@ class ArraySource:
         return f"{self.name}: sample {row}"
 
     def moments(self, rows: np.ndarray, progress: Progress) -> tuple[np.ndarray, np.ndarray]:
-        pivot = self.array[rows[0], 0, 0].astype(np.float64)  # sums about it lose no digits to a large mean
+        pivot = self.array[rows[0], 0, 0].astype(np.float64)  # subtracted, so that a large mean costs no precision
         sums, squares = np.zeros(self.channels), np.zeros(self.channels)
         for block in self.contents(rows, progress):
             offsets = np.subtract(block.reshape(-1, self.channels).T, pivot[:, None], order="C")  # [C, pixels]
@@ -141,7 +141,7 @@ class ArraySource:
         return np.concatenate(tables)
 
     def class_table(self, entries: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One table for all rows. It spans the values that count, and any other is ignored."""
+        """One table for all rows. It spans the values that have a class, and any other value is ignored."""
         values, counted = entries["value"][classes >= 0], classes[classes >= 0]
         low, high = values.min(initial=0), values.max(initial=0)
         if high - low > _MAX_SPAN:

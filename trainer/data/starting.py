@@ -24,7 +24,7 @@ _USUAL = task_kind(None).name
 
 
 def find_data(path: Path) -> tuple[Path, str]:
-    """What to give as `data.path`, and the task. What cannot be made out is left for the check to explain.
+    """What to give as `data.path`, and the task. Errors are ignored here, since checking the job reports them.
 
     For a folder that has no classes and no masks, the path is that of the one table or file of arrays in it.
     """
@@ -64,7 +64,7 @@ def _files_of_samples(tree: Tree) -> list[tuple[Path, str]]:
 
 
 def _task_of_table(path: Path) -> str:
-    """Where the table could be read as classes, another task has to claim that very column."""
+    """Guesses the task. If a column can be read as classes, another task wins only if it claims that same column."""
     plain, refusal = _plain(path), None
     try:
         columns = list_manifest(path, plain, quietly).data.columns

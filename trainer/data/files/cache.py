@@ -1,6 +1,6 @@
 """The folder of decoded images that ranks and jobs share. No failure here is an error: it only costs decoding.
 
-KEY.pixels   a shard's images, one after another      KEY.index   what is known of them, and a checksum
+KEY.pixels   a shard's images, one after another      KEY.index   the images' records, and a checksum
 KEY.lock     held by whoever is decoding the shard    ID.lease    the keys that a living process uses
 KEY.upload   the upload that the images come from, with which they are removed
 
@@ -25,7 +25,7 @@ from fusefleet.system.file_locks import try_lock, wait_for_lock
 from fusefleet.system.image_cache import cache_folder, forget_deleted_uploads, key_and_kind, upload_around
 
 DEFAULT_GB = 50
-_SPARE_BYTES = 2 << 30  # of the disk, for checkpoints and for everyone else
+_SPARE_BYTES = 2 << 30  # of the disk are left free, for checkpoints and other programs
 _OPEN_FILES = 64
 
 
@@ -38,7 +38,7 @@ def _limit_bytes() -> float:
 
 
 class ImageCache:
-    """One user's view. While it lives, no process evicts its `keys`. `source` is the folder of the images."""
+    """A handle on the cache. While it exists, no process evicts its `keys`. `source` is the folder of the images."""
 
     def __init__(self, keys: Sequence[str], source: Path) -> None:
         self.folder, self._limit, self._upload = cache_folder(), _limit_bytes(), upload_around(source)
@@ -73,7 +73,7 @@ class ImageCache:
                     file.write(hashlib.sha256(content).digest() + content)
 
     def path(self, key: str) -> Path:
-        """Of the shard's pixels, which may be gone."""
+        """The file of the shard's pixels, which may have been evicted."""
         return self.folder / f"{key}.pixels"
 
     def holds(self, key: str, size: int) -> bool:
@@ -86,7 +86,7 @@ class ImageCache:
         return False
 
     def read(self, key: str, offset: int, size: int) -> bytes | None:
-        """Any thread may call this. Unlike a mapping, it takes from the disk only what is asked for."""
+        """Thread-safe. Unlike a memory map, it reads from the disk only the bytes that are asked for."""
         try:
             with ExitStack() as opened:
                 if (file := self._open.get(key)) is None:
@@ -111,7 +111,7 @@ class ImageCache:
 
     @contextmanager
     def writing(self, key: str) -> Iterator[Callable[[memoryview], None]]:
-        """Takes a shard's pixels piece by piece, and keeps them if they all fit."""
+        """Yields a function that writes a shard's pixels piece by piece. The shard is kept only if all of it fits."""
         partial, written = self.folder / f".{key}.pixels.{secrets.token_hex(4)}.partial", 0
 
         def write(piece: memoryview) -> None:
@@ -139,7 +139,7 @@ class ImageCache:
                     partial.replace(self.path(key))
 
     def make_room(self, size: int) -> bool:
-        """Evicts what was used longest ago, but nothing in use. After one refusal, this user asks for no more."""
+        """Evicts the least recently used shards that no process leases. After one failure, it always returns False."""
         if not self._is_full:
             self._is_full = True
             with suppress(OSError), self._exclusively():

@@ -63,11 +63,11 @@ class Table:
         return set(words(self.header[index])) if self.header else set()
 
     def is_label(self, index: int) -> bool:
-        """`Class` and `label_name` are, but `zoom_level` and `label_source` are not."""
+        """Whether the header names a label: `Class` and `label_name`, but not `zoom_level` or `label_source`."""
         return bool(said := self.words(index) - {"id", "name", "code", "idx", "index"}) and said <= _LABEL_WORDS
 
     def split(self, index: int, cell: str) -> str | None:
-        """A column such as `is_valid` holds flags."""
+        """The split that a cell names. In a column such as `is_valid`, the cell is a true or false flag."""
         if "is" in self.words(index) and (flag := _FLAGS.get(cell.lower())) is not None:
             named = split_named(" ".join(self.words(index) - {"is"}))
             return named and (named if flag else "val" if named == "train" else "train")
@@ -85,13 +85,13 @@ def find_table(path: Path, rows: list[Row], lookup: Lookup, *, needs_labels: boo
     usual, first = max(widths, key=widths.__getitem__, default=1), rows[: _TITLE_ROWS + 1]
     plain = (n for n, row in enumerate(first) if {"path", "label"} <= {cell.lower() for cell in row.cells})
     if (at := next(plain, None)) is None:
-        # Titles are narrower than the table, or come before a row that is no sample either.
+        # Title rows are skipped: the header is the last full-width row before the first sample.
         wide = [n for n, row in enumerate(first) if _filled_width(row.cells) >= usual] or [0]
         sample = next((n for n in wide if _is_sample(rows, n, lookup)), wide[0] + 1)
         if (at := max((n for n in wide if n < sample), default=None)) is None:
             return Table(path, None, rows[sample:], max(_filled_width(row.cells) for row in rows[sample:]))
     header = rows[at].cells
-    body = [row for row in rows[at + 1 :] if row.cells != header]  # which comes again where two files were joined
+    body = [row for row in rows[at + 1 :] if row.cells != header]  # the header repeats where two files were joined
     return Table(path, header, body, len(header))
 
 
@@ -100,11 +100,12 @@ def _filled_width(cells: Sequence[str]) -> int:
 
 
 def _is_sample(rows: list[Row], at: int, lookup: Lookup) -> bool:
-    """It names an image. If that one is missing, a cell that comes again below it still shows that it is no header."""
+    """Whether the row is a sample and not a header: it names an image, or one of its cells recurs lower down."""
     cells = rows[at].cells
     if any(map(is_image_name, cells)):
         return True
-    is_numbered = [cell for cell in cells if cell] == list(map(str, range(len(cells) - (not cells[0]))))  # as by pandas
+    # pandas writes the header 0, 1, 2 and so on for columns with no names.
+    is_numbered = [cell for cell in cells if cell] == list(map(str, range(len(cells) - (not cells[0]))))
     is_named = any("id" in words(cell) or cell.lower() in {*_PATH_WORDS, "name"} for cell in cells)
     if is_named or (is_numbered and at == 0 and cells[-1] not in [row.cells[-1] for row in rows[1:200]]):
         return False
@@ -136,7 +137,7 @@ def find_columns(table: Table, data: DataSpec, images: Lookup, masks: Lookup) ->
 
     is_open = "split" not in chosen and not data.is_literal
     if is_open and (splits := [index for index in free() if _holds_splits(table, index)]):
-        chosen["split"] = [_one(table, "split", splits, chosen)]
+        chosen["split"] = [_only_candidate(table, "split", splits, chosen)]
     if "path" not in chosen:
         chosen["path"] = [_file_column(table, "path", free(), images, chosen)]
     if "label" not in chosen and data.masks and not any(_names_files(table, index, masks) for index in free()):
@@ -156,15 +157,18 @@ def _columns(table: Table, chosen: dict[str, list[int]]) -> Columns:
 
 
 def _holds_splits(table: Table, index: int) -> bool:
-    """If it also holds something else, reading it says so: its test rows must not be trained on for that."""
+    """Whether the column names splits. Stray values do not rule it out, or its test rows would be trained on.
+
+    They are reported when the column is read.
+    """
     values = set(table.column(index)) - {""}
     splits = {table.split(index, cell) for cell in values} if len(values) < 20 else set()
     is_named = table.words(index) & _SPLIT_WORDS
     return len(splits - {None}) > 1 or bool(is_named and splits - {None}) or splits == {"train"}
 
 
-def _found(table: Table, index: int, lookup: Lookup) -> float:
-    """The share of a few of its cells that name a file."""
+def _share_found(table: Table, index: int, lookup: Lookup) -> float:
+    """The fraction of a sample of the column's cells that name an existing file."""
     cells = table.column(index)[:: len(table.rows) // _PROBES + 1]
     return sum(bool(cell and lookup.candidates(cell)) for cell in cells) / len(cells)
 
@@ -172,7 +176,7 @@ def _found(table: Table, index: int, lookup: Lookup) -> float:
 def _names_files(table: Table, index: int, lookup: Lookup) -> bool:
     cells = table.column(index)
     return 2 * sum(map(is_image_name, cells)) > len(cells) or (
-        len(set(cells)) > min(len(cells) // 4, 20) - 1 and _found(table, index, lookup) > 0.5
+        len(set(cells)) > min(len(cells) // 4, 20) - 1 and _share_found(table, index, lookup) > 0.5
     )
 
 
@@ -181,7 +185,7 @@ def path_column(table: Table, lookup: Lookup) -> int:
 
 
 def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen: dict[str, list[int]]) -> int:
-    """A column of labels or of row numbers may fit files that are named by numbers, so the header has a say too."""
+    """The column that names the files. Labels or row numbers can match numbered files, so the header counts too."""
     scores = {}
     for index in free:
         if _names_files(table, index, lookup):
@@ -194,7 +198,7 @@ def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen
                 is_image_name(cells[0]),
                 is_varied,
                 is_named,
-                _found(table, index, lookup),
+                _share_found(table, index, lookup),
             )
     if not scores:
         first = some([cell[:40] for cell in table.rows[0].cells])
@@ -203,7 +207,7 @@ def _file_column(table: Table, key: str, free: list[int], lookup: Lookup, chosen
             f"{table.path}: no column names {kind} that are in {lookup.tree.root} or below it (line "
             f"{table.rows[0].line} has {first}); set `data.{kind}` to their folder, and `data.columns.{key}`"
         )
-    return _one(table, key, [index for index in scores if scores[index] == max(scores.values())], chosen)
+    return _only_candidate(table, key, [index for index in scores if scores[index] == max(scores.values())], chosen)
 
 
 def _labels(table: Table, free: list[int], chosen: dict[str, list[int]]) -> list[int]:
@@ -220,26 +224,29 @@ def _labels(table: Table, free: list[int], chosen: dict[str, list[int]]) -> list
     if not (likely := named or others or free):
         raise InputError(f"{table.path} has no column of labels")
 
-    def doubt(index: int) -> tuple[bool, bool, int]:
-        """The best guess holds no amounts, and is called as `tumour_grade` is."""
+    def sort_key(index: int) -> tuple[bool, bool, int]:
+        """A sort key. The likeliest column has no decimals, a name that ends in a label word, and few values."""
         last = words(table.header[index])[-1:] if table.header else []
         return any("." in cell for cell in values[index]), _LABEL_WORDS.isdisjoint(last), len(values[index])
 
-    likely.sort(key=doubt)
-    # `class_id` and `class_name` say the same, and the names are the better to read.
+    likely.sort(key=sort_key)
+    # Of columns that say the same, such as `class_id` and `class_name`, prefer the one with names.
     if len(set(zip(*map(table.column, likely), strict=True))) == min(len(values[index]) for index in likely):
         return [max(likely, key=lambda index: not all(cell.isdigit() for cell in values[index]))]
-    return [_one(table, "label", likely, chosen)]
+    return [_only_candidate(table, "label", likely, chosen)]
 
 
 def _is_identifier(table: Table, index: int) -> bool:
-    """Row numbers and patients are no labels."""
+    """Whether the column holds row numbers or ids, such as patients', and so cannot be the labels."""
     is_counter = set(table.column(index)) - {""} in ({*map(str, range(n, n + len(table.rows)))} for n in (0, 1))
     return is_counter or bool(table.words(index) & {*PEOPLE, "id"})
 
 
 def _targets(table: Table, free: list[int], chosen: dict[str, list[int]], task: Task) -> list[int]:
-    """All that fit the task. One that is named as labels are comes first, and with none that fits, any may do."""
+    """The columns whose cells fit the task. If fewer than three fit, a single column with a label's name wins.
+
+    If that leaves none, the columns are chosen as for classification.
+    """
     usable = [index for index in free if not _is_identifier(table, index) and not table.words(index) & _NO_TARGETS]
     named = [
         index
@@ -250,7 +257,7 @@ def _targets(table: Table, free: list[int], chosen: dict[str, list[int]], task: 
     return (named if len(named) == 1 and len(fitting) < 3 else fitting) or _labels(table, free, chosen)
 
 
-def _one(table: Table, key: str, indices: list[int], chosen: dict[str, list[int]]) -> int:
+def _only_candidate(table: Table, key: str, indices: list[int], chosen: dict[str, list[int]]) -> int:
     if len(indices) > 1:
         guess = _columns(table, chosen | {key: indices[:1]}).model_dump(exclude_none=True)
         keys = ", ".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in guess.items())

@@ -26,7 +26,7 @@ _BUDGET = DecodeMemory()
 
 @dataclass(frozen=True, kw_only=True)
 class Picture:
-    pixels: np.ndarray  # [H, W, C], C order. A mask's are places in its `entries`.
+    pixels: np.ndarray  # [H, W, C], C order. For a mask, they are indices into `entries`.
     own_size: Pair  # before resizing
     extremes: tuple[float, float] = (0, 255)  # before resizing too; NaN if a value is not finite
     digest: int = 0  # of its pixels before resizing; 0 for a JPEG, whose pixels depend on how it is decoded
@@ -88,7 +88,7 @@ def _image(raw: Raw, form: Form) -> Picture:
     content, extremes, digest = raw.pixels, (0.0, 255.0), xxhash.xxh3_64()
     if isinstance(content, np.ndarray):
         if raw.has_alpha and form.transparency != "channel":
-            content = _on_ground(content, form.transparency)
+            content = _on_background(content, form.transparency)
         if content.dtype != np.uint8:
             low, high = float(content.min()), float(content.max())
             extremes = (low, high) if low > -LARGEST and high < LARGEST else (np.nan, np.nan)
@@ -115,20 +115,20 @@ def _mask(raw: Raw, form: Form) -> Picture:
     return Picture(pixels=places[..., None], own_size=raw.own_size, entries=entries, is_turned=raw.is_turned)
 
 
-def _on_ground(pixels: np.ndarray, transparency: str) -> np.ndarray:
-    """Laid on white as viewers do, unless all that can be seen is so light that it would vanish there."""
+def _on_background(pixels: np.ndarray, transparency: str) -> np.ndarray:
+    """Blends onto a white background, as viewers do, or onto black if the content would be too light to see."""
     colours, alpha, top = pixels[..., :-1], pixels[..., -1:], white(pixels.dtype)
     if transparency == "drop" or not alpha.any():  # some programs leave the channel empty
         return colours
     step = len(pixels) // 512 + 1
     is_dark, weights = colours[::step].min(axis=2) < 0.8 * top, alpha[::step, :, 0].astype(np.float32)
     is_light = (weights * is_dark).sum() < 0.02 * weights.sum()
-    ground = 0 if transparency == "black" or (transparency == "auto" and is_light) else top
+    background = 0 if transparency == "black" or (transparency == "auto" and is_light) else top
     result, lines = np.empty(colours.shape, pixels.dtype), max((1 << 18) // pixels.shape[1], 1)
     for start in range(0, len(pixels), lines):
         cover = alpha[start : start + lines] / np.float32(top)
         result[start : start + lines] = _rounded(
-            colours[start : start + lines] * cover + ground * (1 - cover), pixels.dtype
+            colours[start : start + lines] * cover + background * (1 - cover), pixels.dtype
         )
     return result
 
@@ -149,7 +149,7 @@ def _window(own_size: Pair, decoded_size: Pair, form: Form) -> tuple[Pair, np.nd
         return None
     if form.resize == "crop":
         box = plain_boxes(np.array([own_size]), size, form.resize, form.crop_fraction)[0]
-    return size, box * np.tile(np.divide(decoded_size, own_size), 2)  # a draft is smaller
+    return size, box * np.tile(np.divide(decoded_size, own_size), 2)  # a JPEG may have been decoded smaller
 
 
 def _resized(content: np.ndarray | Image.Image, own_size: Pair, form: Form) -> np.ndarray:

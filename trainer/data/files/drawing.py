@@ -23,7 +23,7 @@ _SAMPLES, _COLUMNS, _CELL, _CAPTION, _GAP = 32, 8, 160, 16, 4
 
 
 def _palette() -> np.ndarray:
-    """uint8 [256, 3]: PASCAL VOC's colours, which deal a label's bits out to the channels from the top down."""
+    """uint8 [256, 3]: PASCAL VOC's palette, which spreads a label's bits over the channels' highest bits."""
     bits = np.arange(256)[:, None, None] >> (3 * np.arange(3) + np.arange(3)[:, None]) & 1  # [label, channel, place]
     return (bits << (7 - np.arange(3))).sum(axis=2).astype(np.uint8)
 
@@ -41,7 +41,7 @@ def write_mask(path: Path, mask: np.ndarray, legend: Legend) -> None:
 
 
 def require_replaceable(path: Path) -> None:
-    """Only a PNG of our own making may be written over: never a photograph, or a mask that someone drew."""
+    """Only a PNG that fusefleet wrote may be overwritten: never a photograph, or a mask that someone drew."""
     if not path.exists():
         return
     if path.is_file():
@@ -91,7 +91,7 @@ def save_sheet(path: Path, cells: Sequence[tuple[np.ndarray, str]], size: tuple[
     across, down = _CELL + _GAP, size[1] + _CAPTION + _GAP
     sheet = Image.new("RGB", (columns * across, math.ceil(len(cells) / columns) * down), (224, 224, 224))
     font = None
-    with suppress(OSError, ImportError):  # Pillow's own has no accents
+    with suppress(OSError, ImportError):  # Pillow's default font has no accents
         font = ImageFont.truetype("DejaVuSans.ttf", 11)
     for number, (pixels, caption) in enumerate(cells):
         cell = Image.new("RGB", (_CELL, size[1] + _CAPTION), (224, 224, 224))

@@ -15,7 +15,7 @@ class Entry(NamedTuple):
     label: str  # a class's name, or a mask's path
     group: str | None = None  # from a table's column
     line: int = 0  # in a table
-    cells: tuple[str, ...] = ()  # in place of the label, for a task with targets: those of a table's columns
+    cells: tuple[str, ...] = ()  # replaces `label` in a task with targets: the row's cells in the target columns
 
     @property
     def values(self) -> tuple[str, ...]:
@@ -35,7 +35,7 @@ class Listing:
         return self.table or self.folder
 
     def place(self, entry: Entry) -> str:
-        """Of a sample's label, for a message."""
+        """Where a sample's label comes from, for a message."""
         return f"{self.table}, line {entry.line}" if self.table else str(self.folder / entry.path)
 
 
@@ -59,7 +59,7 @@ def keep_inner_splits(listing: Listing, folders_of: Callable[[Entry], list[str]]
 
 
 def keep_named_splits(listing: Listing) -> None:
-    """The same where every file says its split, as `train_1.bmp` and `testA_1.bmp` do."""
+    """Like `keep_inner_splits`, for data whose file names all hold their split, as `train_1.bmp` and `testA_1.bmp`."""
     said = {}
     for entry in listing.splits["train"]:
         own = PLAIN_SPLITS.keys() & set(words(entry.path.rpartition("/")[2]))

@@ -1,4 +1,4 @@
-"""What decoding is to make of an image file."""
+"""The size and format to which an image file is decoded."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,7 +10,7 @@ from fusefleet.configs.sections.data import DataSpec
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
-    """`shrink` keeps an image's shape, with a shorter side of at most `size`'s longer."""
+    """With `resize="shrink"`, an image keeps its aspect ratio, and its shorter side is at most `max(size)`."""
 
     size: Pair = (1, 1)
     resize: Literal["whole", "crop", "none", "shrink"] = "none"

@@ -18,7 +18,7 @@ from fusefleet.trainer.data.names import class_name, role_named, split_named
 
 
 def groups_by_split(listing: Listing) -> dict[str, list[str]]:
-    """Empty if the samples are not grouped. A group that the data's own splits cut in two is refused."""
+    """Each sample's group, by split; empty without grouping. A group in both `train` and another split is refused."""
     by = listing.data.split.group_by
     if by is None and not (listing.data.columns and listing.data.columns.group):
         return {}
@@ -49,7 +49,7 @@ def _group(entry: Entry, by: NamePattern | int | str | None) -> str:
 
 
 def copies_in_test_split(listing: Listing, train: Part) -> list[str]:
-    """A warning. The test split is not decoded, and only a file that has a training file's size is read."""
+    """Warns of test images that are copies of training images. Only files of matching size are read, none decoded."""
     source, tests, copies = pictures(train.images), listing.splits.get("test", []), []
     records = source.survey.records[train.rows] if tests else np.zeros(0, source.survey.records.dtype)
     sizes, by_crc = (

@@ -29,7 +29,7 @@ def find_layout(tree: Tree, per_pixel: bool, classes: Collection[str] = ()) -> L
             "the folders are the classes, set `data.layout: literal`"
         )
     places = _class_places(tree, top, classes)
-    # One folder beside a table is where its images are kept.
+    # With a table present, a single folder is taken to hold the table's images, and not to be a class.
     needed = 2 if tables_in(tree) and not classes else 1
     if (train := places.get("train")) and "*" not in train.images and len(tree.folders(train.images)) < needed:
         raise InputError(
@@ -44,14 +44,14 @@ def has_masks(tree: Tree) -> bool:
 
 
 def tables_in(tree: Tree) -> list[str]:
-    """Those that lie with the data, and not those that are deep inside it."""
+    """The tables at or near the top of the data, without readmes and the like. Deeper folders are not searched."""
     folders = dict.fromkeys((".", _unwrapped(tree, "."), *tree.contents(".").folders[:20]))
     found = (path for folder in folders for path in tree.contents(folder).others)
-    return [path for path in found if path.lower().endswith(TABLE_SUFFIXES) and not _is_prose(path)]
+    return [path for path in found if path.lower().endswith(TABLE_SUFFIXES) and not _is_documentation(path)]
 
 
 def literal_layout(tree: Tree, per_pixel: bool) -> Layout:
-    """By the plain names alone: train/, val/ and test/, and in them images/ and masks/."""
+    """The layout by exact folder names alone: train/, val/ and test/, and in them images/ and masks/."""
 
     def holds_only_folders(folder: str) -> bool:
         return bool(tree.contents(folder).folders) and not tree.contents(folder).images
@@ -74,7 +74,7 @@ def literal_layout(tree: Tree, per_pixel: bool) -> Layout:
 
 
 def _unwrapped(tree: Tree, folder: str, classes: Collection[str] = ()) -> str:
-    """Unpacking an archive often leaves the data further down."""
+    """Descends through folders that only wrap another, as unpacking an archive often leaves them."""
     while len(inner := _main_folders(tree, folder)) == 1 and tree.holds_only_folders(inner[0]):
         name = name_of(inner[0])
         is_split = splits_among([name]) and not splits_among(map(name_of, tree.folders(inner[0])))
@@ -85,7 +85,7 @@ def _unwrapped(tree: Tree, folder: str, classes: Collection[str] = ()) -> str:
 
 
 def _main_folders(tree: Tree, folder: str) -> list[str]:
-    """Without docs/preview.png, if all the rest is in one folder of folders."""
+    """The subfolders of `folder`. If one holds nearly all images, strays such as docs/preview.png are left out."""
     counts = {path: len(list(islice(tree.images(path), 100))) for path in tree.folders(folder)}
     full = [
         path
@@ -108,14 +108,14 @@ def _class_places(tree: Tree, top: str, classes: Collection[str]) -> dict[str, S
     folders = {split: _within(tree, path) for split, path in _one_for_each(tree, named).items()}
     if "train" not in folders and len(inner) > len(named) + 1:
         return {split: SplitLocation(images=path) for split, path in (folders | {"train": top}).items()}
-    # A split whose images are in no class folders has no labels, and is named as left out.
+    # A split with no class folders has no labels. It is dropped here, and the listing reports it as left out.
     return {
         split: SplitLocation(images=path) for split, path in folders.items() if split == "train" or tree.folders(path)
     }
 
 
 def _within(tree: Tree, split: str) -> str:
-    """train/train/ and train/images/ may hold the class folders. Any other lone folder is a class."""
+    """The folder of a split's classes: the split itself, or a wrapper in it such as train/train/ or train/images/."""
     inner = tree.folders(split)
     is_wrapper = len(inner) == 1 and (
         split_named(name := name_of(inner[0])) or role_named(name) or name == name_of(split)
@@ -140,7 +140,7 @@ def _one_for_each(tree: Tree, named: Mapping[str, str]) -> dict[str, str]:
 
 
 def _has_masks_in_class_folders(tree: Tree, top: str) -> bool:
-    """Such data serves either task."""
+    """Whether masks lie beside their images in class folders. Such data suits classification and segmentation."""
     top = next((path for path, split in _splits(tree, top).items() if split == "train"), top)
     inner = [name_of(path) for path in tree.folders(top)]
     deeper = [name_of(path) for folder in tree.folders(top) for path in tree.folders(folder)]
@@ -156,5 +156,5 @@ def _table_hint(tree: Tree) -> str:
     return f". Its labels may be in {shown(tables[0])}{others}: set `data.path: {shown(tree.root / tables[0])}`"
 
 
-def _is_prose(path: str) -> bool:
+def _is_documentation(path: str) -> bool:
     return bool(re.search("readme|licen[cs]e|citation|requirements|submission", name_of(path), re.IGNORECASE))

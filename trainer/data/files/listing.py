@@ -38,11 +38,12 @@ def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Colle
         layout = literal_layout(tree, data.per_pixel) if layout else find_layout(tree, data.per_pixel, classes)
         listing.data = data if data.layout else with_found(data, layout=layout)
     accounted: set[str] = set()
-    for split, place in sorted(layout.places.items(), key=lambda item: item[0] == "train"):  # which may hold the others
+    # `train` is listed last, since its folder may contain the other splits.
+    for split, place in sorted(layout.places.items(), key=lambda item: item[0] == "train"):
         try:
             listing.splits[split] = (_pairs if data.per_pixel else _labelled)(tree, place, listing, accounted)
         except InputError:
-            if split != "test":  # which often has no labels, and which training does not need
+            if split != "test":  # a test split often has no labels, and training does not need it
                 raise
             if not data.per_pixel and (unlabelled := tree.matches(place.images)):
                 listing.notes.append(f"{folder}: left out, since they have no labels: {_by_folder(unlabelled)}")
@@ -54,12 +55,12 @@ def list_folder(folder: Path, data: DataSpec, progress: Progress, classes: Colle
             keep_named_splits(listing)
         if not (data.layout or data.per_pixel or data.class_names or classes):
             _refuse_two_levels_of_classes(listing, top)
-    _note_the_rest(tree, listing, accounted)
+    _note_unused(tree, listing, accounted)
     return listing
 
 
 def locate(folder: Path, given: str) -> str:
-    """`data.images` or `data.masks`, from the data's folder. It may have been written from a folder above that."""
+    """Resolves `data.images` or `data.masks` relative to `folder`. It may be written from up to three folders above."""
     for above in ("", "../", "../../", "../../../"):
         path = os.path.normpath(folder / above / given)
         fixed = os.path.dirname(path.partition("*")[0]) if "*" in path else path
@@ -88,7 +89,7 @@ def _list_given(tree: Tree, listing: Listing) -> None:
 
 
 def _labelled(tree: Tree, place: SplitLocation, listing: Listing, accounted: set[str]) -> list[Entry]:
-    """The class is a folder in the place, or what the first star of its pattern matches."""
+    """Lists images with their classes: a subfolder's name, or what the first star of a pattern matches."""
     top = place.images
     if "*" in top:
         entries = [Entry(path, shown(name_of(parts[0]))) for path, parts in tree.matches(top).items()]
@@ -119,7 +120,7 @@ def _labelled(tree: Tree, place: SplitLocation, listing: Listing, accounted: set
 
 
 def _without_masks(tree: Tree, top: str, entries: list[Entry], listing: Listing) -> list[Entry]:
-    """A class's folder may hold `7_mask.png` beside `7.png`."""
+    """Leaves out masks, since a class's folder may hold `7_mask.png` beside `7.png`."""
     if masks := masks_among(tree, top):
         listing.notes.append(
             f"{listing.folder}: left out, since they are masks (see `data.task: segmentation`): {some(masks)}"
@@ -129,7 +130,10 @@ def _without_masks(tree: Tree, top: str, entries: list[Entry], listing: Listing)
 
 
 def _refuse_two_levels_of_classes(listing: Listing, top: str) -> None:
-    """fold_1/ and fold_2/ may both hold cat/ and dog/. But 40X/ and 100X/ in benign/ and malignant/ are no classes."""
+    """Refuses folders whose subfolders may be the real classes, as when fold_1/ and fold_2/ both hold cat/ and dog/.
+
+    Numbered subfolders, such as 40X/ and 100X/ in benign/ and malignant/, are not taken for classes.
+    """
     inner: dict[str, set[str]] = defaultdict(set)
     for entry in listing.splits.get("train", ()):
         outer, *folders, _ = below(top, entry.path).split("/")
@@ -155,9 +159,9 @@ def _pairs(tree: Tree, place: SplitLocation, listing: Listing, accounted: set[st
     images = _by_key(tree, {path: parts for path, parts in tree.matches(place.images).items() if path not in found})
     if not images:
         raise InputError(f"{tree.root / place.images} holds no {tree.formats} images")
-    if lonely := [path for key, path in images.items() if key not in masks]:
-        problem = f"{tree.root / place.labels} has no mask for {some(lonely)}"
-        if len(lonely) == len(images):
+    if unpaired := [path for key, path in images.items() if key not in masks]:
+        problem = f"{tree.root / place.labels} has no mask for {some(unpaired)}"
+        if len(unpaired) == len(images):
             raise InputError(
                 f"{problem}; name each mask as its image is named, or give the patterns of `data.images` and "
                 '`data.masks`, such as "photos/*.jpg" and "truth/*_mask.png"'
@@ -182,12 +186,12 @@ def _by_key(tree: Tree, matches: dict[str, tuple[str, ...]]) -> dict[str, str]:
     return paths
 
 
-def _note_the_rest(tree: Tree, listing: Listing, accounted: set[str]) -> None:
-    """Nothing that looks like data is left out without a word."""
+def _note_unused(tree: Tree, listing: Listing, accounted: set[str]) -> None:
+    """Adds a warning for all files that look like data but are not used."""
     if rest := [path for path in tree.images() if path not in accounted]:
         why = "are in no pair" if listing.data.per_pixel else "are in no class's folder"
         listing.notes.append(f"{tree.root}: left out, since they {why}: {_by_folder(rest)}")
-    named = listing.data.per_pixel  # else those in class folders are named already
+    named = listing.data.per_pixel  # for classification, `_labelled` has already reported such files
     if named and (unread := [path for path in tree.others() if path.lower().endswith(_UNREAD)]):
         listing.notes.append(f"{tree.root}: left out, since they are not {tree.formats}: {_by_folder(unread)}")
     if tables := tables_in(tree):
@@ -197,7 +201,7 @@ def _note_the_rest(tree: Tree, listing: Listing, accounted: set[str]) -> None:
 
 
 def _by_folder(paths: Iterable[str]) -> str:
-    """A file at the top by its name, and the others by their number in each folder at the top."""
+    """Describes files for a message: up to three by name, and more by their count in each top-level folder."""
     paths = list(paths)
     top = os.path.commonpath([os.path.dirname(path) for path in paths]) or "."
     if len(paths) <= 3:

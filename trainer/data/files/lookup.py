@@ -23,11 +23,11 @@ class Lookup:
         self.tree, self._pattern = tree, folder if "*" in folder else None
         self._folder = os.path.dirname(folder.partition("*")[0]) or "." if self._pattern else folder
         self._is_mask, self._is_literal = is_mask, is_literal
-        self._chosen: set[tuple[str, str]] = set()  # folders, each with the split of the rows that took it
+        self._chosen: set[tuple[str, str]] = set()  # (folder, split): rows of that split took their files from there
         self._passed_over: set[tuple[str, str]] = set()
 
     def find(self, cell: str, where: str, split: str = "train", label: str = "") -> str:
-        """The path as it is written, if no file fits. The row's split or label decides between several."""
+        """The file that a cell names, or the path as written if none fits. The row's split or label breaks ties."""
         path = join(self._folder, given := _as_path(cell))
         require_inside_roots(file := self._in_full(path), f"{where}: {given[:200]}")
         if self._is_literal or self._is_there(file) or not (found := self._search(given)):
@@ -52,15 +52,17 @@ class Lookup:
         self._passed_over.update((os.path.dirname(one), split) for one in every)
         return found[0]
 
-    def is_namesake(self, path: str, split: str) -> bool:
-        """Once all rows are found: whether it lies in a folder that other rows passed over, as test/7.png for a missing
-        train/7.png does."""
+    def is_false_match(self, path: str, split: str) -> bool:
+        """Whether `path` is in a folder that other rows rejected, as when test/7.png matches a missing train/7.png.
+
+        Call it only after `find` has seen all rows.
+        """
         if not self._passed_over:
             return False
         return (place := (os.path.dirname(path), split)) in self._passed_over and place not in self._chosen
 
     def candidates(self, cell: str) -> list[str]:
-        """It tells nothing of files outside the data roots."""
+        """The files that a cell may name. It never reveals whether a file outside the data roots exists."""
         path = join(self._folder, given := _as_path(cell))
         try:
             require_inside_roots(file := self._in_full(path), "")
@@ -105,7 +107,7 @@ class Lookup:
         return paths
 
     def _folders(self) -> Iterator[str]:
-        """The nearest first."""
+        """All folders, breadth first."""
         folders = [self._folder]
         for folder in folders:
             yield folder

@@ -21,11 +21,11 @@ from fusefleet.trainer.data.source import Progress, quietly
 from fusefleet.trainer.data.volumes.tree import tree_for
 
 _FILE_FACTS = {"width", "height", "size", "channels", "format", "license", "licence"}  # columns that are no labels
-_SEVERAL = "for several labels, set `data.task: multilabel`"
+_TASK_HINT = "for several labels, set `data.task: multilabel`"
 
 
 class TableOrFoldersError(InputError):
-    """Either may say what the images are, and only the user knows."""
+    """The labels may be in the table or in the folders' names, and the user must say which."""
 
 
 class MasksInTableError(InputError):
@@ -54,8 +54,8 @@ def portable_table(path: Path, data: DataSpec) -> tuple[list[list[str]], dict[st
     rows, files, columns = dict(table.rows), {}, listing.data.columns
     entries = sorted((entry for split in listing.splits.values() for entry in split), key=lambda entry: entry.line)
     for entry in entries:
-        name = _inside(entry.path)
-        cells = [(columns.path, name), *[(columns.label, _inside(entry.label))] * data.per_pixel]
+        name = _portable_path(entry.path)
+        cells = [(columns.path, name), *[(columns.label, _portable_path(entry.label))] * data.per_pixel]
         if data.masks:
             ending = entry.label[len(without_ending(entry.label)) :]
             files[f"masks/{without_ending(name)}{ending}"] = path.parent / entry.label
@@ -68,15 +68,15 @@ def portable_table(path: Path, data: DataSpec) -> tuple[list[list[str]], dict[st
     return [*([table.header] if table.header else []), *(rows[entry.line] for entry in entries)], files
 
 
-def _inside(path: str) -> str:
-    """A file outside the table's folder keeps its own folders, which may be its group."""
+def _portable_path(path: str) -> str:
+    """A file's new path below the table's folder. A file from outside keeps its folders, which may name its group."""
     parts = os.path.normpath(path).split("/")
     own = [part for part in parts if part not in ("", "..")]
     return "/".join(own if own == parts else ["_elsewhere", str(parts.count("..")), *own])
 
 
 def refuse_other_labels(path: Path, listing: Listing) -> None:
-    """`part_1/` and `part_2/` are no classes, if the table at `path` says what each of their images is."""
+    """Refuses to take folders such as `part_1/` for classes, if the table at `path` labels their images otherwise."""
     folders = {os.path.normpath(f"{listing.folder}/{one.path}"): one.label for one in listing.splits.get("train", ())}
     lookup = Lookup(tree_for(path.parent, listing.data, lenient=True))
     try:
@@ -102,7 +102,7 @@ def refuse_other_labels(path: Path, listing: Listing) -> None:
     choice = f"set `data.path: {path}`, or if the folders are the classes, `data.layout: literal`"
     if are_people or (not agreeing and (named or are_numbered(folders.values()))):
         raise InputError(f"{path} gives the images other labels than their folders do; {choice}")
-    # Under any header, a yes or no may be the label, and so may the few values of a table that says nothing else.
+    # Whatever its header, a column may be the label if it has two values, or a few in a table of two columns.
     kinds = {index: len(set(table.column(index)) - {""}) for index in range(table.width)}
     most = max(2, len(table.rows) // 4 if table.width == 2 else 0)
     doubtful = [index for index in kinds if 1 < kinds[index] <= most and not table.words(index) & _FILE_FACTS]
@@ -154,7 +154,7 @@ def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Tabl
     for split, entries in listing.splits.items():
         for entry in entries:
             for lookup, file in [(images, entry.path), (masks, entry.label)][: 1 + data.per_pixel]:
-                if lookup.is_namesake(file, own_split or split):
+                if lookup.is_false_match(file, own_split or split):
                     raise InputError(f"{path}, line {entry.line}: its file is missing, unless it is {shown(file)}")
     if unlabelled:
         listing.notes.append(f"{path}: {unlabelled:,} rows of the test split have no label, and are left out")
@@ -163,7 +163,7 @@ def _list(path: Path, data: DataSpec, progress: Progress) -> tuple[Listing, Tabl
             _check_rows(path, listing)
         if not columns.split and len({split_named(name) for name in _folder_names(listing)} - {None}) > 1:
             keep_inner_splits(listing, lambda entry: entry.path.split("/")[:-1])
-        _note_the_rest(table, columns, listing, images)
+        _note_unused(table, columns, listing, images)
     return listing, table
 
 
@@ -202,7 +202,7 @@ def _rows(table: Table, columns: Columns, has_targets: bool) -> Iterator[tuple[i
     chosen = columns.label if isinstance(columns.label, tuple) else (columns.label,)
     labels = list(zip(*map(cells, chosen), strict=True))
     if isinstance(columns.label, tuple) and not has_targets:
-        labels = list(zip(_marked(table, columns.label)))
+        labels = list(zip(_one_hot_labels(table, columns.label)))
     groups = cells(columns.group) if columns.group else [None] * len(labels)
     written, splits = ["train"] * len(labels), {"train": "train"}
     if columns.split:
@@ -216,8 +216,8 @@ def _rows(table: Table, columns: Columns, has_targets: bool) -> Iterator[tuple[i
         yield line, splits[split], Entry(path, "", group, cells=label) if has_targets else Entry(path, label[0], group)
 
 
-def _marked(table: Table, columns: tuple[int | str, ...]) -> list[str]:
-    """With a column for each class: the name of the one that each row marks."""
+def _one_hot_labels(table: Table, columns: tuple[int | str, ...]) -> list[str]:
+    """For one-hot columns, one for each class: the name of the column that each row marks."""
     labels = [""] * len(table.rows)
     for column in columns:
         for row, cell in enumerate(table.column(table.index(column, "columns.label"))):
@@ -225,7 +225,7 @@ def _marked(table: Table, columns: tuple[int | str, ...]) -> list[str]:
                 if labels[row]:
                     line = table.rows[row].line
                     raise InputError(
-                        f"{table.path}, line {line} marks two classes, and an image can have only one; {_SEVERAL}"
+                        f"{table.path}, line {line} marks two classes, and an image can have only one; {_TASK_HINT}"
                     )
                 labels[row] = str(column)
     return labels
@@ -239,17 +239,17 @@ def _check_rows(path: Path, listing: Listing) -> None:
     meant = {label: label if listing.data.per_pixel else folded(label) for label in written}
     for entry in entries:
         labels[entry.path].add(meant[entry.label])
-    if torn := [shown(file) for file, own in labels.items() if len(own) > 1]:
-        problem = f"{path}: {len(torn):,} files are listed twice or more, with different labels: {some(torn)}"
-        if 10 * len(torn) > len(labels):  # a few may be the doubts of two people
-            raise InputError(f"{problem}. An image can have only one; keep one row for each, or {_SEVERAL}")
+    if conflicts := [shown(file) for file, own in labels.items() if len(own) > 1]:
+        problem = f"{path}: {len(conflicts):,} files are listed twice or more, with different labels: {some(conflicts)}"
+        if 10 * len(conflicts) > len(labels):  # a few conflicts may only be annotators who disagree
+            raise InputError(f"{problem}. An image can have only one; keep one row for each, or {_TASK_HINT}")
         listing.notes.append(problem)
     elif repeats := len(entries) - len(labels):
         listing.notes.append(f"{path}: {repeats:,} rows repeat an earlier one, so those images count more than once")
 
 
-def _note_the_rest(table: Table, columns: Columns, listing: Listing, images: Lookup) -> None:
-    """Nothing that looks like data is left out without a word."""
+def _note_unused(table: Table, columns: Columns, listing: Listing, images: Lookup) -> None:
+    """Warns of images and tables that are not used, and of columns that look like groups."""
     entries = [entry for rows in listing.splits.values() for entry in rows]
     listed = {path for entry in entries for path in (entry.path, entry.label)}
     folders = dict.fromkeys(os.path.dirname(entry.path) or "." for entry in entries)

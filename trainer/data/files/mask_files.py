@@ -1,11 +1,11 @@
-"""A mask file as a table of the values in it, and for each pixel its place in that table."""
+"""Turns a mask file into a table of its distinct values, and for each pixel an index into that table."""
 
 import numpy as np
 
 from fusefleet.trainer.data.files.raw import Raw, UnreadableError, as_array
 from fusefleet.trainer.data.masks.values import colour_values, count_values, whole_numbers
 
-_MAX_COLOURS = 256  # more are blur, and similar ones are merged
+_MAX_COLOURS = 256  # more colours than this are taken for blur, and similar ones are merged
 _MAX_VALUES = 1 << 17
 _BLOCK_PIXELS = 1 << 20
 
@@ -31,7 +31,7 @@ def index_mask(raw: Raw) -> tuple[np.ndarray, np.ndarray]:
         raise UnreadableError(f"it has {len(keys):,} different values, and so is no mask")
     by_size = np.argsort(entries["pixels"], kind="stable")
     merged = np.empty(len(keys), entries.dtype)
-    merged[places[by_size]] = entries[by_size]  # the commonest of each is written last, and stays
+    merged[places[by_size]] = entries[by_size]  # where entries merge, the commonest is written last and wins
     for field in ("pixels", "solid"):
         merged[field] = np.bincount(places, entries[field])
     merged["is_lossy"] = raw.is_lossy
@@ -49,7 +49,7 @@ def index_mask(raw: Raw) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _packed(pixels: np.ndarray, has_alpha: bool) -> np.ndarray:
-    """[H, W]: a lone channel as it is; else 16 bits for each of three colours, above 8 for alpha."""
+    """One integer for each pixel, [H, W]: a single channel as it is, or 16 bits for each colour above 8 for alpha."""
     if (whole := whole_numbers(pixels)) is None:
         raise UnreadableError("a mask must hold whole numbers")
     if pixels.shape[2] == 1:

@@ -86,7 +86,7 @@ def read_training_files(
         missing = {str(file): "no such file" for file in files_named if not os.path.isfile(file)}
         refuse_unreadable(str(path), missing, len(files_named))
     seen = screen(str(path), parts, data, channels or data.channels, is_complete=is_complete)
-    parts = [seen.settle(part).with_entries(report) for part in seen.parts]
+    parts = [seen.harmonise(part).with_entries(report) for part in seen.parts]
     if is_complete:
         notes += copies_in_test_split(listing, parts[0])
         empty = (
@@ -112,7 +112,7 @@ def read_training_files(
             **(pictures(again.masks).survey.problems if again.masks else {}),
         }:
             raise InputError(f"{again.images.describe(min(problems))} has just changed: {problems[min(problems)]}")
-        return seen.settle(again).with_entries(report)
+        return seen.harmonise(again).with_entries(report)
 
     return Contents(
         where=str(path),
@@ -138,7 +138,7 @@ def read_test_files(
     return Contents(
         where=where,
         data=listing.data,
-        parts={split: seen.settle(seen.parts[0]).with_entries(progress)},
+        parts={split: seen.harmonise(seen.parts[0]).with_entries(progress)},
         classes=classes,
         values=seen.values,
         size=rule.input_shape[1:],

@@ -22,7 +22,7 @@ from fusefleet.trainer.data.names import Role, role_named, splits_among, words
 
 _MAX_DEPTH = 4  # of the folders whose names are read
 _PROBES = 200  # masks whose names are tried
-_GLANCE = Form(size=(512, 512), resize="shrink", interpolation="nearest")
+_THUMBNAIL = Form(size=(512, 512), resize="shrink", interpolation="nearest")
 
 
 class _Folder(NamedTuple):
@@ -32,17 +32,17 @@ class _Folder(NamedTuple):
 
 
 def find_pairs(tree: Tree, top: str) -> dict[str, SplitLocation]:
-    """The places of each split that has masks."""
+    """Where the images and masks are, for each split that has masks."""
     return {split: _choose(tree, choices) for split, choices in _choices(tree, top)}
 
 
 def holds_pairs(tree: Tree, top: str) -> bool:
-    """Whether these are surely images and masks. Classes may be called `picture_frame` and `ski_mask`, too."""
+    """Whether the folder surely holds images and masks, and not classes such as `picture_frame` and `ski_mask`."""
     return any(_are_masks(tree, place) for _, some in _choices(tree, top) for place in some)
 
 
 def masks_among(tree: Tree, folder: str) -> list[str]:
-    """The masks that lie beside their images in it."""
+    """The masks in `folder` that lie beside their images."""
     places = [place for place in _pairings_within(tree, folder) if _are_masks(tree, place)]
     # An image with several objects may have `7_mask.png` and `7_mask_1.png`.
     patterns = [(place.labels or "").replace(".*", "*") for place in places]
@@ -50,7 +50,7 @@ def masks_among(tree: Tree, folder: str) -> list[str]:
 
 
 def suggest_keys(place: SplitLocation) -> str:
-    """With a star for the split's name, so that the other splits are found too."""
+    """The spec keys that select this place, for a message. A star replaces the split's name, to match all splits."""
     split = r"(?i)(?<![a-z])(train|test|val)(ing|id|idation)?(?![a-z])"
     images, masks = (re.sub(split, "*", text or "", count=1) for text in (place.images, place.labels))
     return f'`data.images: "{images}"` and `data.masks: "{masks}"`'
@@ -69,7 +69,7 @@ def _choices(tree: Tree, top: str) -> Iterator[tuple[str, list[SplitLocation]]]:
             yield (
                 split,
                 choices or [SplitLocation(images=images[0], labels=masks[0])],
-            )  # whose listing says what is missing
+            )  # if nothing pairs up, listing this place reports what is missing
         else:
             within = [place for one in images[:50] for place in _pairings_within(tree, one)]
             if choices := within or list(_unnamed_pairings(tree, folders)):
@@ -77,7 +77,7 @@ def _choices(tree: Tree, top: str) -> Iterator[tuple[str, list[SplitLocation]]]:
 
 
 def _unnamed_pairings(tree: Tree, folders: list[_Folder]) -> Iterator[SplitLocation]:
-    """Two folders whose names say nothing, and whose pixels leave no doubt."""
+    """Pairs two folders whose names give no hint, if the pixels clearly show which holds the masks."""
     both = [one.path for one in folders] if folders[1:] or "*" in folders[0].path else tree.folders(folders[0].path)
     for images, masks in (both, both[::-1]) if len(both) == 2 else ():
         yield from (one for one in _pairings(tree, images, masks) if _look_like_masks(tree, one, is_named=False))
@@ -93,7 +93,7 @@ def _are_masks(tree: Tree, place: SplitLocation) -> bool:
 
 
 def _folders(tree: Tree, folder: str, split: str, role: Role | None, depth: int) -> list[_Folder]:
-    """The deepest folders whose names, or those above them, say something."""
+    """The deepest folders that have a split or a role, from their own name or from a parent's."""
     inner = tree.folders(folder) if depth < _MAX_DEPTH else []
     splits, roles = splits_among(map(name_of, inner)), {path: role_named(name_of(path)) for path in inner}
     if role and len(set(roles.values()) - {None}) < 2:  # masks/img/ still holds masks
@@ -132,7 +132,7 @@ def _pairings(tree: Tree, images: str, masks: str) -> Iterator[SplitLocation]:
 
 
 def _pairings_within(tree: Tree, folder: str) -> Iterator[SplitLocation]:
-    """For `7.png` beside `7_mask.png`, or `001.bmp` beside `001.png`."""
+    """Patterns for images and masks in one folder: `7.png` beside `7_mask.png`, or `001.bmp` beside `001.png`."""
     keys = _keys(tree, folder)
     names = Counter(map(name_of, keys.values()))
     if len(names) < 8 and len(keys) > 2 * len(names):  # a folder for each sample, with image.png and mask.png
@@ -149,8 +149,8 @@ def _pairings_within(tree: Tree, folder: str) -> Iterator[SplitLocation]:
         first, second = (join(folder, f"*.{ending}") for ending in (endings[0], endings[-1]))
         place = SplitLocation(images=first, labels=second)
         yield place if _look_like_masks(tree, place) else SplitLocation(images=second, labels=first)
-    # The word must be there at all: reading every name of a large folder of classes is slow.
-    elif any(role_named(name_of(key)) == "labels" for key in _spread(list(keys.values()))):
+    # A sample of the names is checked for a mask word first, since parsing all names of a large folder is slow.
+    elif any(role_named(name_of(key)) == "labels" for key in _sample(list(keys.values()))):
         is_mask = {key: role_named(name_of(key)) == "labels" for key in keys.values()}
         images, masks = ([key for key in is_mask if is_mask[key] == wanted] for wanted in (False, True))
         yield from _patterns(folder, images, folder, masks)
@@ -166,7 +166,7 @@ def _patterns(images: str, image_keys: list[str], masks: str, mask_keys: list[st
     suffix = _common_start([name[len(prefix) :][::-1] for name in names])[::-1].lstrip("0123456789")
     for own in dict.fromkeys([("", ""), ("", suffix), (prefix, ""), (prefix, suffix)]):
         cores = {key[: key.rfind("/") + 1] + name_of(key)[len(own[0]) :].removesuffix(own[1]) for key in image_keys}
-        probes = _spread(mask_keys)
+        probes = _sample(mask_keys)
         counts = Counter(affixes for key in probes for affixes in _affixes(key, cores))
         enough = len(probes) / 2 * min(len(cores) / len(mask_keys), 1)
         if found := [affixes for affixes, count in counts.most_common() if count >= enough]:
@@ -196,8 +196,8 @@ def _pattern(folder: str, prefix: str, suffix: str, is_nested: bool) -> str:
     return join(folder, f"{'*/' * is_nested}{prefix}*{suffix}.*")
 
 
-def _spread(items: Sequence[str], count: int = _PROBES) -> Sequence[str]:
-    """From all over the list, by an odd stride, so that files which take turns are all met."""
+def _sample(items: Sequence[str], count: int = _PROBES) -> Sequence[str]:
+    """A sample from all over the list. The stride is odd, so that alternating images and masks are both included."""
     return items[:: len(items) // count | 1]
 
 
@@ -207,9 +207,9 @@ def _look_like_masks(tree: Tree, place: SplitLocation, *, is_named: bool = True)
     def look(paths: Sequence[str], *, needs_levels: bool) -> tuple[float, float]:
         """The number of values and the share of pixels inside areas, as means of a few files."""
         found = []
-        for path in _spread(paths, 3)[:4]:
+        for path in _sample(paths, 3)[:4]:
             with suppress(UnreadableError):
-                pixels = decode(tree.root / path, _GLANCE).pixels
+                pixels = decode(tree.root / path, _THUMBNAIL).pixels
                 _, entries = index_mask(Raw(pixels=pixels, own_size=(pixels.shape[0], pixels.shape[1])))
                 areas = entries["solid"].sum() / entries["pixels"].sum()
                 found.append((len(entries), 0.0 if needs_levels and not _has_second_level(entries) else areas))
@@ -217,7 +217,7 @@ def _look_like_masks(tree: Tree, place: SplitLocation, *, is_named: bool = True)
 
     masks = tree.matches(place.labels or "")
     says_more = not all(role_named(word) or splits_among([word]) for word in words(name_of(place.labels or "")))
-    if tree.holds_volumes:  # which are too large for a glance
+    if tree.holds_volumes:  # volumes are too large to decode for this check
         return is_named and not says_more
     values, areas = look(list(masks), needs_levels=says_more or not is_named)  # `ski_mask` says more than `mask`
     if values > 32 and areas < 0.25:
@@ -229,7 +229,7 @@ def _look_like_masks(tree: Tree, place: SplitLocation, *, is_named: bool = True)
 
 
 def _has_second_level(entries: np.ndarray) -> bool:
-    """What stands out from a mask's ground keeps to a few values, and a photograph on white does not."""
+    """Whether the foreground has few values, or one dominant value, as in a mask but not in a photograph on white."""
     rest = entries[distances(entries["value"], entries["value"][entries["pixels"].argmax()]) > 32]
     if len(rest) <= 32:
         return True
@@ -238,7 +238,7 @@ def _has_second_level(entries: np.ndarray) -> bool:
 
 
 def _choose(tree: Tree, choices: list[SplitLocation]) -> SplitLocation:
-    """A copy of the data inside itself lies deeper than the data does."""
+    """The shallowest of the choices, since a deeper one is likely a nested copy of the data. A tie is refused."""
 
     def depth(place: SplitLocation) -> int:
         return without_ending(place.labels or "").count("/")

@@ -1,4 +1,4 @@
-"""Image files as a `Source`: read from the cache, or decoded again where it had no room for them."""
+"""Image files as an `ImageSource`: read from the cache, or decoded again if the cache had no room for them."""
 
 import os
 import zlib
@@ -18,7 +18,7 @@ from fusefleet.trainer.data.source import Progress, quietly
 
 
 class Pictures:
-    """Each file keeps its own channels and type in the cache, and takes `channels` and `dtype` as it is read."""
+    """The cache keeps each file's own channels and type. Reading converts them to `channels` and `dtype`."""
 
     kind = "files"
 
@@ -27,7 +27,7 @@ class Pictures:
         self._paths = np.array([os.fsencode(path) for path in paths])  # far smaller than a list
         self.channels = 1
         self.dtype: np.dtype = np.dtype(np.uint8)
-        self.gains: dict[bytes, float] = {}  # by a file's type: what brings its values to `dtype`'s
+        self.gains: dict[bytes, float] = {}  # by a file's type: the factor that scales its values to `dtype`
 
     @cached_property
     def survey(self) -> Survey:
@@ -35,7 +35,7 @@ class Pictures:
 
     @property
     def private_bytes(self) -> int:
-        """For decoding, which may be needed again at any time."""
+        """The memory that decoding takes, which may be needed again at any time."""
         records, threads = self.survey.records, decoding_threads()
         decoding, waiting = int(records["memory"].max()), int(records["bytes"].max())
         at_once = max(decoding, min(threads * decoding, SHARED_BYTES))
@@ -61,7 +61,7 @@ class Pictures:
         line_bytes = records["bytes"] // np.maximum(records["size"][:, 0], 1)
         offsets, lengths = records["offset"] + bands[:, 0] * line_bytes, (bands[:, 1] - bands[:, 0]) * line_bytes
         is_alike = (records["channels"] == self.channels) & (records["type"] == self.dtype.char.encode())
-        pieces, decoded = [], (-1, np.empty(0))  # the tiles of one image come together
+        pieces, decoded = [], (-1, np.empty(0))  # an image's tiles are consecutive, so the last decode is kept
         places = zip(records["shard"].tolist(), offsets.tolist(), lengths.tolist(), is_alike.tolist(), strict=True)
         for n, (shard, offset, length, alike) in enumerate(places):
             if not (piece := cache.read(keys[shard], offset, length)):
@@ -100,11 +100,11 @@ class Pictures:
         return entries[np.isin(entries["row"], rows)]
 
     def class_table(self, entries: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A stored value is a place among its file's entries."""
+        """A stored pixel is an index into its file's entries, so each row starts at its first entry."""
         return classes, np.searchsorted(entries["row"], np.arange(len(self._paths)))
 
     def contents(self, rows: np.ndarray, progress: Progress) -> Iterator[np.ndarray]:
-        """Of the files, not of their pixels, which another release of Pillow may round differently."""
+        """Checksums of the files and not of their pixels, which another release of Pillow may round differently."""
         yield self.survey.records["file_crc"][rows]
 
     def _decode_again(self, row: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageFile
 from fusefleet.trainer.data.files.form import Form
 from fusefleet.trainer.data.files.raw import Raw, Reserve, UnreadableError, as_array, upright
 
-# Pillow goes by a file's content. Its other formats include some that run outside programs.
+# Pillow detects a format by content, and some of its formats run external programs. So only these are allowed.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM")
 _TURNS = dict(
     enumerate(
@@ -40,7 +40,7 @@ def read_with_pillow(path: Path, form: Form, reserve: Reserve) -> Raw:
         file.load()
     turn = _orientation(file)
     facts = {"own_size": (width, height) if turn > 4 else (height, width), "is_turned": turn > 1, "is_lossy": is_lossy}
-    if is_deep_colour:  # of which Pillow keeps only the high bytes
+    if is_deep_colour:  # Pillow would keep only the high byte of 16-bit colour
         from imagecodecs import png_decode
 
         pixels = upright(png_decode(path.read_bytes()), turn)

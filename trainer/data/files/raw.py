@@ -1,4 +1,4 @@
-"""What a format's reader gives, before anything is made of it."""
+"""The image that a format's reader returns, before any resizing or conversion, and the memory limit on decoding."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ Reserve = Callable[[int], None]  # a reader calls it with the memory that it wil
 
 
 class UnreadableError(Exception):
-    """Its text says why, without the file's name."""
+    """A file cannot be decoded. The message says why, without the file's name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +47,7 @@ class DecodeMemory:
 
     @contextmanager
     def share(self) -> Iterator[tuple[Reserve, list[int]]]:
-        """The function to reserve with, once, and a list that then holds the amount."""
+        """Yields a function to call once with the bytes needed, and a list that then holds that amount."""
         taken: list[int] = []
 
         def reserve(size: int) -> None:
@@ -65,7 +65,7 @@ class DecodeMemory:
 
 
 def strips(image: Image.Image) -> Iterator[np.ndarray]:
-    """[lines, W, C]. All at once, numpy would hold two more copies of a large image."""
+    """The image in strips of [lines, W, C]. Converting a large image at once would make two more copies of it."""
     lines = max((1 << 20) // image.width, 1)
     for top in range(0, image.height, lines):
         whole = lines >= image.height
@@ -87,6 +87,6 @@ def as_array(image: np.ndarray | Image.Image) -> np.ndarray:
 
 
 def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
-    """As an EXIF or TIFF orientation from 1 to 8 says."""
+    """Rotates or mirrors the pixels as an EXIF or TIFF orientation from 1 to 8 says."""
     pixels = pixels.swapaxes(0, 1) if orientation > 4 else pixels
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

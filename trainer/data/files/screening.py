@@ -21,13 +21,13 @@ _MAX_NAMED = 50
 class Screening:
     parts: list[Part]  # without the samples that cannot be used
     channels: int
-    values: Values  # of all the images, once they are read alike
+    values: Values  # of all the images, after conversion to one type
     gains: dict[bytes, float]
     own_sizes: set[Pair]
     notes: list[str]
 
-    def settle(self, part: Part) -> Part:
-        """Has its images read alike, and its masks."""
+    def harmonise(self, part: Part) -> Part:
+        """Makes the part's images read with the common channels, type and scale, and its masks with one type."""
         images = pictures(part.images)
         images.channels, images.dtype, images.gains = self.channels, self.values.dtype, self.gains
         if part.masks:
@@ -60,12 +60,16 @@ def screen(where: str, parts: Sequence[Part], data: DataSpec, channels: int | No
         values=values,
         gains=gains,
         own_sizes={(height, width) for height, width in np.unique(records["own_size"], axis=0).tolist()},
-        notes=[*(f"{file} is left out: {problem}" for file, problem in problems.items()), *notes, *_turned(kept)],
+        notes=[
+            *(f"{file} is left out: {problem}" for file, problem in problems.items()),
+            *notes,
+            *_orientation_warnings(kept),
+        ],
     )
 
 
 def refuse_unreadable(where: str, problems: Mapping[str, str], total: int) -> None:
-    """Up to 1% may be left out."""
+    """Refuses the data if over 1% of its images cannot be used."""
     if 100 * len(problems) > total:
         lines = [f"  {file}: {problem}" for file, problem in list(problems.items())[:_MAX_NAMED]]
         more = [f"  and {len(problems) - _MAX_NAMED:,} more"] if len(problems) > _MAX_NAMED else []
@@ -107,7 +111,7 @@ def _usable(part: Part, channels: int, data: DataSpec, problems: dict[str, str])
 def _common_values(
     where: str, parts: list[Part], records: np.ndarray, data: DataSpec
 ) -> tuple[Values, dict[bytes, float], list[str]]:
-    """Files of several types are read as one type, with the white of each brought to its white."""
+    """Chooses one type for all files, and for each other type the gain that maps its white to that type's white."""
     moments = np.concatenate([_first_moments(part) for part in parts])
     by_type = {letter: _values(records, moments, letter) for letter in np.unique(records["type"]).tolist()}
     counts = {letter: int((records["type"] == letter).sum()) for letter in by_type}
@@ -157,7 +161,7 @@ def _values(records: np.ndarray, moments: np.ndarray, letter: bytes) -> Values:
     return Values(np.dtype(letter.decode()), float(lows.min()), float(highs.max()), float(means.mean()), float(std))
 
 
-def _turned(parts: list[Part]) -> list[str]:
+def _orientation_warnings(parts: list[Part]) -> list[str]:
     names = [
         part.images.describe(row)
         for part in parts

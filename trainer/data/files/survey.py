@@ -1,4 +1,4 @@
-"""The one pass that decodes a list of files: into the cache while it has room, and for the facts about them anyway.
+"""The one pass that decodes a list of files. It records facts about each, and caches the pixels while there is room.
 
 Files go in shards. A shard's key is a hash of its files' paths, sizes and times, so a changed file makes a new one.
 Each file decides by itself whether it ends a shard, so adding or removing one leaves the other shards as they were.
@@ -40,15 +40,15 @@ RECORD = np.dtype(
         ("digest", "<u8"),  # the same for copies of an image, whatever size it is kept at
         ("extremes", "<f8", 2),
         ("memory", "<i8"),  # that decoding it may take
-        ("details", "<i4"),  # how many it has: an image's MOMENTS, one for each channel, or a mask's entries
+        ("details", "<i4"),  # the number of its details: MOMENTS for each channel of an image, or a mask's entries
     ]
 )
 MOMENTS = np.dtype([("mean", "<f8"), ("variance", "<f8")])
 _VERSION = 2  # of what decoding makes of a file
 _SHARD_FILES, _SHARD_BYTES = 512, 32 << 20  # a shard's mean length, in files or in their sizes
 _MAX_THREADS = 8  # more would only queue for the GIL
-_PATIENCE_S = 60  # for a process that has claimed a shard, and may be stuck
-WAITING_BYTES = SHARED_BYTES // 4  # of images that are decoded and not yet written; a larger one waits alone
+_CLAIM_TIMEOUT_S = 60  # how long to wait for another process's claim on a shard, since that process may be stuck
+WAITING_BYTES = SHARED_BYTES // 4  # for decoded images not yet written; a larger image is decoded alone
 
 Decoded = tuple[
     np.ndarray, np.ndarray, np.ndarray | str
@@ -65,7 +65,7 @@ class Survey:
 
     @cached_property
     def details(self) -> np.ndarray:
-        """Those of each file in turn."""
+        """All files' details, concatenated in the files' order."""
         return np.concatenate([self.by_shard[key] for key in self.keys])
 
     @cached_property
@@ -79,7 +79,7 @@ def decoding_threads() -> int:
 
 
 def survey(folder: Path, paths: np.ndarray, form: Form, progress: Progress) -> Survey:
-    """Processes that do this at once share the work, by claiming shards."""
+    """Decodes the files, or loads their records from the cache. Concurrent processes share the work by shard."""
     shards = list(_shards(folder, paths, form, progress))
     keys = [key for key, _ in shards]
     result = Survey(np.zeros(len(paths), RECORD), {}, keys, ImageCache(keys, folder))
@@ -90,9 +90,9 @@ def survey(folder: Path, paths: np.ndarray, form: Form, progress: Progress) -> S
         while pending:
             for number, (key, rows) in list(pending.items()):
                 with result.cache.claim(key) as is_mine:
-                    if not is_mine and time.monotonic() - moved_at < _PATIENCE_S:
+                    if not is_mine and time.monotonic() - moved_at < _CLAIM_TIMEOUT_S:
                         continue
-                    if not surveyor.recall(key, rows):
+                    if not surveyor.load_cached(key, rows):
                         surveyor.decode(key, rows)
                 result.records["shard"][rows.start : rows.stop] = number
                 del pending[number]
@@ -136,8 +136,8 @@ class _Surveyor:
         self.done += files
         self.progress("decoding", self.done, len(self.paths))
 
-    def recall(self, key: str, rows: range) -> bool:
-        """Takes the shard's records from the cache, unless decoding it again would gain something."""
+    def load_cached(self, key: str, rows: range) -> bool:
+        """Loads the shard's records from the cache. Returns False if the shard should be decoded again."""
         cache = self.result.cache
         if (index := cache.index(key)) is None:
             return False
@@ -145,7 +145,7 @@ class _Surveyor:
         if not cache.holds(key, size := int(records["bytes"].sum())) and cache.make_room(size):
             return False
         problems = {}
-        for place in np.flatnonzero(records["bytes"] == 0):  # the fault may have been the disk's, and be over
+        for place in np.flatnonzero(records["bytes"] == 0):  # retry unreadable files, since the fault may have passed
             if not isinstance(problem := self._decode(rows[place])[2], str):
                 return False
             problems[rows[place]] = problem

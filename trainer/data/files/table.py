@@ -55,7 +55,7 @@ def _text_rows(path: Path) -> Iterator[Row]:
 
 
 def _is_aligned(lines: list[str]) -> bool:
-    """Whether wide gaps part the columns, and single spaces lie within cells."""
+    """Whether the columns are separated by wide gaps, with single spaces inside cells."""
     rows = [cells for line in lines if len(cells := _GAP.split(line.strip())) > 1]
     return 2 * len(rows) > len(lines) and len(set(map(len, rows))) == 1 and " " in "".join(map("".join, rows))
 
@@ -86,11 +86,11 @@ def _spreadsheet_rows(path: Path) -> Iterator[Iterator[Row]]:
             for sheet in book.sheets_metadata:
                 if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible:
                     rows = book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
-                    yield (Row(line, list(map(_as_typed, cells))) for line, cells in enumerate(rows, 1))
+                    yield (Row(line, list(map(_cell_text, cells))) for line, cells in enumerate(rows, 1))
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is damaged or is not a spreadsheet: {error}") from None
 
 
-def _as_typed(cell: object) -> str:
-    """A spreadsheet keeps every number as a float."""
+def _cell_text(cell: object) -> str:
+    """The cell as text, with 7.0 as `7`, since a spreadsheet stores every number as a float."""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)

@@ -60,16 +60,16 @@ def read_tiff(path: Path, form: Form, reserve: Reserve) -> Raw:
 
 
 def _parts(file: TiffFile, form: Form) -> tuple[list[Any], str]:
-    """The pages or series to read, and the axes of them all: the first counts the parts."""
+    """The pages or series to read, and the axes of their stack, whose first axis counts them."""
     if form.pages == "first":
         return [file.pages.first], "Q" + file.pages.first.axes
     first, *others = file.series
-    # A preview is smaller, and so are a pyramid's levels.
+    # Previews and a pyramid's lower levels are left out by their smaller size.
     parts = [first, *(one for one in others if 4 * one.keyframe.size > first.keyframe.size)]
     axes, shape = "Q" + first.axes, (len(parts), *first.shape)
     if any(one.shape != first.shape or one.dtype != first.dtype for one in parts):
         raise UnreadableError(f"it holds {len(parts)} images of different sizes; to take one, set `data.pages: first`")
-    # Given H×W×5 and no more, tifffile writes H pages. Only the array's own shape, which it notes, tells.
+    # tifffile writes a plain H×W×5 array as H pages. Only the shape that it records shows that the 5 are channels.
     most = MAX_CHANNELS if form.pages == "channels" else _FEW
     if first.kind == "shaped" and first.axes == "QYX" and first.shape[2] < min(most, *first.shape[:2]):
         axes = "QYXS"
@@ -80,7 +80,7 @@ def _parts(file: TiffFile, form: Form) -> tuple[list[Any], str]:
 
 
 def _colours(pixels: np.ndarray, page: Any, form: Form, is_inverted: bool) -> tuple[np.ndarray, np.ndarray | None]:
-    """As a viewer shows them, and for a mask of indices its palette."""
+    """The pixels as a viewer would show them, and the palette if this is a mask of indices."""
     kind, bits = page.photometric, page.bitspersample
     if pixels.dtype.kind == "c" or not isinstance(bits, int):
         raise UnreadableError("its values are not real numbers of one size")
@@ -102,7 +102,7 @@ def _colours(pixels: np.ndarray, page: Any, form: Form, is_inverted: bool) -> tu
         height, width, _ = pixels.shape
         return np.asarray(Image.frombytes("YCbCr", (width, height), pixels.tobytes()).convert("RGB")), None
     is_plain = kind in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB, PHOTOMETRIC.PALETTE)
-    if not is_plain and not (kind == PHOTOMETRIC.YCBCR and page.compression in _JPEG):  # which is decoded to RGB
+    if not is_plain and not (kind == PHOTOMETRIC.YCBCR and page.compression in _JPEG):  # JPEG is decoded to RGB
         raise UnreadableError(f"its colours are {getattr(kind, 'name', kind)}; save it as RGB")
     if is_inverted:
         pixels = ((1 << bits) - 1 if pixels.dtype.kind == "u" else 1 if pixels.dtype.kind == "f" else -1) - pixels
@@ -110,12 +110,15 @@ def _colours(pixels: np.ndarray, page: Any, form: Form, is_inverted: bool) -> tu
         return pixels, np.array([[0, 0, 0, 255], [255] * 4], np.uint8) if bits == 1 else None
     if bits < 8:
         return pixels * np.uint8(255 // ((1 << bits) - 1)), None
-    with np.errstate(over="ignore"):  # to Inf, which is reported
+    with np.errstate(over="ignore"):  # an overflow gives Inf, which is reported later
         return pixels.astype(np.float32, copy=False) if pixels.dtype.kind == "f" else pixels, None
 
 
 def _has_alpha(pixels: np.ndarray, page: Any, form: Form) -> bool:
-    """Many programs call any fourth band alpha. A real one is mostly clear or opaque, or is all there is to see."""
+    """Whether the last band is really alpha, since many programs tag any fourth band so.
+
+    Real alpha is mostly clear or opaque, or is the only band that varies.
+    """
     is_marked = tuple(page.extrasamples) in ((EXTRASAMPLE.UNASSALPHA,), (EXTRASAMPLE.ASSOCALPHA,))
     if not is_marked or pixels.shape[2] not in (2, 4):
         return False

@@ -18,8 +18,8 @@ FORMATS = "JPEG, PNG, TIFF, BMP, WebP, GIF or PNM"
 PLAIN_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp")
 SUFFIXES = (*PLAIN_SUFFIXES, ".gif", ".ppm", ".pgm", ".pbm")
 ALL_SUFFIXES = (*SUFFIXES, *VOLUME_SUFFIXES)
-_LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found")
-_MAX_STARS = 4  # matching takes time as a path's length to this power
+_JUNK_NAMES = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "lost+found")
+_MAX_STARS = 4  # matching time grows as a path's length to the power of the number of stars
 
 
 class FolderContents(NamedTuple):
@@ -50,7 +50,7 @@ def without_ending(path: str) -> str:
 
 
 def below(folder: str, path: str) -> str:
-    """`path` from `folder`, which holds it."""
+    """`path` relative to `folder`, which must contain it."""
     return path if folder == "." else path[len(folder) + 1 :]
 
 
@@ -83,7 +83,7 @@ class Tree:
     def _entries(self, folder: str) -> Iterator[os.DirEntry[str]]:
         try:
             with os.scandir(self.root / folder) as found:
-                entries = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _LITTER]
+                entries = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _JUNK_NAMES]
         except OSError as error:
             if self._lenient:
                 return
@@ -110,7 +110,7 @@ class Tree:
         return bool(self.folders(folder)) and not self.contents(folder).images
 
     def images(self, folder: str = ".") -> Iterator[str]:
-        """At any depth, with each folder's entries in order of their names."""
+        """The images at any depth below `folder`, with each folder's entries in order of their names."""
         folders, images, _ = self.contents(folder)
         inner = set(folders)
         for path in sorted(folders + images) if folders else images:

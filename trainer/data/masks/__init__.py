@@ -1,1 +1,1 @@
-"""Masks: which values they hold, which class each value stands for, and the way back for a prediction."""
+"""Masks: which values they hold, which class each value stands for, and which value a predicted class gets."""

@@ -22,7 +22,7 @@ from fusefleet.trainer.data.masks.values import (
 )
 
 _WHITES = {1, 255, 65535}  # of 1, 8 and 16 bits
-_VOIDS = (65535, -1, -100)  # what masks of 16 bits or with a sign have in place of 255
+_VOIDS = (65535, -1, -100)  # 16-bit and signed masks mark ignored pixels with these in place of 255
 _VISIBLE = 32  # a darker grey looks black, so nobody chooses it to tell classes apart by eye
 _MAX_LISTED = 256
 
@@ -32,7 +32,7 @@ class OneClassError(InputError):
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _ValueCounts:
     """Each entry's value and row, and the distinct values with their totals."""
 
     each: np.ndarray
@@ -63,7 +63,7 @@ def find_mask_values(
         each = np.where(each == TRANSPARENT, 0, each)
     values, which = np.unique(each, return_inverse=True)
     pixels, solid = (np.bincount(which, entries[field]) for field in ("pixels", "solid"))
-    seen = _Seen(each, entries["row"], values, pixels, solid, bool(entries["is_lossy"].any()), where, name)
+    seen = _ValueCounts(each, entries["row"], values, pixels, solid, bool(entries["is_lossy"].any()), where, name)
 
     mapping, match, notes = data.mask_values, given.match, list[str]()
     is_open = mapping is None or (isinstance(mapping, dict) and not set(values.tolist()) <= _listed(mapping))
@@ -117,15 +117,15 @@ def _channel(entries: np.ndarray, mapping: str | Mapping[str, str] | None) -> Li
     if (direct["value"] >= COLOUR).any():
         return "colour"
     if len(set(indices.tolist())) < len(indices):
-        # An encoder that makes a palette for each file leaves no index unused. Colours that never come again, or
-        # indices that other masks hold as numbers, are only for show.
+        # The palettes differ between masks. An encoder that builds one for each file leaves no index unused. If there
+        # are gaps, or no colour recurs, or other masks hold the indices as numbers, the colours are only for display.
         has_gaps = (np.bincount(indexed["row"])[indexed["row"]] <= indexed["value"]).any()
         is_shared = len(set(colours[colours > 0].tolist())) < np.count_nonzero(colours)
         is_for_show = (
             has_gaps or len(colours) == len(indexed) > 4 or np.isin(direct["value"], indices[indices > 0]).any()
         )
         return "value" if is_for_show and not is_shared else "colour"
-    # An encoder that makes a palette of a grey image, as GIF's does, numbers the greys as it likes.
+    # An encoder that builds a palette for a grey image, as GIF's does, gives the greys arbitrary indices.
     is_grey = colours.max() < COLOUR and len(set(colours.tolist())) == len(colours)
     is_renumbered = (np.diff(colours) < 0).any() or colours[colours < 255].max(initial=0) in range(1, _VISIBLE)
     return "colour" if is_grey and (is_renumbered or np.isin(colours[colours > 0], direct["value"]).any()) else "value"
@@ -139,7 +139,7 @@ def _palette(entries: np.ndarray) -> tuple[str, ...] | None:
     return tuple(f"#{colour.tobytes().hex()}" for colour in palette)
 
 
-def _levels_under_blur(seen: _Seen) -> list[int]:
+def _levels_under_blur(seen: _ValueCounts) -> list[int]:
     """The values that the masks had before JPEG or smoothing added others; none if they are not blurred."""
     values, pixels, solid = seen.values, seen.pixels, seen.solid
     if not seen.is_lossy and (len(values) < 5 or solid.sum() < 0.1 * pixels.sum()):
@@ -152,7 +152,7 @@ def _levels_under_blur(seen: _Seen) -> list[int]:
     levels = [first, int(values[is_far][(solid + pixels / pixels.sum())[is_far].argmax()])]
     reach = distances(np.array(levels[1]), first) / 8
     is_left = np.min([distances(values, level) for level in levels], axis=0) > reach
-    if seen.is_lossy:  # no area is quite even, but a level is still a peak that holds most of what is left
+    if seen.is_lossy:  # JPEG leaves no area uniform, but a true level is still a peak among the remaining pixels
         if pixels[is_left].sum() > 0.5 * pixels.sum() and solid.sum() < 0.25 * pixels.sum():
             raise _photographs(seen)
         floor = 0.02 * pixels[distances(values, levels[1]) <= reach].sum()
@@ -174,15 +174,15 @@ def _levels_under_blur(seen: _Seen) -> list[int]:
     return sorted({*levels, *values[is_area & is_left].tolist()})
 
 
-def _levels_beside_strays(seen: _Seen, data: DataSpec) -> list[int]:
-    """Black and white, if the other values are only a few pixels on their own, as a brush may leave."""
+def _levels_beside_strays(seen: _ValueCounts, data: DataSpec) -> list[int]:
+    """[0, 255] if the masks are black and white but for a few isolated pixels, as a brush may leave; else empty."""
     is_level, white = np.isin(seen.values, (0, 255)), seen.pixels[seen.values == 255].sum()
     has_strays = not seen.solid[~is_level].any() and 0 < seen.pixels[~is_level].sum() < 0.01 * white
     is_open = data.mask_values is None and data.class_count in (None, 2) and seen.solid[is_level].all()
     return [0, 255] if has_strays and is_open and is_level.sum() == 2 else []
 
 
-def _two_levels(seen: _Seen, levels: list[int]) -> dict[str, str]:
+def _two_levels(seen: _ValueCounts, levels: list[int]) -> dict[str, str]:
     if len(levels) == 1:
         raise InputError(
             f"{seen.where}: JPEG does not keep class numbers, and has blurred those of masks such as "
@@ -201,14 +201,14 @@ def _two_levels(seen: _Seen, levels: list[int]) -> dict[str, str]:
     return {key_of(level): key_of(level) for level in levels}
 
 
-def _exact_values(seen: _Seen, data: DataSpec) -> tuple[MaskValues, list[str]]:
+def _exact_values(seen: _ValueCounts, data: DataSpec) -> tuple[MaskValues, list[str]]:
     values = seen.values.tolist()
     ignored = _ignored(seen.values, data)
     rest = [value for value in values if value not in ignored]
     whites = [value for value in values if value in _WHITES]
     rows = [seen.rows_with([white]) for white in whites]
     are_apart = len(whites) > 1 and sum(map(len, rows)) == len(set().union(*rows))
-    # A mask that is all 255 beside masks of 0 and 1 is one that nobody has labelled.
+    # Beside masks of 0 and 1, a mask that is all 255 is unlabelled, and its 255 is not the foreground.
     is_drawn = all(one & seen.rows_with([0]) for one in rows)
     if set(values) <= {0, *_WHITES} and are_apart and is_drawn and data.ignore_label not in (0, 1):
         common = str(whites[np.argmax(list(map(len, rows)))])
@@ -225,7 +225,7 @@ def _exact_values(seen: _Seen, data: DataSpec) -> tuple[MaskValues, list[str]]:
     if is_busy and not data.classes:
         raise _photographs(seen)
     if _are_class_numbers(rest, data.class_count):
-        return "numbers", _doubts_of_numbers(seen, rest, ignored & {255, 65535})
+        return "numbers", _class_number_warnings(seen, rest, ignored & {255, 65535})
     # White is a class like the others here. Only an `ignore_label` that the user chose is still ignored.
     ignored &= {data.ignore_label} - {255}
     levels = [value for value in values if value not in ignored]
@@ -242,7 +242,7 @@ def _exact_values(seen: _Seen, data: DataSpec) -> tuple[MaskValues, list[str]]:
 
 
 def _rounded_levels(values: list[int]) -> dict[str, str] | None:
-    """Where one program wrote 127 and another 128: the name of each value's class."""
+    """Each value's class, with nearly equal greys merged, as where one program wrote 127 and another 128; or None."""
     groups = [group.tolist() for group in np.split(values, np.flatnonzero(np.diff(values) > 2) + 1)]
     is_apart = all(later[0] - earlier[-1] >= _VISIBLE for earlier, later in pairwise(groups))
     if (
@@ -275,7 +275,7 @@ def _are_class_numbers(values: list[int], classes: int | None) -> bool:
     return values[-1] < _VISIBLE or len(values) > _VISIBLE or bool((gaps < 4).any())
 
 
-def _doubts_of_numbers(seen: _Seen, numbers: list[int], whites: set[int]) -> list[str]:
+def _class_number_warnings(seen: _ValueCounts, numbers: list[int], whites: set[int]) -> list[str]:
     notes, count = [], numbers[-1] + 1
     objects = [number for number in numbers if number > 0]
     with_white, with_objects = seen.rows_with(whites), seen.rows_with(objects)
@@ -287,7 +287,7 @@ def _doubts_of_numbers(seen: _Seen, numbers: list[int], whites: set[int]) -> lis
             )
         if len(binary) > len(with_objects):
             notes.append(f"{problem}; white is ignored. If it is a class, set {_suggestion([*numbers, *whites])}")
-    # Objects that are numbered in turn: each number is in fewer masks than the one before, and takes few pixels.
+    # Instance ids count up from 1 in each mask, so no number is in more masks than the number before it.
     masks = np.bincount(seen.each[np.isin(seen.each, objects)], minlength=count)[1:]
     are_counted = count > 12 and (np.diff(masks) <= 0).all() and masks[0] > masks[-1]
     advice = f"If they number the objects, set {_suggestion([0], rest=True)}"
@@ -299,14 +299,14 @@ def _doubts_of_numbers(seen: _Seen, numbers: list[int], whites: set[int]) -> lis
     return notes
 
 
-def _photographs(seen: _Seen) -> InputError:
+def _photographs(seen: _ValueCounts) -> InputError:
     return InputError(
         f"{seen.where}: masks such as {seen.names(seen.rows[:1].tolist())} look like photographs; check which files "
         "are the masks. If their values are classes all the same, set `data.mask_values: numbers`"
     )
 
 
-def _one_class(seen: _Seen) -> OneClassError:
+def _one_class(seen: _ValueCounts) -> OneClassError:
     values = " and ".join(map(key_of, seen.values.tolist()))
     return OneClassError(f"{seen.where}: the masks hold only {values}, so there is one class and nothing to learn")
 

@@ -62,7 +62,7 @@ class Legend:
         if data.class_names and set(data.class_names) == set(in_order):
             in_order = list(data.class_names)
         number = {name: index for index, name in enumerate(in_order)} | {IGNORE: IGNORED}
-        # A class's first value is the one that a prediction gets: if the class is named after a value, that one.
+        # A prediction gets its class's first value, so a value that the class is named after is put first.
         values = sorted(listed, key=lambda value: key_of(value) != listed[value])
         return cls(
             names=data.class_names or tuple(in_order),
@@ -72,13 +72,13 @@ class Legend:
         )
 
     def renamed(self, numbers: Sequence[int], names: tuple[str, ...]) -> Self:
-        """With class c as class `numbers[c]` of `names`."""
+        """The same legend, with class c renumbered to `numbers[c]`, which indexes `names`."""
         new = dict(enumerate(numbers)) | {IGNORED: IGNORED, UNKNOWN: UNKNOWN}
         return replace(self, names=names, classes={v: new[c] for v, c in self.classes.items()}, other=new[self.other])
 
     @property
     def background(self) -> int:
-        """The class of that name, or else the first that is not ignored."""
+        """The class named `background` or `bg`, or else the first class that is not ignored."""
         named = [index for index, name in enumerate(self.names) if name.lower() in ("background", "bg")]
         return named[0] if named else min(index for index in self.classes.values() if index >= 0)
 
@@ -119,7 +119,7 @@ class Masks:
     """A source of masks, and their meaning. A stored value `v` of row `r` is of class `table[starts[r] + v]`."""
 
     source: ImageSource
-    entries: np.ndarray  # with their rows in order
+    entries: np.ndarray  # sorted by row
     classes: np.ndarray  # of each entry
     table: np.ndarray
     starts: np.ndarray

@@ -20,13 +20,13 @@ ENTRY = np.dtype(
         ("in_palette", "?"),
         ("is_lossy", "?"),  # the file's format does not keep exact values
         ("pixels", "<i8"),
-        ("solid", "<i8"),  # about how many of them lie inside an area of this value, as blur at an edge does not
+        ("solid", "<i8"),  # about how many of them lie inside a uniform area, unlike the blur at an edge
     ]
 )
 
 
 def count_values(masks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Takes integers [N, H, W]. Gives their entries, and their runs of one value: each one's entry and length.
+    """For integer masks [N, H, W]: their entries, and for each run of equal values its entry's index and its length.
 
     A mask has few runs, so after one comparison all the work is on short arrays.
     """
@@ -51,13 +51,13 @@ def count_values(masks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 def colour_values(rgb: np.ndarray) -> np.ndarray:
-    """[..., 3] to values."""
+    """Converts RGB colours [..., 3] to mask values."""
     red, green, blue = np.moveaxis(rgb.astype(np.int64), -1, 0)
     return np.where((red == green) & (green == blue), red, COLOUR + (red << 16) + (green << 8) + blue)
 
 
 def colours_of(values: np.ndarray) -> np.ndarray:
-    """int64 [..., 3]. A grey level stays as large as it is."""
+    """The RGB colours of mask values, as int64 [..., 3]. A grey level is kept as it is, even above 255."""
     values = np.asarray(values, np.int64)[..., None]
     return np.where(values >= COLOUR, values >> np.array([16, 8, 0]) & 255, values)
 
@@ -74,7 +74,7 @@ def read_values(entries: np.ndarray, channel: str) -> np.ndarray:
         return alpha
     if channel == "value":
         return entries["value"]
-    # A class may be drawn half clear, so each colour is measured against the most that it covers anywhere.
+    # A class may be drawn semi-transparent, so a colour's alpha is compared with that colour's highest alpha.
     colours, which = np.unique(entries["colour"], return_inverse=True)
     most = np.zeros(len(colours), np.int64)
     np.maximum.at(most, which, alpha)
@@ -83,7 +83,7 @@ def read_values(entries: np.ndarray, channel: str) -> np.ndarray:
 
 
 def key_of(value: int) -> str:
-    """As `data.mask_values` writes it."""
+    """A mask value as a key of `data.mask_values`."""
     return "transparent" if value == TRANSPARENT else f"#{value - COLOUR:06x}" if value >= COLOUR else str(value)
 
 
@@ -94,7 +94,7 @@ def value_of(key: str) -> int:
 
 
 def whole_numbers(masks: np.ndarray) -> np.ndarray | None:
-    """As integers, which floats such as 1.0000001 are meant as; None if they are not."""
+    """The masks as integers, with floats such as 1.0000001 rounded; None if a value is not close to an integer."""
     if masks.dtype.kind != "f":
         return masks
     whole = np.rint(masks)

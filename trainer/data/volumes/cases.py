@@ -7,7 +7,7 @@ import numpy as np
 from fusefleet.configs.errors import InputError
 from fusefleet.trainer.data.masks.values import whole_numbers
 from fusefleet.trainer.data.ranges import LARGEST
-from fusefleet.trainer.data.volumes.formats import misfit, place_in
+from fusefleet.trainer.data.volumes.formats import grid_mismatch, place_in
 from fusefleet.trainer.data.volumes.scan import Scan, slabs
 
 
@@ -21,7 +21,7 @@ class ScanCase:
     def __post_init__(self) -> None:
         if self.mask and self.mask.channels > 1:
             raise InputError(f"{self.mask.name} has {self.mask.channels} channels, but a mask has one value a voxel")
-        if self.mask and (problem := misfit(self.scan, self.mask)) and not self._crop():
+        if self.mask and (problem := grid_mismatch(self.scan, self.mask)) and not self._crop():
             raise InputError(
                 f"the mask {self.mask.name} does not lie where {self.scan.name} does: {problem}. Resample the mask "
                 "to the scan, or if only its header is wrong, give it the scan's"
@@ -57,7 +57,7 @@ class ScanCase:
         return values
 
     def _crop(self) -> tuple[slice, ...] | None:
-        """Where a mask lies that was cut down to its labels, as 3D Slicer saves one."""
+        """The part of the scan that a cropped mask covers, as 3D Slicer saves one; None if the mask is no such crop."""
         scan, mask = self.scan, self.mask
         if not mask or scan.affine is None or mask.affine is None or scan.shape == mask.shape:
             return None

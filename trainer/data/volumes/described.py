@@ -17,7 +17,7 @@ class Description:
 
 
 def read_description(root: Path, scan: Path) -> Description:
-    """The nearest one in the folders from a scan's up to the data's own."""
+    """Reads the nearest `dataset.json`, looking from the scan's folder up to `root`."""
     folders = [folder for folder in scan.parents if folder.is_relative_to(root)] or [root]
     if not (path := next((one / "dataset.json" for one in folders if (one / "dataset.json").is_file()), None)):
         return Description()
@@ -35,7 +35,7 @@ def read_description(root: Path, scan: Path) -> Description:
 
 
 def _labels(given: dict[str, object]) -> dict[str, str]:
-    """The Decathlon lists names by value, and nnU-Net values by name. Its regions of several values name no class."""
+    """The Decathlon maps values to names, and nnU-Net names to values. Its multi-value regions name no class."""
     is_by_value = all(key.isdecimal() and isinstance(name, str) for key, name in given.items())
     pairs: list[tuple[object, object]]
     pairs = list(given.items()) if is_by_value else [(value, name) for name, value in given.items()]

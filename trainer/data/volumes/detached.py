@@ -1,6 +1,6 @@
 """The file in which a NRRD or MetaImage header says that its voxels are.
 
-ITK follows such a name wherever it leads. So we read it first, and pass on only the plain cases.
+ITK would open any path that a header names. So we read the header first, and allow only one plainly named file.
 """
 
 import mmap
@@ -34,7 +34,7 @@ def data_file(path: Path) -> tuple[Path, bool]:
 
 
 def verify_metaimage(path: Path, voxels: Path) -> None:
-    """ITK could take a name further down for the real one, and goes on with whatever a damaged stream has given."""
+    """Refuses two faults that ITK would let pass: a second data file name in the header, and a damaged stream."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         if content.find(_META_KEY, (named := content.find(_META_KEY)) + 1) >= 0:
             raise UnreadableError("its header names its data file twice")

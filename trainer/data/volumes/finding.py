@@ -18,12 +18,12 @@ from fusefleet.trainer.data.array_layout import find_arrays
 from fusefleet.trainer.data.files.tree import ALL_SUFFIXES, SUFFIXES
 from fusefleet.trainer.data.volumes.tree import STACKS, ScanTree, is_series
 
-_FOLDERS, _FILES, _ROWS = 12, 4, 25  # that are looked at
+_FOLDERS, _FILES, _ROWS = 12, 4, 25  # the most that are looked at
 _FEW = 4  # an axis up to this long may hold channels
 
 
 def holds_volumes(path: Path, data: DataSpec, *, expected: bool = False) -> bool:
-    """What cannot be made out counts as images, unless volumes are `expected`. Its reader then says what is wrong."""
+    """Unclear data counts as images, unless volumes are `expected`. The chosen reader then reports what is wrong."""
     if data.volumes is not None:
         return data.volumes
     if len(data.image_size or ()) == 3 or data.spacing or data.pages == "depth":
@@ -55,7 +55,7 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def _in_table(path: Path, data: DataSpec) -> list[Path]:
-    """Names with no ending stand for the files around the table."""
+    """A few of the files that the table names. If its names have no ending, a few of the files around it."""
     from fusefleet.trainer.data.files.lookup import Lookup
     from fusefleet.trainer.data.files.table import read_sheets
 
@@ -80,7 +80,10 @@ def _is_stack(file: Path) -> bool:
 
 
 def _of_arrays(path: Path, data: DataSpec, expected: bool) -> bool:
-    """Five axes; or four, with masks of the same shape and no axis that could hold channels."""
+    """Arrays are volumes if they have five axes, or four with none short enough to hold channels.
+
+    With four, the masks must also have the same shape, unless volumes are `expected`.
+    """
     shapes = _shapes(path)
     for place in find_arrays(path, list(shapes), data)[0].places.values():
         images, labels = shapes.get(place.images, ()), shapes.get(place.labels or "", ())
@@ -89,7 +92,7 @@ def _of_arrays(path: Path, data: DataSpec, expected: bool) -> bool:
 
 
 def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
-    """From the arrays' headers alone."""
+    """Each array's shape, read from its header alone."""
     shapes: dict[str, tuple[int, ...]] = {}
     if not path.is_file():
         return shapes
@@ -99,7 +102,7 @@ def _shapes(path: Path) -> dict[str, tuple[int, ...]]:
             def note(name: str, item: object) -> bool | None:
                 if isinstance(item, h5py.Dataset) and isinstance(name, str):
                     shapes[name] = item.shape or ()
-                return len(shapes) > 1000 or None  # which ends the visit
+                return len(shapes) > 1000 or None  # a result other than None ends the visit
 
             file.visititems(note)
         return shapes

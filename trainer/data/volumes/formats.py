@@ -29,7 +29,7 @@ def open_scan(path: Path, pages_are_depth: bool = False) -> Scan:
         raise InputError(f"{path}: the channel {channel_name(path, missing[0]).name} is missing")
     first, *others = scans = [_open_file(file, pages_are_depth) for file in files.values()]
     for other in others:
-        if problem := misfit(first, other):
+        if problem := grid_mismatch(first, other):
             raise InputError(f"{other.name} does not lie where {first.name} does: {problem}; register the channels")
 
     def load() -> np.ndarray:
@@ -47,8 +47,8 @@ def open_scan(path: Path, pages_are_depth: bool = False) -> Scan:
         return check_header(joined)
 
 
-def misfit(scan: Scan, other: Scan) -> str | None:
-    """In words, why their upright voxels are not the same places; None if they are."""
+def grid_mismatch(scan: Scan, other: Scan) -> str | None:
+    """Why two scans do not lie on the same voxel grid, for a message; None if they do."""
 
     def show(numbers: tuple[float, ...] | None) -> str:
         return "×".join(f"{number:.5g}" for number in numbers or ())
@@ -73,7 +73,7 @@ def place_in(scan: Scan, other: Scan) -> tuple[int, ...] | None:
 
 
 def with_companions(scans: dict[str, Path]) -> dict[str, Path]:
-    """For an upload: all the files of these scans, which are given by their new names."""
+    """All the files that make up these scans, for an upload. Both dicts map a new name to a path."""
     files: dict[str, Path] = {}
     for name, path in scans.items():
         if path.is_dir():
@@ -94,7 +94,7 @@ def with_companions(scans: dict[str, Path]) -> dict[str, Path]:
 
 
 def require_replaceable(path: Path) -> None:
-    """Only a mask of our own making may be written over: never a scan, or a mask that someone drew."""
+    """Only a mask that fusefleet wrote may be overwritten: never a scan, or a mask that someone drew."""
     with suppress(InputError):
         if not os.path.lexists(path) or _open_file(path, True).is_ours:
             return
@@ -102,7 +102,7 @@ def require_replaceable(path: Path) -> None:
 
 
 def write_mask(path: Path, mask: np.ndarray, scan: Scan) -> None:
-    """`mask` is upright. It appears whole or not at all, and a header only after its data file."""
+    """Writes an upright `mask` in the scan's format. Each file appears atomically, and a header after its data."""
     assert scan.save
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +121,7 @@ def write_mask(path: Path, mask: np.ndarray, scan: Scan) -> None:
 
 @contextmanager
 def naming(name: str | Path) -> Iterator[None]:
-    """Turns a refusal into an error that names the scan."""
+    """Turns an `UnreadableError` into an `InputError` that names the scan."""
     try:
         yield
     except UnreadableError as error:
@@ -169,5 +169,5 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def _reason(error: Exception) -> str:
-    """ITK's first lines say where in its source it was."""
+    """The last line of the error's message, since ITK's first lines only give a place in its source code."""
     return getattr(error, "strerror", None) or (str(error).strip() or type(error).__name__).splitlines()[-1][:300]

@@ -13,7 +13,7 @@ import SimpleITK
 from fusefleet.configs.data_roots import require_inside_roots
 from fusefleet.trainer.data.files.raw import UnreadableError
 from fusefleet.trainer.data.volumes.detached import data_file, verify_metaimage
-from fusefleet.trainer.data.volumes.scan import MOST_DEFLATED, SOFTWARE, Scan, check_header, reversed_axes
+from fusefleet.trainer.data.volumes.scan import MAX_DEFLATE_RATIO, SOFTWARE, Scan, check_header, reversed_axes
 
 sitk: Any = SimpleITK  # its own annotations are incomplete
 sitk.ProcessObject.SetGlobalWarningDisplay(False)
@@ -48,7 +48,7 @@ def open_itk(path: Path) -> Scan:
         affine=_affine(steps, origin),
         is_ours=reader.HasMetaDataKey("Software") and reader.GetMetaData("Software") == SOFTWARE,
     )
-    return check_header(scan, voxels.stat().st_size * (MOST_DEFLATED if is_packed else 1))
+    return check_header(scan, voxels.stat().st_size * (MAX_DEFLATE_RATIO if is_packed else 1))
 
 
 def open_series(folder: Path) -> Scan:
@@ -68,7 +68,7 @@ def open_series(folder: Path) -> Scan:
         steps[:, 2] = _slice_step(readers)
 
     def load() -> np.ndarray:
-        # Each slice may have a slope of its own, and so a type of its own.
+        # Each slice may have its own rescale slope, and so its own dtype.
         return np.concatenate([sitk.GetArrayFromImage(reader.Execute()) for reader in readers]).reshape(*shape, -1)
 
     shape, affine = (frames * len(files), height, width), _affine(steps, origin)
@@ -87,7 +87,7 @@ def open_series(folder: Path) -> Scan:
 
 
 def _slice_step(readers: Sequence[Any]) -> np.ndarray:
-    """From one slice to the next. With a tilted gantry it is not at a right angle to them."""
+    """The vector from one slice to the next. With a tilted gantry it is not perpendicular to the slices."""
     if len({reader.GetSize() for reader in readers}) > 1 or readers[0].GetSize()[2] > 1:
         raise UnreadableError("its DICOM files are not slices of one size")
     steps = np.diff([reader.GetOrigin() for reader in readers], axis=0)
@@ -119,7 +119,7 @@ def _geometry(reader: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _affine(steps: np.ndarray, origin: np.ndarray) -> np.ndarray:
-    """ITK's world runs to the left and to the back."""
+    """Our affine from ITK's geometry. ITK's x and y run left and back (LPS), and ours right and front."""
     affine = np.eye(4)
     affine[:3] = np.column_stack([steps, origin]) * [[-1], [-1], [1]]
     return reversed_axes(affine)

@@ -45,7 +45,7 @@ class VolumeListing:
 def list_cases(
     path: Path, data: DataSpec, wanted: Sequence[str], progress: Progress | None, classes: tuple[str, ...] | None = None
 ) -> VolumeListing:
-    """For training, all of the `wanted` splits that there are. Given a model's `classes`, only the first."""
+    """Lists each of the `wanted` splits that exists, or only the first if a trained model's `classes` are given."""
     read = _of_files if path.is_dir() or is_table(path) else _of_arrays
     return read(path, data, wanted, progress, classes)
 
@@ -74,7 +74,7 @@ def _of_files(
     def open_case(entry: Entry, done: int, total: int) -> ScanCase:
         report("loading", done, total)
         scan = open_scan(listing.folder / entry.path, data.pages == "depth")
-        mask = open_scan(listing.folder / entry.label, True) if data.per_pixel else None  # its scan says what pages are
+        mask = open_scan(listing.folder / entry.label, True) if data.per_pixel else None  # a mask's pages are slices
         return ScanCase(shown(entry.path), scan, mask, data.fill_nan)
 
     for split in splits:
@@ -90,7 +90,7 @@ def _of_files(
 
 
 def _refuse_masks_as_samples(path: Path, entries: list[Entry]) -> None:
-    """A folder for each patient looks like a folder for each class."""
+    """Refuses masks among the samples, since a folder for each patient looks like a folder for each class."""
     masks = [entry for entry in entries if role_named(name_of(entry.path)) == "labels"]
     if len(masks) < len(entries) and 2 * len({one.label for one in masks}) > len({one.label for one in entries}):
         raise InputError(
@@ -154,13 +154,13 @@ def _of_arrays(
 
 
 def channels_last(volumes: np.ndarray, channels_first: bool | None) -> np.ndarray:
-    """Takes five axes. Unless it is said, the channels come first only if the last axis is too long to hold them."""
+    """Puts the channels of a 5-D array last. By default, they are on axis 1 only if the last axis is too long."""
     is_first = volumes.shape[1] <= _FEW < volumes.shape[4] if channels_first is None else channels_first
     return np.moveaxis(volumes, 1, 4) if is_first else volumes
 
 
 def array_scan(volume: np.ndarray, name: str, *files: Path) -> Scan:
-    """Of [D, H, W, C]."""
+    """A `Scan` of an array [D, H, W, C]."""
     scan = Scan(
         name=name, files=files, stored_shape=volume.shape[:3], channels=volume.shape[3], dtype=volume.dtype,
         load=lambda: volume,

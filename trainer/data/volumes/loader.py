@@ -1,4 +1,4 @@
-"""Training samples from prepared volumes: a patch is placed, cut out with its changes of shape, and then shaded.
+"""Training samples from prepared volumes: a patch is placed, cut out with its warps, and its intensities augmented.
 
 A sample's result depends on the seed, the epoch and the sample alone.
 """
@@ -11,7 +11,7 @@ import numpy as np
 from fusefleet.configs.sections import augment as kinds
 from fusefleet.configs.sections.augment import Augmentation
 from fusefleet.trainer.data import effects
-from fusefleet.trainer.data.augmenting import RandomDraws, add_noise, change_gamma, in_ratio
+from fusefleet.trainer.data.augmenting import RandomDraws, add_noise, change_gamma, log_uniform
 from fusefleet.trainer.data.dataset import JobData, Split
 from fusefleet.trainer.data.draws import uniform
 from fusefleet.trainer.data.framing import is_mirrored
@@ -59,14 +59,14 @@ def fill_volumes(
     images /= np.array(rule.std, np.float32)
     images[is_outside := np.isnan(images)] = 0
     if len(samples):
-        _shade(draws, images)
-        images[is_outside] = 0  # as the padding is in prediction
+        _augment_intensities(draws, images)
+        images[is_outside] = 0  # padding is 0, as it is in prediction
 
 
 def _corner(data: JobData, volume: Prepared, table: np.ndarray, size: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """A patch stays inside its volume, and a volume that is the smaller lies anywhere within the patch.
+    """The corner of a random patch. It stays inside the volume, or a smaller volume lies anywhere inside the patch.
 
-    Some are centred on a labelled voxel as nearly as that allows. Each class is as likely as another, however small.
+    Some patches are centred on a labelled voxel as nearly as that allows, with all classes equally likely.
     """
     assert data.legend
     slack, (for_kind, for_class, for_voxel, *for_place) = volume.labels.shape - size, numbers
@@ -84,7 +84,7 @@ def _changes_of_shape(
 ) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
     """For each sample: a matrix about the patch's middle, a shift, and a grid of further shifts, all in voxels.
 
-    Turns are true in mm. Thick slices are only moved within their own planes.
+    Rotations are computed in mm, so that they do not distort. Thick slices are only moved within their own planes.
     """
     count = len(draws.samples)
     turns, shifts, grids = np.tile(np.eye(3), (count, 1, 1)), np.zeros((count, 3)), [np.zeros((1, 1, 1, 3))] * count
@@ -98,7 +98,7 @@ def _changes_of_shape(
             turns[n] = np.rint(_rotation(0, 90 * (quarters if is_square else quarters // 2 * 2))) @ turns[n]
     if affine := draws.step(kinds.Affine):
         places, numbers = draws.chosen(affine, 8)
-        for n, zoom, signed in zip(places, in_ratio(affine.scale, numbers[0]), 2 * numbers[1:].T - 1, strict=True):
+        for n, zoom, signed in zip(places, log_uniform(affine.scale, numbers[0]), 2 * numbers[1:].T - 1, strict=True):
             matrix = np.diag(np.where(is_fine, 1 / zoom, 1))
             matrix[2, 1] = math.tan(math.radians(affine.shear * signed[3])) * is_fine[1:].all()
             for axis in (axis for axis in range(3) if np.delete(is_fine, axis).all()):
@@ -120,8 +120,8 @@ def _rotation(axis: int, degrees: float) -> np.ndarray:
     return matrix
 
 
-def _shade(draws: RandomDraws, images: np.ndarray) -> None:
-    """The passes for images serve, with the slices as one tall image or as a batch."""
+def _augment_intensities(draws: RandomDraws, images: np.ndarray) -> None:
+    """Changes colour, gamma, blur and noise with the 2-D passes, taking the slices as one tall image or as a batch."""
     count, depth, height, width, channels = images.shape
     if jitter := draws.step(kinds.ColorJitter):
         for image, (bright, sharp) in zip(images, 2 * draws.uniform(jitter, 2).T - 1, strict=True):

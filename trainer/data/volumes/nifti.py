@@ -13,10 +13,10 @@ import numpy as np
 
 from fusefleet.trainer.data.arrays import read_stream
 from fusefleet.trainer.data.files.raw import UnreadableError
-from fusefleet.trainer.data.volumes.scan import MOST_DEFLATED, SOFTWARE, Scan, check_header, reversed_axes
+from fusefleet.trainer.data.volumes.scan import MAX_DEFLATE_RATIO, SOFTWARE, Scan, check_header, reversed_axes
 
 _KINDS: dict[int, Any] = {348: nibabel.Nifti1Image, 540: nibabel.Nifti2Image}  # by the size of the header
-_MILLIMETRES = {1: 1e3, 3: 1e-3}  # in a metre and a micron, by their codes
+_MILLIMETRES = {1: 1e3, 3: 1e-3}  # millimetres in a metre and in a micron, by NIfTI's unit codes
 
 logging.getLogger("nibabel.global").setLevel(logging.CRITICAL)  # what cannot be mended raises, and is reported
 
@@ -38,7 +38,7 @@ def open_nifti(path: Path) -> Scan:
         with _stream(path) as stream:
             stream.seek(offset)
             voxels = read_stream(stream, shape, dtype, str(path))
-            while is_packed and stream.read(1 << 20):  # damage may lengthen it, and its checksum is at the end
+            while is_packed and stream.read(1 << 20):  # read on to the end, where gzip verifies its checksum
                 pass
         if slope is not None and (slope, intercept) != (1, 0):
             voxels = voxels.astype(np.float32, copy=False)
@@ -59,11 +59,11 @@ def open_nifti(path: Path) -> Scan:
         affine=reversed_axes(affine),
         is_ours=header["descrip"].item() == SOFTWARE.encode(),
     )
-    return check_header(scan, path.stat().st_size * (MOST_DEFLATED if is_packed else 1) - offset)
+    return check_header(scan, path.stat().st_size * (MAX_DEFLATE_RATIO if is_packed else 1) - offset)
 
 
 def save_with_affine(affine: np.ndarray, mask: np.ndarray, path: Path) -> None:
-    """For a scan whose own format holds no masks."""
+    """Saves a mask as NIfTI, for a scan whose own format cannot hold masks."""
     header: Any = nibabel.Nifti1Header()
     header.set_data_shape(mask.shape[::-1])
     header.set_qform(reversed_axes(affine), "scanner")
@@ -73,7 +73,7 @@ def save_with_affine(affine: np.ndarray, mask: np.ndarray, path: Path) -> None:
 
 
 def _save(kind: Any, header: Any, mask: np.ndarray, path: Path) -> None:
-    """Both of the header's affines and its units stay. What describes the scan's values goes."""
+    """Saves a mask with the scan's affines and units, but without the header's fields on the scan's values."""
     image = kind(mask.T, None, header, dtype=mask.dtype)
     image.header.set_intent("none")
     image.header["cal_min"], image.header["cal_max"], image.header["descrip"] = 0, 0, SOFTWARE
@@ -82,7 +82,7 @@ def _save(kind: Any, header: Any, mask: np.ndarray, path: Path) -> None:
 
 
 def _stream(path: Path) -> io.BufferedIOBase:
-    """By its content, since a browser may unpack a file and keep its name."""
+    """Opens the file, and detects gzip by content, since a browser may unpack a file and keep its name."""
     with path.open("rb") as file:
         is_packed = file.read(2) == b"\x1f\x8b"
     return gzip.GzipFile(path) if is_packed else path.open("rb")

@@ -29,7 +29,7 @@ _MAX_NAMED = 256
 
 
 def read_training_volumes(data: DataSpec, origin: Preprocessing | None, progress: Progress | None) -> Contents:
-    """`origin` is how the starting weights took their volumes.
+    """`origin` is the preprocessing of the starting weights.
 
     The plan is made before any case is held out, so that the models of all folds can form an ensemble.
     """
@@ -57,14 +57,14 @@ def read_training_volumes(data: DataSpec, origin: Preprocessing | None, progress
     sides = data.image_size or ()
     sized = data.model_copy(update={"image_size": sides if len(sides) == 3 else sides[:1] * 3})
     rule = planning.volume_rule(sized, scans[0].channels, known, origin)
-    listed.notes += _doubts(listed, rule)
+    listed.notes += _spacing_warnings(listed, rule)
     return _contents(str(path), replace(listed, data=data), rows, facts, rule, progress)
 
 
 def read_test_volumes(
     path: Path, data: DataSpec, wanted: Sequence[str], model: CheckpointData, progress: Progress
 ) -> tuple[Contents, bool]:
-    """The first of the `wanted` splits that there is, and whether it is all that there is."""
+    """The first of the `wanted` splits that exists, and whether it is the data's only split."""
     data = data.model_copy(update={"channels": model.preprocessing.input_shape[0]})
     listed = list_cases(path, data, wanted, progress, model.classes)
     contents = _contents(str(path), listed, *_survey(listed, progress), model.preprocessing, None)
@@ -83,7 +83,7 @@ def _refuse_keys_for_images(data: DataSpec) -> None:
 
 
 def _survey(listed: VolumeListing, progress: Progress | None) -> tuple[dict[str, np.ndarray], dict[int, ScanFacts]]:
-    """Each split's rows, and the facts of those. In a quick look at much data, a few cases stand in for the others."""
+    """Each split's rows, and the facts of each row. In a quick look of much data, a few cases stand in for all."""
     cases, rows, first = [case for own in listed.cases.values() for case in own], {}, 0
     voxels = sum(math.prod(case.scan.shape) * case.scan.channels + 100_000 for case in cases)
     share = 1 if progress else min(_QUICK_VOXELS / voxels, 1)
@@ -96,7 +96,7 @@ def _survey(listed: VolumeListing, progress: Progress | None) -> tuple[dict[str,
 
 
 def _with_mask_values(data: DataSpec, listed: VolumeListing, facts: Sequence[ScanFacts]) -> DataSpec:
-    """Each value that there is becomes a class, and no other: labels 0, 1, 2 and 4 are four classes."""
+    """Makes a class of each value that occurs, and of no other: labels 0, 1, 2 and 4 are four classes."""
     present, names = sorted({value for one in facts for value in one.values}), dict(listed.description.labels)
     if not names:
         values = [value for value in present if value != data.ignore_label or (len(present) == 2 and value == 255)]
@@ -110,7 +110,7 @@ def _with_mask_values(data: DataSpec, listed: VolumeListing, facts: Sequence[Sca
     )
 
 
-def _doubts(listed: VolumeListing, rule: Preprocessing) -> list[str]:
+def _spacing_warnings(listed: VolumeListing, rule: Preprocessing) -> list[str]:
     cases = [case for own in listed.cases.values() for case in own]
     if not rule.spacing or not any(case.scan.spacing for case in cases):
         return []

@@ -10,19 +10,21 @@ from fusefleet.trainer.data.pixels import compiled
 def cut_patch(
     voxels: ndarray, labels: ndarray, table: ndarray, matrix: ndarray, grid: ndarray, out: ndarray, classes: ndarray
 ) -> None:
-    """Each voxel of `out` [d, h, w, C] comes from where `matrix` [3, 4] puts it, moved on by `grid` [G, G, G, 3].
+    """Reads each voxel of `out` [d, h, w, C] at `matrix` [3, 4] times its place, shifted by `grid` [G, G, G, 3].
 
     Values are interpolated. A voxel's class is that of the label with the most weight among its eight neighbours, by
     `table`. What comes from outside is NaN, of class −1. `labels` and `classes` may be empty.
     """
-    size, has_labels, is_bent = voxels.shape, labels.size > 0, grid.shape[0] > 1
+    size, has_labels, is_elastic = voxels.shape, labels.size > 0, grid.shape[0] > 1
     corners, weights = np.empty((3, 2), np.int64), np.empty((3, 2), float32)
     shares, near, shift = np.empty(8, float32), np.empty(8, np.int64), np.zeros(3)
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
             for x in range(out.shape[2]):
-                if is_bent:
-                    _bend(grid, (z + 0.5) / out.shape[0], (y + 0.5) / out.shape[1], (x + 0.5) / out.shape[2], shift)
+                if is_elastic:
+                    _elastic_shift(
+                        grid, (z + 0.5) / out.shape[0], (y + 0.5) / out.shape[1], (x + 0.5) / out.shape[2], shift
+                    )
                 is_inside = True
                 for axis in range(3):
                     at = matrix[axis, 0] * z + matrix[axis, 1] * y + matrix[axis, 2] * x + matrix[axis, 3] + shift[axis]
@@ -75,8 +77,8 @@ def copy_patch(
 
 
 @compiled
-def _bend(grid: ndarray, z: float, y: float, x: float, shift: ndarray) -> None:
-    """The grid's shift at a place from 0 to 1, eased between its points so that no fold shows."""
+def _elastic_shift(grid: ndarray, z: float, y: float, x: float, shift: ndarray) -> None:
+    """Writes to `shift` the grid's shift at (z, y, x), each in 0..1, smoothed between points so no crease shows."""
     cells = grid.shape[0] - 1
     k, j, i = int(z * cells), int(y * cells), int(x * cells)
     w, v, u = z * cells - k, y * cells - j, x * cells - i

@@ -19,13 +19,13 @@ from fusefleet.trainer.data.volumes.survey import ScanFacts
 
 ANISOTROPY = 3  # from this ratio of spacings on, a scan is a stack of thick slices
 _MAX_PATCH, _MAX_WHOLE = 96**3, 64**3  # voxels; with more, a CPU takes too few steps
-_MAPS = 14  # of the first level's size, that a training step keeps
+_MAPS = 14  # a training step keeps about this many feature maps of the first level's size
 _AIR, _TISSUE = (-3100, -900), 100  # Hounsfield units; scanners pad with -2048 or -3024
 _PERCENTILES = (0.5, 99.5)
 
 
 def plan_spacing(scans: Sequence[Scan]) -> tuple[float, ...] | None:
-    """The median. Along an axis of few, thick slices it is finer, since resampling those loses most."""
+    """The scans' median spacing. An axis of few, thick slices gets a finer one, since resampling those loses most."""
     if not (placed := [scan for scan in scans if scan.spacing]):
         return None
     spacings = np.array([scan.spacing for scan in placed])
@@ -38,7 +38,7 @@ def plan_spacing(scans: Sequence[Scan]) -> tuple[float, ...] | None:
 
 
 def usual_size(scans: Sequence[Scan], spacing: Sequence[float] | None) -> np.ndarray:
-    """The median, at that spacing."""
+    """The scans' median size, once they are resampled to `spacing`."""
     sizes = [
         np.multiply(scan.shape, np.divide(scan.spacing, spacing) if spacing and scan.spacing else 1) for scan in scans
     ]
@@ -46,13 +46,13 @@ def usual_size(scans: Sequence[Scan], spacing: Sequence[float] | None) -> np.nda
 
 
 def voxels_in_memory(channels: int, classes: int) -> int:
-    """Of a whole batch. It is a power of two, so that hosts of about one size agree."""
+    """How many voxels a batch may have on this host. It is a power of two, so that hosts of similar memory agree."""
     each = 4 * (_MAPS * first_filters(classes) + 2 * channels + 4 * classes)
     return 1 << int(math.log2(read_memory() / 3 / each))
 
 
 def plan_patch(scans: Sequence[Scan], spacing: Sequence[float] | None, classes: int) -> tuple[int, ...]:
-    """The usual scan, cut down along its longest axis in mm until two patches fit."""
+    """The patch size: the median scan's, cut down along its longest axis in mm until two patches fit in memory."""
     size, steps = usual_size(scans, spacing), np.array(spacing or (1, 1, 1))
     most = min(_MAX_PATCH, voxels_in_memory(scans[0].channels, classes) // 2)
     while math.prod(patch := fitting_size(size.astype(int).tolist(), steps.tolist())) > most:
@@ -76,7 +76,7 @@ def plan_normalisation(
 ) -> str | tuple[str, ...]:
     """CT has one scale for all scans. MRI and microscopy have none, so each scan is measured by itself.
 
-    Where a whole volume has one label, its brightness may be the very thing that tells, and so is kept.
+    In classification, a volume's brightness may be what tells its class, so all scans share one normalisation.
     """
     ways = []
     for channel in range(scans[0].channels):
@@ -89,7 +89,7 @@ def plan_normalisation(
 def volume_rule(
     data: DataSpec, channels: int, facts: Sequence[ScanFacts], origin: Preprocessing | None
 ) -> Preprocessing:
-    """`data` has its plan. Weights that were trained with the same normalisation keep their numbers for it."""
+    """The preprocessing that `data`'s plan asks for. If `origin` normalised the same way, its statistics are kept."""
     assert data.image_size and data.normalise
     ways = _for_each("normalise", (data.normalise,) if isinstance(data.normalise, str) else data.normalise, channels)
     clip, mean, std = zip(*(_statistics(facts, channel, way) for channel, way in enumerate(ways)), strict=True)
@@ -117,7 +117,7 @@ def _statistics(facts: Sequence[ScanFacts], channel: int, way: str) -> tuple[tup
         return (), mean, std
     labelled = np.array([voxel[channel] for one in facts for voxel in one.intensities])
     low, high = np.percentile(labelled, _PERCENTILES).tolist() if len(labelled) else (0, 0)
-    if low == high:  # clipping would leave nothing to see
+    if low == high:  # clipping would make the channel constant
         return (min(one.low[channel] for one in facts), max(one.high[channel] for one in facts)), mean, std
     return (low, high), float(labelled.mean()), float(labelled.std())
 

@@ -8,7 +8,7 @@ from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.trainer.data.volumes.formats import naming
 from fusefleet.trainer.data.volumes.scan import Scan, require_room, slabs
 
-Taps = tuple[np.ndarray, np.ndarray]  # for each new place, the old ones that it is made of and their weights
+Taps = tuple[np.ndarray, np.ndarray]  # for each output index, the input indices that it reads and their weights
 
 
 def prepared_shape(scan: Scan, rule: Preprocessing) -> tuple[int, ...]:
@@ -28,7 +28,7 @@ def prepared_shape(scan: Scan, rule: Preprocessing) -> tuple[int, ...]:
 def moments(voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's mean and deviation."""
     pivot, (sums, squares) = voxels[0, 0, 0].astype(np.float64), np.zeros((2, voxels.shape[3]))
-    for slab in slabs(voxels.shape):  # sums about one of the values lose no digits to a large mean
+    for slab in slabs(voxels.shape):  # subtracting one of the values first keeps a large mean from costing precision
         offsets = np.subtract(np.moveaxis(voxels[slab], 3, 0), pivot[:, None, None, None], order="C")
         sums += offsets.sum(axis=(1, 2, 3))
         squares += np.square(offsets, out=offsets).sum(axis=(1, 2, 3))
@@ -37,7 +37,7 @@ def moments(voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def prepare(voxels: np.ndarray, shape: tuple[int, ...], rule: Preprocessing) -> np.ndarray:
-    """float32 [*shape, C], after the part of the rule that is each scan's own. Its `mean` and `std` are yet to come."""
+    """Resamples to float32 [*shape, C], and applies z-scoring or clipping. The loader applies `mean` and `std`."""
     out, taps = np.empty((*shape, voxels.shape[3]), np.float32), list(map(_taps, voxels.shape, shape))
     mean, std = moments(voxels) if "zscore" in rule.normalise else ((), ())
     for slab in slabs((shape[0], *np.maximum(voxels.shape[1:3], shape[1:]))):
@@ -56,7 +56,7 @@ def prepare(voxels: np.ndarray, shape: tuple[int, ...], rule: Preprocessing) -> 
 
 
 def prepare_labels(mask: np.ndarray, shape: tuple[int, ...], values: list[int]) -> np.ndarray:
-    """Each voxel's place in `values`. It takes the nearest voxel's, so no label appears between two others."""
+    """Resamples a mask to indices into `values`, by nearest neighbour, so that no label appears between two others."""
     out = np.empty(shape, np.uint8 if len(values) <= 256 else np.uint16)
     down, *across = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, shape, strict=True))
     for slab in slabs(shape):
@@ -66,7 +66,7 @@ def prepare_labels(mask: np.ndarray, shape: tuple[int, ...], values: list[int]) 
 
 
 def _taps(old: int, new: int) -> Taps | None:
-    """Linear interpolation, whose triangle widens when it shrinks, so that no voxel is skipped."""
+    """The taps of linear interpolation. The filter widens when downsampling, so that no voxel is skipped."""
     if old == new:
         return None
     reach, middles = max(old / new, 1), (np.arange(new)[:, None] + 0.5) * old / new - 0.5

@@ -12,8 +12,8 @@ import numpy as np
 from fusefleet.system.topology import read_memory
 from fusefleet.trainer.data.files.raw import UnreadableError
 
-SOFTWARE = "fusefleet"  # marks the masks that we wrote, which alone may be written over
-MOST_DEFLATED = 1100  # no deflate stream expands by more
+SOFTWARE = "fusefleet"  # marks the masks that we wrote, since only those may be overwritten
+MAX_DEFLATE_RATIO = 1100  # deflate never compresses by a larger factor than this
 MAX_VOXELS = 1 << 32
 _SLAB_VOXELS = 1 << 21
 
@@ -68,12 +68,12 @@ class Scan:
         return np.flip(self.load().transpose(*self._turn[0], 3), self._turn[1])
 
     def as_stored(self, mask: np.ndarray) -> np.ndarray:
-        """An upright [D, H, W] array, with the file's own axes."""
+        """Turns an upright [D, H, W] array back to the file's own axes."""
         return np.flip(mask, self._turn[1]).transpose(np.argsort(self._turn[0]).tolist())
 
 
 def check_header(scan: Scan, most_bytes: float = math.inf) -> Scan:
-    """Refuses what cannot be true or cannot be held. `most_bytes` is all that the files could unpack to."""
+    """Refuses an impossible header, or a scan too large for memory. `most_bytes` is the most its files can hold."""
     size, sides = math.prod(scan.stored_shape) * scan.channels, "×".join(map(str, scan.stored_shape[::-1]))
     if scan.dtype.kind not in "biuf" or scan.dtype.itemsize > 8:
         raise UnreadableError(f"its values are of type {scan.dtype}; only integers and floats will do")
@@ -101,7 +101,7 @@ def slabs(shape: tuple[int, ...]) -> Iterator[slice]:
 
 
 def reversed_axes(affine: np.ndarray) -> np.ndarray:
-    """Between our order of axes and NIfTI's, in which x comes first."""
+    """Converts an affine between our order of axes and NIfTI's, in which x comes first."""
     return affine[np.ix_([2, 1, 0, 3], [2, 1, 0, 3])]
 
 
@@ -111,7 +111,7 @@ def plane_of(volume: np.ndarray, axis: int, at: int) -> np.ndarray:
 
 
 def grey_levels(values: np.ndarray, volume: np.ndarray) -> np.ndarray:
-    """uint8, over the range of nearly all of the `volume` that the values are a part of."""
+    """Scales `values` to uint8, over the range between the 0.5th and 99.5th percentiles of their `volume`."""
     some = volume[tuple(slice(None, None, side // 64 + 1) for side in volume.shape)]
     low, high = np.percentile(some.astype(np.float32), (0.5, 99.5))
     return np.rint(np.clip((values - low) / (high - low or 1), 0, 1) * 255).astype(np.uint8)

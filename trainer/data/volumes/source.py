@@ -20,19 +20,19 @@ from fusefleet.trainer.data.volumes.preparing import prepare, prepare_labels, pr
 from fusefleet.trainer.data.volumes.scan import slabs
 from fusefleet.trainer.data.volumes.survey import ScanFacts, is_worth_caching, key_of, peak_bytes, places_of, share_out
 
-_KEPT_BYTES = 256 << 20  # of volumes that the cache does not hold
-_CENTRES = 256  # of each value in a mask
-_MAX_CENTRED = 256  # values; a mask with more numbers its objects
+_KEPT_BYTES = 256 << 20  # of memory for prepared volumes that the disk cache does not hold
+_CENTRES = 256  # candidate patch centres for each value in a mask
+_MAX_CENTRED = 256  # only this many values get centres; a mask with more holds instance ids
 
 
 class Prepared(NamedTuple):
     voxels: np.ndarray  # float32 [D, H, W, C]
     centres: np.ndarray  # int32 [values, _CENTRES, 3]: some voxels of each of the mask's values; -1 if it has none
-    labels: np.ndarray  # [D, H, W]: places in the case's own list of values. Without a mask, it is empty.
+    labels: np.ndarray  # [D, H, W]: indices into the case's own list of values. Without a mask, it is empty.
 
 
 class Volumes:
-    """A `Source` of both the scans and their masks. `facts` may lack the rows that a quick look passes over."""
+    """An `ImageSource` of both the scans and their masks. `facts` may lack the rows that a quick look skips."""
 
     kind = "volumes"
 
@@ -80,7 +80,7 @@ class Volumes:
         yield self.sizes(rows)
 
     def fill_cache(self, progress: Progress) -> list[str]:
-        """With as many as it has room for. Gives a warning if the others will be slow."""
+        """Prepares as many volumes as the cache has room for. Returns a warning if the others will be slow to read."""
         if not (cache := self._cache):
             return []
         has_room = True
@@ -106,7 +106,7 @@ class Volumes:
         ]
 
     def prepared(self, row: int) -> Prepared:
-        """Any thread may call this. What the cache holds is mapped, so that only a patch's part is read."""
+        """Thread-safe. A cached volume is memory-mapped, so that only the part under a patch is read."""
         with self._lock:
             if kept := self._kept.get(row):
                 self._kept.move_to_end(row)
@@ -155,5 +155,5 @@ class Volumes:
                 own[:] = found[np.arange(_CENTRES) % len(found)]
         made = Prepared(prepare(case.voxels(), shape, self.rule), centres, labels)
         for array in made:
-            array.flags.writeable = False  # as a mapped file is, so that one compiled version serves both
+            array.flags.writeable = False  # like a mapped file, so that numba compiles one version for both
         return made

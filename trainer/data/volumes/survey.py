@@ -1,4 +1,4 @@
-"""What a pass over a case finds. It is kept in the cache, so that each file is read for it only once."""
+"""The facts that one pass over a case finds. They are cached, so that each file is surveyed only once."""
 
 import json
 import math
@@ -22,7 +22,7 @@ from fusefleet.trainer.data.volumes.preparing import moments
 from fusefleet.trainer.data.volumes.scan import slabs
 
 _VERSION = 1  # of what the cache holds
-_SAMPLED = 1000  # intensities of each case
+_SAMPLED = 1000  # voxels whose intensities are sampled from each case
 _MAX_VALUES = 1 << 16  # in one mask
 _MAX_THREADS = 8
 
@@ -34,7 +34,7 @@ class ScanFacts:
     std: list[float]
     low: list[float]
     high: list[float]
-    intensities: list[list[float]]  # of some labelled voxels, or without a mask of any: [voxel][channel]
+    intensities: list[list[float]]  # [voxel][channel], of some labelled voxels, or of any if there is no mask
     mask_digest: int
     values: list[int]  # in the mask, in order
     counts: list[int]
@@ -95,7 +95,7 @@ def places_of(mask: np.ndarray | None, shape: tuple[int, ...], count: int) -> np
 
 
 def key_of(case: ScanCase, *more: object) -> str:
-    """It changes with any of the case's files, with how they are read, and with `more`."""
+    """A case's cache key. It changes with any of the case's files, with how they are read, and with `more`."""
     scans = [case.scan, case.mask] if case.mask else [case.scan]
     stats = [(os.path.realpath(file), os.stat(file)) for scan in scans for file in scan.files]
     files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
@@ -104,7 +104,7 @@ def key_of(case: ScanCase, *more: object) -> str:
 
 
 def survey_all(cases: Sequence[ScanCase], progress: Progress) -> list[ScanFacts]:
-    """Small arrays are quicker to read again than to look up."""
+    """Surveys each case through the cache, except for small arrays, which are quicker to read again."""
     if not is_worth_caching(cases[0]):
         facts: list[ScanFacts] = []
         for case in cases:
@@ -132,7 +132,7 @@ def is_worth_caching(case: ScanCase) -> bool:
 
 
 def peak_bytes(case: ScanCase) -> int:
-    """What reading and preparing it takes at most, roughly."""
+    """Roughly the most memory that reading and preparing the case takes."""
     return math.prod(case.scan.shape) * (case.scan.channels * (2 * case.scan.dtype.itemsize + 4) + 8)
 
 
@@ -144,7 +144,7 @@ def share_out(
     make: Callable[[int], None],
     progress: Progress,
 ) -> None:
-    """Makes what is not done, on a few threads. Processes that share the cache divide the cases among themselves."""
+    """Calls `make` for each case that is not done, on a few threads. Processes that share the cache share the work."""
     done, left, stopped = 0, list(range(len(cases))), threading.Event()
 
     def attempt(row: int) -> bool:

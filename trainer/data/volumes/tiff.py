@@ -42,7 +42,7 @@ def open_tiff(path: Path, pages_are_depth: bool) -> Scan:
 
         def load() -> np.ndarray:
             with TiffFile(path, **ALONE) as file:
-                arrays = [_whole(part, file) for part in _parts(file)]
+                arrays = [_read_series(part, file) for part in _parts(file)]
             voxels = (np.stack(arrays) if arrays[1:] else arrays[0]).reshape(shape)
             return np.moveaxis(voxels, order, (0, 1, 2)).reshape(*stored_shape, -1)
 
@@ -62,7 +62,7 @@ def open_tiff(path: Path, pages_are_depth: bool) -> Scan:
 
 
 def _parts(file: TiffFile) -> list[Any]:
-    """Pages that were written one at a time are a series each. A preview is smaller than the stack."""
+    """The series that make up the stack, without previews. Pages that were written one at a time are a series each."""
     first, *others = file.series
     parts = [first, *(one for one in others if 4 * one.keyframe.size > first.keyframe.size)]
     if any((one.shape, one.dtype) != (first.shape, first.dtype) for one in parts):
@@ -70,8 +70,8 @@ def _parts(file: TiffFile) -> list[Any]:
     return parts
 
 
-def _whole(part: Any, file: TiffFile) -> np.ndarray:
-    """tifffile would put zeros in place of a missing page."""
+def _read_series(part: Any, file: TiffFile) -> np.ndarray:
+    """Reads a series, and refuses one with a missing page, which tifffile would fill with zeros."""
     for page in part.pages:
         if (
             page is None
@@ -127,7 +127,7 @@ def _spacing(file: TiffFile) -> tuple[tuple[float, ...] | None, Tags]:
 
 
 def _spacing_beside(path: Path) -> tuple[float, ...] | None:
-    """nnU-Net keeps that of `a_0000.tif` in `a.json`."""
+    """The spacing from a JSON file beside the stack, as nnU-Net keeps that of `a_0000.tif` in `a.json`."""
     beside = path.with_name(re.sub(r"_\d{4}$", "", path.stem) + ".json")
     if beside.is_symlink():
         require_inside_roots(beside, f"the link {beside}")
@@ -142,5 +142,5 @@ def _spacing_beside(path: Path) -> tuple[float, ...] | None:
 def _save(tags: Tags, mask: np.ndarray, path: Path) -> None:
     tags = tags | {"metadata": tags["metadata"] | {"axes": "ZYX"}}
     if tags.get("imagej") and mask.dtype not in (np.uint8, np.uint16, np.int16):
-        mask = mask.astype(np.float32)  # its only other type
+        mask = mask.astype(np.float32)  # the only other type that ImageJ's format has
     imwrite(path, mask, photometric="minisblack", compression="zlib", software=SOFTWARE, **tags)

@@ -45,7 +45,7 @@ class ScanTree(Tree):
 
 
 def tree_for(root: Path, data: DataSpec, progress: Progress = quietly, *, lenient: bool = False) -> Tree:
-    """Of the kind of file that the data is made of."""
+    """A tree of scans or of 2-D images, whichever the data is made of."""
     if not data.volumes:
         return Tree(root, PLAIN_SUFFIXES if data.is_literal and not lenient else SUFFIXES, progress, lenient=lenient)
     joins = not data.is_literal and "_0000" not in (data.images or "")
@@ -72,7 +72,7 @@ def channel_name(case: Path, number: int) -> Path:
 
 
 def channel_files(case: Path) -> dict[int, Path]:
-    """Those that there are, by their numbers."""
+    """The case's channel files that exist, by channel number."""
     return {number: path for number in range(MAX_CHANNEL_FILES) if os.path.isfile(path := channel_name(case, number))}
 
 
