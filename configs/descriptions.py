@@ -3,6 +3,7 @@
 from fusefleet.configs import ops
 from fusefleet.configs.sections import augment, comms, data, fleet, losses, model, reading, safety, train
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.sweep import SweepSpec
 
 _ADAPT_VECTORS = "`false` leaves biases and the weights of norms at the plain rate."
 _WARMUP = "Step k of a warm-up of n takes k/n of the rate. `auto` is 5% of the run."
@@ -28,15 +29,15 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     model.ModelSpec: {
         "": "Give one of `arch`, `layers` and `file`.",
-        "arch": "A built-in model. Its input channels and its classes come from the data.",
-        "levels": "Of `unet2d`, `unet3d` and `resnet3d`: a list of `{filters, kernel, stride}`. By default planned.",
-        "layers": "A network of your own, in order.",
-        "file": "A PyTorch model of your own, with its weights, as `fusefleet convert` wrote it.",
-        "weights": "Weights to start from: a safetensors file, a checkpoint, `hf:OWNER/NAME` or `job:ID/best`.",
-        "init": "How weights are drawn for each layer with no `init` of its own. By default, as in torchvision.",
-        "zero_gamma": "Start the gamma of each residual branch's last BN at 0.",
-        "freeze": "Names or shell patterns of layers that get no update; their BN uses its running statistics.",
-        "multipliers": "A list of `{layers, lr_mult, decay_mult}`, which scale the rate and the weight decay.",
+        "arch": "A built-in model.",
+        "levels": "For `unet2d`, `unet3d` and `resnet3d`: a list of `{filters, kernel, stride}`. Planned by default.",
+        "layers": "Your own list of layers.",
+        "file": "A PyTorch model, as written by `fusefleet convert`.",
+        "weights": "Starting weights: a safetensors file, a checkpoint, `hf:OWNER/NAME` or `job:ID/best`.",
+        "init": "The distribution of initial weights. By default, as in torchvision.",
+        "zero_gamma": "Start each residual branch's last norm at 0, like torchvision's `zero_init_residual`.",
+        "freeze": "Names or shell patterns of layers that do not learn. Their BN uses its running statistics.",
+        "multipliers": "A list of `{layers, lr_mult, decay_mult}` that scale the learning rate and weight decay.",
         "batch_norm": "For every BN layer that does not say otherwise.",
     },
     model.Level: {
@@ -47,10 +48,7 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     model.BatchNormSpec: {
         "": "Batch norm, as in PyTorch.",
-        "sync": (
-            "`true` normalises with the global batch's statistics, and `false` with each rank's own. `auto` is `true` "
-            "when a full batch gives a rank fewer than 16 samples."
-        ),
+        "sync": "Normalise over the global batch, not each rank's share. `auto` does so below 16 samples a rank.",
         "momentum": "The share of each batch in the running statistics.",
         "eps": "Added to the variance.",
     },
@@ -163,42 +161,39 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     data.DataSpec: {
         "": "Give either `path` or `builtin`.",
-        "path": "A folder of images, a table, an HDF5 or NPZ file, a folder of IDX files, or an upload's name.",
-        "builtin": "In place of `path`: `fashion-mnist-sample`, `fashion-mnist` or `synthetic`.",
-        "samples": "How many `builtin: synthetic` makes. By default 1024.",
-        "task": "`classification`, the default; or `multilabel`, `regression` (amounts) or `segmentation` (masks).",
-        "images": "The folder that a table's names refer to. Otherwise a folder or a pattern, such as `scans/*.tif`.",
-        "masks": "With `images`: a folder, or a pattern such as `truth/*_mask.png`. What `*` matches pairs them.",
-        "layout": "Where each split lies. By default it is found; `literal` takes only the plain names.",
-        "columns": "Which columns of a table hold what. By default they are found.",
-        "mask_values": "A class or `ignore` for each value or `#rrggbb` in the masks, or `numbers`. By default found.",
-        "mask_format": "How the masks store their values. By default it is found.",
-        "ignore_label": "In masks of class numbers, the value that counts in no loss and no metric.",
-        "image_size": (
-            "The model's input: a number, or [height, width]. By default, the arrays' own or the model's. For volumes, "
-            "the patch: [depth, height, width], by default planned."
-        ),
-        "volumes": "Whether the samples are 3-D. By default it is found.",
-        "spacing": "[depth, height, width] in mm, to which scans are resampled. By default it is planned.",
-        "normalise": "For volumes: `dataset`, `zscore` (each scan) or `ct`, or one a channel. By default planned.",
-        "foreground_share": "Of the patches, those centred on a label. By default 0.33 for volumes, and else 0.",
-        "fill_nan": "The number that takes the place of NaN and Inf in volumes. By default they are refused.",
-        "resize": "`whole` stretches an image to the size, and `crop` takes its middle. By default, the weights' rule.",
-        "channels": "Image files are converted between 1 and 3. By default their own, and 3 if any is in colour.",
-        "channels_first": "Whether arrays are N×C×H×W. By default it follows from their shape.",
-        "pages": "A file's pages are its `channels` or its `depth`, or only the `first` counts. `auto` goes by tags.",
-        "transparency": "Lay images on `white` or `black`, `drop` alpha, or keep it as a `channel`. `auto` chooses.",
-        "pixel_type": "The type that the images are read as. By default their own.",
-        "pixel_range": "[black, white] in the images' values. By default found; `type` is the type's whole range.",
-        "classes": "Their number, or their names in order; also of labels and targets. By default, from the data.",
-        "val_fraction": "Held out where the data has no validation split. 0 means no evaluation.",
+        "path": "A folder, a table, an HDF5 or NPZ file, or an upload's name.",
+        "builtin": "Instead of `path`: `fashion-mnist-sample`, `fashion-mnist` or `synthetic`.",
+        "samples": "The size of `synthetic`, by default 1024.",
+        "task": "`classification` (the default), `multilabel`, `regression` or `segmentation`.",
+        "images": "A folder or pattern of images. For a table, the folder that its names refer to.",
+        "masks": "A folder or pattern of masks, to go with `images`.",
+        "layout": "Where each split lies, or `literal` for no guessing.",
+        "columns": "A table's `path`, `label`, `split` and `group` columns.",
+        "mask_values": "The class of each mask value, or `numbers` if the values are class numbers.",
+        "mask_format": "How masks store their values.",
+        "ignore_label": "The class number in masks that counts in no loss or score.",
+        "image_size": "The model's input: a number, [height, width], or a volume's patch as [depth, height, width].",
+        "volumes": "Whether the samples are 3-D.",
+        "spacing": "The [depth, height, width] in mm to which scans are resampled.",
+        "normalise": "For volumes: `dataset`, `zscore` or `ct`, or a list with one for each channel.",
+        "foreground_share": "The share of patches centred on a label. By default 0.33 for volumes, else 0.",
+        "fill_nan": "Replaces NaN and Inf in volumes, which are otherwise refused.",
+        "resize": "`whole` stretches an image, and `crop` takes its middle.",
+        "channels": "Converts image files to 1 or 3 channels. By default 3 if any is in colour.",
+        "channels_first": "Whether arrays are N×C×H×W. Needed only if their shape is ambiguous.",
+        "pages": "Read a file's pages as `channels` or `depth`, or read only the `first`.",
+        "transparency": "Lay images on `white` or `black`, `drop` alpha, or keep it as a `channel`.",
+        "pixel_type": "The images' numeric type.",
+        "pixel_range": "[black, white], or `type` for the type's whole range.",
+        "classes": "The number of classes, labels or targets, or their names in order.",
+        "val_fraction": "The share held out if the data has no validation split. 0 turns evaluation off.",
         "split": "How samples are chosen for `val_fraction`.",
         "shuffle": "Take a new order each epoch.",
         "sampling": "`balanced` draws rare classes, labels or amounts as often as common ones.",
         "augment": "Augmentations, each a name or {name, ...}.",
-        "mean": "One number, or one for each channel. By default the starting weights', else the training split's.",
-        "std": "One number, or one for each channel. By default the starting weights', else the training split's.",
-        "found": "Written by fusefleet: a checksum of each value that it found. A new job finds those again.",
+        "mean": "A number, or one for each channel. By default from the starting weights, else measured.",
+        "std": "The deviation, given like `mean`.",
+        "found": "Written by fusefleet, to mark the values that it detected.",
     },
     reading.Layout: {
         "": "Where each split lies.",
@@ -219,10 +214,10 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     reading.SplitSpec: {
         "": "How samples are chosen for `val_fraction`.",
-        "seed": "Another seed holds out other samples.",
-        "by": "`content` is stable as the data grows. `position` holds out the exact share, and is not.",
-        "group_by": "Keeps each patient or site on one side: a column, `folder`, or {pattern: REGEX} on the name.",
-        "folds": "In place of `val_fraction`: deal the samples into this many folds, each class evenly.",
+        "seed": "Decides which samples are held out.",
+        "by": "`content` is stable as the data grows. `position` is not, but holds out the exact share.",
+        "group_by": "Keeps groups on one side: a column, `folder`, or {pattern: REGEX}.",
+        "folds": "Instead of `val_fraction`: the number of stratified folds.",
         "fold": "The fold to validate on, from 0.",
     },
     reading.NamePattern: {"": "Groups by a part of the file's name.", "pattern": "Its first group, or all it matches."},
@@ -290,40 +285,40 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
     },
     train.TrainSpec: {
         "": "Give `epochs`, `steps` or `time_budget`. With none, it is 10 epochs.",
-        "epochs": "Passes over the training split. By default 10.",
-        "steps": "Updates, in place of `epochs`.",
-        "time_budget": "In place of `epochs`: a time such as `15m` or `1h30m`, to which the schedule is fitted.",
+        "epochs": "Passes over the training split, by default 10.",
+        "steps": "Instead of `epochs`: the number of updates.",
+        "time_budget": "Instead of `epochs`: a time such as `15m` or `1h30m`.",
         "batch_size": "The global batch, whatever the number of ranks.",
         "last_batch": (
-            "Where `batch_size` does not divide the samples, `even` makes an epoch's batches equal to within one "
-            "sample, and `short` ends it with a batch of what is left. With `data.shuffle: false`, by default `short`."
+            "`even` evens out an epoch's batches. `short` leaves a smaller last one, and is the default with "
+            "`data.shuffle: false`."
         ),
         "accumulate": (
-            "Run each batch in this many pieces, to save memory, and make one update. BN normalises one piece at a "
-            "time, and its running statistics take the whole batch."
+            "Run each batch in this many pieces, to save memory. BN normalises each piece separately, but its running "
+            "statistics cover the whole batch."
         ),
         "precision": (
-            "`fp32`, or `bf16` for activations and weights, with float32 master weights and sums. `auto` times both; "
-            "with `reproducible`, it takes bf16 where `check` estimates a gain."
+            "`fp32`, or `bf16` with float32 master weights and sums. `auto` times both, or with `reproducible` follows "
+            "`check`'s estimate."
         ),
         "optimizer": "A name, or {name, ...}. By default `sgd`, or `adamw` with `model.weights` or `model.file`.",
         "schedule": (
-            "A name, or {name, ...}. By default `cosine` with a warm-up. An `optimizer` that gives both its `name` and "
-            "its `lr` runs at a `constant` rate, as in PyTorch."
+            "A name, or {name, ...}. By default `cosine` with a warm-up, but `constant` if `optimizer` gives both "
+            "`name` and `lr`."
         ),
-        "clip_norm": "Scale the whole gradient down to this L2 norm, as PyTorch's `clip_grad_norm_` does.",
-        "loss": "A name, or {name, ...}. By default `cross_entropy`; `bce` for multilabel, and `mse` for regression.",
+        "clip_norm": "The gradient's largest L2 norm, as in PyTorch's `clip_grad_norm_`.",
+        "loss": "A name, or {name, ...}. The default depends on `data.task`.",
         "label_smoothing": "As in PyTorch's `cross_entropy`.",
-        "class_weights": "A number for each class, as `weight` in PyTorch's losses; or `balanced`, to even them out.",
-        "output_weights": "The weight in the loss of each output of a `model.file`. By default, the first alone.",
-        "ema": "Evaluate and save a moving average of the weights, which keeps this share at each step.",
+        "class_weights": "Each class's weight in the loss, or `balanced`.",
+        "output_weights": "Each model output's weight in the loss. By default only the first counts.",
+        "ema": "The decay of a moving average of the weights, which is evaluated and saved.",
         "resolution": "`{start, until}` trains on smaller images first, which is faster.",
-        "eval_every": "Steps between evaluations, in place of one after each epoch.",
-        "tta": "Average the predictions for an image and its mirror image, in evaluations and in `predict`.",
-        "early_stopping": "`{patience: n}` stops after n evaluations in a row with no better `checkpoint.best_by`.",
+        "eval_every": "Evaluate every this many steps and at the end, instead of after each epoch.",
+        "tta": "Average the predictions for an image and its mirror image.",
+        "early_stopping": "`{patience: n}` stops after n evaluations without a better `checkpoint.best_by`.",
         "log_every": "Steps between `step` events.",
-        "stats_every": "Steps between events with the statistics of each layer's outputs, weights and gradients.",
-        "reproducible": "Choose kernels by fixed rule and not by timing, so that separate runs give the same bits.",
+        "stats_every": "Steps between `layer_stats` events.",
+        "reproducible": "Choose kernels by rule instead of timing, so that separate runs give the same bits.",
     },
     train.Sgd: {
         "": "PyTorch's `SGD`.",
@@ -398,20 +393,18 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         "": "The processes that train.",
         "launcher": "`mpirun`, `slurm`, `external` for a fleet that you start, or a name from the server's config.",
         "ranks": (
-            "`auto` is one for each NUMA node or L3 cache, or on a cluster for each host, but never leaves a rank "
-            "fewer than 16 samples of a batch. A number is spread evenly over the hosts."
+            "The number of processes, spread evenly over the hosts. `auto` is one for each NUMA node, L3 cache or "
+            "cluster host, with at least 16 samples of a batch each."
         ),
-        "threads": (
-            "For each rank. `auto` shares out all of a host's cores, so give numbers to run jobs side by side."
-        ),
+        "threads": "Threads for each rank. `auto` uses all cores, so give a number to run jobs side by side.",
         "hosts": (
-            "How many of the launcher's hosts, or their names. By default all, but no more than there are ranks; in "
-            "Slurm, what the ranks need."
+            "The number or names of the launcher's hosts to use. By default all, up to one a rank; in Slurm, as many "
+            "as the ranks need."
         ),
-        "min_ranks": "The fewest with which to go on when hosts are lost. By default, all.",
-        "time_limit": "Of each Slurm job: minutes, or `[DAYS-]HOURS:MM:SS`. By default, the launcher's.",
-        "max_restarts": "After crashes, since the job was submitted or last resumed.",
-        "priority": "The highest leaves the queue first.",
+        "min_ranks": "The fewest ranks with which to continue after losing hosts. By default all.",
+        "time_limit": "Each Slurm job's limit, in minutes or `[DAYS-]HOURS:MM:SS`. By default the launcher's.",
+        "max_restarts": "Restarts allowed after crashes, counted from the submission or last resume.",
+        "priority": "Higher priorities leave the queue first.",
     },
     comms.CommsSpec: {
         "": "The exchange of gradients.",
@@ -453,5 +446,22 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
             "best is the latest."
         ),
         "tie_break": "Of two equal scores, the one with the lower validation `loss` is the best, or the `earlier` one.",
+    },
+    SweepSpec: {
+        "parameters": (
+            "For each spec key: `uniform`, `log_uniform` or `int` with [low, high], or `choice` or `grid` with a list."
+        ),
+        "trials": (
+            "The settings to sample for each grid point. Grids alone need none. A sweep has at most 1,000 trials."
+        ),
+        "parallel": (
+            "The trials that run at once, by default one for every four cores. Local trials share out the cores unless "
+            "`fleet.threads` is set."
+        ),
+        "sampler": (
+            "Optuna's `random`, or its `tpe`, which learns from earlier trials after the first ten. Both use `seed`."
+        ),
+        "stopping": "`asha` stops weak trials early, and is the default. With only grids, the default is `none`.",
+        "metric": "The score, or `loss`, that ranks trials and their checkpoints. By default `checkpoint.best_by`.",
     },
 }

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from fusefleet.configs.descriptions import DESCRIPTIONS
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.sweep import SweepSpec
 from tests.manual.pages import PAGES
 from tests.manual.surface import commands
 
@@ -26,7 +27,8 @@ def with_tables(page):
 
 def _keys(names):
     for name in names:
-        yield from _section(JobSpec.model_fields[name].annotation, f"{name}." if len(names) > 1 else "")
+        section = SweepSpec if name == "sweep" else JobSpec.model_fields[name].annotation
+        yield from _section(section, f"{name}." if len(names) > 1 else "")
 
 
 def _section(section, prefix):
