@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fusefleet.configs.data_roots import ROOTS_VARIABLE, real_path
+from fusefleet.system.topology import MEMORY_VARIABLE
 
 # -P: a folder named like one of our imports in the working directory must not be taken for it.
 FUSEFLEET = (sys.executable, "-P", "-m", "fusefleet.cli")
@@ -15,9 +16,10 @@ TOKEN_VARIABLE = "FUSEFLEET_TOKEN"
 _PR_SET_PDEATHSIG = 1
 
 
-def child_environment(data_roots: Sequence[Path], private: bool) -> dict[str, str]:
+def child_environment(data_roots: Sequence[Path], private: bool, rank_memory: int | None = None) -> dict[str, str]:
     """Without the token, and with the data roots, to which workers hold the files that a user's data names."""
     environment = {name: value for name, value in os.environ.items() if name not in (TOKEN_VARIABLE, ROOTS_VARIABLE)}
+    environment[MEMORY_VARIABLE] = str(rank_memory or 0)
     return environment | ({} if private else {ROOTS_VARIABLE: os.pathsep.join(map(str, map(real_path, data_roots)))})
 
 

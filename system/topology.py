@@ -2,11 +2,13 @@
 
 import math
 import os
+import resource
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+MEMORY_VARIABLE = "FUSEFLEET_RANK_MEMORY"  # from a coordinator to its workers
 MIN_SAMPLES_PER_RANK = 16  # with fewer, a rank's batch statistics are too noisy to normalise with
 
 Core = tuple[int, ...]  # a physical core's usable hardware threads, as the kernel numbers them
@@ -101,6 +103,21 @@ def read_memory(root: Path = Path("/")) -> int:
     limits = (_read(folder / name) for folder in _cgroups(root, "memory") for name in names)
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([machine, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def usable_memory() -> int:
+    return read_memory() * 19 // 20  # the rest is never free
+
+
+def process_memory() -> int | None:
+    """What `ulimit` allows one process."""
+    caps = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    return min(caps - {resource.RLIM_INFINITY}, default=None)
+
+
+def rank_memory(ranks_here: int) -> int:
+    """The bytes that one rank may use: what its coordinator allows it, else its share of this host."""
+    return int(os.environ.get(MEMORY_VARIABLE, 0)) or min(usable_memory() // ranks_here, process_memory() or 2**62)
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -105,6 +105,7 @@ class Engine:
             self.close()
             raise
         self.isa, self.precision, self.follows_plan = target.isa.name, planner.precision, planner.follows_plan
+        self.repeats = sum(task.is_repeat for task in planner.main.plan.tasks)
         self._sizes: dict[Shape | None, _Size] = {None: self._sized(self.model, batch, planner.main)}
         self.resize(None)
 

@@ -14,7 +14,7 @@ from fusefleet.configs.events import Finished, Resumed, Started
 from fusefleet.configs.resume_rules import changes
 from fusefleet.configs.spec import JobSpec
 from fusefleet.run_folder.resuming import find_resume_point
-from fusefleet.system.topology import place_rank, read_topology
+from fusefleet.system.topology import place_rank, rank_memory, read_topology
 from fusefleet.trainer.engine import Engine, EngineSettings
 from fusefleet.trainer.job import TrainingJob, open_job
 from fusefleet.trainer.loop import Loop, ending, needs_evaluation
@@ -122,6 +122,8 @@ class Launch:
         if start:
             report.event(self._resumed(start))
             report.say(compare_plans(start.plan, plan, list(self._changed)))
+        if repeats := engine.repeats:
+            report.say(f"to save memory, each backward pass repeats {repeats} operations of the forward pass")
         for note in self._notes:
             report.note(note)
         return plan
@@ -158,4 +160,4 @@ def engine_settings(job: TrainingJob, fleet: Fleet, plan: Plan | None = None) ->
     if plan and mine and job.spec.fleet.threads == "auto" and plan.get("ranks") == fleet.size:
         threads = min(mine.get("threads", placement.threads), placement.threads)  # the order of sums depends on it
         placement = place_rank(topology, masks, fleet.local_rank, threads)
-    return replace(settings_for(job, fleet.size, placement), plan=mine)
+    return replace(settings_for(job, fleet.size, placement, rank_memory(len(masks))), plan=mine)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fusefleet.configs.sections.comms import CommsSpec
 from fusefleet.configs.sections.train import AnyOptimizer, Sgd
 from fusefleet.system.topology import MIN_SAMPLES_PER_RANK, Placement
+from fusefleet.trainer.memory import network_limit
 from fusefleet.trainer.plan.losses import Objective
 
 if TYPE_CHECKING:
@@ -34,13 +35,14 @@ class EngineSettings:
     watched: tuple[str, ...] = ()  # layers whose values an evaluation gives too
     comms: CommsSpec = field(default_factory=CommsSpec)
     comms_warmup: int = 0  # `comms.warmup_steps` as a number
+    memory: int | None = None  # the `footprint` to keep within, by recomputing tensors in backward
     guard: bool = True  # off only to measure what it costs
     target: Target | None = None  # by default, this CPU
     # An earlier engine's plan, which is followed if it was made for the same CPU, threads and sizes.
     plan: Mapping[str, Any] | None = field(default=None, repr=False)
 
 
-def settings_for(job: TrainingJob, ranks: int, placement: Placement) -> EngineSettings:
+def settings_for(job: TrainingJob, ranks: int, placement: Placement, rank_memory: int | None = None) -> EngineSettings:
     spec, train, sync = job.spec, job.spec.train, job.spec.model.batch_norm.sync
     largest = min(train.batch_size, len(job.samples))
     usual = largest if train.last_batch == "even" else train.batch_size
@@ -56,6 +58,7 @@ def settings_for(job: TrainingJob, ranks: int, placement: Placement) -> EngineSe
         clip_norm=train.clip_norm,
         objective=job.objective,
         ema=train.ema,
+        memory=network_limit(job, ranks, placement.threads, rank_memory),
         comms=spec.comms,
         comms_warmup=spec.comms.warmup(job.total_steps),
     )

@@ -26,6 +26,7 @@ _KEEPS_RESULTS = (
         "train.log_every",
         "train.eval_every",
         "train.tta",
+        "train.recompute",
         "train.stats_every",
         "train.early_stopping",
         "train.reproducible",

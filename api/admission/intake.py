@@ -88,7 +88,8 @@ class Intake:
                     total_steps=facts.total_steps,
                     created_at=datetime.now(UTC),
                 )
-                yield Record(job=job, ranks=ranks, threads=threads, memory=facts.memory_bytes), facts
+                record = Record(job=job, ranks=ranks, threads=threads, memory=facts.memory_bytes)
+                yield record.replace(rank_memory=self._rank_memory(spec, ranks)), facts
         finally:
             if self._store.get(job_id) is None:
                 shutil.rmtree(folder.path, ignore_errors=True)
@@ -133,7 +134,9 @@ class Intake:
         facts = await self._check(checked, who, ranks, threads, spec)
         if latest and not spec.train.time_budget and facts.total_steps < latest.step:
             raise InputError(f"train: the job is at step {latest.step}, so it cannot end at step {facts.total_steps}")
-        record = record.replace(ranks=ranks, threads=threads, memory=facts.memory_bytes)
+        record = record.replace(
+            ranks=ranks, threads=threads, memory=facts.memory_bytes, rank_memory=self._rank_memory(spec, ranks)
+        )
         return record.with_job(total_steps=max(facts.total_steps, record.job.step if spec.train.time_budget else 0))
 
     @asynccontextmanager
@@ -167,7 +170,7 @@ class Intake:
     ) -> Facts:
         spec, before = with_size(spec, ranks or 1, threads or 1), {} if before is None else before
         if (key := spec.model_dump_json(exclude=_RECIPE)) not in before:
-            before[key] = await self._subprocesses.check(spec, self._roots(who, spec))
+            before[key] = await self._subprocesses.check(spec, self._roots(who, spec), self._rank_memory(shown, ranks))
         found = dict(before[key])
         stored = _stored(shown)
         stored["data"] |= found.pop("data")
@@ -185,6 +188,9 @@ class Intake:
         ranks, threads = self._settings.launcher(spec.fleet.launcher).checked_capacity(spec, site).size(spec)
         self._quotas.require_cores(owner, ranks * threads)
         return ranks, threads
+
+    def _rank_memory(self, spec: JobSpec, ranks: int) -> int | None:
+        return self._capacity_for(spec).rank_memory(ranks)
 
     def _capacity_for(self, spec: JobSpec) -> FleetSizer:
         return self._settings.launcher(spec.fleet.launcher).checked_capacity(spec, self._site)

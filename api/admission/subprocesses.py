@@ -46,11 +46,11 @@ class Subprocesses:
         finally:
             await run_in_threadpool(shutil.rmtree, folder, ignore_errors=True)
 
-    async def check(self, spec: JobSpec, roots: Sequence[Path]) -> dict[str, Any]:
+    async def check(self, spec: JobSpec, roots: Sequence[Path], rank_memory: int | None) -> dict[str, Any]:
         """The facts that `trainer.check` finds, or its `InputError`."""
         text = spec.model_dump_json(exclude_none=True)
         async with self._checks:
-            output = await self._call("checking the job", (*FUSEFLEET, "_check"), roots, text.encode())
+            output = await self._call("checking the job", (*FUSEFLEET, "_check"), roots, text.encode(), rank_memory)
         verdict = json.loads(output.splitlines()[-1])
         if "error" in verdict:
             raise InputError(verdict["error"])
@@ -67,10 +67,11 @@ class Subprocesses:
         command: Sequence[str | Path],
         roots: Sequence[Path],
         given: bytes = b"",
+        rank_memory: int | None = None,
         hidden_prefix: str = "",
     ) -> bytes:
         seconds = self._settings.limits.check_seconds
-        environment = child_environment(roots, self._settings.private) | {"OPENBLAS_NUM_THREADS": "1"}
+        environment = child_environment(roots, self._settings.private, rank_memory) | {"OPENBLAS_NUM_THREADS": "1"}
         process = await asyncio.create_subprocess_exec(
             *command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment, preexec_fn=dying_with_this_thread()
         )

@@ -90,7 +90,7 @@ class Launcher(Section):
         return self.capacity(spec, site)
 
     def fleet_environment(self, record: Record, site: Site) -> dict[str, str]:
-        return child_environment(site.roots_of(record), site.private) | self.environment
+        return child_environment(site.roots_of(record), site.private, record.rank_memory) | self.environment
 
 
 class HostsLostError(Exception):

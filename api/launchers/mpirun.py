@@ -29,7 +29,7 @@ from fusefleet.configs.replies import Resource, State
 from fusefleet.configs.sections.fleet import Host
 from fusefleet.configs.spec import JobSpec
 from fusefleet.system.text import decode_text
-from fusefleet.system.topology import MIN_SAMPLES_PER_RANK
+from fusefleet.system.topology import MEMORY_VARIABLE, MIN_SAMPLES_PER_RANK
 
 SRUN = "srun"  # as `ssh`: the hosts are those of the Slurm allocation that we run in
 
@@ -187,7 +187,7 @@ class MpirunFleet(LaunchedFleet):
             return ["-launcher", "slurm" if ssh else "fork", "-hosts", slots]
         options = [*(["--mca", "plm_rsh_agent", ssh] if ssh and ssh != SRUN else []), "--host", slots]
         ours = [name for name in os.environ if name.startswith(("FUSEFLEET_", "HF_HOME")) and name != TOKEN_VARIABLE]
-        for name in sorted({*ours, *self._launcher.environment, ROOTS_VARIABLE} if ssh else ()):
+        for name in sorted({*ours, *self._launcher.environment, ROOTS_VARIABLE, MEMORY_VARIABLE} if ssh else ()):
             options += ["-x", name]  # unlike MPICH, Open MPI sends no other variables to other hosts
         return options
 

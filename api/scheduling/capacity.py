@@ -1,7 +1,6 @@
 """How large a fleet may be, and which CPUs it gets."""
 
 import math
-import resource
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Self
@@ -9,7 +8,7 @@ from typing import Self
 from fusefleet.api.limits import Limits
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec
-from fusefleet.system.topology import Topology, read_memory, read_topology, resolve_fleet
+from fusefleet.system.topology import Topology, process_memory, read_topology, resolve_fleet, usable_memory
 
 
 class FleetSizer:
@@ -23,6 +22,10 @@ class FleetSizer:
         """Whether a job may keep the size that it was given earlier."""
         return ranks == 0
 
+    def rank_memory(self, ranks: int) -> int | None:
+        """The most bytes that each of so many ranks could have, if that is known."""
+        return None
+
     def require_memory(self, needed: int, ranks: int) -> None:
         """An InputError if all the ranks together could never have so many bytes."""
 
@@ -34,17 +37,15 @@ class Capacity(FleetSizer):
     topology: Topology
     memory: int
     max_ranks: int | None = None
-    rank_memory: int | None = None  # what `ulimit` allows one process
+    process_memory: int | None = None  # what `ulimit` allows one process
 
     @classmethod
     def of_this_machine(cls, limits: Limits) -> Self:
         topology = read_topology()
         if limits.cores is not None:
             topology = replace(topology, quota=min(topology.quota, limits.cores))
-        memory = read_memory() * 19 // 20  # the rest is never free, and a job that needed it would block the queue
-        caps = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
-        caps -= {resource.RLIM_INFINITY}
-        return cls(topology, min(memory, limits.memory or memory), limits.max_ranks, min(caps, default=None))
+        memory = usable_memory()
+        return cls(topology, min(memory, limits.memory or memory), limits.max_ranks, process_memory())
 
     def size(self, spec: JobSpec) -> tuple[int, int]:
         cores, most = self.topology.usable_cores, self._most_ranks
@@ -66,8 +67,11 @@ class Capacity(FleetSizer):
     def allows(self, ranks: int, threads: int) -> bool:
         return ranks <= self._most_ranks and 0 < ranks * threads <= max(self.topology.usable_cores, self._most_ranks)
 
+    def rank_memory(self, ranks: int) -> int:
+        return min(self.memory // ranks, self.process_memory or self.memory)
+
     def require_memory(self, needed: int, ranks: int) -> None:
-        if needed > (limit := min(self.memory, ranks * (self.rank_memory or self.memory))):
+        if needed > (limit := ranks * self.rank_memory(ranks)):
             raise InputError(
                 f"this job can never run here: its {ranks} rank(s) need about {show_size(needed)} of memory, and the "
                 f"limit is {show_size(limit)}. Lower `train.batch_size` or `fleet.ranks`, or use smaller images."
@@ -116,6 +120,9 @@ class Cluster(FleetSizer):
 
     def allows(self, ranks: int, threads: int) -> bool:
         return (ranks, threads) == self.size(self.spec)
+
+    def rank_memory(self, ranks: int) -> int | None:
+        return self.memory and self.memory // math.ceil(ranks / self.hosts)
 
     def require_memory(self, needed: int, ranks: int) -> None:
         if self.memory is not None and (each := needed // ranks * math.ceil(ranks / self.hosts)) > self.memory:

@@ -26,6 +26,7 @@ class Record(BaseModel, frozen=True):
     ranks: int = 0
     threads: int = 0
     memory: int = 0
+    rank_memory: int | None = None  # the limit that it was checked against, which `train.recompute` keeps within
     # It was resumed on another upload than it had trained on, and no fleet has yet found the same samples there.
     has_unproven_data: bool = False
     # Its latest fleet.

@@ -180,6 +180,7 @@ class TrainSpec(Section):
     batch_size: Annotated[int, Field(strict=True, ge=1, le=2**20)] = 128
     last_batch: Literal["even", "short"] = "even"
     accumulate: Count = 1
+    recompute: Flag | Literal["auto"] = "auto"
     precision: Literal["fp32", "bf16", "auto"] = "fp32"
     optimizer: Optimizer = Sgd()
     schedule: Schedule = Cosine(warmup_steps="auto")

@@ -2,10 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from fusefleet.system.topology import read_topology
-from tests.api.harness import ENDLESS, LAYERS, hold_the_queue, problem, service, stopped, tiny_spec, until
+from tests.api.harness import ENDLESS, LAYERS, bits, hold_the_queue, problem, service, stopped, tiny_spec, until
+from tests.trainer.photos import noise
 
 
 @pytest.fixture
@@ -70,3 +72,25 @@ def test_a_job_waits_for_memory_that_another_holds_and_one_that_cannot_fit_is_re
         until(lambda: client.job(waiter.id).state != "queued")
         client.cancel(waiter.id)
         assert stopped(client, holder).finished_at <= stopped(client, waiter).started_at
+
+
+def test_a_job_that_would_not_fit_recomputes_and_ends_with_the_same_bits(tmp_path):
+    np.savez(tmp_path / "large.npz", images=noise(0, (16, 96, 96, 1)), labels=np.arange(16) % 2)
+    wide, narrow = ({"op": "conv_bn", "filters": filters, "kernel": 1, "relu": True} for filters in (64, 8))
+    layers = [{"name": f"c{n}"} | (narrow if n % 2 else wide) for n in range(10)] + LAYERS[1:]
+    spec = tiny_spec(steps=2, model={"layers": layers}, data={"path": "large.npz", "val_fraction": 0})
+    never = spec | {"train": spec["train"] | {"recompute": False}}
+
+    def train(server, name):
+        job = stopped(server.client, server.client.submit(spec))
+        log = "\n".join(server.client.logs(job.id))
+        return "to save memory" in log, bits(server.client.download(job.id, "latest", tmp_path / name))
+
+    with service(tmp_path) as server:
+        (tmp_path / "large.npz").rename(server.data / "large.npz")
+        needed, (recomputes, expected) = server.client.validate(spec)["memory_bytes"], train(server, "roomy.h5")
+        assert not recomputes
+    with service(tmp_path, limits={"memory": (limit := needed - (50 << 20))}) as server:
+        assert "of memory, and the limit is" in problem(server.http.post("/v1/jobs", json=never), 422)
+        assert limit - (40 << 20) < server.client.validate(spec)["memory_bytes"] <= limit
+        assert train(server, "tight.h5") == (True, expected)

@@ -24,7 +24,7 @@ from fusefleet.configs.sweep import SweepSpec
 from tests.api.harness import service
 from tests.manual.pages import ROOT
 
-PRIVATE_VARIABLES = {"FUSEFLEET_DATA_ROOTS"}  # from a coordinator to its workers
+PRIVATE_VARIABLES = {"FUSEFLEET_DATA_ROOTS", "FUSEFLEET_RANK_MEMORY"}  # from a coordinator to its workers
 
 
 def surface():

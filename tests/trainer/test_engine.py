@@ -147,7 +147,7 @@ def test_bf16_follows_float64_to_its_own_rounding(model, isa):
 
 def test_a_transposed_conv_s_forward_pass_is_never_rough():
     graph = make_graph({"layers": [conv("a"), conv("up", "conv_transpose", stride=2), conv("b"), *HEAD]})
-    tasks = [task for task in bare_plan(graph, 2, bf16=True)[0].tasks if isinstance(task.work, Pass)]
+    tasks = [task for task in bare_plan(graph, 2, bf16=True).tasks if isinstance(task.work, Pass)]
     assert [type(task.work) for task in tasks if (task.layer, task.phase) == ("up", "forward")] == [InputGradient]
     assert {task.layer for task in tasks if task.work.layer.rough_gradients} == {"a", "b"}
 

@@ -69,7 +69,7 @@ def skipping(algorithm):
 )
 def test_a_conv_reads_a_skip_where_it_lies(algorithm, keys):
     graph = skipping(algorithm)
-    assert not [task for task in bare_plan(graph, 2, False)[0].tasks if task.layer == "join"]
+    assert not [task for task in bare_plan(graph, 2, False).tasks if task.layer == "join"]
     assert_follows_float64(graph, count=2, capacity=2, **keys)
 
 

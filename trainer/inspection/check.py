@@ -11,18 +11,16 @@ from fusefleet.configs.planned_models import levels_of
 from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import JobSpec
 from fusefleet.kernels.codegen.target import host
-from fusefleet.system.topology import Placement, read_memory, resolve_fleet
+from fusefleet.system.topology import Placement, rank_memory, read_memory, resolve_fleet
 from fusefleet.trainer.data.patches import FOREGROUND_SHARE
 from fusefleet.trainer.data.sampling import steps_per_epoch
 from fusefleet.trainer.inspection.pace import flops_per_second
 from fusefleet.trainer.job import TrainingJob, flops_of, open_job
+from fusefleet.trainer.memory import overhead, weight_bytes
 from fusefleet.trainer.plan.footprint import footprint
 from fusefleet.trainer.plan.fusions import Fused, fusions
 from fusefleet.trainer.plan.gain import bf16_gain
 from fusefleet.trainer.settings import settings_for
-
-RANK_BYTES = 256 << 20  # the interpreter, the compilers and MPI
-THREAD_BYTES = 4 << 20  # scratch
 
 
 def check_job(spec: JobSpec) -> dict[str, Any]:
@@ -113,29 +111,8 @@ def _can_be_planned(graph: Graph) -> bool:
 
 
 def _memory(job: TrainingJob, ranks: int, threads: int) -> int:
-    train, weights = job.spec.train, 4 * _parameters(job.graph).total()
-    network = 3 * weights  # weights, gradients, and the smallest solver state
-    if _can_be_planned(job.graph):  # else the rough figure above is used
-        capacity = settings_for(job, ranks, Placement(threads, ())).capacity
-        network = footprint(job.graph, capacity, train.precision, train.optimizer) + 2 * weights * bool(train.ema)
-    snapshot = (
-        3 + bool(train.ema)
-    ) * weights  # rank 0's copy of the weights and the solver's state, while a checkpoint is written
-    if ranks > 1 and (job.spec.comms.compression != "none" or job.spec.comms.local_steps > 1):
-        # Each rank has state of its own, which rank 0 gathers and then copies for the checkpoint.
-        own = 1 if job.spec.comms.local_steps == 1 else 3
-        network, snapshot = network + max(own, 2) * weights, snapshot + 2 * ranks * own * weights
-    return (
-        ranks * (RANK_BYTES + threads * THREAD_BYTES + network + job.data.private_bytes + _batch_bytes(job, ranks))
-        + snapshot
-    )
-
-
-def _batch_bytes(job: TrainingJob, ranks: int) -> int:
-    """Bytes of a batch's stored pixel rows, which are read and then joined. A patch reads whole rows of its image."""
-    source, rows = job.data.train.images, job.data.train.rows
-    if source.kind != "files":
-        return 0
-    height, width = source.sizes(rows).max(axis=0).tolist()
-    lines = min(height, job.data.input_shape[1]) if job.spec.data.augments("random_crop") else height
-    return 2 * math.ceil(job.spec.train.batch_size / ranks) * lines * width * source.channels * source.dtype.itemsize
+    train, network = job.spec.train, 3 * weight_bytes(job)  # with their gradients and the smallest solver's state
+    if _can_be_planned(job.graph):  # else that figure will do
+        settings = settings_for(job, ranks, Placement(threads, ()), rank_memory(ranks))
+        network = footprint(job.graph, settings.capacity, train.precision, train.optimizer, settings.memory)
+    return ranks * (overhead(job, ranks, threads) + network)

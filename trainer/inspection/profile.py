@@ -10,7 +10,7 @@ from fusefleet.kernels.convolution.passes import BothGradients, InputGradient, P
 from fusefleet.kernels.convolution.scheme import Scheme
 from fusefleet.kernels.convolution.stems import stacked
 from fusefleet.kernels.peak import Peak, measure_peak
-from fusefleet.system.topology import place_rank, read_topology
+from fusefleet.system.topology import place_rank, rank_memory, read_topology
 from fusefleet.trainer.data.loader import fill
 from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.engine import Engine
@@ -46,7 +46,7 @@ class Profile:
 def profile_job(job: TrainingJob, steps: int, progress: Progress) -> Profile:
     """One rank takes the whole batch. A call's time is its median over the steps."""
     topology = read_topology()
-    settings = settings_for(job, 1, place_rank(topology, [topology.cpus], 0, job.spec.fleet.threads))
+    settings = settings_for(job, 1, place_rank(topology, [topology.cpus], 0, job.spec.fleet.threads), rank_memory(1))
     batch = settings.capacity
     with Engine(job.graph, settings, None, progress) as engine:
         peak = measure_peak(engine.pool)

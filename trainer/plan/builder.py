@@ -46,6 +46,7 @@ class Setup:
     sync_bn: bool | None  # for the layers that say `auto`; None for a rank that is alone
     training: bool
     updating: bool = True  # each layer applies its pending update before it uses its weights
+    arena_limit: int | None = None  # in bytes. To keep within it, backward recomputes tensors of the forward pass
 
 
 class PlanBuilder:

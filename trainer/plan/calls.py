@@ -22,6 +22,7 @@ from fusefleet.trainer.plan.builder import PlanBuilder, Setup, laid_out
 from fusefleet.trainer.plan.epilogues import fuse, overwrites
 from fusefleet.trainer.plan.layers import LAYERS
 from fusefleet.trainer.plan.operations import Operation
+from fusefleet.trainer.plan.recomputing import within
 
 Choices = Mapping[str, Choice]  # by "LAYER/pass"
 
@@ -64,6 +65,8 @@ def plan_tasks(setup: Setup) -> Plan:
             LAYERS[type(node)][1](b, node)
             b.finish_shared(node)
     tasks = fuse(b.tasks, setup.training)
+    if setup.training and setup.arena_limit is not None:
+        tasks = within(tasks, setup.arena_limit)
     return Plan(tasks, overwrites(tasks, setup.training), values, logits[0], b.words)
 
 
@@ -90,7 +93,7 @@ def _plan_loss(b: PlanBuilder, head: Head) -> Tensor:
 
 
 def choose(tasks: list[Operation], tuner: Tuner, progress: Progress) -> dict[str, Choice]:
-    passes = [(task.layer, task.work) for task in tasks if isinstance(task.work, Pass)]
+    passes = [(task.layer, task.work) for task in tasks if isinstance(task.work, Pass) and not task.is_repeat]
     choices: dict[str, Choice] = {}
     chosen = sharing_work(passes, lambda named, wait: tuner.choose(named[1], wait))
     for done, ((layer, _), way) in enumerate(chosen, 1):

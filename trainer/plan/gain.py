@@ -24,7 +24,7 @@ def bf16_gain(graph: Graph, capacity: int, target: Target) -> float:
 
     def cycles(bf16: bool) -> float:
         total = 0.0
-        for task in bare_plan(graph, capacity, bf16)[0].tasks:
+        for task in bare_plan(graph, capacity, bf16).tasks:
             traffic = sum(buffer.nbytes for buffer in describe(task.work)[1]) / _BYTES
             # Without a unit, converting by integer instructions takes about as long as the bytes that are saved.
             total += traffic * (2 if bf16 and not target.isa.bf16_unit else 1)

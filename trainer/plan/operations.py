@@ -26,6 +26,7 @@ class Operation:
     moments: str | None = None  # the BN whose moments are ready to be summed over the ranks after this
     synchronise: np.ndarray | None = None  # summed over the ranks after it, before anything else runs
     word: str | None = None  # what `check` calls the sums that it takes
+    is_repeat: bool = False  # a forward operation that is run again in backward, to save memory
     members: tuple["Operation", ...] = ()  # the tasks, as the layers planned them, that were fused to make it
 
     @property

@@ -18,6 +18,7 @@ from fusefleet.trainer.data.source import Progress
 from fusefleet.trainer.plan.batch import BatchBuffers
 from fusefleet.trainer.plan.builder import Setup
 from fusefleet.trainer.plan.calls import Call, Plan, choose, expand, plan_tasks
+from fusefleet.trainer.plan.footprint import beside_arena
 from fusefleet.trainer.plan.gain import bf16_gain
 from fusefleet.trainer.plan.model import ModelState
 from fusefleet.trainer.settings import EngineSettings
@@ -44,6 +45,7 @@ class Planner:
         self._pool, self._model, self._batch, self._settings = pool, model, batch, settings
         self._fleet, self._progress = fleet, progress
         self._tuner = Tuner(pool, settings.capacity, timed=not settings.reproducible)
+        self._arena_limit = settings.memory and settings.memory - beside_arena(model, batch, settings.capacity)
         target, earlier = pool.compiler.target, settings.plan or {}
         self._circumstances = {  # a stored plan is followed only if these are the same
             "cpu": target.cpu,
@@ -75,6 +77,8 @@ class Planner:
         """Training on smaller images, in the same arena. Its choices go by fixed rule, so none need be stored."""
         other = copy.copy(self)
         other._model, other._batch, other._tuner = model, batch, Tuner(self._pool, self._settings.capacity, timed=False)
+        if any(task.is_repeat for task in self.main.plan.tasks):
+            other._arena_limit = self.main.program.arena.size
         return other._plan(self.precision, True, None, self.main)
 
     def _plan(
@@ -83,9 +87,10 @@ class Planner:
         settings = self._settings
         sync_bn, updating = settings.sync_bn if self._fleet else None, not (self._fleet and settings.comms.shard_update)
         sizes = settings.capacity, settings.threads
-        plan = plan_tasks(Setup(self._model, self._batch, *sizes, precision == "bf16", sync_bn, training, updating))
+        setup = Setup(self._model, self._batch, *sizes, precision == "bf16", sync_bn, training, updating)
+        plan = plan_tasks(dataclasses.replace(setup, arena_limit=self._arena_limit))
         if choices is None:
-            passes = [task.work for task in plan.tasks if isinstance(task.work, Pass)]
+            passes = [task.work for task in plan.tasks if isinstance(task.work, Pass) and not task.is_repeat]
             self._tuner.prepare(passes, partial(self._progress, "compiling"))
             choices = choose(plan.tasks, self._tuner, partial(self._progress, "tuning"))
             self._pool.release()
