@@ -10,7 +10,7 @@ import numpy as np
 from fusefleet.checkpoints.format import Preprocessing
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.found import with_findings
-from fusefleet.configs.graph import Convolving, Graph, PerAxis, tensor_shapes
+from fusefleet.configs.graph import Conv, Convolving, Graph, PerAxis, tensor_shapes
 from fusefleet.configs.layers import build_graph, for_task
 from fusefleet.configs.learning import with_output_weights
 from fusefleet.configs.planned_models import as_layers, levels_of, supervision
@@ -123,8 +123,12 @@ def _built_graph(spec: JobSpec, data: JobData, size: PerAxis) -> Graph:
 
 def flops_of(graph: Graph) -> float:
     """The floating-point operations of training on one sample, roughly."""
-    convs = (node for node in graph.nodes if isinstance(node, Convolving))
-    return sum(6.0 * math.prod([*graph.table[node.weight].shape, *node.shape[1:]]) for node in convs)
+    convs = [node for node in graph.nodes if isinstance(node, Convolving)]
+    # A conv uses each weight once for each pixel of its output, and a transposed conv for each of its input.
+    maps = (node.shape if isinstance(node, Conv) else graph[node.inputs[0]].shape for node in convs)
+    return sum(
+        6.0 * math.prod([*graph.table[node.weight].shape, *own[1:]]) for node, own in zip(convs, maps, strict=True)
+    )
 
 
 def _steps_in_budget(spec: JobSpec, graph: Graph, samples: int) -> int:

@@ -102,18 +102,25 @@ def divide(graph: GraphBuilder, x: Value, other: Value, rounding_mode: str | Non
 
 @converts("pow")
 def power(graph: GraphBuilder, x: Value, exponent: Value) -> Value:
-    if not isinstance(exponent, int | float) or not exponent:
+    if not isinstance(exponent, int | float):
         return graph.apply("pow", lambda a, b: ex.exp(ex.log(a) * b), x, exponent)
     size = abs(exponent)
 
     def raised(a: Expression) -> Expression:
         if size == 0.5:
             return ex.sqrt(a)
+        if size == 0:
+            return a * 0 + 1
         if size == int(size) and size <= 16:
             return reduce(Expression.__mul__, [a] * int(size))
-        return ex.select(a > 0, ex.exp(ex.log(ex.select(a > 0, a, 1)) * size), 0)
+        if size == int(size):  # the base may be negative
+            return positive(a * a, size // 2) * (a if size % 2 else 1)
+        return positive(a, size)
 
-    return graph.apply("pow", raised if exponent > 0 else lambda a: 1 / raised(a), x)
+    def positive(a: Expression, power: float) -> Expression:
+        return ex.select(a > 0, ex.exp(ex.log(ex.select(a > 0, a, 1)) * power), 0)
+
+    return graph.apply("pow", raised if exponent >= 0 else lambda a: 1 / raised(a), x)
 
 
 @converts("addcmul")

@@ -156,6 +156,7 @@ ACTIVATIONS = _functions(
     gelu_tanh=lambda x: F.gelu(3 * x, approximate="tanh"),
     glu=lambda x: F.glu(x, 1),
     clamp=lambda x: x.clamp(-0.5, 0.4) + x.clamp(min=0.1) + x.clamp_max(math.inf),
+    whole_powers=lambda x: x**0 + x.tanh() ** 17 + x.tanh() ** 18,
     arithmetic=lambda x: (1 - x) ** 2 / (2 + x.abs()) - torch.add(x, x.exp(), alpha=0.5) + (x * x + 1) ** -1.5,
     where=lambda x: torch.where(x > 0.2, x * 2, -x) + (x <= 0).float() * x + torch.maximum(x, x * x),
 ) | _layers(prelu=nn.PReLU, prelu_by_channel=lambda: nn.PReLU(WIDTH))

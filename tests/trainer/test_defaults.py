@@ -14,11 +14,12 @@ from fusefleet.configs.spec import validate_spec
 from fusefleet.run_folder.folder import RunFolder
 from fusefleet.system.topology import Placement
 from fusefleet.trainer.data.source import quietly
-from fusefleet.trainer.job import open_job
+from fusefleet.trainer.job import flops_of, open_job
 from fusefleet.trainer.safety.saver import epochs_between_saves
 from fusefleet.trainer.settings import settings_for
 from tests.trainer.fleets import SMALL
 from tests.trainer.photos import loaded, noise, opened, pixels_of, save
+from tests.trainer.plain import HEAD, conv, make_graph
 from tests.trainer.untrained import PER_PIXEL, untrained
 from tests.trainer.workers import LINEAR, Turn, bits, checkpoint, events, saved, scalar_data, take_turns
 
@@ -199,3 +200,10 @@ def test_the_best_epoch_is_saved_even_between_two_saves(runs):
 def test_early_stopping_counts_a_lower_loss_and_saves_where_it_stops(runs):
     assert saved(runs("paused")) == [0, 4, 5, 6]
     assert events(runs("paused"), "finished")[-1]["message"].startswith("stopped early")
+
+
+def test_a_transposed_conv_costs_what_the_conv_that_it_undoes_does():
+    down = conv("down", filters=3, kernel=2, stride=2, padding=0)
+    up = conv("up", "conv_transpose", filters=3, kernel=2, stride=2, padding=0)
+    one, both = (flops_of(make_graph({"layers": layers + HEAD}, (3, 8, 8))) for layers in ([down], [down, up]))
+    assert both == 2 * one == 2 * 6 * (3 * 3 * 2 * 2) * (4 * 4)
