@@ -69,7 +69,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-soak: install
+soak: peer
 	$(BIN)/python -m tests.soak $(ARGS)
 
 bench: peer

@@ -7,11 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import numpy as np
-
 from fusefleet.api.storage.home import Home
 from fusefleet.client import Client
-from tests.api.harness import TOKEN, end_processes_under, environment, started_command, until, write_data
+from tests.api.harness import TOKEN, end_processes_under, environment, started_command, until
 
 DISK = "32m"
 
@@ -37,14 +35,15 @@ class Rig:
     def __init__(self, folder: Path) -> None:
         self._folder, self._running, self._starts = folder, ExitStack(), 0
         self._ballast = folder / "disk" / "ballast"
-        self.home = Home(folder / "disk" / "home")
+        self.home, self.data = Home(folder / "disk" / "home"), folder / "data"
 
     def start_coordinator(self) -> None:
         self._starts += 1
         log = self._folder / f"coordinator-{self._starts}.log"
-        flags = ("--home", self.home.path, "--port", 0, "--data-root", self._folder / "data", "--max-ranks", 2)
+        flags = ("--home", self.home.path, "--port", 0, "--data-root", self.data, "--max-ranks", 2)
         with log.open("w") as output:
-            command = started_command("serve", *flags, stdout=output, env=environment(FUSEFLEET_TOKEN=TOKEN))
+            env = environment(FUSEFLEET_TOKEN=TOKEN, FUSEFLEET_IMAGE_CACHE=str(self._folder / "images"))
+            command = started_command("serve", *flags, stdout=output, env=env)
             self.coordinator = self._running.enter_context(command)
         until(lambda: "The token is in" in log.read_text() or self.coordinator.poll() is not None)
         assert self.coordinator.poll() is None, log.read_text()
@@ -74,9 +73,6 @@ class Rig:
 def open_rig(folder: Path, *, with_small_disk: bool) -> Iterator[Rig]:
     for name in ("data", "disk"):
         (folder / name).mkdir()
-    with np.load(path := write_data(folder / "data" / "tiny.npz")) as arrays:  # with evaluations long enough to strike
-        longer = {name: np.repeat(array, 16 if "val" in name else 1, axis=0) for name, array in arrays.items()}
-    np.savez(path, **longer)
     with ExitStack() as stack:
         if with_small_disk:
             stack.enter_context(small_disk(folder / "disk"))

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import psutil
 
-from fusefleet.client import Job
-from tests.api.harness import bits, processes_under, stopped, tiny_spec
+from tests.api.harness import processes_under
 from tests.soak import faults
 from tests.soak.faults import Missed, TakenForStall, Victim
-from tests.soak.moments import STEPS, Moment, evaluation, launch, loading, training
+from tests.soak.moments import Moment, evaluation, launch, loading, training
 from tests.soak.rig import Rig, open_rig
+from tests.soak.workloads import WORKLOADS, Jobs, Sweeps
 
-STALL_S = 2
 MAX_MISSES = 20  # in a row
 FAULTS_PER_STALL = 25  # one in so many may be taken for a stall, and two more; but no fault twice
 
@@ -40,48 +39,38 @@ class Outcome:
     jobs: int
 
 
-def soak(folder: Path, kinds: Sequence[str], count: int, seed: int) -> Outcome:
+def soak(folder: Path, kinds: Sequence[str], count: int, seed: int, workload: str = "plain") -> Outcome:
     """Raises an AssertionError at the first thing that is not as it should be."""
     chance, stalls = random.Random(seed), list[str]()
     turns = {kind: itertools.cycle(_MOMENTS[FAULTS[kind]]) for kind in kinds}
     plan = [(kind, next(turns[kind])) for kind in itertools.islice(itertools.cycle(kinds), count)]
     chance.shuffle(plan)
     with open_rig(folder, with_small_disk="full_disk" in kinds) as rig:
-        # It goes first, and so has compiled the kernels before any job has a short `stall_seconds`.
-        undisturbed = stopped(rig.client, rig.client.submit(_spec(stall_seconds=300)))
-        assert (undisturbed.state, undisturbed.restarts) == ("succeeded", 0), undisturbed
-        jobs = [undisturbed]
+        spec = WORKLOADS[workload](rig.data)
+        jobs = (Sweeps if "sweep" in spec else Jobs)(rig, spec)
         for number, (kind, moment) in enumerate(plan, 1):
             report = _strike(rig, jobs, kind, moment, stalls, seed=chance.random()).splitlines()[0]
-            print(f"{number:3} {kind:18} {moment.__name__:10} job {len(jobs) - 1}, {report[:150]}", flush=True)
+            print(
+                f"{number:3} {kind:18} {moment.__name__:10} {workload} {len(jobs.ids) - 1}, {report[:150]}", flush=True
+            )
             assert len(stalls) <= 2 + count // FAULTS_PER_STALL, f"too many faults were taken for stalls: {stalls}"
-            assert [job.id for job in rig.client.jobs()] == [job.id for job in reversed(jobs)], "a job is lost"
-        expected = _result(rig, undisturbed, folder)
-        for job in jobs[1:]:
-            assert _result(rig, job, folder) == expected, f"job {job.id} has other bits than an undisturbed run"
+            jobs.check_none_is_lost()
+        jobs.check_results()
         assert processes_under(rig.home.path) == psutil.Process(rig.coordinator.pid).children(recursive=True) == []
         assert list(rig.home.path.rglob(".step-*.partial")) == []
         assert "Traceback" not in rig.logs()
+        ended = sum(1 for _ in rig.client.jobs())
     struck, moments = Counter(kind for kind, _ in plan), Counter(moment.__name__ for _, moment in plan)
-    return Outcome(struck, moments, stalls, len(jobs) - 1)
+    return Outcome(struck, moments, stalls, ended)
 
 
-def _spec(stall_seconds: float) -> dict:
-    spec = tiny_spec(steps=STEPS, ranks=2, restarts=1000, guard={"stall_seconds": stall_seconds})
-    spec["data"] |= {"shuffle": True, "augment": ["flip"]}
-    spec["train"] |= {"schedule": "cosine", "log_every": 1}
-    return spec | {"checkpoint": {"every_steps": 23}}  # in mid-epoch
-
-
-def _strike(rig: Rig, jobs: list[Job], kind: str, moment: Moment, stalls: list[str], seed: float) -> str:
-    """Adds to `jobs` whenever the last has ended, and to `stalls` if the fault is taken for one."""
+def _strike(rig: Rig, jobs: Jobs, kind: str, moment: Moment, stalls: list[str], seed: float) -> str:
+    """Adds to `stalls` if the fault is taken for one."""
     before = len(stalls)
     for _ in range(MAX_MISSES):
-        if rig.client.job(jobs[-1].id).stopped:
-            jobs.append(rig.client.submit(_spec(STALL_S)))
         victim = None
         try:
-            victim = moment(rig, jobs[-1], random.Random(seed))
+            victim = moment(rig, jobs.running(), random.Random(seed))
             return f"after step {victim.job.step}: {FAULTS[kind](victim)}"
         except TakenForStall as stall:
             stalls.append(f"{kind} in {moment.__name__}: {stall}")
@@ -91,16 +80,3 @@ def _strike(rig: Rig, jobs: list[Job], kind: str, moment: Moment, stalls: list[s
             if victim:
                 victim.release()
     raise AssertionError(f"{kind} found no moment to strike in {moment.__name__}")
-
-
-def _result(rig: Rig, job: Job, folder: Path) -> tuple[dict, dict, dict]:
-    """The latest and the best checkpoint, and each step's loss, however often it was taken."""
-    job = stopped(rig.client, job)
-    assert (job.state, job.step) == ("succeeded", STEPS), job
-    events = rig.client.events(job.id)
-    assert [event["seq"] for event in events] == list(range(1, len(events) + 1))
-    losses = sorted({(event["step"], event["loss"]) for event in events if event["type"] == "step"})
-    assert [step for step, _ in losses] == list(range(1, STEPS + 1))
-    latest, best = (bits(rig.client.download(job.id, name, folder / "result.h5")) for name in ("latest", "best"))
-    assert latest
-    return latest, best, dict(losses)
