@@ -16,13 +16,14 @@ import pytest
 from tests.api.harness import LAYERS, end_processes_under, environment
 from tests.manual.pages import ROOT, examples
 from tests.trainer.photos import class_folders
+from tests.volumes.scans import pairs
 
 OLD_CHECKPOINT = ROOT / "tests/checkpoints/version-1.h5"
 SERVE = "fusefleet serve --data-root ~/datasets &\nuntil fusefleet jobs 2>/dev/null; do kill -0 $!; sleep 0.2; done"
+BRIEFLY = 'fusefleet() { command fusefleet "${@/=10m/=5s}"; }'
 
 # The keys below are a page, and how one of its examples starts.
 BEFORE = {  # what the reader would have done
-    "README: fusefleet train spec.yaml": "rm -r run",
     "api: export": SERVE,
     "api: api /v1/jobs/$id/metrics": "tensorboard() { test -s logs/*/events.out.tfevents; }",
     "api: api /v1/jobs/$id/predict": "fusefleet status $id --watch",
@@ -35,7 +36,10 @@ BEFORE = {  # what the reader would have done
     "files: import": f"cp {OLD_CHECKPOINT} model.h5",
     "using: session": f"fusefleet export {OLD_CHECKPOINT} --to model.onnx",
     "using: from": "fusefleet train spec.yaml --out run",
-    "recipes: fusefleet train": 'fusefleet() { command fusefleet "${@/=10m/=5s}"; }',
+    "recipes: fusefleet train": BRIEFLY,
+    "photographs: fusefleet train": BRIEFLY,
+    "scans: fusefleet init": BRIEFLY,
+    "README: pip install": "pip() { :; }",  # which tests/test_install.py covers
 }
 GIVEN = {  # and the names that a piece of Python takes for granted
     "data: np.savez": "import numpy as np; images, labels = np.zeros((2, 8, 8)), np.arange(2)",
@@ -45,12 +49,14 @@ GIVEN = {  # and the names that a piece of Python takes for granted
     "using: image": "import json, numpy as np, onnxruntime; from PIL import Image, ImageOps",
 }
 LONG = (  # these tune and train whole ResNets
-    *("README: fusefleet train", "README: # spec.yaml", "client: from"),
+    *("README: pip install", "photographs: ", "scans: ", "client: from"),
     *("using: fusefleet train", "using: python -m"),
 )
 ELSEWHERE = {  # the tests of those that need more than a shell, or that never end
-    "README: from torch": "tests/pytorch/test_commands.py",
-    "README: fusefleet train --arch net": "tests/pytorch/test_commands.py",
+    "own-model: from torch": "tests/pytorch/test_commands.py",
+    "own-model: fusefleet train --arch net": "tests/pytorch/test_commands.py",
+    "own-model: fusefleet train --data": "tests/pytorch/test_libraries.py",
+    "shared-server: ": "tests/cli/test_sweeps.py",
     "pytorch: from torch": "tests/pytorch/test_commands.py",
     "pytorch: fusefleet": "tests/pytorch/test_libraries.py",
     "README: make demo": ".ci/run",
@@ -120,6 +126,7 @@ def test_a_pages_examples_run(page, is_long, tmp_path):
         shutil.copytree(photos, tmp_path / name)
     shutil.copytree(photos / "ant", tmp_path / "new")
     shutil.copy(photos / "ant" / "000.jpg", tmp_path / "ant.jpg")
+    shutil.copytree(pairs(tmp_path / "scans", count=12) / "images", tmp_path / "new-scans")
     shutil.make_archive(photos, "zip", photos)
     train = {"epochs": 2, "batch_size": 16, "reproducible": True}
     spec = {"model": {"layers": LAYERS}, "data": {"path": "tiny", "image_size": 8}, "train": train}

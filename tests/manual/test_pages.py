@@ -11,7 +11,7 @@ from fusefleet.configs.layers import build_graph
 from fusefleet.configs.sections.model import PLANNED_ARCHS
 from fusefleet.configs.spec import validate_spec
 from fusefleet.configs.sweep import split_sweep, valid_trials
-from tests.manual.pages import PAGES, examples
+from tests.manual.pages import PAGES, ROOT, examples
 from tests.manual.surface import commands
 from tests.manual.tables import with_tables
 
@@ -23,7 +23,7 @@ def test_the_tables_are_those_of_the_code():
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"](docs/{page.name}) |" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)}) |" not in PAGES[0].read_text()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -48,6 +48,6 @@ def test_the_manual_names_all_of_it():
 
 
 def test_a_name_that_the_manual_has_only_in_prose_or_for_something_else_is_undocumented():
-    made_up = ["spec comms.folder", "spec guard.batch_size", "command doctor --out", "event blowup.model"]
+    made_up = ["spec comms.epoch", "spec guard.batch_size", "command doctor --out", "event blowup.model"]
     made_up += ["python fusefleet.client.Client.wait(padding=0)"]
     assert undocumented(made_up) == made_up

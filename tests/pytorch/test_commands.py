@@ -32,13 +32,13 @@ def example(start):
     return found
 
 
-def test_the_readmes_first_example_trains_a_module_and_loads_it_back(fusefleet, tmp_path):  # noqa: F811
+def test_the_guides_example_trains_a_module_and_loads_it_back(fusefleet, tmp_path):  # noqa: F811
     class_folders(tmp_path / "photos", {"ant": 6, "bee": 6}, (24, 32, 3), ".jpg")
     exec(example("pytorch: from torch"), {})
-    exec(example("README: from torch"), names := {})
+    exec(example("own-model: from torch"), names := {})
     before = names["model"][0].weight.detach().clone()
     quickly = "--set", "train.steps=2", "--set", "train.reproducible=true", "--set", "fleet.threads=1"
-    fusefleet(*example("README: fusefleet train --arch net").split()[1:], *quickly)
+    fusefleet(*example("own-model: fusefleet train --arch net").split()[1:], *quickly)
     exec('load(model, "run/best.h5")', names)
     assert not torch.equal(names["model"][0].weight, before)
 
