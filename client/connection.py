@@ -58,7 +58,8 @@ class Backoff:
                 raise
             if (is_refused and asked > left) or (self._only_if_refused and not is_refused):
                 raise
-            time.sleep(asked if is_refused else 0)
+            if is_refused:
+                time.sleep(asked)
             self.pause(left)
 
     def pause(self, at_most: float = LONGEST_PAUSE_S) -> None:

@@ -3,7 +3,7 @@
 from fusefleet.configs import ops
 from fusefleet.configs.sections import augment, comms, data, fleet, losses, model, reading, safety, train
 from fusefleet.configs.spec import JobSpec
-from fusefleet.configs.sweep import SweepSpec
+from fusefleet.configs.sweep import Distribution, SweepSpec
 
 _ADAPT_VECTORS = "`false` leaves biases and the weights of norms at the plain rate."
 _WARMUP = "Step k of a warm-up of n takes k/n of the rate. `auto` is 5% of the run."
@@ -297,6 +297,10 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
             "Run each batch in this many pieces, to save memory. BN normalises each piece separately, but its running "
             "statistics cover the whole batch."
         ),
+        "recompute": (
+            "Save memory by making some activations again in the backward pass, which changes no result. `auto` does "
+            "so only if the job would not fit otherwise, and only as far as it must; `true` saves all that it can."
+        ),
         "precision": (
             "`fp32`, or `bf16` with float32 master weights and sums. `auto` times both, or with `reproducible` follows "
             "`check`'s estimate."
@@ -447,7 +451,16 @@ DESCRIPTIONS: dict[type, dict[str, str]] = {
         ),
         "tie_break": "Of two equal scores, the one with the lower validation `loss` is the best, or the `earlier` one.",
     },
+    Distribution: {
+        "": "The values that one parameter of a sweep may take. Give one of these keys.",
+        "uniform": "[low, high]: any number between them.",
+        "log_uniform": "[low, high]: any number between them, with each order of magnitude equally likely.",
+        "int": "[low, high]: any whole number from one to the other.",
+        "choice": "A list, from which the sampler picks.",
+        "grid": "A list, of which every value is tried.",
+    },
     SweepSpec: {
+        "": "A search over keys of this spec.",
         "parameters": (
             "For each spec key: `uniform`, `log_uniform` or `int` with [low, high], or `choice` or `grid` with a list."
         ),

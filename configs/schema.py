@@ -6,6 +6,7 @@ It has each key's type, bounds and short forms. It lacks the rules that involve 
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic import Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
@@ -16,6 +17,7 @@ from fusefleet.configs.sections.data import DataSpec
 from fusefleet.configs.sections.model import ModelSpec
 from fusefleet.configs.sections.train import AdamW, Cosine, Sgd
 from fusefleet.configs.spec import JobSpec
+from fusefleet.configs.sweep import SweepSpec
 
 _ONE_OF_THESE: dict[type, tuple[str, ...]] = {
     ModelSpec: ("arch", "layers", "file"),
@@ -26,8 +28,14 @@ _FILLED_IN: dict[type, str] = {PoolLayer: "stride", Sgd: "name", AdamW: "name", 
 _NAMES_PENDING = "names to come"
 
 
+class SpecFile(JobSpec):
+    """A job's spec, which a `sweep` section turns into that of a search."""
+
+    sweep: SweepSpec | None = Field(default=None, description="Makes this a search, for `fusefleet sweep`.")
+
+
 def spec_schema(ref_template: str = "#/$defs/{model}") -> dict[str, Any]:
-    schema = JobSpec.model_json_schema(ref_template=ref_template, schema_generator=_Generator)
+    schema = SpecFile.model_json_schema(ref_template=ref_template, schema_generator=_Generator)
     for part in list(subschemas(schema)):
         if part.pop(_NAMES_PENDING, False):
             refs = [each["$ref"] for each in subschemas(part) if "$ref" in each]
@@ -67,7 +75,7 @@ class _Generator(GenerateJsonSchema):
         required = made.pop("required", [])
         for key, field in made["properties"].items():
             is_tag = key in ("name", "op") and key not in said
-            field["description"] = made["description"] if is_tag else said.get(key, "")
+            field["description"] = made["description"] if is_tag else said.get(key) or field.get("description", "")
             required += [key] if is_tag and key not in required else []
             if is_tag or isinstance(field.get("default"), dict | None):  # a section's own keys show their defaults
                 field.pop("default", None)

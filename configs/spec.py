@@ -8,7 +8,7 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from fusefleet.configs.data_paths import resolve_path
 from fusefleet.configs.document import PATHS, explain, parse_document, read_document
-from fusefleet.configs.errors import InputError
+from fusefleet.configs.errors import InputError, Mistake
 from fusefleet.configs.fields import Section, Text
 from fusefleet.configs.inheriting import inherit
 from fusefleet.configs.recipes.planned import with_planned_defaults
@@ -106,6 +106,9 @@ def _key(given: dict[str, Any], section: str, key: str) -> Any:
 
 def validate_spec(document: object) -> JobSpec:
     """The spec that plain dicts and lists describe."""
+    if isinstance(document, dict) and "sweep" in document:
+        message = "this makes the spec a search, which is not one job; run it with `fusefleet sweep` or POST /v1/sweeps"
+        raise InputError(f"sweep: {message}", [Mistake(path="sweep", message=message)])
     try:
         return JobSpec.model_validate(document)
     except ValidationError as error:

@@ -26,7 +26,7 @@ Whole = Annotated[int, Field(strict=True, gt=-(2**53), lt=2**53)]
 class Distribution(Section):
     uniform: tuple[Number, Number] | None = None
     log_uniform: tuple[Number, Number] | None = None
-    int_: tuple[Whole, Whole] | None = Field(default=None, alias="int")
+    int: tuple[Whole, Whole] | None = None
     choice: Values | None = None
     grid: Values | None = None
 
@@ -34,7 +34,7 @@ class Distribution(Section):
     def _is_one_kind(self) -> Self:
         if sum(value is not None for _, value in self) != 1:
             raise ValueError("give one of `uniform`, `log_uniform`, `int`, `choice` and `grid`")
-        if (bounds := self.uniform or self.log_uniform or self.int_) and bounds[0] >= bounds[1]:
+        if (bounds := self.uniform or self.log_uniform or self.int) and bounds[0] >= bounds[1]:
             raise ValueError("give the smaller bound first")
         if self.log_uniform and self.log_uniform[0] <= 0:
             raise ValueError("`log_uniform` needs bounds above 0")
@@ -46,7 +46,7 @@ class Distribution(Section):
     def examples(self) -> tuple[Any, ...]:
         if bounds := self.uniform or self.log_uniform:
             return bounds[0], sum(bounds) / 2, bounds[1]
-        return self.int_ or self.choice or self.grid or ()
+        return self.int or self.choice or self.grid or ()
 
 
 def _key(key: str) -> str:

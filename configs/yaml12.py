@@ -115,7 +115,7 @@ def outline(text: str) -> Node | None:
         composer = _Composer(text)
         root = composer.get_node() if composer.check_node() else None
         if composer.check_node():
-            raise _at(composer.get_node(), "a file may hold only one YAML document")
+            raise _at(composer.get_node(), "a spec may be only one YAML document")
         return root
 
 

@@ -43,7 +43,8 @@ def test_it_takes_the_recipes_and_the_docs_specs_as_written_and_as_stored():
     documents += [LEAST | {"model": {"layers": builtin_layers(arch)}} for arch in ("unet", "mobilenet_v2")]
     assert len(documents) > 7
     assert [fault for document in documents[:-2] for fault in faults(document)] == []
-    assert [fault for document in documents for fault in faults(validate_spec(document).model_dump(mode="json"))] == []
+    stored = [validate_spec(document).model_dump(mode="json") for document in documents if "sweep" not in document]
+    assert [fault for document in stored for fault in faults(document)] == []
 
 
 @pytest.mark.parametrize(

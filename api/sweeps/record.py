@@ -110,7 +110,7 @@ class SweepRecord(BaseModel):
             owner=self.owner,
             state=self.state,
             stopping=self.stopping,
-            spec=self.base | {"sweep": self.search.model_dump(mode="json", by_alias=True, exclude_none=True)},
+            spec=self.base | {"sweep": self.search.model_dump(mode="json", exclude_none=True)},
             metric=self.metric,
             total_trials=self.search.total_trials,
             trials=rows,

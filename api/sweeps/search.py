@@ -84,7 +84,7 @@ class Search:
 def _distribution(one: Distribution) -> BaseDistribution:
     if bounds := one.uniform or one.log_uniform:
         return FloatDistribution(*bounds, log=bool(one.log_uniform))
-    return IntDistribution(*one.int_) if one.int_ else CategoricalDistribution(range(len(one.choice or one.grid or ())))
+    return IntDistribution(*one.int) if one.int else CategoricalDistribution(range(len(one.choice or one.grid or ())))
 
 
 def _value(one: Distribution, drawn: Any) -> Any:

@@ -116,7 +116,7 @@ class Sweeps:
         async with self._changing:
             if earlier := self._submitted_before(sweep.id, sweep.digest):
                 return earlier
-            row = sweep.id, sweep.owner, sweep.state.value, sweep.model_dump_json(by_alias=True)
+            row = sweep.id, sweep.owner, sweep.state.value, sweep.model_dump_json()
             sql = "INSERT INTO sweeps (id, owner, state, record) VALUES (?, ?, ?, ?)"
             await run_in_threadpool(self._store.write, (sql, *row))
             self._run(sweep)
@@ -223,7 +223,7 @@ class Sweeps:
 
     async def _save(self, sweep: SweepRecord) -> None:
         async with self._saving:  # so that an older state cannot overtake a newer
-            row = sweep.state.value, sweep.model_dump_json(by_alias=True), sweep.id
+            row = sweep.state.value, sweep.model_dump_json(), sweep.id
             await run_in_threadpool(self._store.write, ("UPDATE sweeps SET state = ?, record = ? WHERE id = ?", *row))
 
 

@@ -30,11 +30,16 @@ class Gate:
         self._known: dict[tuple[str, str], None] = {}  # each address and secret that have been let in
 
     def admit(self, request: Request, secret: str, find: Callable[[], Principal | None], refusal: str) -> Principal:
-        """After many failures an address may try no new secret, but a shared proxy's other users go on."""
-        address = request.client.host if request.client else ""
-        if secret and (key := (address, digest_of(secret))) not in self._known:
+        """Only the coordinator's own token can be weak enough to guess, since an operator may choose it.
+
+        So after many failures an address cannot try that token, unless it has worked from there before. Users' tokens
+        are random, and always work: one stale client behind a proxy must not lock out everybody else.
+        """
+        address, who = request.client.host if request.client else "", find()
+        key = address, digest_of(secret)
+        if secret and key not in self._known and not (who and who.token_id):
             self._failures.require(address)
-        if (who := find()) is None:
+        if who is None:
             if secret:
                 self._failures.spend(address)
                 self._known.pop(key, None)

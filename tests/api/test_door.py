@@ -18,7 +18,7 @@ ONE_LAYER = "data: {path: tiny.npz}\nmodel:\n layers:\n - {name: a, op: relu}\n"
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with service(tmp_path_factory.mktemp("door")) as running:
+    with service(tmp_path_factory.mktemp("door"), {"failed_sign_ins": 10_000}) as running:
         yield running
 
 
@@ -35,7 +35,7 @@ def test_every_route_under_v1_needs_the_token(server, header):
     routes = [(method, path) for path, methods in paths.items() for method in methods if path not in OPEN]
     assert len(routes) >= 13
     for method, path in routes:
-        response = server.http.request(method, path.format(job_id="x", name="best"), headers={"Authorization": header})
+        response = server.http.request(method, re.sub(r"{\w+}", "x", path), headers={"Authorization": header})
         assert TOKEN not in problem(response, 401)
         assert response.headers["WWW-Authenticate"] == "Bearer"
 

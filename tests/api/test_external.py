@@ -133,7 +133,7 @@ def test_a_silent_fleet_loses_the_job_and_is_refused_when_it_wakes(server):
     assert (status, client.events(job.id)) == (1, events)
     assert "this fleet no longer has job" in output
     assert client.job(job.id).restarts >= 1
-    problem(server.http.put(f"{route}/{launch - 1}/run/timeline.json?sha256=0", content=b""), 409)
+    problem(server.http.put(f"{route}/{launch - 1}/run/timeline.json?sha256=0", content=b""), 401)
     client.cancel(job.id)
 
 

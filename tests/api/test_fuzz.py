@@ -127,7 +127,7 @@ def test_floods_are_refused_under_a_cap_on_memory_and_time():
                 print(error)
     """
     refusals = run_capped(code).splitlines()
-    assert [refusal.startswith("a spec may") for refusal in refusals] == [True] * 9, refusals
+    assert ["a spec may" in refusal for refusal in refusals] == [True] * 9, refusals
 
 
 def test_schemathesis_finds_no_500_and_no_reply_that_openapi_does_not_describe(tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ def test_a_crash_at_any_step_of_the_upgrade_loses_nothing(tmp_path, monkeypatch)
     def upgraded(home):
         with closing(Store(home.database)) as store:
             give_versions(home)
-            return Datasets(home, (), store, 0).all()
+            return Datasets(home, store, 0).all()
 
     for steps in itertools.count():
         home = old_home(tmp_path / str(steps))

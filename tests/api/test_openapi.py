@@ -76,7 +76,7 @@ def test_every_code_that_a_public_route_can_raise_is_in_it_and_in_the_manual(doc
             calls = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Call))
             codes = (call.args[1] for call in calls if getattr(call.func, "id", "") == "Problem")
             raised |= {code.value for code in codes if isinstance(code, ast.Constant)}
-    described = {each["code"] for each in subschemas(document["paths"]) if "code" in each}
+    described = {each["code"] for each in subschemas(document["paths"]) if "code" in each and "detail" in each}
     assert raised - {"disconnected"} == described == errors.CODES.keys()  # nobody is there to read that one
     manual = (ROOT / "docs" / "api.md").read_text()
     assert [code for code in described if f"`{code}`" not in manual] == []

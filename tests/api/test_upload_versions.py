@@ -175,7 +175,7 @@ def test_a_crash_at_any_step_leaves_one_whole_version_and_nothing_hidden(tmp_pat
     @contextmanager
     def opened(home):
         with closing(Store(home.database)) as store:
-            yield Datasets(home, (), store, 1 << 20)
+            yield Datasets(home, store, 1 << 20)
 
     def put(home, version):
         (content := home.scratch / version / "new").mkdir(parents=True)

@@ -73,9 +73,9 @@ def test_a_full_disk_leaves_the_last_good_file(path, room):
     code = """
         import pathlib, sys
         import numpy as np
-        from fusefleet.checkpoints.format import Checkpoint, read_checkpoint, write_checkpoint
+        from fusefleet.checkpoints.format import CheckpointData, read_checkpoint, write_checkpoint
         path, room = pathlib.Path(sys.argv[1]), int(sys.argv[2])
-        larger = Checkpoint(**vars(read_checkpoint(path)) | {"step": 2, "model": {"w": np.ones(100_000)}})
+        larger = CheckpointData(**vars(read_checkpoint(path)) | {"step": 2, "model": {"w": np.ones(100_000)}})
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         try:
             write_checkpoint(path, larger)

@@ -160,11 +160,11 @@ def test_without_locks_everything_works_and_a_live_fleet_is_known_by_its_heartbe
     monkeypatch.setattr(lock.time, "sleep", lambda seconds: None)
     with lock.locked(run):
         run.save_checkpoint(checkpoint(40))
-        assert (run.append_event(Finished(step=40)), run.load_checkpoint(40).step) == (1, 40)
+        assert (run.append_event(Finished(step=40, outcome="completed")), run.load_checkpoint(40).step) == (1, 40)
 
 
 def test_a_stopped_writer_cannot_hold_up_the_events_for_ever(run, monkeypatch):
     monkeypatch.setattr("fusefleet.run_folder.event_log.LOCK_S", 0.05)
     with (run.path / "events.jsonl").open("ab") as holder:
         fcntl.flock(holder, fcntl.LOCK_EX)
-        assert run.append_event(Finished(step=1)) == 1
+        assert run.append_event(Finished(step=1, outcome="completed")) == 1

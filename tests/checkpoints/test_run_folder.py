@@ -56,24 +56,24 @@ def test_events_can_be_read_from_any_seq(run):
 
 
 def test_a_half_written_event_is_hidden_and_then_replaced(run):
-    run.append_event(Finished(step=1))
+    run.append_event(Finished(step=1, outcome="completed"))
     with (run.path / "events.jsonl").open("a") as file:
         file.write('{"seq": 2, "message": "' + "x" * 5000)
     assert (len(run.read_events()), run.read_events(1)) == (1, [])
-    run.append_event(Finished(step=2))
+    run.append_event(Finished(step=2, outcome="completed"))
     assert [json.loads(line)["seq"] for line in (run.path / "events.jsonl").read_text().splitlines()] == [1, 2]
 
 
 def test_writers_at_once_never_share_a_seq(run):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(run.append_event, [Finished(step=1)] * 200))
+        list(pool.map(run.append_event, [Finished(step=1, outcome="completed")] * 200))
     assert [event["seq"] for event in run.read_events()] == list(range(1, 201))
 
 
 def test_a_long_log_is_not_read_whole(run):
     (run.path / "events.jsonl").write_text("".join(f'{{"seq": {seq}}}\n' for seq in range(1, 500_001)))
     before = psutil.Process().io_counters().read_chars
-    run.append_event(Finished(step=1))
+    run.append_event(Finished(step=1, outcome="completed"))
     assert [event["seq"] for event in run.read_events(499_999)] == [500_000, 500_001]
     assert psutil.Process().io_counters().read_chars - before < (run.path / "events.jsonl").stat().st_size / 4
 
@@ -110,7 +110,7 @@ def test_a_killed_writer_leaves_only_whole_checkpoints(run):
     run.save_checkpoint(checkpoint(1))
     code = """
 import os, pathlib, signal, sys
-from fusefleet.checkpoints.format import Checkpoint, read_checkpoint
+from fusefleet.checkpoints.format import CheckpointData, read_checkpoint
 from fusefleet.run_folder.folder import RunFolder
 
 class Fatal:
@@ -119,7 +119,7 @@ class Fatal:
 
 run = RunFolder(pathlib.Path(sys.argv[1]))
 last = read_checkpoint(run.find_checkpoint("latest").path)
-run.save_checkpoint(Checkpoint(**vars(last) | {"step": 2, "solver": {"w": Fatal()}}))
+run.save_checkpoint(CheckpointData(**vars(last) | {"step": 2, "solver": {"w": Fatal()}}))
 """
     assert subprocess.run([sys.executable, "-c", code, run.path]).returncode == -signal.SIGKILL
     assert steps(run) == [read_checkpoint(path).step for path in run.path.glob("checkpoints/*.h5")] == [1]

@@ -172,7 +172,7 @@ def test_a_shell_completes_commands_jobs_and_keys(fusefleet, job, monkeypatch):
             monkeypatch.setenv(name, value)
         return fusefleet().out.split()
 
-    assert completions("fusefleet s")[:1] == ["serve"]
+    assert completions("fusefleet se") == ["serve"]
     assert completions(f"fusefleet logs {job.id[:8]}") == [job.id]
     assert completions("fusefleet init seg") == ["segmentation"]
     assert completions("fusefleet train --set train.optimizer.l") == ["train.optimizer.lr="]

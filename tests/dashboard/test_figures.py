@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from fusefleet.api.scheduling.scheduler import Scheduler
 from fusefleet.api.storage.record import Record
-from fusefleet.configs.replies import Job
+from fusefleet.configs.replies import Job, State
 from fusefleet.configs.spec import validate_spec
 from tests.api.harness import PATIENCE_S, service, tiny_spec
 
@@ -40,7 +40,9 @@ def add(store, name, state, **fields):
         mode="json", exclude_none=True
     )
     job_id = f"{sum(store.counts().values()):04}abcdef00"
-    job = Job(id=job_id, name=name, state=state, spec=spec, total_steps=100, created_at=datetime.now(UTC), **fields)
+    job = Job(
+        id=job_id, name=name, state=State(state), spec=spec, total_steps=100, created_at=datetime.now(UTC), **fields
+    )
     store.add(Record(job=job))
     return job
 

@@ -117,13 +117,13 @@ def test_each_pass_expires_and_a_new_token_ends_all_sessions(tmp_path, monkeypat
 
     (file := tmp_path / "sessions.json").write_text("[1,")
     held = Sessions(TOKEN, file)
-    codes, session = [held.new_code(), held.new_code()], held.new_session()
-    ticket = held.new_ticket(session, "/a")
-    assert held.is_ticket(ticket, "/a")
-    assert Sessions(TOKEN, file).is_session(session) and not Sessions("another", file).is_session(session)
+    codes, session = [held.new_code("t"), held.new_code("t")], held.new_session("t")
+    ticket = held.new_ticket(session, "t", "/a")
+    assert held.ticket_token(ticket, "/a") == "t"
+    assert (Sessions(TOKEN, file).token_of(session), Sessions("another", file).token_of(session)) == ("t", None)
     after(sessions.TICKET_S)
-    assert not held.is_ticket(ticket, "/a") and held.redeem(codes[0])
+    assert (held.ticket_token(ticket, "/a"), held.redeem(codes[0])) == (None, "t")
     after(sessions.CODE_S)
-    assert not held.redeem(codes[1]) and held.is_session(session)
+    assert (held.redeem(codes[1]), held.token_of(session)) == (None, "t")
     after(sessions.SESSION_S)
-    assert not held.is_session(session)
+    assert held.token_of(session) is None

@@ -54,7 +54,7 @@ def ran(monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_repeated_call_makes_no_plan(name, monkeypatch):
     outputs(getattr(kernels, name)(**inputs(name)))
-    monkeypatch.setattr(runtime, "Plan", None)
+    monkeypatch.setattr(runtime, "ReusableProgram", None)
     monkeypatch.setattr(runtime, "Tuner", None)
     assert outputs(getattr(kernels, name)(**inputs(name, 1))).keys() == {"y", *NAMES[name]}
 

@@ -8,6 +8,7 @@ import pytest
 from fusefleet.api.sweeps.record import SweepRecord
 from fusefleet.api.sweeps.search import Search
 from fusefleet.configs.errors import InputError
+from fusefleet.configs.spec import validate_spec
 from fusefleet.configs.sweep import FOLD, split_sweep, trial_spec, valid_trials
 from tests.api.harness import tiny_spec
 
@@ -104,6 +105,11 @@ def test_the_sampler_learns_from_failures():
 @pytest.mark.parametrize("sampler", ["tpe", "random"])
 def test_a_search_that_is_rebuilt_from_its_record_repeats_no_draw_and_remembers_its_rivals(sampler):
     sweep = run(record_of(parameters={LR: RANGE}, trials=12, sampler=sampler), lambda values: 1 + values[LR], 6)
-    sweep = run(SweepRecord.model_validate_json(sweep.model_dump_json(by_alias=True)), lambda _: 0.0)
+    sweep = run(SweepRecord.model_validate_json(sweep.model_dump_json()), lambda _: 0.0)
     assert len({setting.values[LR] for setting in sweep.settings}) == 12
     assert sweep.settings[6].is_pruned and not sweep.settings[0].is_pruned
+
+
+def test_a_search_that_is_given_as_one_job_is_told_where_it_belongs():
+    with pytest.raises(InputError, match="run it with `fusefleet sweep`"):
+        validate_spec({"model": {"arch": "resnet20"}, "data": {"builtin": "synthetic"}, "sweep": {}})

@@ -7,9 +7,9 @@ import pytest
 
 from fusefleet.api.admission.subprocesses import Subprocesses
 from fusefleet.api.limits import Quota
-from fusefleet.client import ApiError, Client
+from fusefleet.client import ApiError
 from fusefleet.system.topology import read_topology
-from tests.api.harness import ENDLESS, TOKEN, problem, service, stopped, tiny_spec, training, until
+from tests.api.harness import ENDLESS, problem, service, stopped, tiny_spec, training, until
 
 EXTERNAL = {"launcher": "external"}
 
@@ -106,8 +106,10 @@ def test_after_failed_sign_ins_an_address_can_guess_no_more_but_its_users_go_on(
         assert [reply.status_code for reply in guesses] == [401, 401, 401, 429]
         assert 0 < retry_after(guesses[-1]) <= 20
         retry_after(server.http.post("/v1/dashboard/session", headers={"Authorization": "Bearer guess"}))
-        retry_after(unused.http.get("/v1/me"))  # else a right guess would show
-        assert Client(server.url, TOKEN).me().name == "admin"
+        assert [user.client.me().name for user in (unused, server)] == [unused.name, "admin"]
+    with service(tmp_path, {"failed_sign_ins": 1}) as server:
+        problem(server.http.get("/v1/me", headers={"Authorization": "Bearer guess"}), 401)
+        retry_after(server.http.get("/v1/me"))  # else a right guess would show
 
 
 def test_each_user_may_have_only_so_many_streams(tmp_path, new_user):

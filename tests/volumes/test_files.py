@@ -14,8 +14,8 @@ import tifffile
 from PIL import Image
 
 from fusefleet.cli.jobs.uploading import table_files
+from fusefleet.configs.data_roots import ROOTS_VARIABLE
 from fusefleet.configs.errors import InputError
-from fusefleet.trainer.data.files.roots import VARIABLE
 from fusefleet.trainer.data.starting import find_data
 from fusefleet.trainer.data.volumes.formats import open_scan
 from fusefleet.trainer.data.volumes.source import Volumes
@@ -299,7 +299,7 @@ def test_a_header_cannot_lead_out_of_the_data_roots(tmp_path, monkeypatch, endin
     (tmp_path / "root/a.raw").rename(tmp_path / "a.raw")
     header.write_text(text.replace("a.raw", "../a.raw"))
     assert np.array_equal(open_scan(header).read()[..., 0], SCAN.T)
-    monkeypatch.setenv(VARIABLE, str(tmp_path / "root"))
+    monkeypatch.setenv(ROOTS_VARIABLE, str(tmp_path / "root"))
     (tmp_path / "root/link.raw").symlink_to(tmp_path / "a.raw")
     for name in ("../a.raw", "../absent.raw", str(tmp_path / "a.raw"), "link.raw"):
         header.write_text(text.replace("a.raw", name))
