@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from itertools import product
 
 from fusefleet.kernels.codegen.emitter import Emitter, Lanes
-from fusefleet.kernels.codegen.values import I32, Value, ceil_div, maximum, minimum
+from fusefleet.kernels.codegen.values import I32, ITEM_BYTES, LINE, Value, ceil_div, maximum, minimum
 from fusefleet.kernels.elementwise import sweep
 from fusefleet.kernels.grid import Grid
 from fusefleet.kernels.sinks import Sink
 from fusefleet.kernels.sources import Source, Tensor
+
+_AHEAD = 32  # pixels
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,13 @@ def _places(
     return from_axis(0, ())
 
 
+def _prefetch(k: Emitter, source: Source, pixel: Value, group: Sequence[Lanes]) -> None:
+    """A group of channels is read in strides, along several rows at once, which the hardware does not foresee."""
+    for tensor in source.tensors:
+        for lanes in group[:: max(LINE // (ITEM_BYTES[tensor.buffer.dtype] * k.lanes), 1)]:
+            k.prefetch(tensor.at(k, pixel, lanes.channel))
+
+
 @dataclass(frozen=True)
 class PoolForward:
     window: Window
@@ -114,6 +123,7 @@ class PoolForward:
                 places = [k.variable(k.vector(0, I32)) for _ in group]
                 for inside in window.tile(output) if tiles else _places(k, window.inputs, output, inputs):
                     source = inputs.pixel(image, inside)
+                    _prefetch(k, self.x, source + _AHEAD, group)
                     for read, result, place in zip(readers, results, places, strict=True):
                         value = read(source)
                         if winners:

@@ -242,7 +242,16 @@ class Emitter:
             with self.when(whole := self.reduce("and", mask)):
                 self.builder.store(value.raw, self._access(at, value.lanes), align=1)
             with self.when(~whole & self.reduce("or", mask)):
-                self._masked_store(at, value, mask)
+                self._store_first_lanes(at, value, mask)
+
+    def _store_first_lanes(self, at: Pointer, value: Value, mask: Value) -> None:
+        """A mask is always a prefix, so each bit of its length stands for one plain store of that many lanes."""
+        count, done = self.reduce("add", mask.choose(self.vector(1, I32), 0)).to(I64), self.constant(0)
+        while (width := value.lanes // 2) > 0:
+            low, high = (value.shuffle(value, list(range(first, first + width))) for first in (0, width))
+            with self.when(is_stored := ~(count & width).equals(0)):
+                self.builder.store(low.raw, self._access(at + done, width), align=1)
+            value, done = is_stored.choose(high, low), done + (count & width)
 
     def _masked_store(self, at: Pointer, value: Value, mask: Value) -> None:
         # Hide the mask's value: with a constant mask of one lane, LLVM fails to narrow what it stores.
