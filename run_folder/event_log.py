@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from pydantic_core import from_json
+
 from fusefleet.configs.events import Event
 from fusefleet.system.file_locks import wait_for_lock
 from fusefleet.system.strict_json import to_json
 
 Record = dict[str, Any]  # an event as it is stored: its fields, and `seq`, `time` and `type`
 LOCK_S = 3.0
-_DECODER = json.JSONDecoder()
+_BLOCK = 4096  # bytes; a search narrows down to one block, and reads on from there
 
 
 class Line(NamedTuple):
@@ -51,14 +53,16 @@ def lines_after(path: Path, after: int = 0, limit: int | None = None) -> list[Li
             line = next(_lines(file, offset), None)
             return line is None or line.event["seq"] > after
 
-        start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_new) if after > 0 else 0
-        return list(itertools.islice((line for line in _lines(file, start) if line.event["seq"] > after), limit))
+        blocks = range(0, size := file.seek(0, os.SEEK_END), _BLOCK)
+        start = _BLOCK * max(bisect.bisect_left(blocks, True, key=is_new) - 1, 0) if after > 0 else 0
+    newer = (line for line in lines_between(path, start, size) if line.event["seq"] > after)
+    return list(itertools.islice(newer, limit))
 
 
 def lines_between(path: Path, start: int, end: int) -> Iterator[Line]:
     """The events whose lines start within these bytes."""
     if start < end:
-        with path.open("rb", buffering=1 << 16) as file:
+        with path.open("rb", buffering=1 << 18) as file:
             yield from itertools.takewhile(lambda line: line.start < end, _lines(file, start))
 
 
@@ -96,8 +100,8 @@ def _lines(file: BinaryIO, offset: int) -> Iterator[Line]:
         if not text.endswith(b"\n"):
             return
         start, end = end, end + len(text)
-        try:
-            event = _DECODER.decode(text.decode())
+        try:  # pydantic's parser is the faster, but refuses the lone surrogates of file names that are not UTF-8
+            event = json.loads(text) if b"\\ud" in text else from_json(text)
         except ValueError:  # a power cut can leave a run of zeros
             continue
         if type(event) is dict and type(event.get("seq")) is int and type(event.get("step", 0)) is int:

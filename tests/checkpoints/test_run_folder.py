@@ -145,3 +145,8 @@ def test_cancel_status_and_failure_pass_through_the_folder(run):
 
     other.clear_for_launch()
     assert (run.stop_request(), run.read_failure(), run.read_statuses()) == (None, None, [])
+
+
+def test_an_event_that_names_a_file_in_no_encoding_is_read(run):
+    run.append_event(Finished(step=1, outcome="completed", message="caf\udce9.png"))
+    assert [event["message"] for event in run.read_events()] == ["caf\udce9.png"]
