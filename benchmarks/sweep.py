@@ -25,11 +25,11 @@ PARAMETERS = {
 }
 
 
-def gaps(client: Client, sweep: Sweep, cores: int) -> list[float]:
-    """From each trial's last step to the first of the one that takes its core."""
+def gaps(client: Client, sweep: Sweep, cores: int, last: str) -> list[float]:
+    """From each trial's `last` event, a step or an evaluation, to the first step of the one that takes its core."""
     events = [client.events(row["job"]) for row in sweep.trials]
     firsts = sorted(next(one["time"] for one in own if one["type"] == "step") for own in events)
-    lasts = sorted(max(one["time"] for one in own if one["type"] == "step") for own in events)
+    lasts = sorted(max(one["time"] for one in own if one["type"] == last) for own in events)
     return [first - last for first, last in zip(firsts[cores:], lasts, strict=False)]
 
 
@@ -56,7 +56,7 @@ def main() -> None:
             client.wait_for_sweep(client.submit_sweep(spec | {"sweep": search | {"stopping": stopping}}).id)
             for stopping in ("none", "asha")
         )
-        between = gaps(client, full, cores)
+        between, after_eval = (gaps(client, full, cores, last) for last in ("step", "eval"))
     steps = [sum(row["steps"] for row in sweep.trials) for sweep in (full, asha)]
     for name, sweep, taken in zip(("in full", "ASHA"), (full, asha), steps, strict=True):
         seconds = (sweep.finished_at - sweep.created_at).total_seconds()
@@ -70,6 +70,7 @@ def main() -> None:
     )
     print(f"ASHA is {points:.2f} points behind, in {share:.2f} of the steps")
     print(f"between trials, with evaluating and saving: {gap:.2f} s at the median, {max(between):.2f} s at most")
+    print(f"without the last evaluation, of 10,000 images: {statistics.median(after_eval):.2f} s at the median")
     sys.exit(0 if points <= MAX_POINTS and share <= MAX_SHARE and gap < MAX_GAP_S else 1)
 
 

@@ -36,7 +36,7 @@ def _nearest(word: object, known: Iterable[str]) -> str | None:
 class Section(BaseModel):
     """A mapping in a spec. It is immutable, and refuses keys that it does not know."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="wrap")
     @classmethod

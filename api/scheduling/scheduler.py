@@ -21,6 +21,7 @@ from fusefleet.api.users.quotas import Quotas
 from fusefleet.configs.replies import STATE_AFTER, Job, Resource, State, Stop
 
 TICK_S = 0.2
+QUICK_TICK_S = 0.02  # while a job is ending and a sweep waits for its cores
 FLUSH_S = 10.0  # how often mere progress is written
 COMPLAIN_S = 60.0
 
@@ -157,6 +158,7 @@ class Scheduler:
         flushed_at = time.monotonic()
         while not self._stopping:
             self._wake.clear()
+            trials = []
             self._advance_all()
             with self._lock, self._logging_errors("start the next job"):
                 if self._store.is_behind or time.monotonic() - flushed_at > FLUSH_S:
@@ -164,7 +166,8 @@ class Scheduler:
                     flushed_at = time.monotonic()
                 if self._admit_next():
                     continue
-            self._wake.wait(TICK_S)
+                trials = [record.job for record in self._launched_records() if record.job.sweep]
+            self._wake.wait(QUICK_TICK_S if any(job.step >= job.total_steps for job in trials) else TICK_S)
         if self._settings.private:
             self._pause_at_once()
 
