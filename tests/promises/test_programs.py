@@ -29,7 +29,7 @@ with Client() as client:
     client.resume(job.id, {{"train": {{"steps": job.step + 5}}}})
     assert client.wait(job.id).state == "succeeded"
     assert client.events(job.id)[-1]["type"] == "finished" and client.blowups(job.id) == []
-    assert any("Finished" in line for line in client.logs(job.id))
+    assert any("finished" in line for line in client.logs(job.id))
     assert client.checkpoints(job.id)[-1].step == job.step + 5
     assert client.download(job.id, "best", "model.onnx", format="onnx").stat().st_size
     assert client.predict(job.id, "photos/bee/000.png", top=1)["top"][0]["label"] in ("ant", "bee")
@@ -56,7 +56,7 @@ def test_its_client_and_its_commands_drive_todays_coordinator(release, tmp_path)
         job = release.run("fusefleet", "submit", "spec.yaml", **places).split()[0]
         release.run("fusefleet", "status", job, "--watch", **places)
         assert "succeeded" in release.run("fusefleet", "jobs", **places)
-        assert "Finished 40 steps" in release.run("fusefleet", "logs", job, **places)
+        assert "finished: step=40" in release.run("fusefleet", "logs", job, **places)
         release.run("fusefleet", "download", job, "--to", "best.h5", **places)
         assert (tmp_path / "best.h5").read_bytes() == server.client.download(
             job, "best", tmp_path / "ours"

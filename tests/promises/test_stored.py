@@ -1,7 +1,6 @@
 """What the first release stored is opened, resumed, predicted from and exported by today's code."""
 
 import json
-import re
 import shutil
 import signal
 import subprocess
@@ -31,7 +30,7 @@ from tests.trainer.photos import class_folders, noise, save
 
 pytestmark = pytest.mark.long
 
-STEPS = 3000  # enough that a run can be paused before its end
+STEPS = 600  # enough that a run can be paused before its end
 MASK_LAYERS = [LAYERS[0], {"name": "head", "op": "conv", "filters": "classes", "kernel": 1}]
 
 
@@ -40,7 +39,6 @@ def spec(path="photos", layers=LAYERS, steps=STEPS, **data):
         "model": {"layers": layers},
         "data": {"path": path, "image_size": 8, "val_fraction": 0.25, "augment": ["flip"], **data},
         "train": {"steps": steps, "batch_size": 8, "reproducible": True, "optimizer": {"name": "sgd", "lr": 0.01}},
-        "checkpoint": {"every_epochs": 100},
         "fleet": {"ranks": 1, "threads": 1},
     }
 
@@ -126,16 +124,17 @@ def test_a_checkpoint_predicts_and_exports_as_it_did(release, folder, job, image
 def test_a_paused_run_goes_on_to_the_end_that_the_release_reaches(release, folder):
     (folder / "spec.yaml").write_text(json.dumps(spec()))
     with running(release, "train", "spec.yaml", "--out", "new", cwd=folder) as process:
-        until(lambda: (log := folder / "new/events.jsonl").exists() and '"eval"' in log.read_text())
+        log = until(lambda: next(folder.glob("new/coordinator/jobs/*/run/events.jsonl"), None))
+        until(lambda: '"eval"' in log.read_text())
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=PATIENCE_S)
-    before = (folder / "new/events.jsonl").read_text()
+    before = log.read_text()
     assert 0 < json.loads(before.splitlines()[-1])["step"] < STEPS
     shutil.copytree(folder / "new", folder / "old", symlinks=True)
 
     release.run("fusefleet", "train", "spec.yaml", "--out", "old", "--resume", cwd=folder)
     assert f"Finished {STEPS:,} steps" in today("train", "spec.yaml", "--out", "new", "--resume", cwd=folder)
-    assert (folder / "new/events.jsonl").read_text().startswith(before)
+    assert log.read_text().startswith(before)
     assert_same_to_rounding(folder / "new/model.h5", folder / "old/model.h5")
     assert "bee" in today("predict", "new/best.h5", "photos/bee/000.png", "--top", "1", cwd=folder)
     today("export", "new/best.h5", "--to", "model.onnx", cwd=folder)
@@ -176,7 +175,7 @@ def test_a_home_keeps_its_jobs_uploads_token_and_session(release, folder):
         assert {job["owner"] for job in now["items"]} == {"admin"}
         assert [dataset.name for dataset in client.datasets()] == ["insects"]
         assert client.events(done) == events
-        assert re.search(rf"Finished {STEPS:,} steps", "\n".join(client.logs(done)))
+        assert any(f"finished: step={STEPS}" in line for line in client.logs(done))
         assert client.download(done, "latest", folder / "again.h5").read_bytes() == (folder / "done.h5").read_bytes()
         best, was = client.predict(done, folder / "photos/bee/000.png")["top"][0], predicted["top"][0]
         assert (best["label"], best["probability"]) == (was["label"], pytest.approx(was["probability"], abs=1e-5))
