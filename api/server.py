@@ -110,10 +110,8 @@ def _coordinator(settings: Settings, home: Home, store: Store, token: str, webho
     quotas, subprocesses = Quotas(settings, store, datasets), Subprocesses(settings, home.scratch)
     scheduler = Scheduler(settings, site, store, quotas, webhook.job_changed)
     intake = Intake(settings, site, store, subprocesses, datasets, access, quotas)
-    meters, streams = (
-        PrometheusMetrics(home, store, scheduler, access),
-        FileStreams(store, file_limit() // 2, settings.limits.streams),
-    )
+    meters = PrometheusMetrics(home, store, scheduler, access)
+    streams = FileStreams(store, file_limit() // 2, settings.limits.streams)
     sweeps = Sweeps(settings, site, store, scheduler, intake, quotas, webhook.sweep_ended)
     return Coordinator(home, store, intake, scheduler, datasets, subprocesses, meters, streams, access, quotas, sweeps)
 

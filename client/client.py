@@ -4,14 +4,13 @@ import hashlib
 import itertools
 import json
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 import httpx
 
-from fusefleet.client.connection import POLL_S, Backoff, Document, key_header, segment
+from fusefleet.client.connection import Backoff, Document, key_header, segment, wait_until_stopped
 from fusefleet.client.downloads import Partial
 from fusefleet.client.errors import ApiError, ClientError
 from fusefleet.client.packing import Body, Source
@@ -54,7 +53,7 @@ class Client(SweepCalls, UserCalls):
 
     def jobs(self, *states: str) -> Iterator[Job]:
         """Every job, or those in one of `states`, newest first."""
-        return (from_reply(Job, item) for item in self._items("/v1/jobs", "cursor", state=states))
+        return self._listed(Job, "/v1/jobs", state=states)
 
     def job(self, job_id: str) -> Job:
         return from_reply(Job, self._ask("GET", _route(job_id)))
@@ -93,12 +92,7 @@ class Client(SweepCalls, UserCalls):
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
         """The job once it has stopped, well or badly. Raises `TimeoutError` after `timeout` seconds."""
-        start = time.monotonic()
-        while not (job := self.job(job_id)).stopped:
-            if timeout is not None and time.monotonic() - start >= timeout:
-                raise TimeoutError(f"job {job_id} is still {job.state} after {timeout:g} s")
-            time.sleep(POLL_S)
-        return job
+        return wait_until_stopped(lambda: self.job(job_id), f"job {job_id}", timeout)
 
     def events(self, job_id: str, *, after: int = 0, limit: int | None = None) -> list[Event]:
         """The events so far whose `seq` is greater than `after`, or the first `limit` of them."""
@@ -130,7 +124,7 @@ class Client(SweepCalls, UserCalls):
 
     def checkpoints(self, job_id: str) -> list[Checkpoint]:
         """The checkpoints that are kept, oldest first."""
-        return [from_reply(Checkpoint, item) for item in self._items(_route(job_id, "checkpoints"), "cursor")]
+        return list(self._listed(Checkpoint, _route(job_id, "checkpoints")))
 
     def download(
         self,
@@ -236,7 +230,7 @@ class Client(SweepCalls, UserCalls):
         return self._retrying(attempt)
 
     def datasets(self) -> list[Dataset]:
-        return [from_reply(Dataset, item) for item in self._items("/v1/datasets", "cursor")]
+        return list(self._listed(Dataset, "/v1/datasets"))
 
     def dataset(self, name: str) -> Dataset:
         return from_reply(Dataset, self._ask("GET", _dataset(name)))

@@ -14,12 +14,15 @@ import httpx
 from fusefleet.client.errors import ApiError, ClientError, UnreachableError
 from fusefleet.client.local import LOOPBACK, local_coordinator
 from fusefleet.client.logins import saved_login
+from fusefleet.client.parsing import from_reply
 from fusefleet.client.specs import spec_body
+from fusefleet.configs.replies import Job, Sweep
 
 if TYPE_CHECKING:
     from fusefleet.configs.spec import JobSpec
 
 T = TypeVar("T")
+Stoppable = TypeVar("Stoppable", Job, Sweep)
 Document: TypeAlias = "str | bytes | os.PathLike[str] | Mapping[str, Any] | JobSpec"
 
 DEFAULT_SERVER = "http://127.0.0.1:8470"
@@ -150,6 +153,9 @@ class Connection:
                 return
             params[cursor_name] = page["next"]
 
+    def _listed(self, kind: type[T], route: str, **params: Any) -> Iterator[T]:
+        return (from_reply(kind, item) for item in self._items(route, "cursor", **params))
+
     def _json(self, method: str, route: str, **options: Any) -> Any:
         with self._stream(method, route, **options) as response:
             response.read()
@@ -169,6 +175,15 @@ class Connection:
         except httpx.RequestError as error:
             self._was_reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | httpx.ProxyError)
             raise UnreachableError(f"no answer from the coordinator at {self.server}: {error}") from error
+
+
+def wait_until_stopped(fetch: Callable[[], Stoppable], what: str, timeout: float | None) -> Stoppable:
+    start = time.monotonic()
+    while not (now := fetch()).stopped:
+        if timeout is not None and time.monotonic() - start >= timeout:
+            raise TimeoutError(f"{what} is still {now.state} after {timeout:g} s")
+        time.sleep(POLL_S)
+    return now
 
 
 def segment(text: str) -> str:

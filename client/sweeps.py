@@ -1,9 +1,8 @@
 """The client's methods for sweeps."""
 
-import time
 from collections.abc import Iterator
 
-from fusefleet.client.connection import POLL_S, Connection, Document, key_header, segment
+from fusefleet.client.connection import Connection, Document, key_header, segment, wait_until_stopped
 from fusefleet.client.parsing import from_reply
 from fusefleet.configs.replies import Sweep
 
@@ -15,7 +14,7 @@ class SweepCalls(Connection):
 
     def sweeps(self) -> Iterator[Sweep]:
         """Newest first."""
-        return (from_reply(Sweep, item) for item in self._items("/v1/sweeps", "cursor"))
+        return self._listed(Sweep, "/v1/sweeps")
 
     def sweep(self, sweep_id: str) -> Sweep:
         return from_reply(Sweep, self._ask("GET", _route(sweep_id)))
@@ -35,12 +34,7 @@ class SweepCalls(Connection):
 
     def wait_for_sweep(self, sweep_id: str, *, timeout: float | None = None) -> Sweep:
         """The sweep once it has stopped, well or badly. Raises `TimeoutError` after `timeout` seconds."""
-        start = time.monotonic()
-        while not (sweep := self.sweep(sweep_id)).stopped:
-            if timeout is not None and time.monotonic() - start >= timeout:
-                raise TimeoutError(f"sweep {sweep_id} is still {sweep.state} after {timeout:g} s")
-            time.sleep(POLL_S)
-        return sweep
+        return wait_until_stopped(lambda: self.sweep(sweep_id), f"sweep {sweep_id}", timeout)
 
 
 def _route(sweep_id: str) -> str:

@@ -19,7 +19,7 @@ class UserCalls(Connection):
         return from_reply(NewUser, self._once("POST", "/v1/users", json={"name": name, "role": role}))
 
     def users(self) -> list[User]:
-        return [from_reply(User, item) for item in self._items("/v1/users", "cursor")]
+        return list(self._listed(User, "/v1/users"))
 
     def delete_user(self, name: str) -> None:
         self._delete(f"/v1/users/{segment(name)}")
@@ -32,9 +32,7 @@ class UserCalls(Connection):
         return from_reply(NewToken, self._once("POST", "/v1/tokens", json=body))
 
     def tokens(self, user: str | None = None) -> list[Token]:
-        return [
-            from_reply(Token, item) for item in self._items("/v1/tokens", "cursor", **({"user": user} if user else {}))
-        ]
+        return list(self._listed(Token, "/v1/tokens", **({"user": user} if user else {})))
 
     def revoke_token(self, token_id: str) -> None:
         self._delete(f"/v1/tokens/{segment(token_id)}")
@@ -49,7 +47,7 @@ class UserCalls(Connection):
 
     def audit(self) -> Iterator[AuditEntry]:
         """For admins, newest first."""
-        return (from_reply(AuditEntry, item) for item in self._items("/v1/audit", "cursor"))
+        return self._listed(AuditEntry, "/v1/audit")
 
 
 def _sharing(kind: str, name: str) -> str:

@@ -85,7 +85,7 @@ class StallWatch:
 
     def _stall(self, rank: int, what: str) -> Failure:
         message = f"{what}. If that is to be expected, raise `guard.stall_seconds`"
-        return Failure(rank=rank, code="stall", message=message, repeats=False)
+        return Failure(rank=rank, code="stall", message=message)
 
 
 def _describe(status: RankStatus) -> str:

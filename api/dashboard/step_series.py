@@ -130,20 +130,10 @@ def _thinned(table: np.ndarray, width: int, most: int) -> tuple[np.ndarray, int]
 def _merged(table: np.ndarray, width: int) -> np.ndarray:
     if not len(table):
         return table
-    starts, fields = (
-        np.flatnonzero(np.diff(table[:, FIRST].astype(np.int64) // width, prepend=-1)),
-        (table.shape[1] - 5) // 4,
-    )
-    ways = [
-        np.fmin,
-        np.fmax,
-        np.fmin,
-        np.fmax,
-        np.add,
-        *[np.fmin] * fields,
-        *[np.fmax] * fields,
-        *[np.add] * 2 * fields,
-    ]
+    starts = np.flatnonzero(np.diff(table[:, FIRST].astype(np.int64) // width, prepend=-1))
+    fields = (table.shape[1] - 5) // 4
+    ways = [np.fmin, np.fmax, np.fmin, np.fmax, np.add]  # for FIRST, LAST, START, END and EVENTS
+    ways += [np.fmin] * fields + [np.fmax] * fields + [np.add] * 2 * fields
     return np.stack([way.reduceat(column, starts) for way, column in zip(ways, table.T, strict=True)], axis=1)
 
 

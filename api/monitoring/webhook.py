@@ -56,23 +56,22 @@ class Webhook:
         is_quiet = time.monotonic() - self._blown_up_at.get(job.id, -BLOWUP_GAP_S) >= BLOWUP_GAP_S
         if len(after.blowups) > len(before.blowups) and is_quiet:
             self._blown_up_at[job.id] = time.monotonic()
-            self._post("job", "blowup", "has met a NaN or an Inf", facts)
+            self._post("job", "blowup", facts)
         if job.state in _ENDS and job.state != before.job.state:
             self._blown_up_at.pop(job.id, None)
-            self._post("job", job.state, f"has {'been ' * (job.state is State.CANCELLED)}{job.state}", facts)
+            self._post("job", job.state, facts)
 
     def sweep_ended(self, sweep: SweepRecord) -> None:
         if sweep.state in _ENDS:
             facts = {"id": sweep.id, "name": sweep.name, "owner": sweep.owner, "state": sweep.state}
             more = {"metric": sweep.metric, "best": sweep.reply().best, "error": sweep.error and vars(sweep.error)}
-            self._post(
-                "sweep", sweep.state, f"has {'been ' * (sweep.state is State.CANCELLED)}{sweep.state}", facts | more
-            )
+            self._post("sweep", sweep.state, facts | more)
 
-    def _post(self, kind: str, event: str, what: str, facts: dict[str, Any]) -> None:
+    def _post(self, kind: str, event: str, facts: dict[str, Any]) -> None:
         if self._spec is None or event not in self._spec.events:
             return
-        text = f"{facts['owner']}'s {kind} {facts['name']} ({facts['id']}) {what}"
+        what = {"blowup": "met a NaN or an Inf", "cancelled": "been cancelled"}.get(event, event)
+        text = f"{facts['owner']}'s {kind} {facts['name']} ({facts['id']}) has {what}"
         text += f": {facts['error']['message'][:500]}" if facts["error"] else ""
         # Chat servers show `text`. In a user's words, `<...>` would be a link or a command, and `@all` a mention.
         text = html.escape(text, quote=False).replace("@", "@\u200b").replace("](", "]\u200b(")

@@ -63,12 +63,8 @@ async def upload_dataset(
     One that is refused, or whose client leaves before the answer, changes nothing. Send `If-None-Match: *` to replace
     nothing, or `If-Match` to replace just that version, even while jobs use it.
     """
-    datasets, subprocesses, given, name = (
-        coordinator.datasets,
-        coordinator.subprocesses,
-        name,
-        stored_name(me.name, name),
-    )
+    datasets, subprocesses = coordinator.datasets, coordinator.subprocesses
+    given, name = name, stored_name(me.name, name)
     if owner_of(name) != me.name:
         raise forbidden("an upload's name may have no `~`, which marks another user's")
     if any(os.path.lexists(root / given) for root in coordinator.access.data_roots(me)):

@@ -14,7 +14,7 @@ from fusefleet.api.admission.mistakes import mistakes_in
 from fusefleet.api.models import Facts, Page, page_json
 from fusefleet.api.problems import Problem
 from fusefleet.api.routes.bodies import while_connected
-from fusefleet.api.routes.context import Coordinator, Cursor, JobId, Limit, Me, TheCoordinator, TheRecord, TheRun
+from fusefleet.api.routes.context import Cursor, JobId, Limit, Me, TheCoordinator, TheRecord, TheRun
 from fusefleet.api.scheduling.scheduler import wrong_state
 from fusefleet.api.storage.idempotency import Idempotency
 from fusefleet.configs.document import MAX_BYTES, parse_document
@@ -39,7 +39,7 @@ async def submit_job(
     async with _posted_spec(request) as spec:
         idempotency = Idempotency(idempotency_key, spec, me.name) if idempotency_key else None
         if (job := coordinator.scheduler.submitted_before(idempotency)) is None:
-            await run_in_threadpool(_require_quota, coordinator, me.name)
+            await run_in_threadpool(coordinator.quotas.require_room_for_job, me.name)
             async with coordinator.intake.candidate(spec, me.name) as (record, _):
                 if await request.is_disconnected():  # whoever gave up waiting would never learn the job's id
                     raise ClientDisconnect
@@ -108,17 +108,12 @@ async def resume_job(request: Request, record: TheRecord, run: TheRun, coordinat
     """
     if not record.job.stopped:
         raise wrong_state(record.job, "resume", "; wait until it has stopped" if record.job.stopping else "")
-    await run_in_threadpool(_require_quota, coordinator, record.job.owner)
+    await run_in_threadpool(coordinator.quotas.require_room_for_job, record.job.owner)
     changes = await run_in_threadpool(parse_document, await read_spec_body(request), if_empty={})
     async with AsyncExitStack() as held:
         changed = await while_connected(request, held.enter_async_context(coordinator.intake.changed(record, changes)))
         changed = await run_in_threadpool(as_resumed, record, changed, run)
         return coordinator.store.shown(await run_in_threadpool(coordinator.scheduler.resume, record, changed))
-
-
-def _require_quota(coordinator: Coordinator, user: str) -> None:
-    coordinator.quotas.require_place_in_queue(user)
-    coordinator.quotas.require_disk(user)
 
 
 @asynccontextmanager

@@ -69,9 +69,8 @@ async def predict(
         command += [flag for flag, is_on in flags.items() if is_on]
         line = json.loads(await coordinator.subprocesses.run("predicting", command, folder)) | {"path": path}
         for picture in line.keys() & {"mask", "explanation"}:
-            line[picture] = base64.b64encode(
-                (folder / "out" / (image.name if image.suffix else "image.png")).read_bytes()
-            ).decode()
+            file = folder / "out" / (image.name if image.suffix else "image.png")
+            line[picture] = base64.b64encode(file.read_bytes()).decode()
     return Prediction(**line)
 
 

@@ -23,7 +23,8 @@ from fusefleet.api.problems import Problem, no_such
 from fusefleet.api.storage.home import Home
 from fusefleet.api.storage.store import Store, UploadUser
 from fusefleet.api.storage.versions import VERSIONED, data_uploads, describe, description_path
-from fusefleet.configs.replies import FIRST_ADMIN, Dataset, Holder, State
+from fusefleet.api.users.access import owner_of
+from fusefleet.configs.replies import Dataset, Holder, State
 from fusefleet.system.atomic import remove_partial_files, sync_folder
 from fusefleet.system.image_cache import forget_deleted_uploads
 from fusefleet.system.strict_json import read_json
@@ -57,11 +58,8 @@ class Datasets:
     def sizes(self) -> list[tuple[str, int]]:
         """The name and the bytes of each version that is kept."""
         with self._lock:
-            found = (
-                description_path(self._folder, *one.groups())
-                for one in map(VERSIONED.fullmatch, self._entries())
-                if one
-            )
+            versions = filter(None, map(VERSIONED.fullmatch, self._entries()))
+            found = (description_path(self._folder, *one.groups()) for one in versions)
             return [(facts["name"], facts["size"]) for facts in map(read_json, found) if facts]
 
     def put(self, dataset: Dataset, content: Path, guard: Guard) -> tuple[Dataset, bool]:
@@ -181,9 +179,7 @@ class Datasets:
 def require_unused(dataset: Dataset) -> None:
     if job := next((job for job in dataset.jobs if job.state in _NEEDS_ITS_FILES), None):
         advice = "cancel it first, or wait until it has ended"
-        which = (
-            f"job {job.id}" if job.owner == (dataset.name.rpartition("~")[0] or FIRST_ADMIN) else "another user's job"
-        )
+        which = f"job {job.id}" if job.owner == owner_of(dataset.name) else "another user's job"
         raise Problem(409, "in_use", f"{which} still needs {dataset.name}; {advice}")
 
 

@@ -213,10 +213,8 @@ class Store:
         described = f"json_extract(record, {fields})" if words else "NULL"
         seen, viewers = _seen_by(viewer)
         with self._lock:
-            rows, newer = (
-                self.query(f"SELECT id, state, {described} FROM jobs WHERE {seen} ORDER BY seq DESC", *viewers),
-                dict(self._newer),
-            )
+            rows = self.query(f"SELECT id, state, {described} FROM jobs WHERE {seen} ORDER BY seq DESC", *viewers)
+            newer = dict(self._newer)
         found = {job_id: state for job_id, state, fields in rows if not words or _has_all(words, job_id, fields)}
         found |= {job_id: record and record.job.state.value for job_id, record in newer.items() if job_id in found}
         return {job_id: state for job_id, state in found.items() if state}

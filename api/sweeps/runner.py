@@ -136,10 +136,8 @@ class Runner:
         number = [other for _, other in sweep.trials].index(trial)
         spec = self._size(trial_spec(sweep.base, sweep.search, sweep.values_of(setting, trial)))
         spec = spec.model_copy(update={"name": f"{sweep.name[:190]} #{number}"})
-        async with self._intake.candidate(spec, sweep.owner, trial.job, sweep.uploads, self._checked) as (
-            record,
-            facts,
-        ):
+        candidate = self._intake.candidate(spec, sweep.owner, trial.job, sweep.uploads, self._checked)
+        async with candidate as (record, facts):
             if not facts.val_samples:
                 raise InputError("data: it has no samples to validate on, so it cannot be scored")
             await run_in_threadpool(self._scheduler.submit, self._as_trial(record), None)

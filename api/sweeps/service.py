@@ -93,8 +93,7 @@ class Sweeps:
             raise too_many(f"{owner} has {MAX_RUNNING} running sweeps, which is the limit", QUEUE_RETRY_S)
         base, search = split_sweep(document)
         specs = await run_in_threadpool(valid_trials, base, search)
-        await run_in_threadpool(self._quotas.require_place_in_queue, owner)
-        await run_in_threadpool(self._quotas.require_disk, owner)
+        await run_in_threadpool(self._quotas.require_room_for_job, owner)
         parallel = min(search.parallel or max(self._cores(owner) // CORES_A_TRIAL, 1), search.total_trials)
         spec, uploads = await self._first_that_runs([self._sized(owner, parallel, one) for one in specs], owner, search)
         for path in (path for path in PATHS if value_at(base, path) and not _is_searched(path, search)):

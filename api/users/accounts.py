@@ -148,10 +148,8 @@ class Accounts:
 
     def _load(self) -> None:
         query, shares = self._store.query, dict[tuple[str, str | None], set[str]]()
-        users, tokens = (
-            query("SELECT * FROM users WHERE role IS NOT NULL"),
-            query("SELECT id, digest, record FROM tokens"),
-        )
+        users = query("SELECT * FROM users WHERE role IS NOT NULL")
+        tokens = query("SELECT id, digest, record FROM tokens")
         for kind, subject, user in query("SELECT * FROM shares"):
             shares.setdefault((kind, subject), set()).add(user)
         self._users = {

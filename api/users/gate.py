@@ -98,9 +98,8 @@ async def require_fleet(request: Request) -> None:
         if not is_ours:
             return None
         rank = int(text) if (text := request.query_params.get("rank", "")[:8]).isdecimal() else 0
-        return Principal(
-            record.job.owner, "viewer", f"{record.job.id} {rank % max(record.ranks, 1)}"
-        )  # a limit for each
+        rate_key = f"{record.job.id} {rank % max(record.ranks, 1)}"  # so that each rank has its own rate limit
+        return Principal(record.job.owner, "viewer", rate_key)
 
     request.app.state.gate.admit(request, given, find, "this is not the token of this job's fleet")
 

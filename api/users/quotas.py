@@ -27,6 +27,10 @@ class Quotas:
                 f"{user} has {most:,} queued job(s), which is the limit; wait for some to start", QUEUE_RETRY_S
             )
 
+    def require_room_for_job(self, user: str) -> None:
+        self.require_place_in_queue(user)
+        self.require_disk(user)
+
     def free_bytes(self, user: str) -> int | None:
         """What their checkpoints and uploads leave of their `disk`; None if they have no limit."""
         if (limit := self._quota(user).disk) is None:

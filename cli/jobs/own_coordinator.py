@@ -5,17 +5,30 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from fusefleet.cli.jobs.connecting import open_client
 from fusefleet.cli.terminal.progress import ProgressDisplay
-from fusefleet.cli.terminal.signals import signals_call
+from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import ApiError, Client
 from fusefleet.configs.errors import InputError
 from fusefleet.system.topology import read_topology
 
 HOME = "coordinator"
 MAX_RANKS = 16  # allowed on any machine, so that a spec written for a larger one still runs
+
+
+@contextmanager
+def client_for_run(out: Path, server: str | None, is_old: bool, keep: Callable[[], bool]) -> Iterator[Client]:
+    """A client of `server`, or of a coordinator started in `out`. `is_old` says that `out` holds an earlier run."""
+    with (
+        waking_main_thread(),
+        signals_call(abort),
+        nullcontext() if is_old else output_folder(out, keep),
+        own_coordinator(out, keep) if server is None else open_client(server) as client,
+    ):
+        yield client
 
 
 @contextmanager
@@ -44,10 +57,8 @@ def own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
     from fusefleet.api.server import serving
     from fusefleet.api.settings import Settings
 
-    for name in (
-        "uvicorn",
-        "fusefleet.api.admission.subprocesses",
-    ):  # they would call a check that Ctrl-C ended a fault
+    # These would log a fault when Ctrl-C ends a check.
+    for name in ("uvicorn", "fusefleet.api.admission.subprocesses"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("fusefleet.api").setLevel(logging.ERROR)  # the display tells of crashes
     settings = Settings(

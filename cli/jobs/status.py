@@ -1,13 +1,12 @@
 """`fusefleet jobs` and `status`."""
 
-from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fusefleet.cli.terminal.flags import JobId, Json, Server, Watch
-from fusefleet.cli.terminal.printing import complain, duration, printable, table
+from fusefleet.cli.terminal.printing import complain, duration, local_time, printable, table
 from fusefleet.configs.replies import State
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ def _row(job: "Job") -> tuple[str, ...]:
 
     name = job.name if len(job.name) <= _NAME_WIDTH else f"{job.name[: _NAME_WIDTH - 3]}..."
     left = "" if job.seconds_left is None else duration(job.seconds_left)
-    return job.id, name, status_text(job), f"{job.step}/{job.total_steps}", left, score(job), _local(job.created_at)
+    return job.id, name, status_text(job), f"{job.step}/{job.total_steps}", left, score(job), local_time(job.created_at)
 
 
 def _facts(job: "Job", checkpoints: "list[Checkpoint]") -> dict[str, list[str]]:
@@ -93,13 +92,9 @@ def _facts(job: "Job", checkpoints: "list[Checkpoint]") -> dict[str, list[str]]:
         "step": [f"{job.step} of {job.total_steps}{left}"],
         "metrics": [metrics] if metrics else [],
         "fleet": [f"{len(job.ranks)} rank(s) on {', '.join(hosts)}"] if hosts else [],
-        "submitted": [_local(job.created_at)],
-        "started": [_local(job.started_at)] if job.started_at else [],
-        "stopped": [_local(job.finished_at) + took] if job.finished_at else [],
-        "crashes": [f"{_local(one.time)}, step {one.step}: {one.message}" for one in job.crashes[-_LATEST:]],
+        "submitted": [local_time(job.created_at)],
+        "started": [local_time(job.started_at)] if job.started_at else [],
+        "stopped": [local_time(job.finished_at) + took] if job.finished_at else [],
+        "crashes": [f"{local_time(one.time)}, step {one.step}: {one.message}" for one in job.crashes[-_LATEST:]],
         "checkpoints": [f"{one.name} ({one.size / 1e6:,.1f} MB)" for one in checkpoints],
     }
-
-
-def _local(time: datetime) -> str:
-    return f"{time.astimezone():%Y-%m-%d %H:%M}"

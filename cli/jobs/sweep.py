@@ -6,17 +6,14 @@ from typing import Annotated, Literal
 
 import typer
 
-from fusefleet.cli.terminal.flags import Json, Overrides, Server, Spec
+from fusefleet.cli.terminal.flags import Json, Out, Overrides, Server, Spec
 from fusefleet.cli.terminal.printing import printable_lines, table
 from fusefleet.configs.errors import InputError
 
 
 def sweep(
     spec: Spec,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A new or empty folder for the results.", show_default="runs/DATE-TIME"),
-    ] = None,
+    out: Out = None,
     overrides: Overrides = None,
     server: Annotated[
         str | None, typer.Option(metavar="URL", help="Run it on this coordinator, uploading data that it lacks.")

@@ -6,18 +6,21 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
-from fusefleet.cli.jobs.own_coordinator import HOME, abort, output_folder, own_coordinator, pausing_on_interrupt
+from fusefleet.cli.jobs.connecting import refusals_as_input_errors, reply_json
+from fusefleet.cli.jobs.own_coordinator import (
+    HOME,
+    client_for_run,
+    pausing_on_interrupt,
+)
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import POLL_S, SILENCE_S, job_meter
 from fusefleet.cli.specs.overrides import read
 from fusefleet.cli.terminal.printing import complain, printable_lines, table
 from fusefleet.cli.terminal.progress import ProgressDisplay
-from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import Client, ClientError, Sweep
 from fusefleet.configs.data_paths import resolve_path
 from fusefleet.configs.document import PATHS
@@ -62,12 +65,7 @@ def run_sweep(
         return is_old or sweep is not None
 
     try:
-        with ExitStack() as stack:
-            stack.enter_context(waking_main_thread())
-            stack.enter_context(signals_call(abort))
-            if not is_old:
-                stack.enter_context(output_folder(out, keep))
-            client = stack.enter_context(own_coordinator(out, keep) if server is None else open_client(server))
+        with client_for_run(out, server, is_old, keep) as client:
             with refusals_as_input_errors(client):
                 sweep = _resumed(client, out, local=server is None) if is_old else None
             document = None if sweep else choose()

@@ -7,16 +7,13 @@ from typing import Annotated
 
 import typer
 
-from fusefleet.cli.terminal.flags import Overrides
+from fusefleet.cli.terminal.flags import Out, Overrides
 from fusefleet.configs.errors import InputError
 
 
 def train(
     spec: Annotated[Path | None, typer.Argument(metavar="[SPEC]", help="The job's spec, YAML or JSON.")] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="A new or empty folder for the results.", show_default="runs/DATE-TIME"),
-    ] = None,
+    out: Out = None,
     data: Annotated[
         Path | None, typer.Option(metavar="PATH", help="In place of SPEC: a folder of images, a table or arrays.")
     ] = None,

@@ -7,17 +7,20 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from fusefleet.cli.jobs.connecting import open_client, refusals_as_input_errors, reply_json
+from fusefleet.cli.jobs.connecting import refusals_as_input_errors, reply_json
 from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import length, score
-from fusefleet.cli.jobs.own_coordinator import HOME, abort, output_folder, own_coordinator, pausing_on_interrupt
+from fusefleet.cli.jobs.own_coordinator import (
+    HOME,
+    client_for_run,
+    pausing_on_interrupt,
+)
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
 from fusefleet.cli.specs.overrides import checked, overridden, read
 from fusefleet.cli.specs.starting import find_data_as_said, first_document
 from fusefleet.cli.terminal.printing import complain, printable_lines
 from fusefleet.cli.terminal.progress import ProgressDisplay
-from fusefleet.cli.terminal.signals import signals_call, waking_main_thread
 from fusefleet.client import ApiError, Client, ClientError, Job
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.inheriting import inherit
@@ -82,12 +85,7 @@ def run(
         return is_old or job is not None
 
     try:
-        with ExitStack() as stack:
-            stack.enter_context(waking_main_thread())
-            stack.enter_context(signals_call(abort))
-            if not is_old:
-                stack.enter_context(output_folder(out, keep))
-            client = stack.enter_context(own_coordinator(out, keep) if server is None else open_client(server))
+        with client_for_run(out, server, is_old, keep) as client, ExitStack() as stack:
             with refusals_as_input_errors(client):
                 earlier = _earlier_job(client, out, local=server is None) if is_old else None
             spec = new_spec or choose(validate_spec(earlier.spec) if earlier else None)

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fusefleet.cli.terminal.flags import Json, Server
+from fusefleet.cli.terminal.printing import local_time
 from fusefleet.cli.terminal.progress import open_meter
 
 
@@ -42,7 +43,7 @@ def upload(
     with on_ctrl_c("Interrupted. The coordinator drops an upload that it has not finished."), connect(server) as client:
         old = next((dataset for dataset in client.datasets() if dataset.name == name), None)
         if old and replace is None and sys.stdin.isatty() and sys.stderr.isatty():
-            made = f"{old.files:,} file(s), from {old.created_at.astimezone():%Y-%m-%d %H:%M}"
+            made = f"{old.files:,} file(s), from {local_time(old.created_at)}"
             replace = typer.confirm(f"There is an upload called {name} already ({made}). Replace it?", err=True)
         if old and replace is False:
             raise InputError(f"there is an upload called {name} already; choose another --name, or give --replace")

@@ -68,3 +68,7 @@ Server = Annotated[
 AnySize = Annotated[
     bool, typer.Option("--any-size", help="For .onnx: take an image of any size, and resize it as `predict` does.")
 ]
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A new or empty folder for the results.", show_default="runs/DATE-TIME"),
+]

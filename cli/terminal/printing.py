@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from fusefleet.system.text import printable
 
@@ -44,3 +44,7 @@ def _width(text: str) -> int:
 
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(min(seconds, timedelta.max.days * 86_400))))
+
+
+def local_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from fusefleet.cli.terminal.flags import Json, Server
-from fusefleet.cli.terminal.printing import complain, printable, table
+from fusefleet.cli.terminal.printing import complain, local_time, printable, table
 from fusefleet.configs.errors import InputError
 
 if TYPE_CHECKING:
@@ -95,12 +95,8 @@ def tokens(
         if action == "list":
             _print_rows(client.tokens(user), ("id", "name", "job", "created_at", "expires_at"), as_json)
         elif action == "add":
-            _print_secret(
-                client,
-                client.create_token(name or "token", days=days or None, job=job, user=user),
-                "The token",
-                as_json,
-            )
+            token = client.create_token(name or "token", days=days or None, job=job, user=user)
+            _print_secret(client, token, "The token", as_json)
         elif name:
             client.revoke_token(name)
             print(json.dumps({"id": name, "deleted": True}) if as_json else f"Revoked {printable(name)}")
@@ -152,7 +148,7 @@ def _print_rows(items: list[Any], columns: tuple[str, ...], as_json: bool) -> No
     from fusefleet.cli.jobs.connecting import reply_json
 
     def cell(value: Any) -> str:
-        return f"{value.astimezone():%Y-%m-%d %H:%M}" if isinstance(value, datetime) else value or "-"
+        return local_time(value) if isinstance(value, datetime) else value or "-"
 
     rows = [[cell(getattr(item, column)) for column in columns] for item in items]
     headings = [column.removesuffix("_at") for column in columns]
