@@ -17,7 +17,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def child_environment(data_roots: Sequence[Path], private: bool, rank_memory: int | None = None) -> dict[str, str]:
-    """Without the token, and with the data roots, to which workers hold the files that a user's data names."""
+    """Our environment without the token, plus the data roots. Workers read no file of a user's data outside those."""
     environment = {name: value for name, value in os.environ.items() if name not in (TOKEN_VARIABLE, ROOTS_VARIABLE)}
     environment[MEMORY_VARIABLE] = str(rank_memory or 0)
     return environment | ({} if private else {ROOTS_VARIABLE: os.pathsep.join(map(str, map(real_path, data_roots)))})

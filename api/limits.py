@@ -32,7 +32,7 @@ def _absolute(path: Path) -> Path:
 
 
 class Quota(Section):
-    """One user's. What it leaves out is as the entry `default` has it."""
+    """One user's limits. A key that is left out is taken from the entry `default`."""
 
     queued_jobs: Count | None = None
     cores: Count | None = None  # for all their jobs together

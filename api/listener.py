@@ -25,7 +25,7 @@ def file_limit() -> int:
 
 
 def raise_file_limit() -> None:
-    """The usual 1,024 is kept low only for programs that use `select`."""
+    """Raises the limit on open files. The usual 1,024 is that low only for programs that use `select`."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     wanted = MAX_FILES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILES)
     with suppress(ValueError, OSError):
@@ -33,11 +33,11 @@ def raise_file_limit() -> None:
 
 
 class _FullError(OSError):
-    """Given the number EMFILE, asyncio leaves new connections waiting, and tries again in a second."""
+    """When this is raised with EMFILE, asyncio leaves new connections waiting, and tries again in a second."""
 
 
 class Listener(socket.socket):
-    """Takes no connection while the last quarter of the files is all that is left. Jobs and replies need those."""
+    """Accepts no connection once three quarters of the file limit is in use. Jobs and replies need the rest."""
 
     _has_paused = False
     _complained_at = -math.inf
@@ -53,7 +53,7 @@ class Listener(socket.socket):
         return super().accept()
 
     def report(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """An event loop's exception handler, which says so once a minute and with no traceback."""
+        """The event loop's exception handler. It logs a full listener once a minute, without a traceback."""
         if not isinstance(context.get("exception"), _FullError):
             loop.default_exception_handler(context)
         elif time.monotonic() - self._complained_at > COMPLAIN_S:

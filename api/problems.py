@@ -88,5 +88,5 @@ def problem_response(problem: Problem, mistakes: Sequence[Mistake] = ()) -> JSON
 
 
 def no_such(kind: str, name: str) -> Problem:
-    """The same for one that is another user's, who could else tell that it exists."""
+    """Also the answer for something that belongs to another user, so that the reply does not reveal its existence."""
     return Problem(404, "not_found", f"there is no {kind} {name}")

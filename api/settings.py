@@ -84,6 +84,6 @@ class Settings:
         return known[name]
 
     def launcher_of_kind(self, name: str, kind: str) -> Launcher:
-        """For following a fleet. The operator may have changed or removed its launcher since it started."""
+        """The launcher for a running fleet. The operator may have changed or removed it since the fleet started."""
         launcher = self.all_launchers().get(name)
         return launcher if launcher and launcher.kind == kind else BUILT_IN[kind]

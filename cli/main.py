@@ -90,7 +90,7 @@ def build_app(names: Iterable[str]) -> typer.Typer:
 
 def main() -> None:
     gc.set_threshold(50_000)  # imports and the compiler make many objects that last, and little garbage
-    atexit.register(gc.freeze)  # which spares the exit a last search among them
+    atexit.register(gc.freeze)  # so that no garbage collection walks them at exit
     # httpx would load a command line of its own, with click, rich and pygments: half of a client command's start.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:

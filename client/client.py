@@ -161,7 +161,7 @@ class Client(SweepCalls, UserCalls):
                         raise
                 if partial.finish():
                     return Path(to)
-                if not inherited:  # else the damage may have been done here, to what an earlier call left
+                if not inherited:  # otherwise an earlier call's partial file may be the damaged part
                     raise ClientError(f"checkpoint {name} of job {job_id} arrived damaged: its SHA-256 is wrong")
                 most = inherited = 0
 
@@ -267,7 +267,7 @@ def _dataset(name: str) -> str:
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """Each with its line feed, but for a last one that has none. httpx would also split at U+2028 and the like."""
+    """Splits at line feeds only, and keeps them. httpx would also split at U+2028 and the like."""
     rest = b""
     for chunk in chunks:
         *whole, rest = (rest + chunk).split(b"\n")

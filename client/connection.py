@@ -91,7 +91,7 @@ class Connection:
             base_url=url,
             headers={"Authorization": f"Bearer {token}"} if token else {},
             timeout=timeout,
-            verify=_trusting(url, ca_file),
+            verify=_tls_context(url, ca_file),
             # A site's HTTP_PROXY cannot reach this machine's loopback, and has no business with the token.
             trust_env=url.host not in LOOPBACK,
         )
@@ -120,7 +120,7 @@ class Connection:
         return self._retrying(lambda _: self._json(method, route, **options))
 
     def _once(self, method: str, route: str, **options: Any) -> Any:
-        """For one that is not. It is repeated only after a 429, which says that nothing was done."""
+        """For a request that is unsafe to repeat. It is retried only after a 429, which says that nothing was done."""
         backoff = Backoff(self, only_if_refused=True)
         while True:
             with backoff.attempt():
@@ -187,7 +187,7 @@ def wait_until_stopped(fetch: Callable[[], Stoppable], what: str, timeout: float
 
 
 def segment(text: str) -> str:
-    """Even `..` is then a name, and not a way to another route."""
+    """Quotes text as one segment of a URL's path, so that even `..` cannot lead to another route."""
     return quote(os.fsencode(text), safe="").replace(".", "%2E")
 
 
@@ -199,7 +199,7 @@ def key_header(idempotency_key: str | None) -> dict[str, str]:
 
 
 def sign_in_link(connection: Connection) -> tuple[str, int]:
-    """And the seconds that it lasts. No method of the client, since the dashboard's routes are private."""
+    """The link, and the seconds that it lasts. It is no method of `Client`, as the dashboard's routes are private."""
     reply = connection._ask("POST", "/v1/dashboard/codes")
     return f"{connection.server.rstrip('/')}/#code={reply['code']}", reply["seconds"]
 
@@ -214,7 +214,7 @@ def _parse_server(server: str) -> httpx.URL:
     return url
 
 
-def _trusting(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
+def _tls_context(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
     if url.scheme == "http":  # trust nobody, and save loading the authorities
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not (ca_file := ca_file or os.environ.get("SSL_CERT_FILE")):

@@ -23,7 +23,7 @@ def announcing(home: Path, url: str) -> Iterator[None]:
 
 
 def local_coordinator(server: str | None) -> tuple[str, str] | None:
-    """Its URL and its token, if `server` is None or names it. So the token goes to no other server."""
+    """The local coordinator's URL and token, if `server` is None or names it. No other server gets the token."""
     import platformdirs
 
     home = platformdirs.user_data_path("fusefleet")

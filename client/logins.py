@@ -20,7 +20,7 @@ def saved_login(server: str | None) -> tuple[str, str] | None:
 
 
 def save_login(server: str, token: str | None) -> None:
-    """With no token, it is forgotten."""
+    """Saves the token for `server`. With no token, it forgets that server."""
     logins = {url: own for url, own in _read().items() if url != server.rstrip("/")}
     logins_file().parent.mkdir(parents=True, exist_ok=True)
     with replacing(logins_file(), mode=0o600) as file:

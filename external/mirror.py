@@ -28,11 +28,11 @@ LOG_BYTES, EVENTS = 1 << 18, 500  # in one report
 class Mirror:
     """One for each rank, which sends its heartbeat, log and failure. Rank 0's also sends the events and checkpoints.
 
-    Those have a thread of their own, so that a long upload does not look like silence.
+    Events and checkpoints go on their own thread, so that a long upload does not hold up the heartbeat.
     """
 
     def __init__(self, relay: Relay, run: RunFolder, fleet: Fleet, seq: int, log_size: int) -> None:
-        """Collective."""
+        """Every rank must call this together, since it gathers their hosts' names."""
         self._relay, self._run, self._fleet, self._rank = relay, run, fleet, fleet.rank
         self._local_ranks = [rank for rank, host in enumerate(fleet.all_gather(fleet.host)) if host == fleet.host]
         self._seq, self._log_base, self._log_sent, self._beat = seq, log_size, 0, 0
@@ -43,7 +43,7 @@ class Mirror:
         self._repeat(self._send_heartbeat)
 
     def start_sync(self) -> None:
-        """Once the folder holds what the coordinator had."""
+        """Call this once the run folder holds the files fetched from the coordinator."""
         self._sent = {f"checkpoints/{info.path.name}": info.sha256 for info in self._run.list_checkpoints()}
         if self._rank == 0:
             self._repeat(self._sync)
@@ -80,7 +80,7 @@ class Mirror:
         threading.Thread(target=run, name="mirror", daemon=True).start()
 
     def _leave(self, error: Exception) -> NoReturn:
-        """Whatever the fleet does from here on would be lost. The launcher ends the other ranks."""
+        """Exits at once, since any further work would be lost. The launcher ends the other ranks."""
         try:
             print(f"error: rank {self._rank}: {error}", file=sys.stderr, flush=True)
         finally:
@@ -149,7 +149,7 @@ class Mirror:
             return True
         wanted = {f"checkpoints/step-{entry['step']}.h5": entry for entry in index}
         with ExitStack() as held:
-            try:  # all at once: on a slow link, pruning would else keep ahead of us
+            try:  # open all first, or on a slow link they would be pruned before they were sent
                 files = {
                     name: held.enter_context((run.path / name).open("rb"))
                     for name, entry in wanted.items()

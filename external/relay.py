@@ -32,7 +32,7 @@ class Relay(Connection):
             try:
                 return self._json("POST", f"{self._job}/claim", json=body, timeout=self._patient)
             except ApiError as error:
-                if error.code != "in_use" or time.monotonic() > deadline:  # that one may have just died
+                if error.code != "in_use" or time.monotonic() > deadline:  # the other fleet may have just died
                     raise
             time.sleep(RETRY_S)
 

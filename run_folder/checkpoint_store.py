@@ -49,7 +49,7 @@ class CheckpointStore:
     # For any reader
 
     def list_checkpoints(self) -> list[CheckpointInfo]:
-        """The whole ones, oldest first."""
+        """The completely written checkpoints, oldest first."""
         try:
             entries = read_json(self.path / "checkpoints.json")
             listed = _INDEX.validate_python([entry | {"path": self._file(entry["step"])} for entry in entries])
@@ -66,7 +66,7 @@ class CheckpointStore:
         return next((info for info in listed if numbered and info.step == int(numbered[1])), None)
 
     def stored_steps(self) -> list[int]:
-        """Of the files that are there, listed or not."""
+        """The steps of the checkpoint files on disk, whether the index lists them or not."""
         found = (_NAME.fullmatch(path.stem) for path in (self.path / "checkpoints").glob("step-*.h5"))
         return sorted({int(name[1]) for name in found if name and self._file(int(name[1])).exists()})
 
@@ -80,7 +80,7 @@ class CheckpointStore:
         return checkpoint
 
     def stored_spec(self) -> JobSpec | None:
-        """That of the latest checkpoint that can be read. Loading a checkpoint reports what is wrong with it."""
+        """The spec of the latest readable checkpoint. Damage is ignored here, since loading a checkpoint reports it."""
         for step in reversed(self.stored_steps()):
             with suppress(InputError, OSError):
                 return read_spec(self._file(step))
@@ -123,7 +123,7 @@ class CheckpointStore:
         return saved
 
     def save_evaluation(self, step: int, details: Mapping[str, Any]) -> None:
-        """It is kept for as long as that step's checkpoint."""
+        """Saves an evaluation, which is kept for as long as that step's checkpoint."""
         write_json(self.evaluation_path(step), details, durable=True)
 
     def install(self, source: Path, name: str) -> None:
@@ -151,7 +151,7 @@ class CheckpointStore:
         judged_by = policy.best_by, policy.tie_break
         known = {info.step: info for info in self.list_checkpoints() if (info.best_by, info.tie_break) == judged_by}
         if known:
-            del known[_best(list(known.values())).step]  # so that it is read: pruning would keep it for ever
+            del known[_best(list(known.values())).step]  # verify the best again, as it is never pruned
         listed, undone, damaged = [], [], []
         for stored in self.stored_steps():
             try:
@@ -161,7 +161,7 @@ class CheckpointStore:
                     listed.append(known.get(stored) or self._describe(self.load_checkpoint(stored), policy))
             except InputError:
                 damaged.append(self._file(stored))
-        for path in damaged:  # first, as only the old index may know that it is
+        for path in damaged:  # before the new index is written, as only the old one may reveal the damage
             path.replace(path.with_suffix(".damaged"))
         self._write_index(listed)
         for stored in undone:

@@ -81,7 +81,7 @@ def undoes_after(event: Record) -> int | None:
 def _appending(path: Path) -> Iterator[tuple[BinaryIO, int]]:
     """The file, locked and ending in a whole line, and its last `seq`."""
     with path.open("a+b") as file:
-        # Another process may have the last word on a fleet. That is rare enough to risk where locks do not work, or
+        # Another process may append a fleet's final event. That is rare enough to risk where locks do not work, or
         # where the holder is the very rank whose stall is being reported.
         wait_for_lock(file, LOCK_S)
         seq, torn = _tail(file)
@@ -91,7 +91,7 @@ def _appending(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 
 
 def _lines(file: BinaryIO, offset: int) -> Iterator[Line]:
-    """Those that begin at `offset` or later. Damage is passed over, and a line that is still being written is left."""
+    """The lines that begin at `offset` or later, skipping damaged ones and one that is still being written."""
     file.seek(max(offset - 1, 0))
     if offset and not file.readline().endswith(b"\n"):
         return

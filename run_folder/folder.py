@@ -41,7 +41,7 @@ class Failure:
     rank: int
     code: str
     message: str
-    repeats: bool = False  # a restart would only meet the same mistake
+    repeats: bool = False  # a restart would fail in the same way
     time: float = field(default_factory=time.time)
 
 
@@ -145,7 +145,7 @@ class RunFolder(CheckpointStore):
         write_json(self.path / "ranks" / f"failure-{failure.rank}.json", asdict(failure), durable=True)
 
     def record_failure(self, failure: Failure, step: int) -> None:
-        """From any rank, or several at once: only the first ends the events."""
+        """Any rank may call this, or several at once. Only the first appends the `failed` event."""
         is_first = self.release_disk_space()
         self.write_failure(failure)
         if is_first:

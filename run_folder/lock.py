@@ -1,4 +1,4 @@
-"""One fleet to a run folder."""
+"""Makes sure that only one fleet uses a run folder at a time."""
 
 import contextlib
 import socket

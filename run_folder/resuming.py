@@ -16,7 +16,7 @@ _MAX_NAMED = 8
 
 
 def find_resume_point(run: RunFolder, spec: JobSpec, warn: Warn) -> CheckpointData | None:
-    """The latest whole checkpoint, with its course brought up to date; None if there never was one. It only reads."""
+    """The latest sound checkpoint, with its run state updated; None if there never was one. It writes nothing."""
     recorded, damaged = run.read_rollbacks(), []
     for step in reversed(run.stored_steps()):
         try:
@@ -62,7 +62,7 @@ def _before(step: int, steps: Sequence[int]) -> Sequence[int]:
 
 
 def _amended(checkpoint: CheckpointData, new: JobSpec) -> CheckpointData:
-    """What the user asks for now outweighs what the run had learned."""
+    """Resets the parts of the checkpoint's run state that the changes in the `new` spec make obsolete."""
     run_state, old = checkpoint.run_state, checkpoint.spec
     if run_state.rollbacks.used and run_state.rollbacks.lr != new.train.optimizer.lr:
         run_state = replace(run_state, rollbacks=Rollbacks(total=run_state.rollbacks.total))

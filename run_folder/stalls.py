@@ -64,15 +64,15 @@ class StallWatch:
         return self._stall(seen.status.rank, f"{_describe(seen.status)} has stalled: for {seconds:.0f} s it has {what}")
 
     def _allowance(self, seen: _Seen) -> float:
-        is_plain = seen.status.phase == "training" or self._now - seen.beat_at > self._limit
-        return self._limit if is_plain else max(self._limit, PATIENCE_S)
+        is_strict = seen.status.phase == "training" or self._now - seen.beat_at > self._limit
+        return self._limit if is_strict else max(self._limit, PATIENCE_S)
 
     def _whole_fleet(self) -> Failure | None:
         """No rank that reports is to blame, and yet nothing happens."""
         missing = [rank for rank in range(self._ranks) if rank not in self._seen]
         done = [seen.status for seen in self._seen.values() if seen.status.phase == DONE]
-        is_plain = not missing and all(seen.status.phase == "training" for seen in self._seen.values())
-        limit = 2 * (self._limit if is_plain else max(self._limit, PATIENCE_S))
+        is_strict = not missing and all(seen.status.phase == "training" for seen in self._seen.values())
+        limit = 2 * (self._limit if is_strict else max(self._limit, PATIENCE_S))
         if self._now - self._worked_at <= limit:
             return None
         if missing:

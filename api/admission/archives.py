@@ -67,7 +67,7 @@ class StrictHeader(tarfile.TarInfo):
 
 
 def tar_members(tar: tarfile.TarFile) -> Iterator[ArchiveMember]:
-    """Of an archive that was opened with `StrictHeader`."""
+    """The members of an archive that was opened with `StrictHeader`."""
     while member := tar.next():
         if member.islnk():  # which is how `tar -h` stores a file that two links lead to
             yield ArchiveMember(member.name, 0, member.linkname)

@@ -27,7 +27,7 @@ def changed_spec(old: JobSpec, changes: Any, resolve: Callable[[JobSpec], JobSpe
         if schedule.get("name", name) != name:
             del stored["train"]["schedule"]  # each kind has keys of its own
     new = resolve(validate_spec(_merged(stored, changes)))
-    # Only the ranks can compare samples, so a path is let go of only once its files have gone from there.
+    # Only the ranks can compare samples, so a path may change only if the old path no longer exists.
     moved = {key for key, path in paths_of(old).items() if not os.path.exists(path)} & paths_of(new).keys()
     refuse_changes(old, new, may_move=moved)
     return new.model_copy(update={"data": new.data.model_copy(update={"found": old.data.found})})
@@ -39,7 +39,7 @@ def has_stopped_early(record: Record) -> bool:
 
 
 def rollbacks_in_force(record: Record, run: RunFolder) -> Rollbacks:
-    """Those that still lower the job's learning rate, as they do until a resume gives it another."""
+    """The rollbacks that still lower the job's learning rate. A resume with a new rate cancels their effect."""
     rollbacks = run.read_rollbacks()
     is_same_rate = rollbacks.lr == record.job.spec["train"]["optimizer"]["lr"]
     return rollbacks if is_same_rate and rollbacks.total > record.rollbacks_forgiven else Rollbacks()

@@ -32,7 +32,7 @@ from fusefleet.configs.found import without_found
 from fusefleet.configs.replies import Job
 from fusefleet.configs.spec import JobSpec, validate_spec, with_paths
 
-# The keys that change nothing that a check finds.
+# The spec's keys that cannot affect the result of a check.
 _RECIPE: Any = dict.fromkeys(("name", "seed", "guard", "checkpoint"), True) | {
     "train": dict.fromkeys(("schedule", "label_smoothing", "clip_norm", "log_every"), True)
     | {"optimizer": {"lr", "weight_decay", "betas", "eps"}}
@@ -63,9 +63,9 @@ class Intake:
         uploads: Mapping[str, str | None] | None = None,
         checked_before: dict[str, Any] | None = None,
     ) -> AsyncIterator[tuple[Record, Facts]]:
-        """A checked job. Unless the block stores it, nothing is left of it.
+        """Yields a checked job. If the block does not store the job, its folder is removed.
 
-        A sweep gives the versions of its `uploads`, and a place in which checks leave their findings for later trials.
+        A sweep passes the versions of its `uploads`, and `checked_before`, a cache of checks that its trials share.
         """
         job_id, spec, who = job_id or secrets.token_hex(6), without_found(spec), self._access.accounts.acting_as(owner)
         folder = self._home.job(job_id)
@@ -98,7 +98,7 @@ class Intake:
     async def changed(self, record: Record, changes: Any) -> AsyncIterator[Record]:
         """A stopped job with the changes of a request to resume it, for the block to store.
 
-        It keeps the versions of its uploads. In place of one that has gone, it takes what has that name now.
+        The job keeps the versions of its uploads. If a version is gone, it takes the current upload of that name.
         """
         async with self._holding() as held:
             await run_in_threadpool(self._datasets.hold, held, {} if record.has_unproven_data else record.job.uploads)
@@ -128,7 +128,7 @@ class Intake:
         checked = for_workers(with_versions(spec, held, self._home), folder)
         if (weights := checked.model.weights) and not (weights.startswith("hf:") or os.path.exists(weights)):
             checked = with_paths(checked, {"model.weights": None})  # the checkpoint has replaced them
-        if checked.model.file and latest:  # which holds the graph, with its outputs weighted, even if the file is gone
+        if checked.model.file and latest:  # the checkpoint has the graph, outputs weighted, even if the file is gone
             checked = with_paths(checked, {"model.file": str(latest.path)})
             checked = checked.model_copy(update={"train": checked.train.model_copy(update={"output_weights": None})})
         facts = await self._check(checked, who, ranks, threads, spec)

@@ -8,7 +8,7 @@ from fusefleet.configs.mistakes import find_mistakes
 
 
 def mistakes_in(text: bytes, check_path: Callable[[str, str], None], *known: InputError) -> InputError | None:
-    """It opens no data, and so is quick enough to call while somebody types."""
+    """Finds a spec's mistakes without opening its data, so it is quick enough to call while somebody types."""
     try:
         document = parse_document(text)
     except FlawedTextError as error:

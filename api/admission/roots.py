@@ -23,7 +23,7 @@ def confine(spec: JobSpec, roots: Sequence[Path], *, needs_weights: bool = True)
 
 
 def for_workers(spec: JobSpec, folder: JobFolder) -> JobSpec:
-    """Workers know no other job, so they get the path of this one's link to its weights."""
+    """Workers cannot look up a `job:` reference, so they get the path of this job's own link to those weights."""
     if (spec.model.weights or "").startswith("job:"):
         return with_paths(spec, {"model.weights": str(folder.weights)})
     return spec
@@ -74,5 +74,5 @@ def outside_the_roots(key: str, given: str | Path) -> InputError:
 
 
 def _unreachable(key: str, message: str) -> InputError:
-    """By its code, the command line knows that uploading the files would mend it."""
+    """The error's code tells the command line that uploading the files would fix it."""
     return InputError(f"{key}: {message}", [Mistake(path=key, message=encodable(message), code="unreachable_path")])

@@ -21,7 +21,7 @@ from fusefleet.api.settings import Settings
 from fusefleet.configs.errors import InputError
 from fusefleet.configs.spec import JobSpec
 
-MAX_AT_ONCE = 2  # checks; and as many of the others, which so never wait for a check that downloads for minutes
+MAX_AT_ONCE = 2  # for checks, and separately for other work, so that a long check never blocks that work
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Subprocesses:
 
     @asynccontextmanager
     async def folder(self) -> AsyncIterator[Path]:
-        """An empty one in the home, for the length of the block."""
+        """Yields an empty scratch folder in the home, and removes it afterwards."""
         folder = self._scratch / secrets.token_hex(8)
         try:
             folder.mkdir(parents=True)
@@ -81,7 +81,7 @@ class Subprocesses:
         except TimeoutError:
             raise Problem(504, "timed_out", f"{what} took more than {seconds:g} s") from None
         finally:
-            with suppress(ProcessLookupError):  # it is still there only if nobody waits for it any more
+            with suppress(ProcessLookupError):  # it still runs only after a timeout or a cancellation
                 process.kill()
             status = await process.wait()
         if status == 0:
@@ -92,5 +92,5 @@ class Subprocesses:
             raise InputError(complaints[0])
         log.error("%s ended with status %d:\n%s", what, status, "\n".join(lines))
         reason = signal.strsignal(-status) if status < 0 else "".join(lines[-1:])
-        # A signal comes of the user's file: a lack of memory, or a fault in the library that reads it.
+        # A signal is blamed on the user's file: it took too much memory, or crashed the library that reads it.
         raise Problem(422 if status < 0 else 500, "crashed", f"{what} failed: {reason}")

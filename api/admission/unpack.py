@@ -1,6 +1,6 @@
 """Turns an upload into a data set, in a process of its own, whose arguments are FILE TARGET LIMIT [ENCODING].
 
-An archive becomes a folder of plain files and nothing else, so no name in it can lead anywhere but down.
+An archive becomes a folder of plain files only, so no name in it can lead outside that folder.
 """
 
 import ctypes
@@ -114,7 +114,7 @@ def _is_model(target: Path) -> bool:
 
 
 def _sync(target: Path) -> None:
-    """So that after a power cut no name points at files that never reached the disk. One call does for them all."""
+    """Flushes the files, so that after a power cut no name points at unwritten data. One call covers them all."""
     if sys.platform != "linux":
         os.sync()
     elif ctypes.CDLL(None, use_errno=True).syncfs(os.open(target, os.O_RDONLY)):

@@ -37,7 +37,7 @@ class History:
         self._blowup_count = 0
         self._remarks: deque[Event] = deque(maxlen=MAX_REMARKS)
         self._started: Event | None = None
-        self._is_starting_up = False  # until a fleet's first logged step, which may have paid for its start
+        self._is_starting_up = False  # true until a fleet's first logged step, whose time may include start-up
         self._timed: deque[Event] = deque(maxlen=TIMED_STEPS)
         self._snapshots: dict[int, tuple[int, int]] = {}  # the bytes of a step's `layer_stats`
 
@@ -119,7 +119,7 @@ class History:
 
 
 class Histories:
-    """Those of the jobs that were looked at last."""
+    """A cache of the histories of the most recently viewed jobs."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[Path, History] = OrderedDict()

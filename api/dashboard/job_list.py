@@ -49,7 +49,7 @@ def jobs(
 
 
 def name_for_clone(name: str, store: Store, viewer: str | None) -> str:
-    """`name (2)`, or the next such that no job has."""
+    """`name (2)`, or `name (3)` and so on: the first such name that no job has."""
     stem = re.sub(r" \(\d+\)$", "", name)[:_STEM_LENGTH]
     taken = {record.job.name for record in map(store.get, store.states([f"{stem} ("], viewer)) if record}
     return next(free for number in itertools.count(2) if (free := f"{stem} ({number})") not in taken)

@@ -1,4 +1,4 @@
-"""Pictures, which an errand draws: of an evaluation's worst mistakes, which the job keeps, and of a predicted mask."""
+"""Pictures that a subprocess draws: an evaluation's worst mistakes, which the job caches, and a predicted mask."""
 
 import hashlib
 import json
@@ -32,7 +32,7 @@ async def pictures(record: TheRecord, run: TheRun, coordinator: TheCoordinator, 
     evaluation = await run_in_threadpool(read_evaluation, run, name)
     samples = json.dumps([mistake.sample for mistake in evaluation.worst]).encode()
     spec = await run_in_threadpool(trained_spec, record, coordinator.home)
-    # Predicted masks are those of one model. A step that is taken again has other losses, which tell the two apart.
+    # Predicted masks depend on the model. If a step is trained again its losses differ, so they are part of the key.
     subject = evaluation.model_dump_json(include={"step", "worst"}).encode() if spec.data.per_pixel else samples
     kept = coordinator.home.job(record.job.id).pictures / f"{hashlib.sha256(subject).hexdigest()}.json"
     with suppress(FileNotFoundError):

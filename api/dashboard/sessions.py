@@ -15,15 +15,15 @@ from fusefleet.system.text import encodable
 CODE_S = 15 * 60
 SESSION_S = 30 * 24 * 3600
 TICKET_S = 60
-MAX_PASSES = 1000  # of each kind, for one token; the oldest make room
+MAX_CREDENTIALS = 1000  # of each kind, for one token; the oldest make room
 
 log = logging.getLogger(__name__)
 
 
-class _Pass(NamedTuple):
+class _Credential(NamedTuple):
     expires: float  # Unix time
-    token_id: str = ""  # of the token that it stands in for, and ends with
-    session: str = ""  # for a ticket: the digest of the one that asked for it
+    token_id: str = ""  # the token that this credential stands in for; it stops working when that token does
+    session: str = ""  # for a ticket: the digest of the session that asked for it
 
 
 def new_secret() -> str:
@@ -35,12 +35,12 @@ class Sessions:
 
     def __init__(self, token: str, sessions_file: Path, first_code: str | None = None) -> None:
         self._key, self._file, self._lock = token.encode(), sessions_file, threading.Lock()
-        self._codes: dict[str, _Pass] = {}
-        self._tickets: dict[str, _Pass] = {}
-        self._sessions: dict[str, _Pass] = {}
+        self._codes: dict[str, _Credential] = {}
+        self._tickets: dict[str, _Credential] = {}
+        self._sessions: dict[str, _Credential] = {}
         with suppress(OSError, AttributeError, TypeError, ValueError):  # missing or damaged: everyone signs in again
             self._sessions = {
-                key[:64]: _Pass(float(expires), key[64:]) for key, expires in read_json(sessions_file).items()
+                key[:64]: _Credential(float(expires), key[64:]) for key, expires in read_json(sessions_file).items()
             }
         if first_code:
             self._add(self._codes, first_code, CODE_S, "")
@@ -50,7 +50,7 @@ class Sessions:
         return code
 
     def redeem(self, code: str) -> str | None:
-        """The id of its token, or None if it is no good; and so below."""
+        """Uses up the code. Like `token_of` and `ticket_token`, returns its token's id, or None if it is not valid."""
         with self._lock:
             return _token_id(self._codes.pop(self._digest(code), None))
 
@@ -79,24 +79,29 @@ class Sessions:
     def _digest(self, secret: str) -> str:
         return hmac.digest(self._key, encodable(secret).encode(), "sha256").hex()
 
-    def _add(self, passes: dict[str, _Pass], secret: str, seconds: float, token_id: str, session: str = "") -> None:
+    def _add(
+        self, credentials: dict[str, _Credential], secret: str, seconds: float, token_id: str, session: str = ""
+    ) -> None:
         with self._lock:
-            passes[self._digest(secret)] = _Pass(time.time() + seconds, token_id, session)
-            own = [digest for digest, one in passes.items() if one.token_id == token_id]
-            for digest in {*own[:-MAX_PASSES], *(digest for digest, one in passes.items() if _token_id(one) is None)}:
-                del passes[digest]
+            credentials[self._digest(secret)] = _Credential(time.time() + seconds, token_id, session)
+            own = [digest for digest, one in credentials.items() if one.token_id == token_id]
+            for digest in {
+                *own[:-MAX_CREDENTIALS],
+                *(digest for digest, one in credentials.items() if _token_id(one) is None),
+            }:
+                del credentials[digest]
 
     def _save(self) -> None:
-        """So that an open dashboard outlasts a restart."""
+        """Stores the sessions, so that an open dashboard stays signed in across a restart."""
         with self._lock:
             live = {digest + one.token_id: one.expires for digest, one in self._sessions.items()}
             try:
                 write_json(self._file, live, durable=True)
             except OSError as error:
                 log.warning("cannot store the dashboard's sessions (%s); they end with this coordinator", error)
-                with suppress(OSError):  # the old file could bring back one that has signed out
+                with suppress(OSError):  # the old file could restore a session that has signed out
                     self._file.unlink()
 
 
-def _token_id(found: _Pass | None) -> str | None:
+def _token_id(found: _Credential | None) -> str | None:
     return found.token_id if found and time.time() < found.expires else None

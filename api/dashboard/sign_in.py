@@ -27,9 +27,9 @@ _Sessions = Annotated[Sessions, Depends(_sessions)]
 
 
 def first_link(url: str, settings: Settings) -> str:
-    """With `settings.sign_in_code`, if any. Browsers send no fragment, so the code reaches no proxy's log."""
+    """The dashboard's URL. Any sign-in code goes in the fragment, which browsers never send, so no proxy logs it."""
     parts = urlsplit(url)
-    if parts.hostname in ("0.0.0.0", "::"):  # an address to listen on, and none to go to
+    if parts.hostname in ("0.0.0.0", "::"):  # a wildcard address, which a browser cannot open
         names = [name for name in map(host_name, settings.allowed_hosts) if not set(name) & set("*?[:")]
         host = (names[0] if names else socket.gethostname()) if settings.tls_cert else "localhost"
         url = f"{parts.scheme}://{host}:{parts.port}"

@@ -36,7 +36,7 @@ def add_dashboard(app: FastAPI, settings: Settings) -> None:
     for module in (routes, job_list, pictures):
         guard = [Depends(require_user)]
         app.include_router(module.router, prefix="/v1/dashboard", dependencies=guard, include_in_schema=False)
-    # Not a mount of StaticFiles, which loses its way behind a proxy that strips the root path.
+    # StaticFiles is not used, since it resolves paths wrongly behind a proxy that strips the root path.
     for path in ("/", "/assets/{name:path}"):
         app.add_api_route(path, _file, methods=["GET", "HEAD"], include_in_schema=False)
     if settings.root_path:  # the page's links are relative, so its own address must end in a slash

@@ -1,4 +1,4 @@
-"""One type of event as curves, in bounded memory: buckets of steps that each know their extremes and their bytes."""
+"""One type of event as curves, in bounded memory. Each bucket of steps keeps its extremes and its file offsets."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ FIRST, LAST, START, END, EVENTS = range(5)  # steps; offsets in the file; a coun
 
 
 class StepSeries:
-    """Only the steps that count: those that a later event takes back move to `_undone`."""
+    """The curves hold only steps that still stand. Steps that a later event undoes move to `_undone`."""
 
     def __init__(self, path: Path, kind: str, fields: Sequence[str]) -> None:
         self._path, self._kind, self._fields = path, kind, fields
@@ -33,12 +33,12 @@ class StepSeries:
         self._fresh.append(self._point(start, end, event))
         self._last = step
         if len(self._fresh) >= MAX_BUCKETS:
-            self._settle()
+            self._flush()
 
     def go_back_to(self, step: int) -> None:
         if step >= self._last:
             return
-        self._settle()
+        self._flush()
         kept, undone = np.split(self._table, [np.searchsorted(self._table[:, LAST], step, side="right")])
         if len(undone) and undone[0, FIRST] <= step:  # the step lies inside this bucket
             before, after = np.split(points := self._reread(undone[:1]), [int(np.sum(points[:, LAST] <= step))])
@@ -52,7 +52,7 @@ class StepSeries:
 
         Each field in `windows` also gets `smooth`, its mean over that many steps up to each point.
         """
-        self._settle()
+        self._flush()
         table = _within(self._table, low, high)
         finest = self._table  # the whole run, in the most detail that is at hand
         if len(table) < MAX_POINTS // 2 and len(table) < table[:, EVENTS].sum() <= MAX_REREAD:
@@ -77,13 +77,13 @@ class StepSeries:
     def _point(self, start: int, end: int, event: Event) -> tuple[Any, ...]:
         return event["step"], start, end, *map(event.get, self._fields)
 
-    def _settle(self) -> None:
+    def _flush(self) -> None:
         if self._fresh:
             table, self._fresh = np.vstack([self._table, self._as_table(self._fresh)]), []
             self._table, self._width = _thinned(table, self._width, MAX_BUCKETS)
 
     def _reread(self, buckets: np.ndarray) -> np.ndarray:
-        """Their events, one to a row. Whatever was undone between two of them is undone within their bytes."""
+        """Reads the buckets' events again, one to a row. An event that undid steps between them lies in those bytes."""
         points: list[tuple[Any, ...]] = []
         last = buckets[-1, LAST]
         for start, end, event, _ in lines_between(self._path, int(buckets[0, START]), int(buckets[-1, END])):
@@ -120,7 +120,7 @@ def _within(table: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 def _thinned(table: np.ndarray, width: int, most: int) -> tuple[np.ndarray, int]:
-    """Merged into at most so many buckets, of `width` or as little more as will do; and that width."""
+    """The table merged into at most `most` buckets, and their width, which is `width` doubled as often as needed."""
     steps = table[:, FIRST].astype(np.int64)
     while np.count_nonzero(np.diff(steps // width)) >= most:
         width *= 2

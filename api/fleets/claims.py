@@ -72,7 +72,7 @@ def ended_mark(folder: JobFolder, launch: int) -> Path:
 
 
 def heard_at(folder: JobFolder) -> float:
-    """By our own clock, since we write these files."""
+    """When the fleet last reported. The time is by the coordinator's clock, since it writes these files."""
     times = [0.0]
     for path in (folder.path / "inputs.json", *folder.out.glob("ranks/status-*.json")):
         with suppress(OSError):
@@ -118,7 +118,7 @@ def _offer(path: Path, parts: list[Path]) -> dict[str, Any]:
 
 
 def _files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """A folder that two links lead to is there twice, as it is for a fleet on our own disk. Only a loop is cut."""
+    """Lists a folder once for each link to it, as a local fleet would see it. Only a loop of links is cut."""
     if os.path.isfile(path):
         yield path
     elif os.path.isdir(path) and (real := real_path(path)) not in above:

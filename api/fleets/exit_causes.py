@@ -16,7 +16,7 @@ class ExitCause:
     message: str
     rank: int | None = None
     signal: str | None = None
-    repeats: bool = False  # a restart would only meet it again
+    repeats: bool = False  # a restart would fail in the same way
     excused: bool = False  # its restart does not count against `fleet.max_restarts`
 
 
@@ -56,7 +56,7 @@ def _wait_statuses(output: str) -> list[int]:
 
 
 def _killed_ranks(output: str) -> dict[int, int]:
-    """The signal that ended each. SIGKILL counts only where nothing else went wrong, as the launcher sends it too."""
+    """Each killed rank's signal. SIGKILL counts only if nothing else went wrong, as the launcher sends it too."""
     if found := re.search(r"process rank (\d+) with PID .*?exited on\s+signal (\d+)", output, re.DOTALL):  # Open MPI
         return {int(found[1]): int(found[2])}
     statuses = {rank: status for rank, status in enumerate(_wait_statuses(output)) if status}

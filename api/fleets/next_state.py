@@ -25,10 +25,10 @@ def decide_state(
     reported: ExitCause | None = None,
     died: bool = False,
 ) -> Record:
-    """It rests on the run folder, since an adopted fleet has no exit status and a launcher's says little.
+    """Decides from the run folder, since an adopted fleet has no exit status and a launcher's status says little.
 
-    `exit_cause` counts if no rank gave a cause, and `reported` is the launcher's own. A fleet has `died` if it ended
-    before it was killed. A job that comes back `starting` is to be restarted.
+    `exit_cause` is used if no rank gave a cause. `reported` is the launcher's. `died` means that the fleet ended
+    before we killed it. If the returned job is `starting`, it is to be restarted.
     """
     word, stopping = record.last_word, record.job.stopping
     ending = word.outcome if word else None
@@ -39,7 +39,7 @@ def decide_state(
 
     if reported and not (failure and failure.repeats):
         cause = reported
-    elif failure and not (failure.code == "mpi_error" and exit_cause.signal):  # that is the echo of a killed rank
+    elif failure and not (failure.code == "mpi_error" and exit_cause.signal):  # a side effect of a killed rank
         message = encodable(failure.message)
         cause = ExitCause(_CODES.get(failure.code, failure.code), message, failure.rank, repeats=failure.repeats)
     elif ending == "terminated":
@@ -67,7 +67,7 @@ def decide_state(
 
 
 def end_events(run: RunFolder, record: Record, decided: Record) -> None:
-    """The events are to end as the job did, even if no rank lived to report its failure."""
+    """Appends a `failed` event if the job failed and no rank lived to report it."""
     if decided.job.error and record.seq and not (record.last_word and record.last_word.type == "failed"):
         with suppress(OSError):
             run.append_event(Failed(step=record.job.step, message=decided.job.error.message))

@@ -19,7 +19,7 @@ _METRICS = {
 
 
 def with_events(record: Record, run: RunFolder) -> Record:
-    """The record says how far they have been read, so each is read once, however often the coordinator restarts."""
+    """Applies new events to the record. It stores the last `seq` read, so no event is applied twice after a restart."""
     while events := run.read_events(record.seq, EVENTS_AT_ONCE):
         job = record.job
         state, step, metrics, last_word = job.state, job.step, dict(job.metrics), record.last_word
@@ -41,15 +41,15 @@ def with_events(record: Record, run: RunFolder) -> Record:
             record = record.replace(disk_bytes=sum(info.size for info in run.list_checkpoints()))
         known = record.blowups[-1] if record.blowups else 0
         blowups = tuple(event["seq"] for event in events if event["type"] == "blowup" and event["seq"] > known)
-        record = _timed(_paced(record, events), events).replace(
+        record = _with_time_trained(_with_step_time(record, events), events).replace(
             seq=events[-1]["seq"], blowups=record.blowups + blowups, last_word=last_word
         )
         record = record.with_job(state=state, step=step, metrics=metrics)
     return record
 
 
-def _paced(record: Record, events: list[dict[str, Any]]) -> Record:
-    """By the events' own times, so neither compiling nor a coordinator's absence counts."""
+def _with_step_time(record: Record, events: list[dict[str, Any]]) -> Record:
+    """Updates the seconds a step from the events' own times, so compiling and coordinator downtime do not count."""
     first, seconds = record.paced_from, record.step_seconds
     for event in events:
         if event["type"] in ("started", "resumed"):
@@ -58,12 +58,12 @@ def _paced(record: Record, events: list[dict[str, Any]]) -> Record:
             seconds = max(event["time"] - first[1], 0) / (event["step"] - first[0])
         elif event["type"] == "step":
             first, speed = (event["step"], event["time"]), event.get("images_per_s")
-            seconds = record.job.spec["train"]["batch_size"] / speed if speed else None  # until there is a second
+            seconds = record.job.spec["train"]["batch_size"] / speed if speed else None  # until a second step is logged
     return record.replace(paced_from=first, step_seconds=seconds)
 
 
-def _timed(record: Record, events: list[dict[str, Any]]) -> Record:
-    """Each fleet counts from its `started` event to its last sign of life."""
+def _with_time_trained(record: Record, events: list[dict[str, Any]]) -> Record:
+    """Updates the time trained. Each fleet counts from its `started` event to its last sign of life."""
     seconds, until = (record.job.seconds_trained, record.timed_until) if record.seq else (0.0, None)
     if seconds is None:  # its first events were read by a release that kept no count
         return record
@@ -76,7 +76,7 @@ def _timed(record: Record, events: list[dict[str, Any]]) -> Record:
 
 
 def with_statuses(record: Record, statuses: Sequence[RankStatus]) -> Record:
-    """Heartbeats know of the steps between those that are logged."""
+    """Applies the ranks' heartbeats, which also report the steps between the logged ones."""
     is_running = record.job.state is State.RUNNING
     steps = [status.step for status in statuses[:1] if is_running and record.last_word is None]
     return record.with_job(

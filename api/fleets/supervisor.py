@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    """All that a successor needs is in the record and the job's folder, so one can take over at any point."""
+    """All its state is in the record and the job's folder, so a new supervisor can take over at any point."""
 
     def __init__(self, record: Record, settings: Settings, site: Site, store: Store) -> None:
         self._settings, self._home, self._store = settings, site.home, store
@@ -158,7 +158,7 @@ class Supervisor:
         cause, reported = self._fleet.exit_cause(record), self._fleet.reported_cause(record, failure)
         if cause.code in ("fleet_lost", "invalid_input") and not (record.last_word or failure):
             cause = disk_space_error(self._home) or cause  # a full disk is why no rank could write its reason
-        if reported and reported.code == "time_limit":  # no fault, so long as the next fleet starts further on
+        if reported and reported.code == "time_limit":  # not counted as a crash if the job has made progress
             latest = self._run.find_checkpoint("latest")
             reported = replace(reported, excused=latest is not None and latest.step > record.first_step)
         restarts = self._max_restarts if self._is_ours else sys.maxsize  # a user's own fleets cost us nothing

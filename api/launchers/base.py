@@ -36,7 +36,7 @@ class Site:
     unreachable: dict[str, tuple[float, str]] = field(default_factory=dict)  # by host: since when, and why
 
     def lost_hosts(self) -> dict[str, str]:
-        """Those that failed to answer a short while ago, and why."""
+        """The hosts that recently failed to answer, each with the reason."""
         return {
             host: why for host, (since, why) in self.unreachable.copy().items() if time.monotonic() - since < LOST_S
         }
@@ -61,7 +61,7 @@ class Launcher(Section):
 
     @abstractmethod
     def fleet(self, record: Record, site: Site) -> "LaunchedFleet":
-        """That of the record's current launch. An earlier coordinator may have started it already."""
+        """The fleet of the record's current launch. An earlier coordinator may have started it already."""
 
     def capacity(self, spec: JobSpec, site: Site) -> FleetSizer:
         """How large this job's fleet may be. Raises InputError for a job that this launcher can never run."""
@@ -98,7 +98,7 @@ class HostsLostError(Exception):
 
 
 class LaunchedFleet(ABC):
-    """One launch of one job. The scheduler calls these five times a second, so none may block: see `SideCommand`."""
+    """One launch of a job. Its methods are called five times a second, so none may block: see `BackgroundCommand`."""
 
     def __init__(self, record: Record, site: Site) -> None:
         self.site, self.folder = site, site.home.job(record.job.id)
@@ -117,7 +117,7 @@ class LaunchedFleet(ABC):
 
     @abstractmethod
     def is_running(self) -> bool:
-        """Also true while it is waiting."""
+        """Whether the fleet is running, or is waiting to run."""
 
     @abstractmethod
     def kill(self) -> bool:
@@ -128,7 +128,7 @@ class LaunchedFleet(ABC):
         return None
 
     def expect_end(self) -> None:  # noqa: B027
-        """A hint that its end is near, and worth looking for more often."""
+        """A hint that the fleet will end soon, so its state is worth polling more often."""
 
     def reported_cause(self, record: Record, failure: Failure | None) -> ExitCause | None:
         """Why it ended, if the launcher knows better than the ranks do."""

@@ -45,14 +45,14 @@ class ExternalFleet(LaunchedFleet):
         return not self._ended_mark.exists() and self._silent_s() <= self._patience_s
 
     def kill(self) -> bool:
-        """It is out of our reach, and ends itself once its reports are refused."""
+        """The coordinator cannot kill this fleet, which exits by itself once its reports are refused."""
         return True
 
     def expect_end(self) -> None:
         self._patience_s = min(SILENT_S, self._stall_s)
 
     def reported_cause(self, record: Record, failure: Failure | None) -> ExitCause | None:
-        """If all its ranks are silent, no one of them has stalled. A full disk may have kept us from listening."""
+        """If all ranks are silent, the fleet is lost, not stalled. A full disk may have blocked their reports."""
         is_stall = failure is not None and self.folder.run.read_failure() is None
         return (disk_space_error(self.site.home) or LOST) if is_stall and self._silent_s() > self._stall_s / 2 else None
 

@@ -11,9 +11,9 @@ AT_ONCE = 64  # each holds two open files
 
 
 class HostProbe:
-    """Once a chosen host is silent, all the launcher's are asked.
+    """Probes the chosen hosts. If any of them is silent, it probes all of the launcher's hosts.
 
-    Found out one launch at a time, the first lost host would have its next chance before the last had been tried.
+    If each launch found only one lost host, the first would be retried before the last had been probed.
     """
 
     def __init__(self, ssh: str, hosts: Sequence[str], chosen: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -25,7 +25,7 @@ class HostProbe:
         self._silent: dict[str, str] = {}
 
     def silent(self) -> dict[str, str] | None:
-        """Why each that did not answer did not; or None, while some are being asked."""
+        """The reason for each host that did not answer, or None while some probes are still running."""
         for host, probe in list(self._asked.items()):
             if result := probe.result():
                 del self._asked[host]

@@ -33,7 +33,7 @@ _ALLOCATION = (
 _SETS_THREADS = ("--hint", "--threads-per-core", "--extra-node-info", "-B")  # sbatch takes only one of these
 _SQUEUE = ("squeue", "--noheader", "--all", "--states=all", "--format=%T")  # `--all`: in hidden partitions too
 _WAITING = ("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "REQUEUED", "REQUEUE_HOLD", "RESV_DEL_HOLD")
-_FORGOTTEN = "FORGOTTEN"  # a few minutes after its end, without accounting
+_FORGOTTEN = "FORGOTTEN"  # without accounting, Slurm forgets a job a few minutes after its end
 _CAUSES = {
     "TIMEOUT": ExitCause("time_limit", "the Slurm job reached its time limit"),
     "DEADLINE": ExitCause("time_limit", "the Slurm job reached its deadline"),
@@ -68,7 +68,7 @@ class Slurm(MpiLauncher):
 
 
 class SlurmFleet(LaunchedFleet):
-    """It is known by its name, so a coordinator that dies before `sbatch` has answered does not lose it."""
+    """The Slurm job is found by name, so it is not lost if the coordinator dies before `sbatch` answers."""
 
     def __init__(self, launcher: Slurm, record: Record, site: Site) -> None:
         super().__init__(record, site)
@@ -120,7 +120,7 @@ class SlurmFleet(LaunchedFleet):
         """While Slurm cannot be reached, its last answer stands."""
         if self._submitting and (result := self._submitting.result()):
             self._submitting = None
-            if not result.ok:  # it may have been taken all the same, which the next look will show
+            if not result.ok:  # Slurm may have accepted the job anyway; the next `squeue` will show
                 self._refusal = ExitCause("launch_failed", f"sbatch failed: {result.output}", repeats=True)
         if self._looking and (result := self._looking.result()):
             self._looking, self._looked_at = None, time.monotonic()

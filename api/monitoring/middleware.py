@@ -19,7 +19,7 @@ from fusefleet.api.users.accounts import TOKEN_PREFIX
 from fusefleet.api.users.audit import add_entry
 from fusefleet.api.users.gate import is_change
 
-DRAIN_S = 2  # what replies under way get at shutdown
+DRAIN_S = 2  # how long unfinished replies may go on at shutdown
 REVOKE_S = 0.25
 _UNAUDITED = ("validate_job", "take_report", "take_file", "sign_in")
 _PERSONAL_TOKEN = re.compile(rf"{TOKEN_PREFIX}[\w-]{{43}}")
@@ -86,7 +86,7 @@ class RequestMiddleware:
                 await problem_response(Problem(503, "shutting_down", detail, headers))(scope, receive, noting)
             elif exchange.is_event_stream:
                 await send({"type": "http.response.body"})
-            # Any other is left without its end, so that no client takes half a file or log for the whole.
+            # Any other reply is left unterminated, so that no client takes half a file or log for the whole.
         finally:
             self._open.discard(exchange)
 

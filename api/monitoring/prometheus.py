@@ -59,7 +59,7 @@ class PrometheusMetrics:
         self._seconds.labels(route).observe(seconds)
 
     def text(self, who: Principal) -> bytes:
-        """Of the jobs that they can see."""
+        """The metrics in Prometheus's text format, covering only the jobs that `who` can see."""
         return generate_latest(_Figures(list(self._gauges(who)))) + generate_latest(self._registry)
 
     def _gauges(self, who: Principal) -> Iterator[Metric]:

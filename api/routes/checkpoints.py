@@ -113,7 +113,7 @@ async def download_checkpoint(
 
 
 def link_checkpoint(run: RunFolder, name: str, to: Path) -> CheckpointInfo:
-    """Gives it a second name, under which it cannot be pruned."""
+    """Links or copies a checkpoint to `to`, where pruning cannot remove it."""
     info, file = _open(run, name)
     with file:
         try:
@@ -148,7 +148,7 @@ async def _exported(
 
 
 def _kept_export(job: JobFolder, info: CheckpointInfo, suffix: str) -> BufferedReader | None:
-    """Its name has its checkpoint's SHA-256 and then its own. A damaged one is made anew."""
+    """Opens a cached export, unless it is damaged. Its name holds the checkpoint's SHA-256 and then its own."""
     for path in job.exports.glob(f"{info.sha256[:32]}.*{suffix}"):
         with suppress(FileNotFoundError):
             if _digests.of(file := path.open("rb")) == path.name.split(".")[1]:

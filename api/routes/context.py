@@ -1,4 +1,4 @@
-"""What routes ask FastAPI for. None of these asks for another: solving that would cost more than many a reply."""
+"""The routes' FastAPI dependencies. None depends on another, as resolving that would cost more than many replies."""
 
 from dataclasses import dataclass
 from typing import Annotated

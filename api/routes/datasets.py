@@ -95,7 +95,7 @@ async def upload_dataset(
         unpacking = subprocesses.run("unpacking", (*command, str(_room(coordinator, me)), *codec), folder)
         facts = json.loads(await while_connected(request, unpacking))
         made = Dataset(name=name, version=version, sha256=sha256, created_at=datetime.now(UTC), **facts)
-        if now is None:  # in case a crash parted an earlier one of this name from its sharing
+        if now is None:  # a crash may have left the shares of a deleted upload of this name
             await run_in_threadpool(coordinator.access.accounts.share, "upload", name, [])
         dataset, is_new = await run_in_threadpool(datasets.put, made, folder / "new", guard)
     response.status_code = 201 if is_new else 200
@@ -124,14 +124,14 @@ def delete_dataset(
     """Remove every version of an upload that no queued, running or paused job needs, and its decoded images."""
     stored = own_upload(coordinator, me, name).name
     holders = coordinator.datasets.delete(stored, lambda dataset: _require(conditions, name, dataset))
-    with suppress(CannotStoreError):  # a full disk; the next upload of this name does it
+    with suppress(CannotStoreError):  # a full disk; the next upload of this name clears the shares
         coordinator.access.accounts.share("upload", stored, [])
     if stranded := [job for job in holders if me.is_admin or job.owner == me.name]:
         response.headers[STRANDED] = ", ".join(job.id for job in stranded[:MAX_STRANDED])
 
 
 def visible_upload(coordinator: Coordinator, me: Principal, name: str) -> Dataset:
-    """Under its stored name."""
+    """The upload, with its stored name, if the user may see it."""
     stored = stored_name(me.name, name)
     if not coordinator.access.sees_upload(me, stored) or (dataset := coordinator.datasets.get(stored)) is None:
         raise no_such("data set", name)

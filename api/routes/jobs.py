@@ -118,7 +118,7 @@ async def resume_job(request: Request, record: TheRecord, run: TheRun, coordinat
 
 @asynccontextmanager
 async def _posted_spec(request: Request) -> AsyncIterator[JobSpec]:
-    """If it is refused, here or in the block, the refusal names its other mistakes too."""
+    """Yields the posted spec. If it is refused, here or in the block, the error lists its other mistakes too."""
     text = await read_spec_body(request)
     check_path = partial(request.app.state.coordinator.access.check_path, request.scope["principal"])
     try:

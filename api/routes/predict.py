@@ -78,7 +78,7 @@ async def predict(
 async def model_and_image(
     request: Request, record: Record, run: RunFolder, coordinator: Coordinator, checkpoint: str
 ) -> AsyncIterator[Path]:
-    """The request's body as a file in an errand's folder, which has that checkpoint as `model.h5`."""
+    """Saves the request's body as a file in a scratch folder, beside the checkpoint as `model.h5`."""
     if not await run_in_threadpool(run.list_checkpoints):
         raise Problem(409, "wrong_state", f"job {record.job.id} is {record.job.state}, and has no checkpoint yet")
     async with coordinator.subprocesses.folder() as folder:
@@ -96,7 +96,7 @@ async def model_and_image(
 
 
 def _ending_of_scan(start: bytes) -> str:
-    """Under none of these may a header name another file."""
+    """The file ending for a scan. None of these endings lets the scan's header refer to another file."""
     if ending := next((ending for magic, ending in _SCANS.items() if start.startswith(magic)), None):
         return ending
     if start[344:347] == b"n+1" or start[4:7] == b"n+2":

@@ -73,7 +73,7 @@ class FileStreams:
     def response(
         self, job_id: str, path: Path, read: Read, position: int, headers: Mapping[str, str], keep_alive: bytes = b""
     ) -> StreamingResponse:
-        """`keep_alive` fills a silence, which a proxy would take for death."""
+        """`keep_alive` is sent while nothing else is, so that a proxy does not close the idle connection."""
         return _CountedResponse(self, self._chunks(job_id, path, read, position, keep_alive), headers)
 
     @contextmanager

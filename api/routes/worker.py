@@ -29,7 +29,7 @@ _MIRRORED = re.compile(
     r"checkpoints/step-\d{1,18}\.h5|evaluations/step-\d{1,18}\.json|(checkpoints|rollback|timeline)\.json|splits\.csv",
     re.ASCII,
 )
-_fence = threading.Lock()  # no write of an old fleet can fall between a claim's steps
+_claim_lock = threading.Lock()  # keeps an old fleet from writing while a claim is in progress
 
 router = APIRouter(prefix="/worker/{job_id}", include_in_schema=False)
 
@@ -66,7 +66,7 @@ def claim(body: Claim, record: TheRecord, coordinator: TheCoordinator) -> dict[s
     spec, inputs = claims.describe_inputs(record, coordinator.home, coordinator.access.roots_of(record))
     tops = {kind: offer.pop("within") for kind, offer in inputs.items()}
     token = new_token_secret()
-    with _fence, _on_disk():
+    with _claim_lock, _on_disk():
         record = coordinator.scheduler.amend(
             job_id, lambda now: claims.claimed(now, body.ranks, folder, tops, digest_of(token))
         )
@@ -146,7 +146,7 @@ def take_report(job_id: str, launch: int, report: Report, coordinator: TheCoordi
 
 @contextmanager
 def _current(coordinator: Coordinator, job_id: str, launch: int) -> Iterator[None]:
-    with _fence:
+    with _claim_lock:
         claims.require_current(coordinator.scheduler.get(job_id), launch)
         yield
 

@@ -12,7 +12,7 @@ from fusefleet.system.topology import Topology, process_memory, read_topology, r
 
 
 class FleetSizer:
-    """What a launcher can give one job. This one gives nothing, which suits a fleet that its user starts."""
+    """What a launcher can give one job. This base class gives nothing, which suits a fleet that its user starts."""
 
     def size(self, spec: JobSpec) -> tuple[int, int]:
         """(ranks, threads for each), or an InputError if that could never run."""
@@ -96,7 +96,7 @@ class Capacity(FleetSizer):
 
 @dataclass(frozen=True)
 class Cluster(FleetSizer):
-    """So many other hosts, for the job of `spec`."""
+    """A number of other hosts, on which the job of `spec` would run."""
 
     spec: JobSpec
     hosts: int

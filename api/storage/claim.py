@@ -1,4 +1,4 @@
-"""One coordinator to a home."""
+"""Makes sure that only one coordinator uses a home at a time."""
 
 import logging
 import os
@@ -29,7 +29,7 @@ def claim_home(path: Path) -> Iterator[Home]:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             _make_private(path)
             if (is_locked := try_lock(held.enter_context((path / "lock").open("ab")))) is None:
-                held.enter_context(_beating(path / "lock", in_use))
+                held.enter_context(_heartbeat_lock(path / "lock", in_use))
         except OSError as error:
             raise InputError(f"cannot use {path} as the coordinator's home: {error.strerror}") from error
         if is_locked is False:
@@ -38,7 +38,7 @@ def claim_home(path: Path) -> Iterator[Home]:
 
 
 def _make_private(path: Path) -> None:
-    """A folder that is another's, as a container's volume can be, or everybody's, like /tmp, is not ours to close."""
+    """Closes the home to others, or only our files if it is shared (/tmp) or not ours (as a volume can be)."""
     if not (status := path.stat()).st_mode & 0o077:
         return
     if status.st_uid == os.geteuid() and not status.st_mode & stat.S_ISVTX:
@@ -52,22 +52,22 @@ def _make_private(path: Path) -> None:
 
 
 @contextmanager
-def _beating(path: Path, in_use: InputError) -> Iterator[None]:
-    """In place of a lock, the holder keeps writing its name and a count. A file that stays as it is has no holder."""
+def _heartbeat_lock(path: Path, in_use: InputError) -> Iterator[None]:
+    """A heartbeat in place of a lock: the holder keeps writing its name and a count. An unchanging file is free."""
     name, done = secrets.token_hex(8).encode(), threading.Event()
 
     def write(count: int) -> None:
         with path.open("r+b") as file:  # in place, which a full disk allows; closing it shows it to other hosts
             file.write(b"%b %16d" % (name, count))
 
-    def is_anothers() -> bool:
+    def is_taken_over() -> bool:
         return not path.read_bytes().startswith(name)
 
     def beat() -> None:
         count = 0
         while not done.wait(BEAT_S):
             with suppress(OSError):
-                if is_anothers():  # this process was suspended, and has been taken for dead
+                if is_taken_over():  # this process was suspended, and has been taken for dead
                     log.critical("another coordinator has taken the home %s", path.parent)
                     os._exit(1)
                 write(count := count + 1)
@@ -78,7 +78,7 @@ def _beating(path: Path, in_use: InputError) -> Iterator[None]:
             raise in_use
     write(0)
     time.sleep(BEAT_S)  # of two that start together, the one that wrote last goes on
-    if is_anothers():
+    if is_taken_over():
         raise in_use
     (thread := threading.Thread(target=beat, name="claim", daemon=True)).start()
     try:
@@ -87,5 +87,5 @@ def _beating(path: Path, in_use: InputError) -> Iterator[None]:
         done.set()
         thread.join()
         with suppress(OSError):
-            if not is_anothers():
+            if not is_taken_over():
                 os.truncate(path, 0)

@@ -43,7 +43,7 @@ class Datasets:
         self._checks: dict[int, Hold] = {}
         remove_partial_files(self._folder)
         self.collect()
-        forget_deleted_uploads()  # the last coordinator may have been killed just before it did
+        forget_deleted_uploads()  # the last coordinator may have been killed before it could do this
 
     def all(self) -> list[Dataset]:
         with self._lock:

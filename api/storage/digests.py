@@ -10,7 +10,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Digests:
-    """Remembers them for a while, since a download in many ranges asks for the same one again and again."""
+    """Caches digests for a while, since a download in many ranges asks for the same file's again and again."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], tuple[float, str]] = {}  # never changed in place, so threads need no lock

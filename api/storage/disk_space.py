@@ -18,7 +18,7 @@ def has_disk_space(home: Home, record: Record) -> bool:
 
 
 def disk_space_error(home: Home) -> ExitCause | None:
-    """Why not even a little can be written. Only a write shows a quota, and only a sync shows it on NFS."""
+    """The error, if even a small write fails. Only a write reveals a quota, and on NFS only a sync does."""
     if home.free_bytes() < SPARE_BYTES:
         return disk_full(home)
     try:
@@ -36,6 +36,6 @@ def disk_full(home: Home) -> ExitCause:
 
 
 def over_quota(home: Home) -> ExitCause:
-    """`has_disk_space` cannot tell when that has been mended, so the job does not wait for it."""
+    """`has_disk_space` cannot tell when a quota has room again, so the job fails instead of waiting."""
     message = f"the disk quota for {home.path} is used up; free some of it or have it raised, and resume the job"
     return ExitCause("disk_full", message, repeats=True)

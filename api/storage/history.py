@@ -27,9 +27,9 @@ _COLUMNS = ("step", "epoch", "time", *_METRICS)
 
 
 def rows(path: Path) -> Iterator[Row]:
-    """Of the events that are in the file now. Steps that a restart or a rollback undid are left out."""
+    """The rows for the events now in the file. Steps that a restart or a rollback undid are left out."""
     size = path.stat().st_size if path.exists() else 0
-    returns, latest = list[tuple[int, int]](), 0  # (seq, step) of each going back that no later one goes behind
+    returns, latest = list[tuple[int, int]](), 0  # (seq, step) of each rewind that no later rewind goes behind
     for line in lines_between(path, 0, size):
         if (step := undoes_after(line.event)) is not None and step < latest:
             while returns and returns[-1][1] >= step:

@@ -20,7 +20,7 @@ class JobFolder:
 
     @property
     def weights(self) -> Path:
-        """Its own link to starting weights that are another job's, which may prune them or be deleted."""
+        """The job's own link to starting weights from another job, which may prune them or be deleted."""
         return self.path / "start.h5"
 
     @property
@@ -29,11 +29,11 @@ class JobFolder:
 
     @property
     def pictures(self) -> Path:
-        """Of its samples, so they are removed with an upload that they come from."""
+        """Cached pictures of the job's samples. They are removed when the upload that they show is."""
         return self.path / "pictures"
 
     def launcher_log(self, launch: int) -> Path:
-        """It is made as the launcher starts, and so shows that one did."""
+        """The file is created as the launcher starts, so its existence shows that the launch began."""
         return self.path / (f"launcher-{launch}.log" if launch else "launcher.log")
 
     @property
@@ -48,7 +48,7 @@ class JobFolder:
 @dataclass(frozen=True)
 class Home:
     path: Path
-    has_locks: bool = True  # its file system
+    has_locks: bool = True  # whether its file system supports locks
 
     @property
     def database(self) -> Path:
@@ -71,7 +71,7 @@ class Home:
         return JobFolder(self.jobs / job_id)
 
     def mark_deleted(self, job_id: str) -> Path:
-        """The moment at which a job is deleted. If removing its files is cut short, the next coordinator goes on."""
+        """Deletes a job by renaming its folder. If removing the files is cut short, the next coordinator finishes."""
         folder = self.job(job_id).path
         marked_deleted = folder.with_suffix(".deleted")
         with suppress(FileNotFoundError):  # it never started

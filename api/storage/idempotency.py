@@ -33,7 +33,7 @@ class Idempotency:
 
 
 def _agrees(given: Any, stored: Any) -> bool:
-    """In all the keys that both have. A stored path is absolute, so only its last part counts."""
+    """Whether they agree in all keys that both have. A stored path is absolute, so only its last part counts."""
     if isinstance(given, dict) and isinstance(stored, dict):
         return all(_agrees(given[key], stored[key]) for key in given.keys() & stored.keys())
     if isinstance(given, list) and isinstance(stored, list):

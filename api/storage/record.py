@@ -19,7 +19,7 @@ class FinalEvent(BaseModel, frozen=True):
 
 
 class Record(BaseModel, frozen=True):
-    """Stored as JSON. A new field needs a default, and one of `job` a migration too, as lists show that unread."""
+    """Stored as JSON. A new field needs a default. One in `job` also needs a migration: lists send the stored JSON."""
 
     job: Job
     # What it needs. Restarts keep the ranks and the threads, and so give the same bits.
@@ -27,26 +27,26 @@ class Record(BaseModel, frozen=True):
     threads: int = 0
     memory: int = 0
     rank_memory: int | None = None  # the limit that it was checked against, which `train.recompute` keeps within
-    # It was resumed on another upload than it had trained on, and no fleet has yet found the same samples there.
+    # True if it was resumed on a different upload, and no fleet has yet confirmed that the samples are the same.
     has_unproven_data: bool = False
     # Its latest fleet.
-    launch: int = 0  # counts them
+    launch: int = 0  # the number of launches so far
     reason: str = "submitted"
     launcher_kind: str = "mpirun"
     cpus: tuple[int, ...] = ()  # on the coordinator's host,
     hosts: tuple[str, ...] = ()  # or whole other hosts, or neither if the launcher picks them
     fleet_tokens: dict[str, str] = {}  # for an external fleet: the digest of the last launches' tokens, by launch
-    first_step: int = 0  # that of the checkpoint it was to go on from
+    first_step: int = 0  # the step of the checkpoint that the launch started from
     oom_kills: int | None = None  # the kernel's count while the fleet was last seen alive
     stop_asked_at: float | None = None  # Unix time, so that the deadline outlasts the coordinator
-    restarts_forgiven: int = 0  # those before it was last resumed, and those for a time limit
-    rollbacks_forgiven: int = 0  # those before a resume last gave it a new learning rate
+    restarts_forgiven: int = 0  # restarts that do not count: from before the last resume, or for a time limit
+    rollbacks_forgiven: int = 0  # rollbacks from before a resume last set a new learning rate
     # What its events have said, up to `seq`.
     seq: int = 0
     disk_bytes: int = 0  # of its checkpoints
     blowups: tuple[int, ...] = ()  # the `seq` of each, so that listing them reads no other events
     last_word: FinalEvent | None = None
-    timed_until: float | None = None  # the time of the last one that `seconds_trained` counts; None between fleets
+    timed_until: float | None = None  # the time of the last event in `seconds_trained`; None between fleets
     paced_from: tuple[int, float] | None = None  # the first logged step since it started or went back, and its time
     step_seconds: float | None = None  # the mean since then, with evaluations and checkpoints
 

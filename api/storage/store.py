@@ -77,7 +77,7 @@ class Store:
             return self._db.execute(sql, values).fetchall()
 
     def write(self, *statements: tuple[Any, ...]) -> None:
-        """For the other tables. Each is SQL and its values, and all reach the disk or none does."""
+        """Writes to tables other than `jobs`, in one transaction. Each statement is SQL followed by its values."""
         with self._transaction(changes_jobs=False):
             for sql, *values in statements:
                 self._db.execute(sql, values)
@@ -146,7 +146,7 @@ class Store:
         return self.query("SELECT count(*) FROM jobs WHERE owner = ? AND state = 'queued'", owner)[0][0]
 
     def bytes_of(self, owner: str) -> int:
-        """Of their jobs' checkpoints, as of the last write."""
+        """The size of a user's checkpoints, as of the last write."""
         return self.query("SELECT coalesce(sum(bytes), 0) FROM jobs WHERE owner = ?", owner)[0][0]
 
     def launched(self) -> list[Record]:
@@ -176,7 +176,7 @@ class Store:
         return counts
 
     def shown(self, job: Job) -> Job:
-        """With its place in the queue. That is never stored, since one job's start would change thousands."""
+        """The job with its place in the queue. That is never stored, since one job's start would change thousands."""
         position = self.queue_positions().get(job.id) if job.state is State.QUEUED else None
         return replace(job, queue_position=position) if position else job
 
@@ -247,7 +247,7 @@ class Store:
 
     @contextmanager
     def _transaction(self, changes_jobs: bool = True) -> Iterator[None]:
-        """Each takes along all that is newer than the disk."""
+        """Every transaction also writes the changes that so far are only in memory."""
         with self._lock:
             try:
                 with self._db:

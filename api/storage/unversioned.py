@@ -16,7 +16,7 @@ from fusefleet.system.atomic import replacing, sync_folder
 
 
 def unversioned_uploads(home: Home) -> Iterator[Dataset]:
-    """Each as the version that it is to become. This only reads."""
+    """Describes each old upload as the version that it will become, without changing anything."""
     names = {path.name.removeprefix(".").removesuffix(".json") for path in home.datasets.glob(".*.json")}
     names |= {path.name for path in home.datasets.glob("*") if not path.is_symlink()}
     for name in sorted(name for name in names if re.fullmatch(NAME, name)):

@@ -1,4 +1,4 @@
-"""Between the names of uploads, which a job's spec shows, and the versions of them that the job holds.
+"""Translates between the names of uploads, which a job's spec shows, and the versions that the job holds.
 
 A version lies in the home's `datasets` as NAME@VERSION, and never changes. NAME is a link to the current one.
 """
@@ -39,13 +39,13 @@ def held_spec(job: Job, home: Home) -> JobSpec:
 
 
 def trained_spec(record: Record, home: Home) -> JobSpec:
-    """The same, for showing the samples that its results are about."""
+    """Like `held_spec`, but with the data that the job's results came from, for showing those samples."""
     versions = dict.fromkeys(record.job.uploads) if record.has_unproven_data else record.job.uploads
     return with_versions(validate_spec(record.job.spec), versions, home)
 
 
 def with_versions(spec: JobSpec, versions: Mapping[str, str | None], home: Home) -> JobSpec:
-    """An InputError if its data has gone. Weights may have: they are needed only until the first checkpoint."""
+    """Puts versions into the paths. Missing data is an InputError; weights matter only until the first checkpoint."""
 
     def versioned(key: str, name: str) -> str:
         entry = f"{name}@{versions[name] or 'unknown'}" if name in versions else name

@@ -13,7 +13,7 @@ from fusefleet.configs.replies import ACTIVE, JobError, State, Stop, Sweep
 from fusefleet.configs.sweep import FOLD, SweepSpec
 from fusefleet.configs.tasks import METRICS
 
-PENDING, PRUNED = "pending", "pruned"  # a trial's states beside its job's: to be queued, and stopped as hopeless
+PENDING, PRUNED = "pending", "pruned"  # states that only trials have: not yet queued; stopped for a poor score
 ENDED = (State.SUCCEEDED, State.FAILED, State.CANCELLED, PRUNED)
 
 
@@ -31,7 +31,7 @@ class SweepTrial(BaseModel):
 
 class SweepSetting(BaseModel):
     values: dict[str, Any]
-    drawn: dict[str, Any]  # the same as Optuna has them, with a list's values by their places
+    drawn: dict[str, Any]  # the values as Optuna drew them, with an index for a choice from a list
     trials: list[SweepTrial]
     reported: int = 0  # the last ninth at which it was compared with the others
     is_pruned: bool = False

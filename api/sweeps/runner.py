@@ -81,11 +81,11 @@ class Runner:
 
     async def _judge(self, setting: SweepSetting) -> None:
         states = {trial.state for trial in setting.trials}
-        # One fold's failure leaves a setting with no mean. With nothing to compare it to, the others are still wanted.
+        # If one fold fails the setting has no mean, so its other folds are stopped, unless it is the only setting.
         is_hopeless = State.FAILED in states and self._sweep.search.total_settings > 1
         if not setting.is_pruned and self._search.should_prune(setting) and not states <= set(ENDED):
             setting.is_pruned = True
-            await self._save()  # first, or after a crash its cancelled jobs would pass for the user's doing
+            await self._save()  # before cancelling, or after a crash the user would seem to have cancelled
         if setting.is_pruned or is_hopeless:
             await self._stop_trials(
                 [trial for trial in setting.trials if trial.state in (*ACTIVE, State.PAUSED)], "cancel"
@@ -115,7 +115,7 @@ class Runner:
                 return
 
     async def _start(self, setting: SweepSetting, trial: SweepTrial) -> bool:
-        await self._save()  # with the job's id
+        await self._save()  # so that the job's id is stored before the job exists
         try:
             if (record := self._store.get(trial.job)) is None:
                 await self._submit(setting, trial)
@@ -125,7 +125,7 @@ class Runner:
         except InputError as error:
             trial.state, trial.error = State.FAILED, str(error)
         except Problem as problem:
-            if problem.code not in ("crashed", "timed_out"):  # the others will pass, and it is tried again
+            if problem.code not in ("crashed", "timed_out"):  # other problems are temporary, so the trial is retried
                 raise
             trial.state, trial.error = State.FAILED, problem.detail
         self._is_changed = True

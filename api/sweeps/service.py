@@ -32,7 +32,7 @@ from fusefleet.configs.sweep import SweepSpec, split_sweep, valid_trials
 TICK_S, RETRY_S = 0.05, 5.0
 MAX_RUNNING = 100  # of one user
 CORES_A_TRIAL = 4  # by default; small jobs side by side use a large host best
-_CHECKED_TRIALS = 3  # that may fail against the data before the sweep is refused
+_CHECKED_TRIALS = 3  # how many trials may fail their check before the sweep is refused
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Sweeps:
         self._changing, self._saving = asyncio.Lock(), asyncio.Lock()
 
     def start(self) -> None:
-        """Goes on with those that an earlier coordinator was running. Call it in the event loop."""
+        """Continues the sweeps that an earlier coordinator was running. Call it in the event loop."""
         for (text,) in self._store.query("SELECT record FROM sweeps WHERE state = 'running'"):
             self._run(SweepRecord.model_validate_json(text))
 

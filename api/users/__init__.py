@@ -1,1 +1,1 @@
-"""Who asks, and what they may see, do and use."""
+"""Authentication, and what each user may see, do and use."""

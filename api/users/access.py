@@ -44,12 +44,12 @@ class Access:
         return self.accounts.may_see(who, owner_of(stored), ("upload", stored))
 
     def data_roots(self, who: Principal) -> list[Path]:
-        """Without any uploads. A root that holds the home would show everybody's jobs, so it is for admins alone."""
+        """The user's data roots, without uploads. A root that holds the home shows all jobs, so only admins get it."""
         roots = (*self._settings.data_roots, *self._settings.quota(who.name).data_roots)
         return [root for root in map(real_path, roots) if who.is_admin or not self._home.path.is_relative_to(root)]
 
     def roots(self, who: Principal, entries: Iterable[str]) -> list[Path]:
-        """With these entries of the home's `datasets`, or for an admin with all of it."""
+        """The user's data roots, plus these entries of the home's `datasets`. An admin gets that whole folder."""
         uploads = [self._home.datasets] if who.is_admin else [self._home.datasets / entry for entry in entries]
         return [*self.data_roots(who), *uploads]
 

@@ -69,7 +69,7 @@ class Accounts:
         return Principal(token.user, user.role, token_id, token.job) if (user := self._users.get(token.user)) else None
 
     def acting_as(self, name: str) -> Principal:
-        """For work on a user's behalf. One who has been deleted has a member's rights to finish it."""
+        """The principal for work on a user's behalf. A deleted user keeps a member's rights, so the work can finish."""
         return Principal(name, user.role if (user := self._users.get(name)) else "member")
 
     # Users
@@ -79,7 +79,7 @@ class Accounts:
 
     def add_user(self, name: str, role: Role) -> User:
         with self._lock:
-            if self._store.query("SELECT 1 FROM users WHERE name = ?", name):  # else they would inherit its jobs
+            if self._store.query("SELECT 1 FROM users WHERE name = ?", name):  # a namesake would inherit the jobs
                 raise Problem(409, "name_taken", f"there is or has been a user called {name}; choose another name")
             self._write(("INSERT INTO users VALUES (?, ?, ?)", name, role, datetime.now(UTC).isoformat()))
             return self._users[name]
@@ -105,7 +105,7 @@ class Accounts:
         return [token for token in self._tokens.values() if token.user == user and self.principal(token.id)]
 
     def add_token(self, user: str, name: str, days: float | None, job: str | None = None) -> tuple[Token, str]:
-        """And its secret, which is not kept."""
+        """Returns the new token and its secret. Only a digest of the secret is stored."""
         now, secret = datetime.now(UTC), new_token_secret()
         expires_at = None if days is None else now + timedelta(days=days)
         token = Token(id=secrets.token_hex(6), user=user, name=name, created_at=now, expires_at=expires_at, job=job)
@@ -126,7 +126,7 @@ class Accounts:
     # Sharing
 
     def may_see(self, who: Principal, owner: str, *subjects: tuple[Kind, str | None]) -> bool:
-        """Whether it is theirs, or any of the `subjects` that it is or belongs to is shared with them."""
+        """Whether `who` is an admin or the owner, or any of `subjects` (a thing, or its sweep) is shared with them."""
         shared = (not self._shares.get(subject, frozenset()).isdisjoint((who.name, EVERYONE)) for subject in subjects)
         return who.is_admin or who.name == owner or any(shared)
 
@@ -134,7 +134,7 @@ class Accounts:
         return sorted(self._shares.get((kind, subject), ()))
 
     def share(self, kind: Kind, subject: str, users: list[str]) -> None:
-        """These take the place of those that it was shared with."""
+        """Replaces the list of users that the subject is shared with."""
         if unknown := [user for user in users if user != EVERYONE and user not in self._users]:
             raise InputError(f"users: there is no user {unknown[0][:40]}; `{EVERYONE}` stands for everyone")
         if set(users) != self._shares.get((kind, subject), set()):

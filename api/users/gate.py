@@ -1,6 +1,6 @@
 """What every request passes through: who sent it, how often they have, and whether they may.
 
-A route is covered without doing anything. If its path has a `job_id` or a `sweep_id`, that must be one that the user
+New routes need no checks of their own. If the path has a `job_id` or a `sweep_id`, it must be one that the user
 can see. Unless it is a GET or is listed in `READING`, it changes things, and is only for the owner and the admins.
 """
 
@@ -56,8 +56,8 @@ class Gate:
         given = bearer(request)
         return self.admit(request, given, lambda: self._accounts.authenticate(given), "the token is wrong")
 
-    def by_any_pass(self, request: Request) -> Principal:
-        """A dashboard's session will do as well, and so will a ticket for this very download."""
+    def by_any_credential(self, request: Request) -> Principal:
+        """Accepts a token, a dashboard's session, or a ticket for this very download."""
         given, (query, has_ticket, ticket) = bearer(request), request.url.query.rpartition("&ticket=")
         if given or not has_ticket:
             find = lambda: self._accounts.authenticate(given) or self.holder(self._sessions.token_of(given))  # noqa: E731
@@ -74,11 +74,11 @@ class Gate:
 
 
 async def require_user(request: Request) -> None:
-    _authorize(request, request.app.state.gate.by_any_pass(request))
+    _authorize(request, request.app.state.gate.by_any_credential(request))
 
 
 async def require_token_itself(request: Request) -> None:
-    """For what a browser's session has no business with, such as making a secret that would outlast it."""
+    """Accepts a token but no browser session, for actions such as making a secret that would outlast the session."""
     _authorize(request, request.app.state.gate.by_token(request))
 
 
@@ -88,7 +88,7 @@ async def require_admin(request: Request) -> None:
 
 
 async def require_fleet(request: Request) -> None:
-    """The token that a claim gave to one launch of an external fleet."""
+    """Accepts only the token that a claim gave to one launch of an external fleet."""
     given, record = bearer(request), request.app.state.coordinator.store.get(request.path_params["job_id"])
 
     def find() -> Principal | None:

@@ -44,7 +44,7 @@ class Quotas:
             raise Problem(403, "over_quota", f"{user}'s jobs and uploads fill their {limit}; delete some")
 
     def site_for(self, user: str, site: Site) -> Site:
-        """As if the coordinator's host had no more cores than they may use, so that `auto` keeps within those."""
+        """`site` with its cores capped at the user's quota, so that `auto` stays within that quota."""
         topology = site.here.topology
         quota = min(topology.quota, self._quota(user).cores or topology.quota)
         return replace(site, here=replace(site.here, topology=replace(topology, quota=quota)))
@@ -56,7 +56,7 @@ class Quotas:
             )
 
     def awaited(self, record: Record, cores_in_use: int) -> Resource | None:
-        """What a queued job must wait for, however much of it the coordinator has free."""
+        """The resource for which the owner's quota makes a queued job wait, even if the coordinator has it free."""
         most = self._quota(record.job.owner).cores
         if most and cores_in_use and cores_in_use + record.cores > most:
             return "cores"

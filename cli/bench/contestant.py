@@ -82,8 +82,8 @@ class BenchConfig:
 
 class Trainer(NamedTuple):
     step: Callable[[], object]
-    facts: dict[str, Any]  # for the record
-    rest: Callable[[], None] = lambda: None  # finishes what is under way, before another takes its turn
+    facts: dict[str, Any]  # reported with the results
+    rest: Callable[[], None] = lambda: None  # called after the last step, to finish work that is still under way
 
 
 Trainers = Mapping[str, Callable[[Workload, BenchConfig], AbstractContextManager[Trainer]]]

@@ -19,7 +19,7 @@ class Conversion:
     path: Path
 
     def run(self, spec: JobSpec) -> JobSpec:
-        """Another process does it, since this one may go on to be the coordinator, and PyTorch is large."""
+        """Converts in a subprocess, since this process may become the coordinator, and PyTorch takes much memory."""
         from fusefleet.api.children import FUSEFLEET
 
         require_torch()
@@ -36,7 +36,7 @@ class Conversion:
         return spec.model_copy(update={"model": spec.model.model_copy(update={"multipliers": (head,)})})
 
     def refuse_another(self, stored: JobSpec) -> None:
-        """On a resume, whose job has its model already."""
+        """Refuses a resume that asks for a different model than the job began with."""
         from fusefleet.checkpoints.model_file import origin_of, read_origin
 
         wanted = origin_of(self.reference, self.pretrained)

@@ -39,12 +39,12 @@ def position(job: Job) -> tuple[str, int, int, str | None]:
 
 
 def score(job: Job) -> str:
-    """Of its latest evaluation, or nothing."""
+    """The main score of the job's latest evaluation, or an empty string."""
     return next(iter(_figures(job.metrics)), "")
 
 
 def _figures(metrics: Mapping[str, Any]) -> list[str]:
-    """Those that are shown of the task that has the most of them here, its main one first."""
+    """The scores to show, main one first. The task is taken to be the one with the most scores in `metrics`."""
     shown = max(([key for key in kind.shown if key in metrics] for kind in TASKS.values()), key=len)
     return [f"{METRICS[key].title} {METRICS[key].show(metrics[key])}" for key in shown]
 
@@ -67,7 +67,7 @@ def describe(event: Event) -> str | None:
             return event["message"]
         case "resumed":
             return "; ".join([f"Going on from step {event['step']}", *event.get("changes", ())])
-        case "blowup" if event["action"] != "fail":  # a failure has the last word anyway
+        case "blowup" if event["action"] != "fail":  # a failure is reported at the end anyway
             return event["message"]
         case "finished" if event.get("outcome") == "stopped_early":
             return event["message"]

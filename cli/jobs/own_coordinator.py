@@ -83,7 +83,7 @@ def own_coordinator(out: Path, keep: Callable[[], bool]) -> Iterator[Client]:
 
 @contextmanager
 def pausing_on_interrupt(pause: Callable[[], object], meter: ProgressDisplay) -> Iterator[Callable[[], None]]:
-    """Call what it yields often. The first interruption then pauses, and the second gives up waiting for that."""
+    """Yields a function to call often. The first Ctrl-C then pauses, and a second stops waiting for the pause."""
     interrupted = asked = False
 
     def interrupt() -> None:

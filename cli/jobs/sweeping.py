@@ -39,7 +39,7 @@ Collect = Callable[[Client, Sweep, Path, ProgressDisplay], str]  # saves the res
 
 
 def read_sweep(path: Path, overrides: list[str] | None, *, remote: bool) -> Document:
-    """Checked as far as can be without the data. Files among its choices start from its own folder too."""
+    """Reads a sweep's spec and checks all but its data. Paths among its choices start from the spec's folder too."""
     from fusefleet.configs.sweep import split_sweep, valid_trials
 
     document = read(path, overrides, remote=remote)

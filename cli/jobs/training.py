@@ -58,7 +58,7 @@ def choose_spec(
             complain(reason)
         document["model"] |= {"file": str(conversion.path)} if conversion else {}
     else:  # a new job might get other settings today
-        if stored.data.columns or os.path.isfile(stored.data.path or ""):  # which the folder may stand for
+        if stored.data.columns or os.path.isfile(stored.data.path or ""):  # the folder may stand for a file in it
             data = find_data_as_said(data, overrides)[0]
         if conversion:
             conversion.refuse_another(stored)

@@ -50,7 +50,7 @@ def with_uploads(client: Client, spec: Document, meter: ProgressDisplay, attempt
 
 
 def _unreadable(error: ApiError, local: Collection[str]) -> list[str]:
-    """Of these keys, those that the server cannot read. If the spec has real mistakes too, they alone are raised."""
+    """The keys in `local` whose paths the server cannot read. If the spec has other mistakes, it raises only those."""
     ours = [one for one in error.errors if one.get("code") == "unreachable_path" and one["path"] in local]
     if ours and (others := [one for one in error.errors if one not in ours]):
         raise InputError("\n".join(": ".join(filter(None, (one["path"], one["message"]))) for one in others)) from None
@@ -114,7 +114,7 @@ def send(client: Client, name: str, body: Body, meter: ProgressDisplay, **option
 
 
 def table_files(path: Path, keys: Document | None) -> dict[str, Path | bytes]:
-    """The files that it names, and the table as clean CSV in which they all lie below its own folder."""
+    """The files that a table names, and the table itself as clean CSV whose paths all lie below its own folder."""
     from fusefleet.configs.spec import validate_spec
     from fusefleet.trainer.data.files.manifest import portable_table
     from fusefleet.trainer.data.starting import find_data

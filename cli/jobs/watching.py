@@ -24,7 +24,7 @@ def job_meter(phase: str, as_json: bool) -> AbstractContextManager[ProgressDispl
 
 
 def last_seq(client: Client, job_id: str) -> int:
-    """Found by bisection, since a long job has a million events."""
+    """The `seq` of a job's last event. It is found by bisection, since a long job has a million events."""
 
     def is_past(seq: int) -> bool:
         return not client.events(job_id, after=seq, limit=1)
@@ -37,7 +37,7 @@ def watch(
 ) -> Job:
     """Shows its progress, and its events after `seq`."""
     answered_at, retry_seconds = time.monotonic(), client.retry_seconds
-    client.retry_seconds = 0  # this loop is more patient, and meanwhile heeds Ctrl-C and says what it waits for
+    client.retry_seconds = 0  # this loop retries for longer, while heeding Ctrl-C and showing that it waits
     try:
         while not job.stopped:
             time.sleep(POLL_S)

@@ -112,7 +112,7 @@ def require_torch() -> None:
 
 @contextmanager
 def _running(reference: str) -> Iterator[None]:
-    """Around the model's own code, which may print, download weights, and fail in any way."""
+    """Wraps the model's own code, which may print, download weights, and fail in any way."""
     try:
         with redirect_stdout(sys.stderr):
             yield

@@ -90,7 +90,7 @@ def predict(
     width, unreadable = min(max(len(str(path)) for path in images), 60), 0
     emit: Callable[[Line], None] = _print_json if as_json or features else partial(_print_row, models.task, top, width)
     emit = _csv_printer(models, top) if as_csv else emit
-    with models, nullcontext(_unseen) if sys.stdout.isatty() else progress_line() as progress:
+    with models, nullcontext(_no_progress) if sys.stdout.isatty() else progress_line() as progress:
         predictor, explainer = predictor_for(models, reading), explaining.Explainer(models) if explain else None
         for done, (path, found) in enumerate(zip(images, predictor.predict(list(images)), strict=True), 1):
             progress("predicting", done, len(images))
@@ -115,7 +115,7 @@ def predict(
         raise InputError(f"{unreadable:,} of the {len(images):,} images have no prediction; see the warnings above")
 
 
-def _unseen(phase: str, done: int, total: int) -> None:
+def _no_progress(phase: str, done: int, total: int) -> None:
     """On a terminal, the rows themselves show the progress."""
 
 

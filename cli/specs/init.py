@@ -73,7 +73,7 @@ def init(
 
 
 def _chosen(data: Path, arch: str | None, overrides: list[str] | None) -> str:
-    """Led by the reasons for its settings."""
+    """A spec chosen to suit the data, headed by comments that give the reasons for its settings."""
     from fusefleet.cli.specs.starting import first_document
     from fusefleet.configs.yaml12 import to_yaml
 

@@ -25,7 +25,7 @@ def load(path: Path, overrides: Sequence[str] | None, stored: "JobSpec | None" =
 
 
 def load_job_or_trial(path: Path, overrides: Sequence[str] | None) -> "JobSpec":
-    """Of a spec with a `sweep` section, one of its trials."""
+    """Loads a job's spec. For a spec with a `sweep` section, it gives one of the trials."""
     from fusefleet.configs.sweep import split_sweep, valid_trials
 
     if "sweep" not in (document := read(path, overrides)):
@@ -66,7 +66,7 @@ def read(
 
 
 def _refusal(first: InputError, document: Document, path: Path | None, *, remote: bool) -> InputError:
-    """It names the spec's other mistakes too."""
+    """The error `first`, extended with the spec's other mistakes."""
     from fusefleet.configs.mistakes import find_mistakes
 
     def check_path(key: str, given: str) -> None:
@@ -82,7 +82,7 @@ def _refusal(first: InputError, document: Document, path: Path | None, *, remote
 def overridden(
     document: Document, overrides: Sequence[str] | None, folder: Path, *, remote: bool, stored: "JobSpec | None" = None
 ) -> Document:
-    """With absolute paths. For a `remote` server, one that does not exist here stays as it is, for that to find.
+    """Applies the overrides and makes paths absolute. If `remote`, a path missing here is left for the server.
 
     A resume gives the run's `stored` spec, from which it inherits.
     """
@@ -130,7 +130,7 @@ def _parse(override: str) -> tuple[str, Any]:
         raise InputError(f"--set takes KEY=VALUE, such as train.epochs=3 or 'data.augment=[flip]', not {override}")
     if key in ("name", "data.images", "data.masks", *PATHS) and text != "null":
         return key, text
-    try:  # under its own name, which says whether `007` is text
+    try:  # parsed under its key, since the key decides whether `007` is text
         (value,) = parse_document(f"{re.findall(r'[A-Za-z_][A-Za-z_0-9]*', key)[-1]}: {text}").values()
     except (InputError, ValueError):
         raise InputError(f"--set {key}: {text} is not one YAML value, such as 3, adamw, [a, b] or {{a: 1}}") from None

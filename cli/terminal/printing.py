@@ -1,4 +1,4 @@
-"""Text for a terminal, in which users' text stays text."""
+"""Printing to a terminal, with control characters in users' text made harmless."""
 
 import sys
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def printable_lines(text: str) -> str:
 
 
 def complain(text: str, end: str = "\n") -> None:
-    """For all that is not a command's result."""
+    """Prints to standard error, which takes everything but a command's result."""
     with suppress(OSError):  # the terminal has been closed
         print(printable_lines(text), end=end, file=sys.stderr, flush=True)
 

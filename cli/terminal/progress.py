@@ -23,7 +23,7 @@ class ProgressDisplay:
         self._phase, self._printed_at = "", time.monotonic()
 
     def say(self, text: str) -> None:
-        """Something that stays on the screen."""
+        """Prints a line that stays on the screen."""
         with suppress(OSError):  # a closed terminal or pipe must not cost a job its checkpoint
             if self._bar:
                 self._bar.console.print(printable_lines(text), soft_wrap=True)
@@ -42,7 +42,7 @@ class ProgressDisplay:
             self._phase, self._printed_at = phase, time.monotonic()
 
     def transfer(self, phase: str) -> Callable[[int, int], None]:
-        """Shows the bytes that it is told of: those that have been moved, and all."""
+        """Returns a callback that shows a transfer's progress, given the bytes moved so far and the total."""
         first: tuple[float, int] | None = None
 
         def moved(done: int, total: int) -> None:
