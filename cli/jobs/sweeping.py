@@ -11,11 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fusefleet.cli.jobs.connecting import refusals_as_input_errors, reply_json
-from fusefleet.cli.jobs.own_coordinator import (
-    HOME,
-    client_for_run,
-    pausing_on_interrupt,
-)
+from fusefleet.cli.jobs.own_coordinator import HOME, client_for_run, pausing_on_interrupt
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import POLL_S, SILENCE_S, job_meter
 from fusefleet.cli.specs.overrides import read

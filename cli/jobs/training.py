@@ -10,11 +10,7 @@ from pathlib import Path
 from fusefleet.cli.jobs.connecting import refusals_as_input_errors, reply_json
 from fusefleet.cli.jobs.converting import Conversion
 from fusefleet.cli.jobs.display import length, score
-from fusefleet.cli.jobs.own_coordinator import (
-    HOME,
-    client_for_run,
-    pausing_on_interrupt,
-)
+from fusefleet.cli.jobs.own_coordinator import HOME, client_for_run, pausing_on_interrupt
 from fusefleet.cli.jobs.uploading import with_uploads
 from fusefleet.cli.jobs.watching import exit_status, job_meter, last_seq, watch
 from fusefleet.cli.specs.overrides import checked, overridden, read
