@@ -26,7 +26,7 @@ from fusefleet.api.users.access import owner_of, shown_name, stored_name
 from fusefleet.api.users.accounts import Principal
 from fusefleet.api.users.gate import forbidden
 from fusefleet.configs.errors import InputError
-from fusefleet.configs.replies import Dataset
+from fusefleet.configs.replies import Dataset, Holder
 
 SPARE_BYTES = 256 << 20  # of the disk, which an upload leaves to the jobs
 STRANDED, MAX_STRANDED = "Fusefleet-Stranded-Jobs", 100  # proxies refuse long headers
@@ -146,7 +146,12 @@ def own_upload(coordinator: Coordinator, me: Principal, name: str) -> Dataset:
 
 
 def _shown(coordinator: Coordinator, me: Principal, dataset: Dataset) -> Dataset:
-    jobs = [job for job in dataset.jobs if coordinator.access.accounts.may_see(me, job.owner, ("job", job.id))]
+    def is_visible(job: Holder) -> bool:
+        if me.is_admin or job.owner == me.name:
+            return True
+        return bool((record := coordinator.store.get(job.id)) and coordinator.access.sees_job(me, record.job))
+
+    jobs = list(filter(is_visible, dataset.jobs))
     return replace(dataset, name=shown_name(me.name, dataset.name), owner=owner_of(dataset.name), jobs=jobs)
 
 

@@ -89,11 +89,9 @@ class Sweeps:
         digest = hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
         if earlier := self._submitted_before(sweep_id, digest):
             return earlier
-        if sum(sweep.owner == owner for sweep in self._running.values()) >= MAX_RUNNING:
-            raise too_many(f"{owner} has {MAX_RUNNING} running sweeps, which is the limit", QUEUE_RETRY_S)
         base, search = split_sweep(document)
         specs = await run_in_threadpool(valid_trials, base, search)
-        await run_in_threadpool(self._quotas.require_room_for_job, owner)
+        await self._require_room(owner)
         parallel = min(search.parallel or max(self._cores(owner) // CORES_A_TRIAL, 1), search.total_trials)
         spec, uploads = await self._first_that_runs([self._sized(owner, parallel, one) for one in specs], owner, search)
         for path in (path for path in PATHS if value_at(base, path) and not _is_searched(path, search)):
@@ -115,6 +113,7 @@ class Sweeps:
         async with self._changing:
             if earlier := self._submitted_before(sweep.id, sweep.digest):
                 return earlier
+            await self._require_room(sweep.owner)  # again, since others may have come during the check
             row = sweep.id, sweep.owner, sweep.state.value, sweep.model_dump_json()
             sql = "INSERT INTO sweeps (id, owner, state, record) VALUES (?, ?, ?, ?)"
             await run_in_threadpool(self._store.write, (sql, *row))
@@ -138,6 +137,8 @@ class Sweeps:
             sweep = self.get(sweep_id)
             if sweep.state in (State.SUCCEEDED, State.FAILED) or sweep.stopping:
                 raise _wrong_state(sweep, "resume")
+            if sweep.state is not State.RUNNING:
+                await self._require_room(sweep.owner)
             for setting, trial in sweep.trials:
                 record = self._store.get(trial.job)
                 is_interrupted = (record.job.state if record else trial.state) in (State.PAUSED, State.CANCELLED)
@@ -152,10 +153,18 @@ class Sweeps:
         async with self._changing:
             if (sweep := self.get(sweep_id)).state is State.RUNNING:
                 raise _wrong_state(sweep, "delete", "; cancel it first")
-            for _, trial in sweep.trials:
-                if self._store.get(trial.job):
-                    await run_in_threadpool(self._scheduler.delete, trial.job)
-            await run_in_threadpool(self._store.write, ("DELETE FROM sweeps WHERE id = ?", sweep_id))
+            jobs = [record.job for _, trial in sweep.trials if (record := self._store.get(trial.job))]
+            if busy := [job.id for job in jobs if job.state in (State.STARTING, State.RUNNING)]:
+                raise Problem(409, "wrong_state", f"job {busy[0]} of sweep {sweep_id} is running; cancel it first")
+            for job in jobs:
+                await run_in_threadpool(self._scheduler.delete, job.id)
+            shares = "DELETE FROM shares WHERE kind = 'sweep' AND subject = ?", sweep_id
+            await run_in_threadpool(self._store.write, ("DELETE FROM sweeps WHERE id = ?", sweep_id), shares)
+
+    async def _require_room(self, owner: str) -> None:
+        if sum(sweep.owner == owner for sweep in self._running.values()) >= MAX_RUNNING:
+            raise too_many(f"{owner} has {MAX_RUNNING} running sweeps, which is the limit", QUEUE_RETRY_S)
+        await run_in_threadpool(self._quotas.require_room_for_job, owner)
 
     def _submitted_before(self, sweep_id: str, digest: str) -> SweepRecord | None:
         if (earlier := self.find(sweep_id)) and earlier.digest != digest:

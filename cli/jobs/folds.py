@@ -5,7 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from fusefleet.cli.jobs.converting import Conversion
-from fusefleet.cli.jobs.sweeping import download_folds, metric_title, run_sweep, save_spec, score_text, write_csv
+from fusefleet.cli.jobs.sweeping import (
+    ID_FILE,
+    download_folds,
+    metric_title,
+    run_sweep,
+    save_spec,
+    score_text,
+    write_csv,
+)
 from fusefleet.cli.terminal.progress import ProgressDisplay
 from fusefleet.client import Client, Sweep
 from fusefleet.configs.overrides import Document, put
@@ -49,4 +57,8 @@ def run_folds(
         write_csv(out / PREDICTIONS, out_of_fold_rows(checkpoints, local, meter.show))
         return f"{mean}\nSaved {out / PREDICTIONS}. {ensemble}"
 
-    return run_sweep(document, out, server, resume, as_json, collect)
+    try:
+        return run_sweep(document, out, server, resume, as_json, collect)
+    finally:
+        if conversion and chosen and not (out / ID_FILE).exists():  # so that the same command can be tried again
+            conversion.path.unlink(missing_ok=True)

@@ -148,3 +148,20 @@ def test_a_coordinator_that_is_killed_again_and_again_loses_no_trial_and_runs_no
         (n, "succeeded", 32) for n in (1, 2, 3, 4)
     ]
     assert sorted(job.id for job in jobs) == sorted(row["job"] for row in sweep.trials) and starts == [1] * 4
+
+
+def test_a_resume_is_held_to_the_limits_and_a_delete_is_whole_or_nothing(server, monkeypatch):
+    client = server.client
+    sweep = client.submit_sweep(grid("train.steps", 2, 10**8, parallel=1))
+    done, endless = until(
+        lambda: len(jobs := [row["job"] for row in client.sweep(sweep.id).trials if row["job"]]) > 1 and jobs
+    )
+    assert finished(client, client.pause_sweep(sweep.id)).state == "paused"
+    monkeypatch.setattr("fusefleet.api.sweeps.service.MAX_RUNNING", 0)
+    assert "running sweeps" in problem(server.http.post(f"/v1/sweeps/{sweep.id}/resume"), 429)
+    client.resume(endless)
+    until(lambda: client.job(endless).state != "queued")
+    assert endless in problem(server.http.delete(f"/v1/sweeps/{sweep.id}"), 409)
+    assert client.checkpoints(done)
+    stopped(client, client.cancel(endless))
+    client.delete_sweep(sweep.id)
