@@ -171,7 +171,18 @@ def main() -> None:
     options, token = parser.parse_args(), secrets.token_hex(16)
     with tempfile.TemporaryDirectory(prefix="fusefleet-load-") as folder:
         fill_home(Home(Path(folder)), options.jobs, options.events)
-        command = [sys.executable, "-m", "fusefleet.cli", "serve", "--home", folder, "--port", "0", "--log-level", "warning"]
+        command = [
+            sys.executable,
+            "-m",
+            "fusefleet.cli",
+            "serve",
+            "--home",
+            folder,
+            "--port",
+            "0",
+            "--log-level",
+            "warning",
+        ]
         environment = os.environ | {"FUSEFLEET_TOKEN": token}
         with (
             subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server,

@@ -130,6 +130,8 @@ def _from_one(
             features = classes if layer.features == "classes" else layer.features
             bias = f"{name}.bias" if layer.bias else None
             yield Linear(name=name, inputs=inputs, shape=(features, *pixel), weight=f"{name}.weight", bias=bias)
+        case _:  # with no nodes, the layer would silently do nothing
+            raise NotImplementedError(f"`{layer.op}` has no case in {__name__}")
 
 
 def _pointwise(name: str, x: Node, function: str, expression: Expression) -> Pointwise:

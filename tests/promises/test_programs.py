@@ -32,7 +32,7 @@ with Client() as client:
     assert any("finished" in line for line in client.logs(job.id))
     assert client.checkpoints(job.id)[-1].step == job.step + 5
     assert client.download(job.id, "best", "model.onnx", format="onnx").stat().st_size
-    assert client.predict(job.id, "photos/bee/000.png", top=1)["top"][0]["label"] in ("ant", "bee")
+    assert client.predict(job.id, "photos/bee/000.png", top=1)["label"] in ("ant", "bee")
     other = client.cancel(client.submit(spec).id)
     assert client.wait(other.id).state == "cancelled"
     try:

@@ -115,9 +115,8 @@ def test_a_checkpoint_predicts_and_exports_as_it_did(release, folder, job, image
         new, old = (np.asarray(Image.open(next((folder / name).glob("*.png")))) for name in ("new", "old"))
         assert np.array_equal(new, old) and set(new.flat) == {0, 1}
     else:
-        new, old = (json.loads((folder / f"{name}.json").read_text())["top"] for name in ("new", "old"))
-        assert [one["label"] for one in new] == [one["label"] for one in old] == ["bee", "ant"]
-        assert new[0]["probability"] == pytest.approx(old[0]["probability"], abs=1e-5)
+        new, old = (json.loads((folder / f"{name}.json").read_text()) for name in ("new", "old"))
+        assert (new["label"], new["scores"]) == ("bee", pytest.approx(old["scores"], abs=1e-5))
     assert (folder / model).read_bytes() == stored
 
 
@@ -136,8 +135,8 @@ def test_a_paused_run_goes_on_to_the_end_that_the_release_reaches(release, folde
     assert f"Finished {STEPS:,} steps" in today("train", "spec.yaml", "--out", "new", "--resume", cwd=folder)
     assert log.read_text().startswith(before)
     assert_same_to_rounding(folder / "new/model.h5", folder / "old/model.h5")
-    assert "bee" in today("predict", "new/best.h5", "photos/bee/000.png", "--top", "1", cwd=folder)
-    today("export", "new/best.h5", "--to", "model.onnx", cwd=folder)
+    assert json.loads(today("predict", "new/model.h5", "photos/bee/000.png", "--json", cwd=folder))["label"] == "bee"
+    today("export", "new/model.h5", "--to", "model.onnx", cwd=folder)
     assert logits(folder / "model.onnx", folder / "photos/bee/000.png").argmax() == 1
 
 
@@ -177,9 +176,9 @@ def test_a_home_keeps_its_jobs_uploads_token_and_session(release, folder):
         assert client.events(done) == events
         assert any(f"finished: step={STEPS}" in line for line in client.logs(done))
         assert client.download(done, "latest", folder / "again.h5").read_bytes() == (folder / "done.h5").read_bytes()
-        best, was = client.predict(done, folder / "photos/bee/000.png")["top"][0], predicted["top"][0]
-        assert (best["label"], best["probability"]) == (was["label"], pytest.approx(was["probability"], abs=1e-5))
-        client.download(done, "best", folder / "model.onnx", format="onnx")
+        scores = client.predict(done, folder / "photos/bee/000.png")["scores"]
+        assert scores == pytest.approx(predicted["scores"], abs=1e-5)
+        client.download(done, "latest", folder / "model.onnx", format="onnx")
         assert logits(folder / "model.onnx", folder / "photos/bee/000.png").argmax() == 1
 
         assert stopped(client, client.resume(paused)).state == "succeeded"

@@ -1,13 +1,12 @@
 """What differs between the tasks: one file for each, and one row of `configs/tasks.py`."""
 
+from importlib import import_module
+
+from fusefleet.configs import tasks
 from fusefleet.configs.sections.data import DataSpec
 from fusefleet.trainer.tasks.base import Task
-from fusefleet.trainer.tasks.classification import Classification
-from fusefleet.trainer.tasks.multilabel import Multilabel
-from fusefleet.trainer.tasks.regression import Regression
-from fusefleet.trainer.tasks.segmentation import Segmentation
 
-TASKS = {task.name: task for task in (Classification(), Multilabel(), Regression(), Segmentation())}
+TASKS: dict[str, Task] = {name: getattr(import_module(f"{__name__}.{name}"), name.title())() for name in tasks.TASKS}
 
 
 def task_of(data: DataSpec) -> Task:

@@ -103,7 +103,8 @@ def require_replaceable(path: Path) -> None:
 
 def write_mask(path: Path, mask: np.ndarray, scan: Scan) -> None:
     """Writes an upright `mask` in the scan's format. Each file appears atomically, and a header after its data."""
-    assert scan.save
+    if scan.save is None:
+        raise InputError(f"cannot write {path}: masks cannot be saved in the format of its scan")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=path.parent) as folder:
