@@ -73,6 +73,12 @@ def guard(case: Workload, rules: Rules) -> Row:
     return _compare(runs, "guard on", "guard off")
 
 
+def recompute(case: Workload, rules: Rules) -> Row:
+    """In two thirds of the network's memory, against keeping every tensor."""
+    runs = _race(case, {"recomputing": replace(rules.ours, memory_share=2 / 3), "keeping": rules.ours}, rules)
+    return _compare(runs, "recomputing", "keeping") | {"peaks_mib": [run["peak_mib"] for run in runs.values()]}
+
+
 def images(case: Workload, rules: Rules) -> Row:
     """From a folder of JPEGs, augmented and once they are cached, against synthetic data."""
     with tempfile.TemporaryDirectory() as folder:
@@ -104,7 +110,7 @@ def start(case: Workload, rules: Rules) -> Row:
 
 
 CONTESTS: dict[str, Callable[[Workload, Rules], Row]] = {
-    contest.__name__: contest for contest in (speed, threads, guard, images, inference, start)
+    contest.__name__: contest for contest in (speed, threads, guard, recompute, images, inference, start)
 }
 
 

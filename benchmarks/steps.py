@@ -81,6 +81,8 @@ def _cells(row: Row) -> dict[str, str]:
     if "our float32" in runs:
         turns = zip(runs["fusefleet"]["rounds"], runs["our float32"]["rounds"], strict=True)
         cells["against our float32"] = f"{statistics.median(bf16 / fp32 for bf16, fp32 in turns):.2f}"
+    if "peaks_mib" in row:
+        cells["peak MiB"] = " against ".join(f"{mib:.0f}" for mib in row["peaks_mib"])
     if "memory_ratio" in row:
         cells["against"] = row["baseline"]
         cells["peak MiB"] = f"{runs['fusefleet']['peak_mib']:.0f}"

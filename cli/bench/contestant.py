@@ -73,6 +73,7 @@ class BenchConfig:
     precision: str = "fp32"
     ranks: int = 1
     guard: bool = True
+    memory_share: float | None = None  # of the network's usual footprint, to keep within by recomputing
     tuned_malloc: bool = False
     channels_last: bool = True  # PyTorch's layout; for volumes the other may be faster
     folder: str | None = None  # of images to train on, in place of synthetic data

@@ -50,6 +50,7 @@ def ours(case: Workload, entry: BenchConfig) -> Iterator[Trainer]:
     from fusefleet.trainer.engine import Engine
     from fusefleet.trainer.job import open_job
     from fusefleet.trainer.launch import engine_settings
+    from fusefleet.trainer.plan.footprint import footprint
     from fusefleet.trainer.stepper import Stepper
     from fusefleet.trainer.weights.fitting import initial_state
 
@@ -58,6 +59,9 @@ def ours(case: Workload, entry: BenchConfig) -> Iterator[Trainer]:
     fleet, job = join(), open_job(spec_of(case, entry), progress=lambda *_: None)
     batches = job.batches()
     settings = replace(engine_settings(job, fleet), guard=entry.guard)
+    if entry.memory_share:
+        usual = footprint(job.graph, settings.capacity, settings.precision, settings.optimizer)
+        settings = replace(settings, memory=int(entry.memory_share * usual))
     with Engine(job.graph, settings, fleet) as engine, Stepper(job, engine, fleet) as stepper:
         engine.load(initial_state(job.graph, job.spec))
         facts = {"isa": engine.isa, "precision": engine.precision, "imported_mib": imported_mib}

@@ -39,7 +39,7 @@ with Client() as client:
         client.submit(spec | {{"trian": {{}}}})
         raise AssertionError("a misspelt key was taken")
     except ApiError as error:
-        assert (error.status, error.errors[0].path) == (422, "trian"), error.errors
+        assert (error.status, error.errors[0]["path"]) == (422, "trian"), error.errors
     for one in (job, other):
         client.delete(one.id)
     client.delete_dataset("insects")
