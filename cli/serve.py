@@ -108,7 +108,7 @@ def serve(
     )
     raise_file_limit()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), serving(settings) as url, announcing(home, url):
+    with suppress(KeyboardInterrupt), serving(settings) as url, announcing(home, url, tls_cert):
         source = TOKEN_VARIABLE if os.environ.get(TOKEN_VARIABLE, "").strip() else home / TOKEN_FILE
         advice = "" if settings.sign_in_code else " (`fusefleet dashboard` prints a link that signs in)"
         print(f"Listening on {url}\nThe token is in {source}")

@@ -12,7 +12,7 @@ from urllib.parse import quote
 import httpx
 
 from fusefleet.client.errors import ApiError, ClientError, UnreachableError
-from fusefleet.client.local import LOOPBACK, local_coordinator
+from fusefleet.client.local import LOOPBACK, local_certificate, local_coordinator
 from fusefleet.client.logins import saved_login
 from fusefleet.client.parsing import from_reply
 from fusefleet.client.specs import spec_body
@@ -215,6 +215,11 @@ def _parse_server(server: str) -> httpx.URL:
 
 
 def _tls_context(url: httpx.URL, ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext | bool:
+    if url.scheme == "https" and ca_file is None and (own := local_certificate(str(url))):
+        # It is issued for the machine's public name, and not for loopback. So it is trusted as that very certificate.
+        context = ssl.create_default_context(cafile=own)
+        context.check_hostname, context.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+        return context
     if url.scheme == "http":  # trust nobody, and save loading the authorities
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if not (ca_file := ca_file or os.environ.get("SSL_CERT_FILE")):

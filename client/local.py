@@ -8,25 +8,27 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 ADDRESS_FILE = "address"
+CERTIFICATE_LINK = "certificate"
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @contextmanager
-def announcing(home: Path, url: str) -> Iterator[None]:
+def announcing(home: Path, url: str, certificate: Path | None = None) -> Iterator[None]:
     """Keeps a coordinator's address in its home, under a lock that shows that it is still there."""
     url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     with (home / ADDRESS_FILE).open("wb", buffering=0) as file:
         with suppress(OSError):  # a coordinator must start on a full disk too
             file.write(f"{url} {socket.gethostname()}\n".encode())
             fcntl.flock(file, fcntl.LOCK_EX)
+            (home / CERTIFICATE_LINK).unlink(missing_ok=True)
+            if certificate:
+                (home / CERTIFICATE_LINK).symlink_to(certificate.absolute())
         yield
 
 
 def local_coordinator(server: str | None) -> tuple[str, str] | None:
     """The local coordinator's URL and token, if `server` is None or names it. No other server gets the token."""
-    import platformdirs
-
-    home = platformdirs.user_data_path("fusefleet")
+    home = _default_home()
     try:
         with (home / ADDRESS_FILE).open() as file:
             try:
@@ -40,6 +42,18 @@ def local_coordinator(server: str | None) -> tuple[str, str] | None:
         return url, token.read_text() if token.exists() else ""
     except (OSError, ValueError):
         return None
+
+
+def local_certificate(server: str) -> Path | None:
+    """The certificate that the local coordinator serves, if `server` is that coordinator on loopback."""
+    link = _default_home() / CERTIFICATE_LINK
+    return link if urlsplit(server).hostname in LOOPBACK and local_coordinator(server) and link.exists() else None
+
+
+def _default_home() -> Path:
+    import platformdirs
+
+    return platformdirs.user_data_path("fusefleet")
 
 
 def _place(url: str) -> tuple[str, str | None, int | None]:

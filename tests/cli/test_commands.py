@@ -101,6 +101,17 @@ def test_serve_behind_a_proxy_with_tls_and_limits(tmp_path):
             assert http.get("/docs", headers={"Host": "example.com"}).status_code == 400
 
 
+def test_the_admin_reaches_their_own_coordinator_though_its_certificate_has_a_public_name(tmp_path):
+    trustme.CA().issue_cert("train.example.org").private_key_and_cert_chain_pem.write_to_path(tmp_path / "cert.pem")
+    options = {"env": environment(XDG_DATA_HOME=str(tmp_path)), "cwd": tmp_path}
+    with started_command("serve", "--port", 0, "--tls-cert", "cert.pem", **options) as process:
+        read_until(process, "The token is in")
+        added = run_command("users", "add", "ada", **options | {"cwd": "/"})
+        assert (added.returncode, "ff_" in added.stdout) == (0, True), added.stderr
+        trustme.CA().issue_cert("train.example.org").cert_chain_pems[0].write_to_path(tmp_path / "cert.pem")
+        assert "CERTIFICATE_VERIFY_FAILED" in run_command("users", **options).stderr
+
+
 def test_worker_runs_under_mpiexec_with_no_coordinator(tmp_path):
     spec = write_job(tmp_path, ranks=2)
     command = [
