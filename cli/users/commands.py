@@ -13,7 +13,7 @@ from fusefleet.cli.terminal.printing import complain, local_time, printable, tab
 from fusefleet.configs.errors import InputError
 
 if TYPE_CHECKING:
-    from fusefleet.client import Client
+    pass
 
 
 def login(
@@ -68,7 +68,7 @@ def users(
         if name is None:
             _print_rows(client.users(), ("name", "role", "created_at"), as_json)
         elif action == "add":
-            _print_secret(client, client.create_user(name, role), f"{name}'s token", as_json)
+            _print_secret(client.create_user(name, role), f"{name}'s token", as_json)
         else:
             client.delete_user(name)
             print(json.dumps({"name": name, "deleted": True}) if as_json else f"Removed {name}, whose jobs stay")
@@ -96,7 +96,7 @@ def tokens(
             _print_rows(client.tokens(user), ("id", "name", "job", "created_at", "expires_at"), as_json)
         elif action == "add":
             token = client.create_token(name or "token", days=days or None, job=job, user=user)
-            _print_secret(client, token, "The token", as_json)
+            _print_secret(token, "The token", as_json)
         elif name:
             client.revoke_token(name)
             print(json.dumps({"id": name, "deleted": True}) if as_json else f"Revoked {printable(name)}")
@@ -155,9 +155,9 @@ def _print_rows(items: list[Any], columns: tuple[str, ...], as_json: bool) -> No
     print(f"[{', '.join(map(reply_json, items))}]" if as_json else table(headings, rows, left=len(columns)))
 
 
-def _print_secret(client: "Client", made: Any, whose: str, as_json: bool) -> None:
+def _print_secret(made: Any, whose: str, as_json: bool) -> None:
     from fusefleet.cli.jobs.connecting import reply_json
 
     if not as_json:
-        complain(f"{whose} is shown only this once. `fusefleet login {client.server}` saves it.")
+        complain(f"{whose} is shown only this once. `fusefleet login URL` saves it, given this server's URL.")
     print(reply_json(made) if as_json else made.token)

@@ -44,7 +44,7 @@ def ema(data: Path) -> dict:
 
 def volumes(data: Path) -> dict:
     pairs(data / "scans", count=12)
-    spec, levels = plain(data), [{"filters": 4, "kernel": 3, "stride": stride} for stride in (1, 2)]
+    spec, levels = plain(data), [{"filters": 4, "kernel": [3] * 3, "stride": [stride] * 3} for stride in (1, 2)]
     spec["train"] |= {"batch_size": 2, "eval_every": EPOCH}
     scans = {"path": "scans", "task": "segmentation", "image_size": [8, 8, 8], "val_fraction": 0.3, "augment": ["flip"]}
     return spec | {"model": {"arch": "unet3d", "levels": levels}, "data": scans}
