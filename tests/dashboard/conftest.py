@@ -63,7 +63,7 @@ def checks(monkeypatch):
     """The coordinator's checks of a spec's data, each held until `go` is set, and with no process to wait for."""
     held = SimpleNamespace(begun=0, ended=0, go=threading.Event(), refusal=None)
 
-    async def check(_, spec, roots):
+    async def check(_, spec, *limits):
         held.begun += 1
         try:
             await asyncio.to_thread(held.go.wait, 2 * PATIENCE_S)

@@ -1,6 +1,7 @@
 """Programs that follow the first release's manual work with today's code."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -69,7 +70,13 @@ def test_its_manuals_examples_run(release, tmp_path):
     source = shutil.copytree(release.source, tmp_path / "source", ignore=shutil.ignore_patterns(".venv"))
     for helper in ("tests/api/harness.py", "tests/trainer/photos.py"):
         shutil.copy(ROOT / helper, source / helper)
-    tests = ["tests/manual/test_examples.py", "tests/operators/test_calls.py::test_the_manuals_examples_run"]
-    command = [sys.executable, "-m", "pytest", "--no-skips", "--basetemp", tmp_path / "runs", *tests]
+    options = "--no-skips", "--basetemp", tmp_path / "runs"
+    command = [sys.executable, "-m", "pytest", *options, "tests/manual/test_examples.py"]
     done = subprocess.run(command, cwd=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr
+
+
+def test_its_operators_examples_run(release):
+    examples = re.findall(r"(?s)```python\n(.*?)```", (release.source / "docs/operators.md").read_text())
+    assert len(examples) >= 3
+    exec("\n".join(examples), {})
