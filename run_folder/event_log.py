@@ -18,6 +18,7 @@ from fusefleet.system.strict_json import to_json
 
 Record = dict[str, Any]  # an event as it is stored: its fields, and `seq`, `time` and `type`
 LOCK_S = 3.0
+_PAGE_BYTES = 1 << 18  # a page of events in one read, since each read makes a busy server's thread wait for the GIL
 _BLOCK = 4096  # bytes; a search narrows down to one block, and reads on from there
 
 
@@ -55,14 +56,14 @@ def lines_after(path: Path, after: int = 0, limit: int | None = None) -> list[Li
 
         blocks = range(0, size := file.seek(0, os.SEEK_END), _BLOCK)
         start = _BLOCK * max(bisect.bisect_left(blocks, True, key=is_new) - 1, 0) if after > 0 else 0
-    newer = (line for line in lines_between(path, start, size) if line.event["seq"] > after)
+    newer = (line for line in lines_between(path, start, size, _PAGE_BYTES) if line.event["seq"] > after)
     return list(itertools.islice(newer, limit))
 
 
-def lines_between(path: Path, start: int, end: int) -> Iterator[Line]:
+def lines_between(path: Path, start: int, end: int, read_bytes: int = 1 << 16) -> Iterator[Line]:
     """The events whose lines start within these bytes."""
     if start < end:
-        with path.open("rb", buffering=1 << 18) as file:
+        with path.open("rb", buffering=read_bytes) as file:
             yield from itertools.takewhile(lambda line: line.start < end, _lines(file, start))
 
 

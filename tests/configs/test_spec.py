@@ -31,6 +31,7 @@ def test_the_shortest_spec_gets_the_documented_defaults():
         "batch_size": 128,
         "last_batch": "even",
         "accumulate": 1,
+        "recompute": "auto",
         "precision": "fp32",
         "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "nesterov": False, "weight_decay": 0.0},
         "schedule": {"name": "cosine", "warmup_steps": "auto", "min_lr": 0.0},
