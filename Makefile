@@ -7,7 +7,7 @@ PACKAGES := chromium curl dataset-fashion-mnist iproute2 jq munge openmpi-bin op
 SLOW := dashboard soak test_install.py manual/test_examples.py api/test_launchers.py api/test_external.py \
   api/test_fuzz.py trainer/test_hosts.py trainer/test_slow_links.py operators/test_properties.py \
   trainer/test_random_graphs.py cli/test_bench.py api/test_crashes.py api/test_restart.py \
-  api/test_fleets.py sweeps/test_running.py trainer/test_faults.py
+  api/test_fleets.py sweeps/test_running.py cli/test_sweeps.py trainer/test_faults.py
 ARM := $(CURDIR)/.tools/aarch64
 ARM_APT := apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::Cache=$(ARM)/apt \
   -o Dir::State=$(ARM)/apt -o Dir::State::status=$(ARM)/apt/status -o APT::Sandbox::User=root
