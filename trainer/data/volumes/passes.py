@@ -1,7 +1,8 @@
 """The compiled passes over volumes. They release the GIL and check no bounds."""
 
+import numba
 import numpy as np
-from numpy import float32, ndarray
+from numpy import float32, ndarray, uint32
 
 from fusefleet.trainer.data.pixels import compiled
 
@@ -15,46 +16,87 @@ def cut_patch(
     Values are interpolated. A voxel's class is that of the label with the most weight among its eight neighbours, by
     `table`. What comes from outside is NaN, of class −1. `labels` and `classes` may be empty.
     """
-    size, has_labels, is_elastic = voxels.shape, labels.size > 0, grid.shape[0] > 1
-    corners, weights = np.empty((3, 2), np.int64), np.empty((3, 2), float32)
-    shares, near, shift = np.empty(8, float32), np.empty(8, np.int64), np.zeros(3)
+    length, channels = out.shape[2:]
+    line, at = np.zeros((len(grid) + 1, 3)), np.empty((3, length))
+    # Where each voxel of a row lies on each axis: whether inside, its two neighbours, and the second one's weight.
+    inside, lows, highs = np.empty(length, np.bool_), np.empty((3, length), uint32), np.empty((3, length), uint32)
+    shares, cells = np.empty((3, length), float32), [_cell((x + 0.5) / length, len(grid) - 1) for x in range(length)]
     for z in range(out.shape[0]):
         for y in range(out.shape[1]):
-            for x in range(out.shape[2]):
-                if is_elastic:
-                    _elastic_shift(
-                        grid, (z + 0.5) / out.shape[0], (y + 0.5) / out.shape[1], (x + 0.5) / out.shape[2], shift
-                    )
-                is_inside = True
-                for axis in range(3):
-                    at = matrix[axis, 0] * z + matrix[axis, 1] * y + matrix[axis, 2] * x + matrix[axis, 3] + shift[axis]
-                    is_inside &= -0.5 <= at < size[axis] - 0.5
-                    at = min(max(at, 0.0), size[axis] - 1.0)
-                    corners[axis, 0], corners[axis, 1] = int(at), min(int(at) + 1, size[axis] - 1)
-                    weights[axis, 0], weights[axis, 1] = 1 - (at - int(at)), at - int(at)
-                for c in range(size[3]):
-                    out[z, y, x, c] = 0 if is_inside else np.nan
-                if not is_inside:
-                    if has_labels:
+            if len(grid) > 1:
+                _shifts_along(grid, (z + 0.5) / out.shape[0], (y + 0.5) / out.shape[1], line)
+            inside[:] = True
+            for axis in range(3):
+                start, size = matrix[axis, 0] * z + matrix[axis, 1] * y + matrix[axis, 3], voxels.shape[axis]
+                for x in range(length):
+                    at[axis, x] = start + matrix[axis, 2] * x
+                if len(grid) > 1:
+                    for x, (cell, share) in enumerate(cells):
+                        at[axis, x] += (1 - share) * line[cell, axis] + share * line[cell + 1, axis]
+                for x in range(length):
+                    inside[x] &= (at[axis, x] >= -0.5) & (at[axis, x] < size - 0.5)
+                    held = min(max(at[axis, x], 0.0), size - 1.0)
+                    low = np.floor(held)
+                    lows[axis, x], highs[axis, x], shares[axis, x] = low, min(low + 1, size - 1.0), held - low
+            for x in range(length):
+                if not inside[x]:
+                    for c in range(channels):
+                        out[z, y, x, c] = np.nan
+                    if labels.size:
                         classes[z, y, x] = -1
                     continue
-                for n in range(8):
-                    k, j, i = corners[0, n >> 2], corners[1, n >> 1 & 1], corners[2, n & 1]
-                    shares[n] = weights[0, n >> 2] * weights[1, n >> 1 & 1] * weights[2, n & 1]
-                    near[n] = labels[k, j, i] if has_labels else 0
-                    for c in range(size[3]):
-                        out[z, y, x, c] += shares[n] * voxels[k, j, i, c]
-                if has_labels:
-                    best, most = 0, float32(0)
-                    for n in range(8):
-                        total = float32(0)
-                        for other in range(8):
-                            total += shares[other] if near[other] == near[n] else float32(0)
-                        if total > most:
-                            best, most = n, total
-                        if most > 0.5:
-                            break
-                    classes[z, y, x] = table[near[best]]
+                k0, j0, i0, k1, j1, i1 = lows[0, x], lows[1, x], lows[2, x], highs[0, x], highs[1, x], highs[2, x]
+                w, v, u = shares[0, x], shares[1, x], shares[2, x]
+                for c in range(channels):
+                    a = _mix(voxels[k0, j0, i0, c], voxels[k0, j0, i1, c], u)
+                    b = _mix(voxels[k0, j1, i0, c], voxels[k0, j1, i1, c], u)
+                    d = _mix(voxels[k1, j0, i0, c], voxels[k1, j0, i1, c], u)
+                    e = _mix(voxels[k1, j1, i0, c], voxels[k1, j1, i1, c], u)
+                    out[z, y, x, c] = _mix(_mix(a, b, v), _mix(d, e, v), w)
+                if labels.size:
+                    front = labels[k0, j0, i0], labels[k0, j0, i1], labels[k0, j1, i0], labels[k0, j1, i1]
+                    back = labels[k1, j0, i0], labels[k1, j0, i1], labels[k1, j1, i0], labels[k1, j1, i1]
+                    classes[z, y, x] = table[_heaviest(front + back, w, v, u)]
+
+
+@numba.njit
+def _mix(first: float32, second: float32, share: float32) -> float32:
+    return (float32(1) - share) * first + share * second
+
+
+@numba.njit
+def _heaviest(near: tuple, w: float, v: float, u: float) -> int:
+    """The label with the most weight among the eight that are `near`, at the place (w, v, u) between them."""
+    best, most, is_plain = near[0], 0.0, True
+    for label in near:
+        is_plain &= label == best
+    if is_plain:
+        return best
+    for label in near:
+        total = 0.0
+        for n in range(8):
+            if near[n] == label:
+                total += (w if n >> 2 else 1 - w) * (v if n >> 1 & 1 else 1 - v) * (u if n & 1 else 1 - u)
+        if total > most:
+            best, most = label, total
+    return best
+
+
+@numba.njit
+def _cell(at: float, cells: int) -> tuple[int, float]:
+    """The grid's cell at `at`, in 0..1, and the weight of its far point, smoothed so that no crease shows."""
+    share = at * cells - int(at * cells)
+    return int(at * cells), share * share * (3 - 2 * share)
+
+
+@numba.njit
+def _shifts_along(grid: ndarray, z: float, y: float, line: ndarray) -> None:
+    """Writes to `line` the grid's shifts at the points of the row at (z, y), each in 0..1."""
+    (k, w), (j, v) = _cell(z, len(grid) - 1), _cell(y, len(grid) - 1)
+    for i in range(len(grid)):
+        for axis in range(3):
+            near = (1 - v) * grid[k, j, i, axis] + v * grid[k, j + 1, i, axis]
+            line[i, axis] = (1 - w) * near + w * ((1 - v) * grid[k + 1, j, i, axis] + v * grid[k + 1, j + 1, i, axis])
 
 
 @compiled
@@ -74,20 +116,6 @@ def copy_patch(
                     out[z, y, x, c] = voxels[k, j, i, c] if is_inside else np.nan
                 if labels.size:
                     classes[z, y, x] = table[labels[k, j, i]] if is_inside else -1
-
-
-@compiled
-def _elastic_shift(grid: ndarray, z: float, y: float, x: float, shift: ndarray) -> None:
-    """Writes to `shift` the grid's shift at (z, y, x), each in 0..1, smoothed between points so no crease shows."""
-    cells = grid.shape[0] - 1
-    k, j, i = int(z * cells), int(y * cells), int(x * cells)
-    w, v, u = z * cells - k, y * cells - j, x * cells - i
-    w, v, u = w * w * (3 - 2 * w), v * v * (3 - 2 * v), u * u * (3 - 2 * u)
-    shift[0] = shift[1] = shift[2] = 0
-    for n in range(8):
-        share = (w if n >> 2 else 1 - w) * (v if n >> 1 & 1 else 1 - v) * (u if n & 1 else 1 - u)
-        for axis in range(3):
-            shift[axis] += share * grid[k + (n >> 2), j + (n >> 1 & 1), i + (n & 1), axis]
 
 
 @compiled
