@@ -177,6 +177,14 @@ def test_a_model_for_the_other_kind_of_data_is_refused(tmp_path):
 
 
 @needs_public_images
+def test_evaluations_are_rarer_where_flips_double_their_work(fusefleet):
+    def every(*flags):
+        return planned(fusefleet, PUBLIC / "Task04_Hippocampus", "--arch", "unet3d", *flags)["train"]["eval_every"]
+
+    assert every("--set=train.batch_size=4") == 2 * every("--set=train.batch_size=4", "--set=train.tta=false")
+
+
+@needs_public_images
 def test_the_hippocampus_gets_the_patch_that_nnunet_gives_it(fusefleet):
     spec = planned(fusefleet, PUBLIC / "Task04_Hippocampus", "--arch", "unet3d")
     assert (spec["data"]["image_size"], spec["data"]["spacing"], len(spec["model"]["levels"])) == (

@@ -95,7 +95,8 @@ def _plan_volumes(spec: Document, given: JobSpec, train: Document) -> Reasons:
     if per_pixel and data.val:
         # A step costs as much as three windows for each of its patches. Evaluations are to take a twentieth of the run.
         windows = sum(count_windows(tuple(shape), size) for shape in source.sizes(data.val.rows))
-        if (every := math.ceil(20 * windows / (3 * batch) / 50) * 50) > 2 * samples / batch and windows > 20:
+        windows *= 2 ** len(flips) if train.get("tta", spec["train"].get("tta")) else 1
+        if (every := math.ceil(20 * windows / (3 * batch) / 50) * 50) > samples / batch and windows > 20:
             spec["train"]["eval_every"] = every
     spacing = f" at {_by(rule.spacing)} mm" * bool(rule.spacing)
     how, values = "patches of" if per_pixel else "volumes resized to", "; ".join(_WAYS[way] for way in ways)
