@@ -71,12 +71,17 @@ class Ensemble:
                 member.engine.images[:count] = np.flip(images, flip)
                 scores = member.engine.evaluate(count)
                 watched = watched or {name: values.copy() for name, values in scores.watched.items()}
-                total = total + self._task.activated(np.flip(scores.logits, flip).astype(np.float64), member.outputs)
+                total = total + self._task.activated(_by_class(np.flip(scores.logits, flip)), member.outputs)
         self._loss.images[:count] = self._task.logits(total / (len(self._members) * len(self._flips)), first.outputs)
         return replace(self._loss.evaluate(count), watched=watched or {})
 
     def close(self) -> None:
         self._loss.close()
+
+
+def _by_class(logits: np.ndarray) -> np.ndarray:
+    """The logits in float64, with each class's lying together in memory. numpy is slow along a short last axis."""
+    return np.moveaxis(np.moveaxis(logits, -1, 0).astype(np.float64, order="C"), 0, -1)
 
 
 def _converted(images: np.ndarray, old: Preprocessing, new: Preprocessing) -> np.ndarray:
