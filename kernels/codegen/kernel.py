@@ -31,19 +31,21 @@ class ByChannel:
 def describe(kernel: object) -> tuple[str, list[Buffer]]:
     """A key that is equal for kernels that can share code, and the buffers that are this kernel's arguments."""
     buffers: dict[Buffer, int] = {}
+    return _text(kernel, buffers), list(buffers)
 
-    def text(part: object) -> str:
-        if isinstance(part, Buffer):
-            return f"{part.dtype}#{buffers.setdefault(part, len(buffers))}"
-        if dataclasses.is_dataclass(part):
-            return type(part).__name__ + text(tuple(getattr(part, field.name) for field in dataclasses.fields(part)))
-        if isinstance(part, tuple):
-            return f"({','.join(map(text, part))})"
-        if part is None or isinstance(part, int | float | str):
-            return repr(part)
-        raise TypeError(f"a kernel cannot hold a {type(part).__name__}")
 
-    return text(kernel), list(buffers)
+def _text(part: object, buffers: dict[Buffer, int]) -> str:
+    # A closure that called itself would be a reference cycle, and keep the buffers' memory until a garbage collection.
+    if isinstance(part, Buffer):
+        return f"{part.dtype}#{buffers.setdefault(part, len(buffers))}"
+    if dataclasses.is_dataclass(part):
+        fields = tuple(getattr(part, field.name) for field in dataclasses.fields(part))
+        return type(part).__name__ + _text(fields, buffers)
+    if isinstance(part, tuple):
+        return f"({','.join([_text(item, buffers) for item in part])})"
+    if part is None or isinstance(part, int | float | str):
+        return repr(part)
+    raise TypeError(f"a kernel cannot hold a {type(part).__name__}")
 
 
 def with_buffers(part: T, swap: Callable[[Buffer], Buffer]) -> T:
